@@ -1,0 +1,95 @@
+//! A block of memory, and the count of the tensors that can see each part of it.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use smallvec::SmallVec;
+
+/// Initialised bytes that stay valid for as long as `_owner` lives.
+pub(crate) struct Memory {
+    base: NonNull<u8>,
+    _owner: Arc<dyn Send + Sync>,
+}
+
+// SAFETY: the bytes belong to no thread, and `Share` keeps a write from meeting another access.
+unsafe impl Send for Memory {}
+// SAFETY: as above.
+unsafe impl Sync for Memory {}
+
+impl Memory {
+    pub(crate) fn new(base: NonNull<u8>, owner: Arc<dyn Send + Sync>) -> Self {
+        Self { base, _owner: owner }
+    }
+
+    pub(crate) fn at(&self, offset: usize) -> *mut u8 {
+        self.base.as_ptr().wrapping_add(offset)
+    }
+}
+
+/// Disjoint regions of one memory, with the number of tensors inside each.
+struct Regions {
+    memory: Arc<Memory>,
+    holders: SmallVec<[AtomicUsize; 1]>,
+}
+
+/// One tensor's hold on a region. The only holder of a region may write to it.
+pub(crate) struct Share {
+    regions: Arc<Regions>,
+    index: usize,
+}
+
+/// Recognises a region without counting as a holder of it.
+pub(crate) struct RegionId(Arc<Regions>, usize);
+
+impl Share {
+    pub(crate) fn new(memory: Memory) -> Self {
+        let holders = [AtomicUsize::new(1)].into();
+        Self { regions: Arc::new(Regions { memory: Arc::new(memory), holders }), index: 0 }
+    }
+
+    pub(crate) fn memory(&self) -> &Arc<Memory> {
+        &self.regions.memory
+    }
+
+    pub(crate) fn is_exclusive(&self) -> bool {
+        // Acquire pairs with the release in `drop`: the other holders' reads are over.
+        self.holders().load(Ordering::Acquire) == 1
+    }
+
+    /// Trades an exclusive share for `parts` of them, which the caller gives to disjoint tensors.
+    pub(crate) fn divide(self, parts: usize) -> impl Iterator<Item = Self> {
+        let regions = Arc::new(Regions {
+            memory: Arc::clone(self.memory()),
+            holders: (0..parts).map(|_| AtomicUsize::new(1)).collect(),
+        });
+        (0..parts).map(move |index| Self { regions: Arc::clone(&regions), index })
+    }
+
+    pub(crate) fn region(&self) -> RegionId {
+        RegionId(Arc::clone(&self.regions), self.index)
+    }
+
+    pub(crate) fn is_in(&self, region: &RegionId) -> bool {
+        Arc::ptr_eq(&self.regions, &region.0) && self.index == region.1
+    }
+
+    fn holders(&self) -> &AtomicUsize {
+        &self.regions.holders[self.index]
+    }
+}
+
+impl Clone for Share {
+    fn clone(&self) -> Self {
+        // `Arc` aborts on overflow, and its count is never below ours.
+        let regions = Arc::clone(&self.regions);
+        self.holders().fetch_add(1, Ordering::Relaxed);
+        Self { regions, index: self.index }
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.holders().fetch_sub(1, Ordering::Release);
+    }
+}

@@ -1,0 +1,166 @@
+//! The tensor type and its sharing rule.
+
+mod copy;
+mod host;
+mod view;
+
+use std::fmt;
+
+use smallvec::SmallVec;
+
+pub use view::SliceMut;
+
+use crate::memory::{Memory, Share};
+use crate::{DType, Error, Result};
+
+/// Contiguous, row-major elements on the CPU or on an NPU.
+///
+/// # Sharing
+/// [`clone`](Clone::clone), [`slice`](Self::slice) and [`view`](Self::view) share memory: they
+/// copy no data, and allocate nothing for shapes of up to six dimensions. Shared memory is frozen.
+/// A write takes `&mut Tensor`, and fails with [`Error::Shared`] until the other tensors are
+/// dropped. So a tensor never changes behind its holder's back, and there is no hidden copy.
+///
+/// | To get | Call |
+/// |---|---|
+/// | An independent copy | [`duplicate`](Self::duplicate) |
+/// | Some rows to write to, for a while | [`slice_mut`](Self::slice_mut) |
+/// | Many writable tensors in one buffer | [`split`](Self::split) |
+///
+/// Work queued on a stream does not count as sharing. It keeps the memory alive, and later reads
+/// and writes wait for it.
+///
+/// The borrow checker keeps a write from meeting a read:
+///
+/// ```compile_fail,E0502
+/// # use ascend_tensor::{DType, Tensor};
+/// let mut tensor = Tensor::zeros(DType::U8, &[4])?;
+/// let before = tensor.as_bytes()?;
+/// tensor.as_bytes_mut()?[0] = 1;
+/// assert_eq!(before[0], 0);
+/// # Ok::<(), ascend_tensor::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Tensor {
+    share: Share,
+    layout: Layout,
+    writable: bool,
+}
+
+/// Where a tensor lies in its memory. It is always inside the region of the tensor's share.
+#[derive(Clone, Debug)]
+struct Layout {
+    offset: usize,
+    byte_len: usize,
+    dtype: DType,
+    shape: SmallVec<[usize; 6]>,
+}
+
+impl Layout {
+    fn new(dtype: DType, shape: &[usize]) -> Result<Self> {
+        let byte_len = dtype.byte_len(shape)?;
+        Ok(Self { offset: 0, byte_len, dtype, shape: SmallVec::from_slice(shape) })
+    }
+
+    /// A layout that must cover exactly `byte_len` bytes.
+    fn filling(
+        operation: &'static str,
+        dtype: DType,
+        shape: &[usize],
+        byte_len: usize,
+    ) -> Result<Self> {
+        let layout = Self::new(dtype, shape)?;
+        if layout.byte_len != byte_len {
+            let needed = layout.byte_len;
+            let problem = format!("{layout} takes {needed} bytes, but the data has {byte_len}");
+            return Err(Error::invalid(operation, problem));
+        }
+        Ok(layout)
+    }
+
+    fn bytes(byte_len: usize) -> Self {
+        Self { offset: 0, byte_len, dtype: DType::U8, shape: SmallVec::from_slice(&[byte_len]) }
+    }
+}
+
+impl fmt::Display for Layout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{:?}", self.dtype, self.shape)
+    }
+}
+
+impl Tensor {
+    /// The first tensor over `memory`, which must hold all of `layout`.
+    fn over(memory: Memory, layout: Layout) -> Self {
+        Self { share: Share::new(memory), layout, writable: true }
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.layout.dtype
+    }
+
+    /// The size of each dimension. A scalar has none.
+    pub fn shape(&self) -> &[usize] {
+        &self.layout.shape
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.layout.shape.iter().product()
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.layout.byte_len == 0
+    }
+
+    /// The size of the elements in bytes.
+    pub fn byte_len(&self) -> usize {
+        self.layout.byte_len
+    }
+
+    /// Whether the elements are in host memory.
+    pub fn is_cpu(&self) -> bool {
+        true
+    }
+
+    /// Whether a write would be accepted now: the tensor is neither read-only nor shared.
+    pub fn is_writable(&self) -> bool {
+        self.check_writable().is_ok()
+    }
+
+    /// Makes this tensor, and all that is later cloned or sliced from it, read-only for good.
+    #[must_use]
+    pub fn into_read_only(mut self) -> Self {
+        self.writable = false;
+        self
+    }
+
+    /// The address of the first element, on the tensor's device. This waits for no queued work.
+    pub fn as_ptr(&self) -> *const u8 {
+        self.address()
+    }
+
+    pub(crate) fn address(&self) -> *mut u8 {
+        self.share.memory().at(self.layout.offset)
+    }
+
+    pub(crate) fn check_writable(&self) -> Result<()> {
+        if self.is_empty() {
+            Ok(())
+        } else if !self.writable {
+            Err(Error::ReadOnly)
+        } else if !self.share.is_exclusive() {
+            Err(Error::Shared)
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Tensor({} on the CPU)", self.layout)
+    }
+}
