@@ -1,0 +1,115 @@
+//! ACL's prototypes. Addresses that may be on a device are integers.
+
+use std::ffi::c_char;
+
+use super::{Handle, In, Out, Text};
+use crate::acl::callback::{self, Callback};
+use crate::acl::copy::{self, Batch};
+use crate::acl::{device, event, memory, stream};
+use crate::control;
+use crate::settings::SETTINGS;
+
+const FOREVER: i32 = -1;
+
+extern "C" fn soc_name() -> *const c_char {
+    SETTINGS.soc_name.as_ptr()
+}
+
+exports! {
+    ACL {
+        ascendSimControl(request: Text, reply: Out<u8>, capacity: usize) =>
+            control::serve(request, reply, capacity);
+
+        aclInit(config: Text) => device::initialize(config);
+        aclFinalize() => device::finalize();
+        aclFinalizeReference(left: Out<u64>) => device::finalize_reference(left);
+        aclrtGetVersion(major: Out<i32>, minor: Out<i32>, patch: Out<i32>) =>
+            major.set(1).and(minor.set(17)).and(patch.set(0));
+        aclrtGetRunMode(mode: Out<u32>) => mode.set(device::RUNS_ON_HOST);
+
+        aclrtGetDeviceCount(count: Out<u32>) => device::count(count);
+        aclrtSetDevice(index: i32) => device::set(index);
+        aclrtGetDevice(index: Out<i32>) => device::get(index);
+        aclrtResetDevice(index: i32) => device::reset(index, false);
+        aclrtResetDeviceForce(index: i32) => device::reset(index, true);
+        aclrtQueryDeviceStatus(index: i32, status: Out<u32>) =>
+            device::index(index).and_then(|_| status.set(0));
+        aclrtGetLogicDevIdByUserDevId(index: i32, id: Out<u32>) => device::physical_id(index, id);
+        aclrtGetUserDevIdByLogicDevId(id: u32, index: Out<i32>) => device::visible_index(id, index);
+        aclrtDeviceCanAccessPeer(can: Out<i32>, index: i32, peer: i32) =>
+            device::can_access_peer(can, index, peer);
+        aclrtDeviceEnablePeerAccess(peer: i32, flags: u32) =>
+            device::set_peer_access(peer, flags, true);
+        aclrtDeviceDisablePeerAccess(peer: i32) => device::set_peer_access(peer, 0, false);
+        aclrtSynchronizeDevice() => stream::synchronize_device(FOREVER);
+        aclrtSynchronizeDeviceWithTimeout(ms: i32) => stream::synchronize_device(ms);
+
+        aclrtCreateContext(context: Out<Handle>, index: i32) =>
+            device::create_context(context, index);
+        aclrtDestroyContext(context: Handle) => device::destroy_context(context);
+        aclrtSetCurrentContext(context: Handle) => device::set_context(context);
+        aclrtGetCurrentContext(context: Out<Handle>) => device::get_context(context);
+        aclrtCtxGetCurrentDefaultStream(default: Out<Handle>) => stream::get_default(default);
+
+        aclrtCreateStream(new: Out<Handle>) => stream::create(new, 0, 0);
+        aclrtCreateStreamWithConfig(new: Out<Handle>, priority: u32, flags: u32) =>
+            stream::create(new, priority, flags);
+        aclrtDestroyStream(on: Handle) => stream::destroy(on, false);
+        aclrtDestroyStreamForce(on: Handle) => stream::destroy(on, true);
+        aclrtSynchronizeStream(on: Handle) => stream::synchronize(on, FOREVER);
+        aclrtSynchronizeStreamWithTimeout(on: Handle, ms: i32) => stream::synchronize(on, ms);
+        aclrtStreamQuery(on: Handle, status: Out<u32>) => stream::query(on, status);
+        aclrtStreamAbort(on: Handle) => stream::abort(on);
+        aclrtSetStreamFailureMode(on: Handle, mode: u64) => stream::set_failure_mode(on, mode);
+        aclrtGetStreamAvailableNum(count: Out<u32>) => stream::available(count);
+
+        aclrtCreateEvent(new: Out<Handle>) => event::create(new, event::SYNC | event::TIMED, false);
+        aclrtCreateEventWithFlag(new: Out<Handle>, flags: u32) => event::create(new, flags, false);
+        aclrtCreateEventExWithFlag(new: Out<Handle>, flags: u32) => event::create(new, flags, true);
+        aclrtDestroyEvent(which: Handle) => event::destroy(which);
+        aclrtRecordEvent(which: Handle, on: Handle) => event::record(which, on);
+        aclrtResetEvent(which: Handle, on: Handle) => event::reset(which, on);
+        aclrtStreamWaitEvent(on: Handle, which: Handle) => event::make_stream_wait(on, which);
+        aclrtQueryEventStatus(which: Handle, status: Out<u32>) => event::query(which, status);
+        aclrtSynchronizeEvent(which: Handle) => event::synchronize(which, FOREVER);
+        aclrtSynchronizeEventWithTimeout(which: Handle, ms: i32) => event::synchronize(which, ms);
+        aclrtEventElapsedTime(ms: Out<f32>, start: Handle, end: Handle) =>
+            event::elapsed(ms, start, end);
+
+        aclrtMalloc(new: Out<usize>, size: usize, policy: u32) =>
+            memory::allocate_device(new, size, policy);
+        aclrtMallocAlign32(new: Out<usize>, size: usize, policy: u32) =>
+            memory::allocate_device(new, size, policy);
+        aclrtMallocHost(new: Out<usize>, size: usize) => memory::allocate_pinned(new, size);
+        aclrtFree(address: usize) => memory::free_device(address);
+        aclrtFreeHost(address: usize) => memory::free_pinned(address);
+        aclrtGetMemInfo(kind: u32, free: Out<u64>, total: Out<u64>) =>
+            memory::info(kind, free, total);
+        aclrtPointerGetAttributes(address: usize, attributes: Out<[u32; 7]>) =>
+            memory::attributes(address, attributes);
+        aclrtHostRegister() => super::plugin::unsupported();
+
+        aclrtMemcpy(to: usize, room: usize, from: usize, len: usize, kind: u32) =>
+            copy::blocking(to, room, from, len, kind);
+        aclrtMemcpyAsync(to: usize, room: usize, from: usize, len: usize, kind: u32, on: Handle) =>
+            copy::queued(to, room, from, len, kind, on);
+        aclrtMemcpyBatch(
+            to: In<usize>, room: In<usize>, from: In<usize>, len: In<usize>, count: usize,
+            attributes: In<u8>, _starts: In<usize>, _attribute_count: usize, failed: Out<usize>
+        ) => copy::batch(Batch { to, room, from, len, count }, attributes, failed);
+        aclrtMemset(to: usize, room: usize, value: i32, len: usize) =>
+            copy::fill(to, room, value, len, None);
+        aclrtMemsetAsync(to: usize, room: usize, value: i32, len: usize, on: Handle) =>
+            copy::fill(to, room, value, len, Some(on));
+
+        aclrtSubscribeReport(thread: u64, on: Handle) => callback::subscribe(thread, on);
+        aclrtUnSubscribeReport(thread: u64, on: Handle) => callback::unsubscribe(thread, on);
+        aclrtLaunchCallback(function: Option<Callback>, data: usize, blocks: u32, on: Handle) =>
+            callback::launch(function, data, blocks != 0, on);
+        aclrtProcessReport(ms: i32) => callback::process(ms);
+    }
+    also {
+        "aclGetRecentErrMsg" => super::recent_error;
+        "aclrtGetSocName" => soc_name;
+    }
+}

@@ -1,0 +1,133 @@
+//! HCCL's prototypes.
+
+use std::ffi::c_char;
+
+use super::{Handle, In, Out, Text};
+use crate::hccl::launch::Target;
+use crate::hccl::meeting::RootInfo;
+use crate::hccl::point_to_point::{self, Item};
+use crate::hccl::uneven::{self, Parts};
+use crate::hccl::{collective, communicator, config, init};
+
+/// The number of `HcclCommConfig` features, up to the buffer name.
+extern "C" fn config_capability() -> u32 {
+    12
+}
+
+extern "C" fn error_string(code: i32) -> *const c_char {
+    let text = match code {
+        0 => c"success",
+        1 => c"bad parameter",
+        2 => c"null pointer",
+        3 | 24 => c"out of memory",
+        4 => c"internal error",
+        5 => c"not supported",
+        6 => c"resource not found",
+        7 => c"resource unavailable",
+        8 => c"system call failed",
+        9 => c"timed out",
+        10 => c"cannot open a file",
+        11..=14 | 19 | 21 => c"network error",
+        15 => c"runtime call failed",
+        20 => c"try again",
+        _ => c"unknown error",
+    };
+    text.as_ptr()
+}
+
+exports! {
+    COMMUNICATORS {
+        HcclGetRootInfo(info: Out<RootInfo>) => init::root_info(info);
+        HcclCommInitRootInfo(size: u32, info: In<RootInfo>, rank: u32, new: Out<Handle>) =>
+            init::from_root_info(size, info, rank, None, new);
+        HcclCommInitRootInfoConfig(
+            size: u32, info: In<RootInfo>, rank: u32, config: In<u8>, new: Out<Handle>
+        ) => init::from_root_info(size, info, rank, Some(config), new);
+        HcclCommInitClusterInfo(path: Text, rank: u32, new: Out<Handle>) =>
+            init::from_rank_table(path, rank, None, new);
+        HcclCommInitClusterInfoConfig(path: Text, rank: u32, config: In<u8>, new: Out<Handle>) =>
+            init::from_rank_table(path, rank, Some(config), new);
+        HcclCommInitAll(count: u32, devices: In<i32>, new: Out<Handle>) =>
+            init::for_devices(count, devices, new);
+        HcclCreateSubCommConfig(
+            parent: In<Handle>, size: u32, ranks: In<u32>, id: u64, rank: u32, config: In<u8>,
+            new: Out<Handle>
+        ) => init::split(parent, size, ranks, id, rank, config, new);
+        HcclCommDestroy(comm: Handle) => communicator::destroy(comm);
+        HcclGetRankSize(comm: Handle, size: Out<u32>) => communicator::size(comm, size);
+        HcclGetRankId(comm: Handle, rank: Out<u32>) => communicator::rank(comm, rank);
+        HcclGetCommName(comm: Handle, name: Out<u8>) => communicator::name(comm, name);
+        HcclGetCommAsyncError(comm: Handle, error: Out<i32>) =>
+            communicator::async_error(comm, error);
+        HcclSetConfig(option: u32, value: i32) => config::set_global(option, value);
+        HcclGetConfig(option: u32, value: Out<i32>) => config::get_global(option, value);
+        HcclBarrier(comm: Handle, stream: Handle) => collective::barrier(Target { comm, stream });
+    }
+    also {
+        "HcclGetCommConfigCapability" => config_capability;
+        "HcclGetErrorString" => error_string;
+    }
+}
+
+exports! {
+    COLLECTIVES {
+        HcclBroadcast(
+            buffer: usize, count: u64, dtype: u32, root: u32, comm: Handle, stream: Handle
+        ) => collective::broadcast(buffer, count, dtype, root, Target { comm, stream });
+        HcclAllReduce(
+            send: usize, recv: usize, count: u64, dtype: u32, op: u32, comm: Handle, stream: Handle
+        ) => collective::all_reduce(send, recv, count, dtype, op, Target { comm, stream });
+        HcclReduce(
+            send: usize, recv: usize, count: u64, dtype: u32, op: u32, root: u32, comm: Handle,
+            stream: Handle
+        ) => collective::reduce(send, recv, count, dtype, op, root, Target { comm, stream });
+        HcclAllGather(
+            send: usize, recv: usize, count: u64, dtype: u32, comm: Handle, stream: Handle
+        ) => collective::all_gather(send, recv, count, dtype, Target { comm, stream });
+        HcclReduceScatter(
+            send: usize, recv: usize, count: u64, dtype: u32, op: u32, comm: Handle, stream: Handle
+        ) => collective::reduce_scatter(send, recv, count, dtype, op, Target { comm, stream });
+        HcclScatter(
+            send: usize, recv: usize, count: u64, dtype: u32, root: u32, comm: Handle,
+            stream: Handle
+        ) => collective::scatter(send, recv, count, dtype, root, Target { comm, stream });
+        HcclAlltoAll(
+            send: usize, send_count: u64, send_type: u32, recv: usize, recv_count: u64,
+            recv_type: u32, comm: Handle, stream: Handle
+        ) => collective::all_to_all(
+            (send, send_count, send_type), (recv, recv_count, recv_type), Target { comm, stream },
+        );
+
+        HcclAllGatherV(
+            send: usize, count: u64, base: usize, counts: In<u64>, offsets: In<u64>, dtype: u32,
+            comm: Handle, stream: Handle
+        ) => uneven::all_gather(
+            send, count, Parts { base, counts, offsets, dtype }, Target { comm, stream },
+        );
+        HcclReduceScatterV(
+            base: usize, counts: In<u64>, offsets: In<u64>, recv: usize, count: u64, dtype: u32,
+            op: u32, comm: Handle, stream: Handle
+        ) => uneven::reduce_scatter(
+            Parts { base, counts, offsets, dtype }, recv, count, op, Target { comm, stream },
+        );
+        HcclAlltoAllV(
+            send: usize, send_counts: In<u64>, send_offsets: In<u64>, send_type: u32, base: usize,
+            counts: In<u64>, offsets: In<u64>, dtype: u32, comm: Handle, stream: Handle
+        ) => uneven::all_to_all(
+            Parts { base: send, counts: send_counts, offsets: send_offsets, dtype: send_type },
+            Parts { base, counts, offsets, dtype },
+            Target { comm, stream },
+        );
+
+        HcclSend(buffer: usize, count: u64, dtype: u32, peer: u32, comm: Handle, stream: Handle) =>
+            point_to_point::single(
+                Item { kind: Item::SEND, buffer, count, dtype, peer }, Target { comm, stream },
+            );
+        HcclRecv(buffer: usize, count: u64, dtype: u32, peer: u32, comm: Handle, stream: Handle) =>
+            point_to_point::single(
+                Item { kind: Item::RECV, buffer, count, dtype, peer }, Target { comm, stream },
+            );
+        HcclBatchSendRecv(items: In<Item>, count: u32, comm: Handle, stream: Handle) =>
+            point_to_point::batch(items, count, Target { comm, stream });
+    }
+}

@@ -1,0 +1,13 @@
+//! The simulated runtime: devices, streams, events and memory.
+
+pub(crate) mod block;
+pub(crate) mod callback;
+pub(crate) mod copy;
+pub(crate) mod device;
+pub(crate) mod event;
+pub(crate) mod ffts;
+pub(crate) mod memory;
+pub(crate) mod notify;
+pub(crate) mod ordering;
+pub(crate) mod queue;
+pub(crate) mod stream;

@@ -1,0 +1,251 @@
+//! A live communicator: its state, its queries and its end.
+
+use std::collections::HashSet;
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use serde_json::Value;
+
+use super::config::{Config, NAME_BYTES};
+use super::link::{Frame, Links, Mailbox};
+use super::meeting::system_error;
+use super::ports::Port;
+use crate::abi::{Handle, Out};
+use crate::acl::device::Context;
+use crate::acl::ordering::Position;
+use crate::chip::Chip;
+use crate::error::{Result, hccl};
+use crate::monitor::{self, WorkFault};
+use crate::settings::SETTINGS;
+use crate::state::{self, State};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Origin {
+    RootInfo,
+    RankTable,
+    Split,
+}
+
+pub(crate) struct Communicator {
+    pub(crate) context: Context,
+    pub(super) config: Config,
+    pub(super) origin: Origin,
+    pub(super) rank: usize,
+    /// By rank.
+    pub(super) hosts: Vec<String>,
+    pub(super) mail: Vec<Mailbox>,
+    pub(super) links: Arc<Links>,
+    /// The topics, each with a peer, for which links have been set up.
+    pub(super) linked: HashSet<(&'static str, usize)>,
+    pub(super) collectives: u64,
+    pub(super) last_operation: Option<Position>,
+    threads_in_link_setup: usize,
+    _port: Arc<Port>,
+}
+
+/// What a process's communicators on one device have in common.
+#[derive(Default)]
+pub(crate) struct DeviceShare {
+    pub(super) port: Weak<Port>,
+    calls: Vec<(Activity, Handle)>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Activity {
+    Creating,
+    Submitting,
+}
+
+/// Lasts for one call, to find threads that use a device at the same time. Takes the state's lock.
+pub(super) struct Turn {
+    device: usize,
+    call: (Activity, Handle),
+}
+
+impl Turn {
+    pub(super) fn take(device: usize, activity: Activity, communicator: Handle) -> Self {
+        let calls = &mut state::lock().devices[device].hccl.calls;
+        if calls.iter().any(|&(other, _)| other == activity) {
+            let what = match activity {
+                Activity::Creating => "creating a communicator",
+                Activity::Submitting => "submitting an operation",
+            };
+            monitor::report(&format!("another thread is {what} on device {device}"));
+        }
+        calls.push((activity, communicator));
+        Self { device, call: (activity, communicator) }
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        let calls = &mut state::lock().devices[self.device].hccl.calls;
+        if let Some(index) = calls.iter().position(|&call| call == self.call) {
+            calls.swap_remove(index);
+        }
+    }
+}
+
+impl Communicator {
+    pub(super) fn new(
+        context: Context,
+        config: Config,
+        origin: Origin,
+        rank: usize,
+        hosts: Vec<String>,
+        links: Links,
+        port: Arc<Port>,
+    ) -> Self {
+        Self {
+            context,
+            config,
+            origin,
+            rank,
+            mail: hosts.iter().map(|_| Mailbox::default()).collect(),
+            hosts,
+            links: Arc::new(links),
+            linked: HashSet::new(),
+            collectives: 0,
+            last_operation: None,
+            threads_in_link_setup: 0,
+            _port: port,
+        }
+    }
+
+    pub(super) fn register(self) -> Result<Handle> {
+        let (handle, links) = (Handle::fresh(), self.links.clone());
+        let mut state = state::lock();
+        state.devices[self.context.device].memory_used += self.config.footprint();
+        state.communicators.insert(handle, self);
+        drop(state);
+        links.listen(handle).inspect_err(|_| remove(handle)).map_err(system_error)?;
+        Ok(handle)
+    }
+
+    pub(super) fn size(&self) -> usize {
+        self.hosts.len()
+    }
+}
+
+impl State {
+    pub(super) fn communicator(&mut self, handle: Handle) -> Result<&mut Communicator> {
+        require!(handle != Handle::NULL, hccl::PTR, "the communicator is null");
+        let communicator = self.communicators.get_mut(&handle);
+        communicator.ok_or_else(|| misuse!(hccl::PARA, "{handle} is not a live communicator"))
+    }
+
+    /// Also checks that the communicator was made in the current context.
+    pub(super) fn own_communicator(&mut self, handle: Handle) -> Result<&mut Communicator> {
+        let context = self.context()?;
+        let communicator = self.communicator(handle)?;
+        require!(
+            communicator.context.handle == context.handle,
+            hccl::PARA,
+            "the communicator belongs to another context (on device {}) than the current one (on {})",
+            communicator.context.device,
+            context.device
+        );
+        Ok(communicator)
+    }
+}
+
+/// Link set-up: blocks the host until each of `ranks` has sent its own note on the same topic.
+pub(super) fn trade_notes(
+    handle: Handle,
+    topic: &str,
+    note: &Value,
+    ranks: &[usize],
+) -> Result<Vec<Value>> {
+    let mut state = state::lock();
+    let timeout = state.communicator(handle)?.config.clone().connect_timeout(&state);
+    let deadline = Instant::now() + timeout;
+    let communicator = state.communicator(handle)?;
+    communicator.threads_in_link_setup += 1;
+    let (links, me) = (communicator.links.clone(), communicator.rank);
+    communicator.mail[me].add_note(topic, note.clone());
+    drop(state);
+
+    let in_time = || Instant::now() < deadline;
+    let frame = Frame::Note(topic, note);
+    let is_told = |&peer: &usize| peer == me || links.send(peer, &frame, &in_time).is_ok();
+    let told: Vec<usize> = ranks.iter().copied().filter(is_told).collect();
+    let is_late =
+        |mail: &[Mailbox], peer: usize| !told.contains(&peer) || !mail[peer].has_note(topic);
+
+    let mut state = state::lock();
+    state::wait_for(&mut state, Some(deadline), |state| {
+        let mail = state.communicators.get(&handle).map(|communicator| &communicator.mail);
+        mail.is_none_or(|mail| !ranks.iter().any(|&peer| is_late(mail, peer))).then_some(())
+    });
+    let Some(communicator) = state.communicators.get_mut(&handle) else {
+        return Err(failure!(hccl::INTERNAL, "HcclCommDestroy interrupted the link set-up"));
+    };
+    communicator.threads_in_link_setup -= 1;
+    let own = communicator.mail[me].take_note(topic);
+    let late: Vec<_> =
+        ranks.iter().filter(|&&p| p != me && is_late(&communicator.mail, p)).collect();
+    if late.is_empty() {
+        let take = |&peer: &usize| {
+            if peer == me { own.clone() } else { communicator.mail[peer].take_note(topic) }
+        };
+        return Ok(ranks.iter().filter_map(take).collect());
+    }
+    drop(state);
+    links.sever();
+    Err(failure!(
+        hccl::NOT_FOUND,
+        "EI0006: getting a socket timed out: ranks {late:?} did not join within {timeout:?}"
+    ))
+}
+
+pub(crate) fn destroy(handle: Handle) -> Result {
+    let mut state = state::lock();
+    state.context()?;
+    let communicator = state.communicator(handle)?;
+    let (device, last) = (communicator.context.device, communicator.last_operation);
+    let interruptible = communicator.threads_in_link_setup;
+    let calls = &state.devices[device].hccl.calls;
+    if calls.iter().filter(|&&(_, busy)| busy == handle).count() > interruptible {
+        return Err(failure!(hccl::AGAIN, "another thread is using the communicator"));
+    }
+    if last.is_some_and(|last| !state.precedes(last, None)) {
+        monitor::report("the communicator has a queued operation, and nothing has waited for that");
+    }
+    drop(state);
+    remove(handle);
+    Ok(())
+}
+
+pub(super) fn remove(handle: Handle) {
+    let mut state = state::lock();
+    let Some(communicator) = state.communicators.remove(&handle) else { return };
+    state.devices[communicator.context.device].memory_used -= communicator.config.footprint();
+    state::announce_change();
+    drop(state);
+    communicator.links.sever();
+}
+
+pub(crate) fn size(handle: Handle, size: Out<u32>) -> Result {
+    size.set(state::lock().communicator(handle)?.size() as u32)
+}
+
+pub(crate) fn rank(handle: Handle, rank: Out<u32>) -> Result {
+    rank.set(state::lock().communicator(handle)?.rank as u32)
+}
+
+pub(crate) fn name(handle: Handle, name: Out<u8>) -> Result {
+    match state::lock().communicator(handle)?.config.name.as_str() {
+        "" => name.set_text(&format!("simulated_{handle}"), NAME_BYTES),
+        given => name.set_text(given, NAME_BYTES),
+    }
+}
+
+/// Says nothing of a dead peer. Only the `fail` fault makes it report an error.
+pub(crate) fn async_error(handle: Handle, error: Out<i32>) -> Result {
+    state::lock().communicator(handle)?;
+    if SETTINGS.chip == Chip::Ascend950 {
+        return Err(failure!(hccl::NOT_SUPPORT, "Ascend 950 reports no asynchronous errors"));
+    }
+    let is_injected = matches!(monitor::current_call().work, Some(WorkFault::Fail));
+    error.set(if is_injected { hccl::REMOTE } else { 0 })
+}

@@ -1,0 +1,228 @@
+//! What every operation does on the host: the checks, link set-up, and queueing.
+
+use std::sync::Arc;
+
+use serde_json::json;
+
+use super::communicator::{self, Activity, Turn};
+use super::dtype::Dtype;
+use super::exchange::{Exchange, Transfer};
+use super::link::{Direction, Tag};
+use crate::abi::Handle;
+use crate::acl::block::Span;
+use crate::acl::ordering::Uses;
+use crate::chip::Chip;
+use crate::error::{Result, hccl};
+use crate::monitor;
+use crate::settings::SETTINGS;
+use crate::state::{self, Guard};
+
+const MAX_COUNT: u64 = 0x7_FFFF_FFFF;
+
+/// The last two arguments of every operation.
+#[derive(Clone, Copy)]
+pub(crate) struct Target {
+    pub(crate) comm: Handle,
+    pub(crate) stream: Handle,
+}
+
+pub(super) struct Launch {
+    target: Target,
+    device: usize,
+    pub(super) rank: usize,
+    pub(super) size: usize,
+    pub(super) hosts: Vec<String>,
+    _turn: Turn,
+}
+
+/// A running collective. In each round, every rank trades some bytes, or none, with every other.
+pub(super) struct Collective<'a> {
+    exchange: &'a Exchange<'a>,
+    description: Arc<str>,
+    number: u64,
+    rounds: u64,
+    pub(super) rank: usize,
+    pub(super) size: usize,
+    /// Which peer's data a reduction starts from.
+    pub(super) rotation: usize,
+}
+
+impl Collective<'_> {
+    pub(super) fn peers(&self) -> impl Iterator<Item = usize> + use<> {
+        let rank = self.rank;
+        (0..self.size).filter(move |&peer| peer != rank)
+    }
+
+    pub(super) fn round(
+        &mut self,
+        send: impl Fn(usize) -> Option<Span>,
+        receive: impl Fn(usize) -> Option<Span>,
+    ) -> Result {
+        let tag = Tag::collective(self.number, self.rounds);
+        self.rounds += 1;
+        let transfer = |direction, peer, span: Option<Span>| Transfer {
+            direction,
+            peer,
+            tag,
+            span: span.unwrap_or_else(Span::empty),
+            description: self.description.clone(),
+        };
+        let both = |peer| {
+            [
+                transfer(Direction::Send, peer, send(peer)),
+                transfer(Direction::Receive, peer, receive(peer)),
+            ]
+        };
+        self.exchange.run(&self.peers().flat_map(both).collect::<Vec<_>>())
+    }
+}
+
+pub(super) fn refuse_on(chip: Chip) -> Result {
+    require!(SETTINGS.chip != chip, hccl::NOT_SUPPORT, "{chip:?} lacks this operation");
+    Ok(())
+}
+
+pub(super) fn byte_len(count: u64, dtype: Dtype) -> Result<usize> {
+    require!(count <= MAX_COUNT, hccl::PARA, "the count {count} is above {MAX_COUNT}");
+    Ok(count as usize * dtype.size)
+}
+
+impl Launch {
+    pub(super) fn begin(target: Target) -> Result<Self> {
+        let mut state = state::lock();
+        let communicator = state.own_communicator(target.comm)?;
+        let (device, rank) = (communicator.context.device, communicator.rank);
+        let hosts = communicator.hosts.clone();
+        require!(target.stream != Handle::NULL, hccl::PTR, "the stream is null");
+        state.own_stream(target.stream)?;
+        drop(state);
+        let turn = Turn::take(device, Activity::Submitting, target.comm);
+        Ok(Self { target, device, rank, size: hosts.len(), hosts, _turn: turn })
+    }
+
+    pub(super) fn buffer(&self, address: usize, len: usize) -> Result<Span> {
+        state::lock().resolve_on(self.device, address, len)
+    }
+
+    pub(super) fn check_rank(&self, rank: u32) -> Result<usize> {
+        require!(
+            (rank as usize) < self.size,
+            hccl::PARA,
+            "rank {rank} is not one of {}",
+            self.size
+        );
+        Ok(rank as usize)
+    }
+
+    /// On a topic's first use with a peer, blocks until that peer uses it too. Only here does HCCL
+    /// compare the ranks' arguments.
+    pub(super) fn set_up_links(
+        &self,
+        topic: &'static str,
+        peers: &[usize],
+        description: &str,
+    ) -> Result {
+        let mut state = state::lock();
+        let communicator = state.communicator(self.target.comm)?;
+        let is_new = |peer: &usize| !communicator.linked.contains(&(topic, *peer));
+        let peers: Vec<_> = peers.iter().copied().filter(is_new).collect();
+        if peers.is_empty() {
+            return Ok(());
+        }
+        let ours = json!(format!("{description}, buffer {} MB", communicator.config.buffer_mb));
+        drop(state);
+        // Collectives share a topic on the wire, so that two different first operations meet.
+        let wire_topic = if description.starts_with("Hccl") { "collective" } else { topic };
+        let notes = communicator::trade_notes(self.target.comm, wire_topic, &ours, &peers)?;
+        if let Some((peer, theirs)) = peers.iter().zip(&notes).find(|(_, theirs)| **theirs != ours)
+        {
+            let rank = self.rank;
+            return Err(misuse!(
+                hccl::PARA,
+                "EI0005: rank {rank} has {ours}, but rank {peer} has {theirs}"
+            ));
+        }
+        let mut state = state::lock();
+        state
+            .communicator(self.target.comm)?
+            .linked
+            .extend(peers.iter().map(|&peer| (topic, peer)));
+        Ok(())
+    }
+
+    /// Queues a collective. All ranks must pass the same `arguments`.
+    pub(super) fn collective(
+        self,
+        arguments: &str,
+        uses: Uses,
+        body: impl FnOnce(&mut Collective) -> Result + Send + 'static,
+    ) -> Result {
+        let function = monitor::current_call().function;
+        let description: Arc<str> = format!("{function}({arguments})").into();
+        let Self { rank, size, .. } = self;
+        let peers: Vec<_> = (0..size).filter(|&peer| peer != rank).collect();
+        self.set_up_links(function, &peers, &description)?;
+
+        let mut state = state::lock();
+        let communicator = state.communicator(self.target.comm)?;
+        let number = communicator.collectives;
+        communicator.collectives += 1;
+        let rotation = if communicator.config.is_deterministic { 0 } else { number as usize };
+        let tag = Tag::collective(number, 0);
+        let first = peers.iter().map(|&peer| (peer, Direction::Send, tag)).collect();
+        self.enqueue(state, uses, first, move |exchange| {
+            body(&mut Collective { exchange, description, number, rounds: 0, rank, size, rotation })
+        })
+    }
+
+    /// Queues work that a peer's wish for any of `transfers` releases.
+    pub(super) fn enqueue(
+        &self,
+        mut state: Guard,
+        uses: Uses,
+        transfers: Vec<(usize, Direction, Tag)>,
+        body: impl FnOnce(&Exchange) -> Result + Send + 'static,
+    ) -> Result {
+        let (Target { comm, stream }, rank) = (self.target, self.rank);
+        let communicator = state.communicator(comm)?;
+        let (links, previous) = (communicator.links.clone(), communicator.last_operation);
+        let config = communicator.config.clone();
+        if previous.is_some_and(|previous| !state.precedes(previous, Some(stream))) {
+            monitor::report(
+                "the communicator's last operation is on another stream, and no event orders the two",
+            );
+        }
+        let outputs = uses.writes.clone();
+        let position = state.enqueue(stream, uses, move |running| {
+            let timeout = config.exec_timeout(&state::lock());
+            match body(&Exchange { running, communicator: comm, links: &links, rank, timeout }) {
+                // Hardware would not notice, so the caller gets no error, and no right answer.
+                Err(disagreement) if disagreement.is_misuse => {
+                    monitor::report_for(running.function, &disagreement.text);
+                    outputs.iter().for_each(Span::spoil);
+                    Ok(())
+                }
+                outcome => outcome,
+            }
+        })?;
+        let communicator = state.communicator(comm)?;
+        communicator.last_operation = Some(position);
+        let mut is_wanted = false;
+        for (peer, direction, tag) in transfers {
+            let mail = &mut communicator.mail[peer];
+            if mail.wanted.contains(&(direction, tag)) {
+                is_wanted = true;
+            } else {
+                mail.deferred.insert((direction, tag), position);
+            }
+        }
+        if is_wanted {
+            state.release(position);
+        }
+        Ok(())
+    }
+
+    pub(super) fn communicator(&self) -> Handle {
+        self.target.comm
+    }
+}

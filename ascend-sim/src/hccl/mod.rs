@@ -1,0 +1,17 @@
+//! Simulated HCCL. Ranks talk over Unix sockets, one for each pair.
+
+pub(crate) mod collective;
+pub(crate) mod communicator;
+pub(crate) mod config;
+mod dtype;
+mod exchange;
+pub(crate) mod init;
+pub(crate) mod launch;
+mod link;
+pub(crate) mod meeting;
+pub(crate) mod point_to_point;
+mod ports;
+mod rank_table;
+mod reduction;
+mod socket;
+pub(crate) mod uneven;

@@ -1,0 +1,188 @@
+//! What tests see and do: recorded misuse, call counts and injected faults.
+
+use std::cell::Cell;
+use std::collections::{HashMap, VecDeque};
+use std::fs::OpenOptions;
+use std::io::Write;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+
+use crate::abi;
+use crate::error::Result;
+use crate::settings::SETTINGS;
+use crate::state;
+
+/// A caller that errs in a loop must not fill the memory.
+const MAX_UNREAD_MISUSE: usize = 1000;
+
+struct Monitor {
+    misuse: VecDeque<String>,
+    calls: HashMap<&'static str, u64>,
+    faults: Vec<Fault>,
+}
+
+static MONITOR: LazyLock<Mutex<Monitor>> = LazyLock::new(|| {
+    Mutex::new(Monitor {
+        misuse: VecDeque::new(),
+        calls: HashMap::new(),
+        faults: SETTINGS.faults.clone(),
+    })
+});
+static TIMES_CLEARED: AtomicU64 = AtomicU64::new(0);
+
+thread_local! {
+    static CALL: Cell<Call> = const { Cell::new(Call { function: "", work: None }) };
+}
+
+/// The C function that a thread is in.
+#[derive(Clone, Copy)]
+pub(crate) struct Call {
+    pub(crate) function: &'static str,
+    pub(crate) work: Option<WorkFault>,
+}
+
+/// A fault in the work that a call queues.
+#[derive(Clone, Copy)]
+pub(crate) enum WorkFault {
+    Stall(Hold),
+    Fail,
+}
+
+/// Lasts until the faults are next cleared.
+#[derive(Clone, Copy)]
+pub(crate) struct Hold(u64);
+
+impl Hold {
+    pub(crate) fn lifted(self) -> Option<()> {
+        (TIMES_CLEARED.load(Ordering::SeqCst) != self.0).then_some(())
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Fault {
+    function: String,
+    /// Calls to go until the one that is hit. Without it, every call is.
+    countdown: Option<u64>,
+    action: Action,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Action {
+    Return(i32),
+    Die,
+    Hang,
+    Stall,
+    Fail,
+    Missing,
+}
+
+impl Fault {
+    pub(crate) const SYNTAX: &str = "a comma-separated list of FUNCTION[@N]=ACTION, where ACTION \
+        is an error code, die, hang, stall, fail or missing";
+
+    pub(crate) fn parse_list(list: &str) -> Option<Vec<Self>> {
+        list.split(',').map(|fault| Self::parse(fault.trim())).collect()
+    }
+
+    fn parse(fault: &str) -> Option<Self> {
+        let (target, action) = fault.split_once('=')?;
+        let (function, countdown) = match target.split_once('@') {
+            Some((function, nth)) => (function, Some(nth.parse().ok().filter(|&n| n > 0)?)),
+            None => (target, None),
+        };
+        let action = match action {
+            "die" => Action::Die,
+            "hang" => Action::Hang,
+            "stall" => Action::Stall,
+            "fail" => Action::Fail,
+            "missing" => Action::Missing,
+            code => Action::Return(code.parse().ok().filter(|&code| code != 0)?),
+        };
+        abi::exists(function).then(|| Self { function: function.to_owned(), countdown, action })
+    }
+}
+
+pub(crate) fn current_call() -> Call {
+    CALL.get()
+}
+
+/// Counts a call and applies its fault, if any.
+pub(crate) fn enter(function: &'static str) -> Result {
+    let (action, hold) = {
+        let mut monitor = MONITOR.lock();
+        *monitor.calls.entry(function).or_default() += 1;
+        let mut action = None;
+        for fault in monitor.faults.iter_mut().filter(|fault| fault.function == function) {
+            if matches!(fault.countdown, None | Some(1)) {
+                action = Some(fault.action);
+            }
+            fault.countdown = fault.countdown.map(|calls| calls.saturating_sub(1));
+        }
+        (action, Hold(TIMES_CLEARED.load(Ordering::SeqCst)))
+    };
+    let work = match action {
+        Some(Action::Stall) => Some(WorkFault::Stall(hold)),
+        Some(Action::Fail) => Some(WorkFault::Fail),
+        _ => None,
+    };
+    CALL.set(Call { function, work });
+    match action {
+        Some(Action::Return(code)) => return Err(failure!(code, "injected fault")),
+        // SAFETY: raising a signal touches no memory.
+        Some(Action::Die) => _ = unsafe { libc::raise(libc::SIGKILL) },
+        Some(Action::Hang) => _ = state::wait_for(&mut state::lock(), None, |_| hold.lifted()),
+        _ => {}
+    }
+    Ok(())
+}
+
+/// Records a broken rule against the current call.
+pub(crate) fn report(text: &str) {
+    report_for(CALL.get().function, text);
+}
+
+pub(crate) fn report_for(function: &str, text: &str) {
+    let line = format!("{function}: {text}");
+    if let Some(log) = &SETTINGS.log {
+        // One write, so that the lines of several processes stay whole.
+        let entry = format!("[{}] {line}\n", std::process::id());
+        let file = OpenOptions::new().create(true).append(true).open(log);
+        _ = file.and_then(|mut file| file.write_all(entry.as_bytes()));
+    }
+    let mut monitor = MONITOR.lock();
+    if monitor.misuse.len() < MAX_UNREAD_MISUSE {
+        monitor.misuse.push_back(line);
+    }
+}
+
+pub(crate) fn next_misuse() -> Option<String> {
+    MONITOR.lock().misuse.pop_front()
+}
+
+pub(crate) fn calls(prefix_or_name: &str) -> u64 {
+    let matches = |function: &str| match prefix_or_name.strip_suffix('*') {
+        Some(prefix) => function.starts_with(prefix),
+        None => function == prefix_or_name,
+    };
+    let monitor = MONITOR.lock();
+    monitor.calls.iter().filter(|(name, _)| matches(name)).map(|(_, count)| count).sum()
+}
+
+pub(crate) fn is_missing(function: &str) -> bool {
+    let hides = |fault: &Fault| fault.action == Action::Missing && fault.function == function;
+    MONITOR.lock().faults.iter().any(hides)
+}
+
+pub(crate) fn inject(faults: Vec<Fault>) {
+    MONITOR.lock().faults.extend(faults);
+}
+
+pub(crate) fn clear_faults() {
+    let _state = state::lock();
+    let mut monitor = MONITOR.lock();
+    monitor.faults.clear();
+    TIMES_CLEARED.fetch_add(1, Ordering::SeqCst);
+    state::announce_change();
+}

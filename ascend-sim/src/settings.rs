@@ -1,0 +1,110 @@
+//! The simulated machine, read from the environment once.
+
+use std::ffi::CString;
+use std::path::PathBuf;
+use std::sync::LazyLock;
+
+use crate::chip::Chip;
+use crate::control::Limit;
+use crate::monitor::Fault;
+
+const MAX_DEVICES: u32 = 64;
+
+pub(crate) static SETTINGS: LazyLock<Settings> = LazyLock::new(Settings::read);
+
+pub(crate) struct Settings {
+    /// Physical ids by visible index. Empty if the visible list is unusable.
+    pub(crate) visible: Vec<u32>,
+    pub(crate) soc_name: CString,
+    pub(crate) chip: Chip,
+    pub(crate) limits: Limits,
+    pub(crate) faults: Vec<Fault>,
+    /// Processes with the same name here compete for ports.
+    pub(crate) host: Option<String>,
+    pub(crate) log: Option<PathBuf>,
+    pub(crate) socket_folder: Option<PathBuf>,
+    /// Why `aclInit` must fail.
+    pub(crate) problems: Vec<String>,
+}
+
+/// The values that tests may override.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Limits([Option<u64>; Limit::ALL.len()]);
+
+impl Limits {
+    pub(crate) fn get(&self, limit: Limit) -> Option<u64> {
+        self.0[limit as usize]
+    }
+
+    pub(crate) fn set(&mut self, limit: Limit, value: Option<u64>) {
+        self.0[limit as usize] = value;
+    }
+}
+
+/// A variable's value, unless it is unset or empty.
+pub(crate) fn variable(name: &str) -> Option<String> {
+    let value = std::env::var_os(name)?.to_string_lossy().into_owned();
+    (!value.is_empty()).then_some(value)
+}
+
+impl Settings {
+    fn read() -> Self {
+        let mut problems = Problems(Vec::new());
+        let devices = problems.parse("RAY_ASCEND_SIM", "a device count from 0 to 64", |text| {
+            text.parse().ok().filter(|&count| count <= MAX_DEVICES)
+        });
+        let devices = devices.unwrap_or(8);
+        let (chip, soc_name) = problems
+            .parse("RAY_ASCEND_SIM_CHIP", "a name such as Ascend910B3", |name| {
+                Chip::of(name).zip(CString::new(name).ok())
+            })
+            .unwrap_or_else(|| (Chip::A2, c"Ascend910B3".into()));
+        let mut limits = Limits::default();
+        for limit in Limit::ALL {
+            let name = format!("RAY_ASCEND_SIM_{}", limit.name());
+            limits.set(limit, problems.parse(&name, "a number", |text| text.parse().ok()));
+        }
+        let faults = problems.parse("RAY_ASCEND_SIM_FAULTS", Fault::SYNTAX, Fault::parse_list);
+        Self {
+            visible: match std::env::var_os("ASCEND_RT_VISIBLE_DEVICES") {
+                Some(list) => parse_visible(&list.to_string_lossy(), devices),
+                None => (0..devices).collect(),
+            },
+            soc_name,
+            chip,
+            limits,
+            faults: faults.unwrap_or_default(),
+            host: variable("RAY_ASCEND_SIM_HOST"),
+            log: variable("RAY_ASCEND_SIM_LOG").map(PathBuf::from),
+            socket_folder: variable("RAY_ASCEND_SIM_SOCKETS").map(PathBuf::from),
+            problems: problems.0,
+        }
+    }
+}
+
+struct Problems(Vec<String>);
+
+impl Problems {
+    fn parse<T>(
+        &mut self,
+        name: &str,
+        expected: &str,
+        parse: impl FnOnce(&str) -> Option<T>,
+    ) -> Option<T> {
+        let text = variable(name)?;
+        parse(&text).or_else(|| {
+            self.0.push(format!("{name} is {text:?}; set it to {expected}"));
+            None
+        })
+    }
+}
+
+/// Like CANN, stops silently at the first bad entry and rejects a list that does not ascend.
+fn parse_visible(list: &str, devices: u32) -> Vec<u32> {
+    let ids: Vec<u32> = list
+        .split(',')
+        .take_while(|entry| entry.bytes().all(|byte| byte.is_ascii_digit()))
+        .map_while(|entry| entry.parse().ok().filter(|&id| id < devices))
+        .collect();
+    if ids.is_sorted_by(|a, b| a < b) { ids } else { Vec::new() }
+}

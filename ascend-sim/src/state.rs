@@ -1,0 +1,73 @@
+//! Everything that the simulated runtime knows, behind one lock. Bytes move outside it.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::LazyLock;
+use std::time::Instant;
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use crate::abi::Handle;
+use crate::acl::callback::Reports;
+use crate::acl::device::{Context, Device, Lifecycle};
+use crate::acl::event::Event;
+use crate::acl::memory::Allocation;
+use crate::acl::notify::Notify;
+use crate::acl::queue::Stream;
+use crate::hccl::communicator::Communicator;
+use crate::settings::{Limits, SETTINGS};
+
+#[derive(Default)]
+pub(crate) struct State {
+    pub(crate) lifecycle: Lifecycle,
+    pub(crate) limits: Limits,
+    /// By visible index.
+    pub(crate) devices: Vec<Device>,
+    pub(crate) contexts: HashMap<Handle, Context>,
+    pub(crate) streams: HashMap<Handle, Stream>,
+    pub(crate) events: HashMap<Handle, Event>,
+    pub(crate) notifies: HashMap<Handle, Notify>,
+    pub(crate) reports: Reports,
+    /// Device and pinned memory, by first address.
+    pub(crate) allocations: BTreeMap<usize, Allocation>,
+    pub(crate) communicators: HashMap<Handle, Communicator>,
+    /// The root infos with which this process has made a communicator, and as which rank.
+    pub(crate) spent_roots: HashSet<(u64, u32)>,
+}
+
+pub(crate) type Guard = MutexGuard<'static, State>;
+
+static STATE: LazyLock<Mutex<State>> = LazyLock::new(|| {
+    Mutex::new(State {
+        limits: SETTINGS.limits,
+        devices: SETTINGS.visible.iter().map(|_| Device::default()).collect(),
+        ..State::default()
+    })
+});
+static CHANGED: Condvar = Condvar::new();
+
+pub(crate) fn lock() -> Guard {
+    STATE.lock()
+}
+
+/// Makes every [`wait_for`] look again.
+pub(crate) fn announce_change() {
+    CHANGED.notify_all();
+}
+
+/// Waits until `check` gives a value, or gives `None` at the deadline.
+pub(crate) fn wait_for<T>(
+    state: &mut Guard,
+    deadline: Option<Instant>,
+    mut check: impl FnMut(&mut State) -> Option<T>,
+) -> Option<T> {
+    loop {
+        if let Some(value) = check(state) {
+            return Some(value);
+        }
+        match deadline {
+            Some(deadline) if Instant::now() >= deadline => return None,
+            Some(deadline) => _ = CHANGED.wait_until(state, deadline),
+            None => CHANGED.wait(state),
+        }
+    }
+}
