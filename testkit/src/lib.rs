@@ -1,0 +1,23 @@
+//! What the project's tests share. Everything here panics on failure, as a test does.
+
+mod hosts;
+mod process;
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+pub use hosts::{Host, two_hosts};
+pub use process::{Process, hear, role, say, signal, test_as};
+
+/// How long a test waits for what should happen at once, since the machine may be loaded.
+pub const PATIENCE: Duration = Duration::from_secs(90);
+
+/// Polls until `condition` holds. `what` names it if [`PATIENCE`] runs out.
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        thread::sleep(Duration::from_millis(50));
+    }
+}

@@ -1,0 +1,100 @@
+use std::io::{self, BufRead, BufReader, Write};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::mpsc::{self, Receiver};
+use std::{env, thread};
+
+use crate::{PATIENCE, wait_until};
+
+const ROLE: &str = "TESTKIT_ROLE";
+/// Tells a child's own lines from the test harness's.
+const MARK: &str = "@testkit ";
+
+/// A command that runs the test of this full name again, with `role` as its [`role`].
+pub fn test_as(test: &str, role: &str) -> Command {
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.args([test, "--exact", "--nocapture"]).env(ROLE, role);
+    command
+}
+
+/// What this process was started as by [`test_as`], if it was.
+pub fn role() -> Option<String> {
+    env::var(ROLE).ok()
+}
+
+/// Sends a line to the parent's [`Process::hear`].
+pub fn say(line: impl std::fmt::Display) {
+    println!("\n{MARK}{line}");
+}
+
+/// The next line from the parent's [`Process::say`], or `None` once the parent is done.
+pub fn hear() -> Option<String> {
+    io::stdin().lines().next()?.ok()
+}
+
+/// Sends a signal, such as `libc::SIGKILL`, to a process that the test started.
+pub fn signal(pid: u32, signal: libc::c_int) {
+    // SAFETY: `kill` touches no memory.
+    assert_eq!(unsafe { libc::kill(pid.cast_signed(), signal) }, 0, "process {pid} is gone");
+}
+
+/// A child that talks in lines, and is killed when dropped.
+#[derive(Debug)]
+pub struct Process {
+    child: Child,
+    lines: Receiver<String>,
+}
+
+impl Process {
+    /// Starts `command`, and takes over its standard input and output.
+    pub fn spawn(mut command: Command) -> Self {
+        let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
+        let mut child = child.unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
+        let output = BufReader::new(child.stdout.take().unwrap());
+        let (sender, lines) = mpsc::channel();
+        thread::spawn(move || {
+            output.lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
+        });
+        Self { child, lines }
+    }
+
+    /// The process id.
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// Sends a line to the child's [`hear`].
+    pub fn say(&mut self, line: impl std::fmt::Display) {
+        writeln!(self.child.stdin.as_ref().unwrap(), "{line}").unwrap();
+    }
+
+    /// The next line of the child's standard output.
+    #[track_caller]
+    pub fn line(&mut self) -> String {
+        self.lines.recv_timeout(PATIENCE).expect("the child ended, or printed nothing")
+    }
+
+    /// The next line from the child's [`say`].
+    #[track_caller]
+    pub fn hear(&mut self) -> String {
+        loop {
+            if let Some(said) = self.line().strip_prefix(MARK) {
+                return said.to_owned();
+            }
+        }
+    }
+
+    /// Closes the child's input, and waits for it to end.
+    #[track_caller]
+    pub fn finish(mut self) -> ExitStatus {
+        self.child.stdin.take();
+        wait_until("the child ends", || self.child.try_wait().unwrap().is_some());
+        self.child.wait().unwrap()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
