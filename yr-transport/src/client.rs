@@ -1,0 +1,67 @@
+use std::time::Instant;
+
+use crate::copy;
+use crate::handle::Packed;
+use crate::store::Store;
+use crate::{ClientOptions, Handle, Result, Stats};
+
+/// A connection to a datasystem worker. Clones share it, and any thread may use one.
+///
+/// It outlasts a restart of its worker, but not a `fork`.
+#[derive(Clone, Debug)]
+pub struct Client {
+    pub(crate) store: Store,
+}
+
+impl Client {
+    /// Connects to the worker at `host:port`, with the default [`ClientOptions`].
+    pub fn connect(address: impl ToString) -> Result<Self> {
+        ClientOptions::new(address).connect()
+    }
+
+    /// Connects to the worker at `YR_DS_WORKER_HOST` and `YR_DS_WORKER_PORT`.
+    pub fn from_env() -> Result<Self> {
+        ClientOptions::from_env()?.connect()
+    }
+
+    /// A clone whose calls stop waiting at `deadline`, and fail with
+    /// [`ErrorKind::TimedOut`](crate::ErrorKind::TimedOut). A copy in progress is finished first.
+    /// The owners that it returns don't inherit the deadline.
+    #[must_use]
+    pub fn with_deadline(&self, deadline: Instant) -> Self {
+        let mut client = self.clone();
+        client.store.deadline = Some(deadline);
+        client
+    }
+
+    /// Succeeds if the worker answers and can serve.
+    pub fn health_check(&self) -> Result<()> {
+        self.store.health_check()
+    }
+
+    /// What this client holds and has done. It asks the worker nothing.
+    pub fn stats(&self) -> Stats {
+        self.store.counters().read()
+    }
+
+    /// Whether the whole object is there to get.
+    pub fn contains(&self, handle: &Handle) -> Result<bool> {
+        let keys = handle.keys();
+        Ok(keys.is_empty() || !self.store.exist(&keys)?.contains(&false))
+    }
+
+    /// Deletes an object, whoever put it. One that is gone already is no error.
+    pub fn delete(&self, handle: &Handle) -> Result<()> {
+        self.store.delete(&handle.keys())
+    }
+
+    /// Maps `bytes` of the store's free memory into this process. The first put or get of that
+    /// much is then as fast as later ones, instead of several times slower.
+    pub fn warm_up(&self, bytes: usize) -> Result<()> {
+        if bytes > 0 {
+            let mut buffers = self.store.create(&Packed::new(1).keys(), &[bytes])?;
+            copy::map_ahead(buffers.iter_mut().map(AsMut::as_mut).collect());
+        }
+        Ok(())
+    }
+}

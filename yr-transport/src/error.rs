@@ -1,0 +1,89 @@
+use std::fmt;
+
+/// The result of a transport call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. The message has the cause and what to do next.
+#[derive(Clone, Debug)]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+/// The sorts of [`Error`] that callers treat differently.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The datasystem is not installed, or a setting is missing or wrong.
+    Setup,
+    /// A managed worker did not start.
+    WorkerStart,
+    /// The worker is dead, frozen or out of reach.
+    WorkerUnavailable,
+    /// The worker refused the token or keys.
+    NotAuthorized,
+    /// The store has no room for the object.
+    StoreFull,
+    /// The object was released, outlived its lease, or was lost with its worker.
+    Expired,
+    /// The caller's deadline passed.
+    TimedOut,
+    /// The tensors or names given don't suit the call. Nothing was changed.
+    InvalidInput,
+    /// A handle or stored value is damaged, or comes from a later version.
+    Malformed,
+    /// This process or its NPU has no memory for a copy.
+    OutOfMemory,
+    /// An NPU or its runtime failed.
+    Device,
+    /// Any other failure, with the datasystem's own code and text.
+    Other,
+}
+
+impl Error {
+    /// What sort of failure this is.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+}
+
+impl ErrorKind {
+    pub(crate) fn because(self, message: impl Into<String>) -> Error {
+        Error { kind: self, message: message.into() }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<sdk_loader::Error> for Error {
+    fn from(error: sdk_loader::Error) -> Self {
+        ErrorKind::Setup.because(match error {
+            sdk_loader::Error::NotInstalled { .. } => {
+                format!("Missing optional dependency 'datasystem': {error}")
+            }
+            _ => error.to_string(),
+        })
+    }
+}
+
+impl From<ascend_tensor::Error> for Error {
+    fn from(error: ascend_tensor::Error) -> Self {
+        use ascend_tensor::Error::{
+            Invalid, OutOfMemory, ReadOnly, Shared, TooLarge, UnknownDType,
+        };
+        let kind = match error {
+            Invalid { .. } | UnknownDType(_) | TooLarge { .. } | ReadOnly | Shared => {
+                ErrorKind::InvalidInput
+            }
+            OutOfMemory { .. } => ErrorKind::OutOfMemory,
+            _ => ErrorKind::Device,
+        };
+        kind.because(error.to_string())
+    }
+}

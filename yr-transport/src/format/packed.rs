@@ -1,0 +1,233 @@
+//! Our own layout: a table, then aligned payloads, cut between tensors into a few segments.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use ascend_tensor::{DType, Tensor};
+
+use super::ALIGNMENT;
+use super::cursor::{Cursor, malformed};
+use crate::names::Names;
+use crate::{ErrorKind, Result};
+
+const MAGIC: [u8; 8] = *b"RAYASCND";
+const VERSION: usize = 1;
+const HEADER_BYTES: usize = 24;
+/// An entry with an empty dtype, shape and name.
+const ENTRY_BYTES: usize = 24;
+/// Just under one of the worker's size classes: at a full 64 MiB, its own header would cost 16 more.
+const SEGMENT_BYTES: usize = (64 << 20) - (128 << 10);
+/// Any two segments in a row hold more than [`SEGMENT_BYTES`], so this is about 2 TiB at least.
+pub(crate) const MOST_SEGMENTS: usize = 1 << 16;
+const MOST_BYTES: usize = 1 << 48;
+
+pub(crate) type Metadata = BTreeMap<String, String>;
+
+/// All about an object but its payloads.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Table {
+    pub(crate) names: Names,
+    pub(crate) entries: Vec<Entry>,
+    dimensions: Vec<usize>,
+    pub(crate) metadata: Metadata,
+    /// The size of each. The first starts with the table.
+    pub(crate) segments: Vec<usize>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Entry {
+    pub(crate) dtype: DType,
+    shape: Range<usize>,
+    pub(crate) segment: usize,
+    pub(crate) offset: usize,
+    pub(crate) length: usize,
+}
+
+impl Table {
+    /// Lays tensors out, in one segment if they fit.
+    pub(crate) fn plan<'a>(
+        names: Names,
+        layouts: impl Iterator<Item = (DType, &'a [usize])>,
+        metadata: Metadata,
+    ) -> Result<Self> {
+        let entries = Vec::with_capacity(names.len());
+        let mut table = Self { names, entries, metadata, ..Self::default() };
+        table.segments.push(0);
+        let (mut filled, mut total) = (0, 0);
+        for (dtype, shape) in layouts {
+            let length = dtype.byte_len(shape)?;
+            total += length;
+            if total > MOST_BYTES || table.segments.len() + 1 >= MOST_SEGMENTS {
+                return Err(too_large());
+            }
+            if filled > 0 && length > 0 && filled + length > SEGMENT_BYTES {
+                table.segments.push(filled);
+                filled = 0;
+            }
+            let (segment, first) = (table.segments.len(), table.dimensions.len());
+            table.dimensions.extend_from_slice(shape);
+            let shape = first..table.dimensions.len();
+            table.entries.push(Entry { dtype, shape, segment, offset: filled, length });
+            filled += length.next_multiple_of(ALIGNMENT);
+        }
+        table.segments.push(filled);
+        // Then every count and length in it fits in 32 bits too.
+        u32::try_from(table.encoded_len()).map_err(|_| too_large())?;
+        table.segments[0] = table.encoded_len().next_multiple_of(ALIGNMENT);
+        if table.segments.len() == 2 && filled <= SEGMENT_BYTES {
+            table.join_segments();
+        }
+        Ok(table)
+    }
+
+    /// Otherwise the table is alone, so that a reader of some tensors fetches no others.
+    fn join_segments(&mut self) {
+        let payloads = self.segments.remove(1);
+        let start = self.encoded_len().next_multiple_of(ALIGNMENT);
+        self.segments[0] = start + payloads;
+        for entry in &mut self.entries {
+            (entry.segment, entry.offset) = (0, start + entry.offset);
+        }
+    }
+
+    pub(crate) fn shape(&self, entry: &Entry) -> &[usize] {
+        &self.dimensions[entry.shape.clone()]
+    }
+
+    /// Where each payload starts, with the segments laid end to end.
+    pub(crate) fn positions(&self) -> impl Iterator<Item = usize> {
+        let starts = self.segments.iter().scan(0, |next, size| {
+            *next += size;
+            Some(*next - size)
+        });
+        let starts: Vec<usize> = starts.collect();
+        self.entries.iter().map(move |entry| starts[entry.segment] + entry.offset)
+    }
+
+    /// The tensor of `entry`, cut from its segment's bytes.
+    pub(crate) fn view(&self, entry: &Entry, segment: &Tensor) -> Result<Tensor> {
+        Ok(segment.view(entry.offset, entry.dtype, self.shape(entry))?)
+    }
+
+    fn encoded_len(&self) -> usize {
+        let dtypes = self.entries.iter().map(|entry| ENTRY_BYTES + entry.dtype.name().len());
+        let names = self.names.iter().map(str::len);
+        let metadata = self.metadata.iter().map(|(key, value)| 8 + key.len() + value.len());
+        let numbers = self.segments.len() + self.dimensions.len();
+        HEADER_BYTES + 8 * numbers + dtypes.chain(names).chain(metadata).sum::<usize>()
+    }
+
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        let mut out = Writer(Vec::with_capacity(self.encoded_len()));
+        out.0.extend(MAGIC);
+        for number in [VERSION, self.segments.len(), self.entries.len(), self.metadata.len()] {
+            out.u32(number);
+        }
+        self.segments.iter().for_each(|&size| out.u64(size));
+        for (name, entry) in self.names.iter().zip(&self.entries) {
+            out.text(name);
+            out.text(entry.dtype.name());
+            out.u32(entry.shape.len());
+            self.shape(entry).iter().for_each(|&dimension| out.u64(dimension));
+            out.u32(entry.segment);
+            out.u64(entry.offset);
+        }
+        for (key, value) in &self.metadata {
+            out.text(key);
+            out.text(value);
+        }
+        out.0
+    }
+
+    /// Reads an object's first segment. It allocates only for what it has read.
+    pub(crate) fn decode(first_segment: &[u8]) -> Result<Self> {
+        let mut cursor = Cursor(first_segment);
+        if cursor.array()? != MAGIC {
+            return Err(malformed("it lacks the magic number"));
+        }
+        let version = cursor.u32()?;
+        if version != VERSION {
+            return Err(ErrorKind::Malformed.because(format!(
+                "the object has format version {version}, and this build reads {VERSION}. \
+                 Upgrade ray-ascend on this side"
+            )));
+        }
+        let (segments, tensors, pairs) = (cursor.u32()?, cursor.u32()?, cursor.u32()?);
+
+        let mut table = Self::default();
+        table.entries.reserve(tensors.min(cursor.0.len() / ENTRY_BYTES));
+        for _ in 0..segments {
+            table.segments.push(cursor.u64()?);
+        }
+        for _ in 0..tensors {
+            table.decode_entry(&mut cursor)?;
+        }
+        for _ in 0..pairs {
+            table.metadata.insert(text(&mut cursor)?.to_owned(), text(&mut cursor)?.to_owned());
+        }
+        table.check_places(first_segment.len() - cursor.0.len(), first_segment.len())?;
+        Ok(table)
+    }
+
+    fn decode_entry(&mut self, cursor: &mut Cursor) -> Result<()> {
+        self.names.push(text(cursor)?);
+        let dtype: DType = text(cursor)?.parse().map_err(malformed)?;
+        let first = self.dimensions.len();
+        for _ in 0..cursor.u32()? {
+            self.dimensions.push(cursor.u64()?);
+        }
+        let shape = first..self.dimensions.len();
+        let length = dtype.byte_len(&self.dimensions[first..]).map_err(malformed)?;
+        let (segment, offset) = (cursor.u32()?, cursor.u64()?);
+        self.entries.push(Entry { dtype, shape, segment, offset, length });
+        Ok(())
+    }
+
+    /// Payloads must be aligned, in order, apart, and inside their segments.
+    fn check_places(&self, table_bytes: usize, first_segment_bytes: usize) -> Result<()> {
+        let total = self.segments.iter().fold(0, |total, &size| size.saturating_add(total));
+        if self.segments.first() != Some(&first_segment_bytes) || total > 2 * MOST_BYTES {
+            return Err(malformed("its size is not the one that it states"));
+        }
+        let mut free_from = (0, table_bytes);
+        for (name, entry) in self.names.iter().zip(&self.entries) {
+            let end = entry.offset.saturating_add(entry.length);
+            let is_inside = self.segments.get(entry.segment).is_some_and(|&size| end <= size);
+            let is_aligned = entry.offset.is_multiple_of(ALIGNMENT);
+            if !is_inside || !is_aligned || (entry.segment, entry.offset) < free_from {
+                return Err(malformed(format_args!("tensor {name:?} is out of place")));
+            }
+            free_from = (entry.segment, end);
+        }
+        Ok(())
+    }
+}
+
+fn too_large() -> crate::Error {
+    ErrorKind::InvalidInput.because(
+        "the object is too large: the limits are about 2 TiB of tensors and 4 GiB of names. \
+         Put it in parts",
+    )
+}
+
+fn text<'a>(cursor: &mut Cursor<'a>) -> Result<&'a str> {
+    let length = cursor.u32()?;
+    cursor.text(length)
+}
+
+struct Writer(Vec<u8>);
+
+impl Writer {
+    fn u32(&mut self, number: usize) {
+        self.0.extend((number as u32).to_le_bytes());
+    }
+
+    fn u64(&mut self, number: usize) {
+        self.0.extend((number as u64).to_le_bytes());
+    }
+
+    fn text(&mut self, text: &str) {
+        self.u32(text.len());
+        self.0.extend_from_slice(text.as_bytes());
+    }
+}

@@ -1,0 +1,71 @@
+use std::fmt;
+use std::sync::Arc;
+
+use uuid::Uuid;
+
+use crate::names::Names;
+use crate::store::Keys;
+
+mod wire;
+
+/// Names an object. It is small, cheap to clone, and travels by any self-describing serde format.
+///
+/// A handle keeps nothing alive: the object's [`Owner`](crate::Owner) does.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Handle(pub(crate) Place);
+
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) enum Place {
+    /// The only segment of a tiny packed object.
+    Inline(Arc<[u8]>),
+    Packed(Packed),
+    Upstream {
+        names: Arc<Names>,
+        keys: Keys,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Packed {
+    pub(crate) id: Uuid,
+    pub(crate) segments: usize,
+}
+
+impl Packed {
+    pub(crate) fn new(segments: usize) -> Self {
+        Self { id: Uuid::new_v4(), segments }
+    }
+
+    pub(crate) fn key(&self, suffix: impl fmt::Display) -> String {
+        format!("ra-{}-{suffix}", self.id.simple())
+    }
+
+    pub(crate) fn keys(&self) -> Keys {
+        (0..self.segments).map(|segment| self.key(segment)).collect()
+    }
+}
+
+impl Handle {
+    /// Whether the object is inside the handle. It then needs no owner, and never expires.
+    pub fn is_inline(&self) -> bool {
+        matches!(self.0, Place::Inline(_))
+    }
+
+    pub(crate) fn keys(&self) -> Keys {
+        match &self.0 {
+            Place::Inline(_) => Keys::default(),
+            Place::Packed(packed) => packed.keys(),
+            Place::Upstream { keys, .. } => Arc::clone(keys),
+        }
+    }
+}
+
+impl fmt::Debug for Handle {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Place::Inline(bytes) => write!(formatter, "Handle({} bytes inline)", bytes.len()),
+            Place::Packed(packed) => write!(formatter, "Handle({})", packed.key('*')),
+            Place::Upstream { keys, .. } => write!(formatter, "Handle({} keys)", keys.len()),
+        }
+    }
+}

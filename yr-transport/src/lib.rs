@@ -1,0 +1,58 @@
+//! One-sided, zero-copy tensor transport over the OpenYuanrong datasystem.
+//!
+//! A sender [puts](Client::put) tensors into the shared memory of its host's [`Worker`], and
+//! passes a small [`Handle`] on by any means. Readers [get](Client::get) them while the sender does
+//! something else. None of this needs CANN or Ray.
+//!
+//! ```
+//! use ascend_tensor::Tensor;
+//! use yr_transport::Worker;
+//!
+//! let worker = Worker::start()?;
+//! let (sender, reader) = (worker.connect()?, worker.connect()?);
+//!
+//! let weights = Tensor::from_vec(vec![0.5f32; 1 << 20], &[1024, 1024])?;
+//! let owner = sender.put([("weights", &weights)])?;
+//!
+//! let received = reader.get(owner.handle())?;
+//! owner.release()?;
+//! assert_eq!(received.get("weights").unwrap().as_slice::<f32>()?[0], 0.5);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! The datasystem must be installed: by `ray-ascend setup`, by [`setup`], or with pip.
+
+mod client;
+mod copy;
+mod draft;
+mod error;
+mod format;
+mod get;
+mod handle;
+mod names;
+mod owner;
+mod put;
+mod stats;
+mod store;
+mod tensors;
+#[cfg(test)]
+mod testing;
+mod worker;
+
+pub use client::Client;
+pub use draft::Draft;
+pub use error::{Error, ErrorKind, Result};
+pub use handle::Handle;
+pub use owner::Owner;
+pub use put::{Format, PutOptions};
+pub use stats::Stats;
+pub use store::options::ClientOptions;
+pub use tensors::{Source, Target, Tensors};
+pub use worker::{Worker, WorkerOptions, WorkerStats};
+
+/// Installs the datasystem unless it is there, and compiles the bridge to it. It is safe to
+/// repeat, and tells `progress` each step. Nothing else in this crate installs anything.
+pub fn setup(progress: impl Fn(&str)) -> Result<()> {
+    yr_datasystem_sys::setup(&progress)?;
+    Ok(())
+}

@@ -1,0 +1,61 @@
+use std::sync::atomic::{AtomicU64, Ordering};
+
+/// What a [`Client`](crate::Client) and its clones hold, and have done since they connected.
+///
+/// The datasystem tells its clients nothing of the store as a whole; see
+/// [`Worker::stats`](crate::Worker::stats).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Objects in the store whose [`Owner`](crate::Owner) is alive.
+    pub objects_owned: u64,
+    /// The store's memory that those take, in bytes.
+    pub bytes_owned: u64,
+    /// Successful puts.
+    pub puts: u64,
+    /// The bytes of their tensors.
+    pub bytes_put: u64,
+    /// Successful gets.
+    pub gets: u64,
+    /// The bytes of their tensors.
+    pub bytes_got: u64,
+    /// Round trips to the worker that a caller waited for.
+    pub requests: u64,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Counters {
+    pub(crate) objects_owned: AtomicU64,
+    pub(crate) bytes_owned: AtomicU64,
+    pub(crate) puts: Transfers,
+    pub(crate) gets: Transfers,
+    pub(crate) requests: AtomicU64,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Transfers {
+    count: AtomicU64,
+    bytes: AtomicU64,
+}
+
+impl Transfers {
+    pub(crate) fn add(&self, bytes: usize) {
+        self.count.fetch_add(1, Ordering::Relaxed);
+        self.bytes.fetch_add(bytes as u64, Ordering::Relaxed);
+    }
+}
+
+impl Counters {
+    pub(crate) fn read(&self) -> Stats {
+        let read = |counter: &AtomicU64| counter.load(Ordering::Relaxed);
+        Stats {
+            objects_owned: read(&self.objects_owned),
+            bytes_owned: read(&self.bytes_owned),
+            puts: read(&self.puts.count),
+            bytes_put: read(&self.puts.bytes),
+            gets: read(&self.gets.count),
+            bytes_got: read(&self.gets.bytes),
+            requests: read(&self.requests),
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! Keys and bytes in the datasystem. Nothing here knows of tensors.
+
+mod connection;
+mod helpers;
+mod leases;
+mod native;
+pub(crate) mod options;
+mod requests;
+
+pub(crate) use connection::Store;
+pub(crate) use leases::Keys;
+pub(crate) use native::{Buffer, Unpublished};
+pub(crate) use requests::Lease;

@@ -1,0 +1,224 @@
+//! The bridge's host calls, made safe. They block for as long as the datasystem likes.
+
+use std::ptr::{self, NonNull};
+use std::slice;
+use std::sync::Arc;
+
+use yr_datasystem_sys::{Functions, yr_buffer, yr_client, yr_connect_options, yr_status, yr_text};
+
+use super::helpers::in_background;
+
+/// The most that one call of the datasystem takes.
+pub(super) const MOST_KEYS: usize = 10_000;
+
+/// The datasystem's own code and text.
+#[derive(Clone, Debug)]
+pub(crate) struct Failure {
+    pub(super) status: yr_status,
+    pub(super) text: String,
+}
+
+pub(crate) type Outcome<T> = Result<T, Failure>;
+
+/// Call it on the thread that got `status`.
+pub(super) fn check(api: &Functions, status: yr_status) -> Outcome<()> {
+    if status == yr_status::YR_OK {
+        return Ok(());
+    }
+    // SAFETY: the text stays valid until this thread's next call.
+    let text = unsafe {
+        let text = api.yr_last_error();
+        slice::from_raw_parts(text.data.cast(), text.length)
+    };
+    let text = String::from_utf8_lossy(text).split_whitespace().collect::<Vec<_>>().join(" ");
+    Err(Failure { status, text })
+}
+
+pub(super) fn texts(keys: &[String]) -> Vec<yr_text> {
+    keys.iter().map(|key| key.as_str().into()).collect()
+}
+
+/// A pointer to one of the bridge's objects.
+#[derive(Debug)]
+pub(super) struct Shared<T>(pub(super) *mut T);
+
+// SAFETY: the bridge's clients take calls from any number of threads, and its buffers never change.
+unsafe impl<T> Send for Shared<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Shared<T> {}
+
+impl<T> Shared<T> {
+    /// Moves the pointer's ownership out.
+    pub(super) fn take(&mut self) -> Self {
+        Self(std::mem::take(&mut self.0))
+    }
+
+    pub(super) fn get(&self) -> *mut T {
+        self.0
+    }
+}
+
+/// A client of one worker. Closing it lets the worker reuse its buffers' memory, so each
+/// [`Buffer`] keeps it open.
+#[derive(Debug)]
+pub(crate) struct Session {
+    api: &'static Functions,
+    client: Shared<yr_client>,
+}
+
+impl Session {
+    /// # Safety
+    /// The texts of `options` must be valid.
+    pub(super) unsafe fn connect(
+        api: &'static Functions,
+        options: &yr_connect_options,
+    ) -> Outcome<Self> {
+        let mut client = ptr::null_mut();
+        // SAFETY: the caller's promise.
+        check(api, unsafe { api.yr_connect(options, &mut client) })?;
+        Ok(Self { api, client: Shared(client) })
+    }
+
+    pub(super) fn health_check(&self) -> Outcome<()> {
+        // SAFETY: the client is open.
+        check(self.api, unsafe { self.api.yr_health_check(self.client.get()) })
+    }
+
+    /// Takes 1 to [`MOST_KEYS`] keys.
+    pub(super) fn create(
+        self: &Arc<Self>,
+        keys: &[String],
+        sizes: &[u64],
+        ttl_seconds: u32,
+    ) -> Outcome<Vec<Unpublished>> {
+        assert_eq!(keys.len(), sizes.len());
+        let (keys, count, client) = (texts(keys), keys.len(), self.client.get());
+        let mut buffers = vec![ptr::null_mut(); count];
+        // SAFETY: the client is open, and the three arrays have `count` items.
+        check(self.api, unsafe {
+            let (keys, sizes, buffers) = (keys.as_ptr(), sizes.as_ptr(), buffers.as_mut_ptr());
+            self.api.yr_create(client, keys, sizes, count, ttl_seconds, buffers)
+        })?;
+        Ok(self.adopt(buffers).flatten().map(Unpublished).collect())
+    }
+
+    /// Takes the buffers of one [`Session::create`]. On failure, some may have been published.
+    pub(super) fn publish(&self, buffers: Vec<Unpublished>) -> Outcome<()> {
+        let raw: Vec<_> = buffers.iter().map(|buffer| buffer.0.buffer.get()).collect();
+        // SAFETY: the client is open, and the buffers are live and are only freed next.
+        check(self.api, unsafe { self.api.yr_publish(self.client.get(), raw.as_ptr(), raw.len()) })
+    }
+
+    /// Takes 1 to [`MOST_KEYS`] keys, and gives `None` for each that is missing after `wait_ms`.
+    pub(super) fn get(
+        self: &Arc<Self>,
+        keys: &[String],
+        wait_ms: i32,
+    ) -> Outcome<Vec<Option<Buffer>>> {
+        let (keys, count, client) = (texts(keys), keys.len(), self.client.get());
+        let mut buffers = vec![ptr::null_mut(); count];
+        // SAFETY: the client is open, and both arrays have `count` items.
+        check(self.api, unsafe {
+            self.api.yr_get(client, keys.as_ptr(), count, wait_ms, buffers.as_mut_ptr())
+        })?;
+        Ok(self.adopt(buffers).collect())
+    }
+
+    pub(super) fn exist(&self, keys: &[String]) -> Outcome<Vec<bool>> {
+        let mut exist = vec![false; keys.len()];
+        for (keys, exist) in texts(keys).chunks(MOST_KEYS).zip(exist.chunks_mut(MOST_KEYS)) {
+            // SAFETY: the client is open, and both arrays have the length given.
+            check(self.api, unsafe {
+                self.api.yr_exist(self.client.get(), keys.as_ptr(), keys.len(), exist.as_mut_ptr())
+            })?;
+        }
+        Ok(exist)
+    }
+
+    /// Restarts the time to live of all the keys that it can, and reports the first failure.
+    pub(super) fn expire(&self, keys: &[String], ttl_seconds: u32) -> Outcome<()> {
+        // SAFETY: the client is open, and the array has the length given.
+        self.for_all(keys, |keys| unsafe {
+            self.api.yr_expire(self.client.get(), keys.as_ptr(), keys.len(), ttl_seconds)
+        })
+    }
+
+    /// Deletes all the keys that it can, and reports the first failure. A missing key is none.
+    pub(super) fn delete(&self, keys: &[String]) -> Outcome<()> {
+        // SAFETY: the client is open, and the array has the length given.
+        self.for_all(keys, |keys| unsafe {
+            self.api.yr_delete(self.client.get(), keys.as_ptr(), keys.len())
+        })
+    }
+
+    fn for_all(&self, keys: &[String], call: impl Fn(&[yr_text]) -> yr_status) -> Outcome<()> {
+        let mut outcome = Ok(());
+        for keys in texts(keys).chunks(MOST_KEYS) {
+            outcome = outcome.and(check(self.api, call(keys)));
+        }
+        outcome
+    }
+
+    fn adopt(
+        self: &Arc<Self>,
+        buffers: Vec<*mut yr_buffer>,
+    ) -> impl Iterator<Item = Option<Buffer>> {
+        buffers.into_iter().map(|buffer| {
+            let buffer = NonNull::new(buffer)?.as_ptr();
+            // SAFETY: the bridge has just handed this buffer over.
+            let bytes = unsafe { self.api.yr_buffer_bytes(buffer) };
+            let (data, length) = (Shared(bytes.data.cast()), bytes.length);
+            Some(Buffer { buffer: Shared(buffer), data, length, session: Arc::clone(self) })
+        })
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        let (api, client) = (self.api, self.client.take());
+        // Saying goodbye to a frozen worker takes ten minutes.
+        // SAFETY: this was the only pointer to the client, and its buffers are gone.
+        in_background("yr-close", move || unsafe { api.yr_close(client.get()) });
+    }
+}
+
+/// A value in the store, which the worker keeps in place while this lives.
+#[derive(Debug)]
+pub(crate) struct Buffer {
+    buffer: Shared<yr_buffer>,
+    data: Shared<u8>,
+    length: usize,
+    session: Arc<Session>,
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: the buffer keeps the memory mapped, also past its worker's death. This crate
+        // never writes a published value; `Client::get` states what it can't rule out.
+        unsafe { slice::from_raw_parts(self.data.get(), self.length) }
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        // SAFETY: this is the only pointer to the buffer, and its client is still open.
+        unsafe { self.session.api.yr_buffer_free(self.buffer.get()) }
+    }
+}
+
+/// Room for a value, which no reader can see yet. It starts out with the bytes of earlier values.
+#[derive(Debug)]
+pub(crate) struct Unpublished(Buffer);
+
+impl Unpublished {
+    pub(super) fn len(&self) -> usize {
+        self.0.length
+    }
+}
+
+impl AsMut<[u8]> for Unpublished {
+    fn as_mut(&mut self) -> &mut [u8] {
+        // SAFETY: the memory is mapped and writable, and nobody else has it until it is published.
+        unsafe { slice::from_raw_parts_mut(self.0.data.get(), self.0.length) }
+    }
+}

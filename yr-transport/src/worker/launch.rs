@@ -1,0 +1,173 @@
+//! One run of the `datasystem_worker` program.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+use std::{fmt, io};
+
+use tether::Tether;
+
+use super::options::{Cluster, WorkerOptions, default_size_mib};
+use crate::{Error, ErrorKind, Result};
+
+const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
+const READY_FILE: &str = "ready";
+
+/// Flags that halve the worker's threads and its time for each request.
+const QUIET: [(&str, &str); 11] = [
+    ("minloglevel", "2"),
+    ("log_monitor", "false"),
+    ("log_async", "false"),
+    ("max_log_size", "8"),
+    ("rocksdb_write_mode", "none"),
+    ("enable_reconciliation", "false"),
+    ("sc_regular_socket_num", "0"),
+    ("sc_stream_socket_num", "0"),
+    ("rpc_thread_num", "8"),
+    ("oc_thread_num", "8"),
+    ("enable_worker_worker_batch_get", "true"),
+];
+
+/// A worker's whole command line, which a restart repeats.
+pub(super) struct Launch {
+    sdk: PathBuf,
+    flags: BTreeMap<String, String>,
+    pub(super) address: SocketAddr,
+    pub(super) metastore: Option<SocketAddr>,
+}
+
+impl Launch {
+    /// Picks the free ports, and checks what the worker would be slow or vague about.
+    pub(super) fn new(options: &WorkerOptions, sdk: &Path) -> Result<Self> {
+        let host = options.host;
+        let [free, other_free] = tether::free_ports(host).map_err(|error| {
+            failed(format_args!(
+                "cannot listen on {host}: {error}. Give an address of this machine"
+            ))
+        })?;
+        let listen = |port, free| {
+            let address = SocketAddr::new(host, if port == 0 { free } else { port });
+            tether::check_port(host, address.port()).map(|()| address).map_err(|error| {
+                failed(format_args!(
+                    "cannot listen on {address}: {error}. Stop what uses that port, or give another"
+                ))
+            })
+        };
+        let address = listen(options.port, free)?;
+
+        let mut flags = BTreeMap::new();
+        let mut set =
+            |name: &str, value: &dyn fmt::Display| flags.insert(name.to_owned(), value.to_string());
+        for (name, value) in QUIET {
+            set(name, &value);
+        }
+        set("worker_address", &address);
+        set("shared_memory_size_mb", &options.size_mib.unwrap_or_else(default_size_mib));
+        // One mapping, whose freed memory is reused with its pages still in place.
+        set("arena_per_tenant", &1);
+        // Clients take the pages in bulk and on several threads, while the worker would use one.
+        set("enable_fallocate", &false);
+        let metastore = match &options.cluster {
+            Cluster::Head { metastore_port } => {
+                set("start_metastore_service", &true);
+                Some(listen(*metastore_port, other_free)?)
+            }
+            Cluster::Joiner { metastore } => {
+                probe("the head's metastore", &metastore.to_string())?;
+                Some(*metastore)
+            }
+            Cluster::Etcd { address } => {
+                probe("etcd", address)?;
+                set("etcd_address", address);
+                None
+            }
+        };
+        if let Some(metastore) = metastore {
+            set("metastore_address", &metastore);
+            // The cluster depends on its head anyway, and this saves 5 s at the start.
+            set("enable_distributed_master", &false);
+        }
+        flags.extend(parse_flags(&options.arguments)?);
+        Ok(Self { sdk: sdk.to_owned(), flags, address, metastore })
+    }
+
+    pub(super) fn size_mib(&self) -> u64 {
+        self.flags.get("shared_memory_size_mb").and_then(|size| size.parse().ok()).unwrap_or(0)
+    }
+
+    pub(super) fn spawn(&self, tether: &mut Tether) -> io::Result<()> {
+        let folder = tether.folder();
+        // Neither goes with the worker that made it.
+        let _ = fs::remove_file(folder.join(READY_FILE));
+        let _ = fs::remove_dir_all(folder.join("uds"));
+
+        let mut command = Command::new(self.sdk.join("datasystem_worker"));
+        command.env("LD_LIBRARY_PATH", self.library_path()).env("HOME", folder);
+        let places =
+            [("log_dir", "log"), ("unix_domain_socket_dir", "uds"), ("rocksdb_store_dir", "db")];
+        for (name, place) in places.into_iter().filter(|(name, _)| !self.flags.contains_key(*name))
+        {
+            command.arg(format!("--{name}={}", folder.join(place).display()));
+        }
+        command.args(self.flags.iter().map(|(name, value)| format!("--{name}={value}")));
+        command.arg(format!("--ready_check_path={}", folder.join(READY_FILE).display()));
+        tether.spawn(&command)
+    }
+
+    fn library_path(&self) -> std::ffi::OsString {
+        let mut path = self.sdk.join("lib").into_os_string();
+        if let Some(inherited) = std::env::var_os("LD_LIBRARY_PATH").filter(|path| !path.is_empty())
+        {
+            path.extend([":".as_ref(), inherited.as_os_str()]);
+        }
+        path
+    }
+}
+
+/// Without the flags, which may hold keys.
+impl fmt::Debug for Launch {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Launch").field("address", &self.address).finish_non_exhaustive()
+    }
+}
+
+pub(super) fn is_ready(tether: &Tether) -> bool {
+    tether.folder().join(READY_FILE).exists()
+}
+
+pub(super) fn failed(cause: impl fmt::Display) -> Error {
+    ErrorKind::WorkerStart.because(format!("the datasystem worker did not start: {cause}"))
+}
+
+/// One of the comma-separated `addresses` must take a connection.
+fn probe(what: &str, addresses: &str) -> Result<()> {
+    let mut cause = "it is not host:port".to_owned();
+    let resolved = addresses.split(',').flat_map(|address| address.trim().to_socket_addrs());
+    for address in resolved.flatten() {
+        match TcpStream::connect_timeout(&address, PROBE_TIMEOUT) {
+            Ok(_) => return Ok(()),
+            Err(error) => cause = error.to_string(),
+        }
+    }
+    Err(failed(format_args!("cannot reach {what} at {addresses}: {cause}. Start that first")))
+}
+
+fn parse_flags(arguments: &[String]) -> Result<Vec<(String, String)>> {
+    let mut flags = Vec::new();
+    let mut words = arguments.iter().peekable();
+    while let Some(word) = words.next() {
+        let flag = word.strip_prefix("--").ok_or_else(|| {
+            ErrorKind::Setup.because(format!(
+                "{word:?} among the worker's arguments is not a flag. Write `--name value` pairs"
+            ))
+        })?;
+        let (name, value) = flag.split_once('=').unwrap_or_else(|| {
+            (flag, words.next_if(|next| !next.starts_with("--")).map_or("true", String::as_str))
+        });
+        flags.push((name.to_owned(), value.to_owned()));
+    }
+    Ok(flags)
+}

@@ -1,0 +1,154 @@
+//! Datasystem workers that this process starts and looks after.
+
+mod launch;
+mod options;
+
+use std::fs;
+use std::net::SocketAddr;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tether::Tether;
+
+use self::launch::{Launch, failed, is_ready};
+use self::options::Cluster;
+pub use self::options::WorkerOptions;
+use crate::{Client, Result};
+
+const START_TIMEOUT: Duration = Duration::from_secs(60);
+const WATCH_PERIOD: Duration = Duration::from_millis(100);
+/// Keeps a worker that can't start from spinning.
+const LEAST_BETWEEN_RESTARTS: Duration = Duration::from_secs(2);
+/// Another process can take a free port before the worker does.
+const TRIES_WITH_FREE_PORTS: usize = 3;
+
+/// A running `datasystem_worker`, which holds one host's store.
+///
+/// It is restarted, empty, if it dies. It ends, and its files go, when this value is dropped or
+/// this process dies.
+#[derive(Debug)]
+pub struct Worker {
+    launch: Arc<Launch>,
+    process: Arc<Mutex<Process>>,
+    /// Dropping the sender stops the thread.
+    supervisor: Option<(Sender<()>, JoinHandle<()>)>,
+}
+
+#[derive(Debug)]
+struct Process {
+    tether: Tether,
+    restarts: u64,
+}
+
+/// The state of a [`Worker`] and its store.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[non_exhaustive]
+pub struct WorkerStats {
+    /// The worker's process id, while it runs and is ready.
+    pub pid: Option<u32>,
+    /// How often it has been restarted.
+    pub restarts: u64,
+    /// The most that the store's objects may take, in bytes.
+    pub capacity_bytes: u64,
+    /// The memory that the store takes now: its objects, and freed room that it keeps for reuse.
+    pub resident_bytes: u64,
+}
+
+impl Worker {
+    /// Starts a private worker on loopback, with free ports. It takes about a second.
+    pub fn start() -> Result<Self> {
+        WorkerOptions::new().start()
+    }
+
+    fn start_with(options: &WorkerOptions) -> Result<Self> {
+        let sdk = yr_datasystem_sys::SDK.find()?;
+        let mut tether = Tether::new("yr-").map_err(failed)?;
+        let picks_a_port =
+            options.port == 0 || options.cluster == Cluster::Head { metastore_port: 0 };
+        let mut tries_left = if picks_a_port { TRIES_WITH_FREE_PORTS } else { 1 };
+        let launch = loop {
+            let launch = Launch::new(options, &sdk.root)?;
+            launch.spawn(&mut tether).map_err(failed)?;
+            tries_left -= 1;
+            match tether.wait_until(START_TIMEOUT, || is_ready(&tether).then_some(())) {
+                Ok(()) => break Arc::new(launch),
+                Err(_) if tries_left > 0 && !tether.is_running() => continue,
+                Err(error) => return Err(failed(error)),
+            }
+        };
+
+        let process = Arc::new(Mutex::new(Process { tether, restarts: 0 }));
+        let (stop, stopped) = mpsc::channel();
+        let shared = (Arc::clone(&launch), Arc::clone(&process));
+        let supervise = move || supervise(&shared.0, &shared.1, &stopped);
+        let thread =
+            thread::Builder::new().name("yr-worker".into()).spawn(supervise).map_err(failed)?;
+        Ok(Self { launch, process, supervisor: Some((stop, thread)) })
+    }
+
+    /// Where clients connect.
+    pub fn address(&self) -> SocketAddr {
+        self.launch.address
+    }
+
+    /// What other workers [join](WorkerOptions::join). There is none in etcd mode.
+    pub fn metastore(&self) -> Option<SocketAddr> {
+        self.launch.metastore
+    }
+
+    /// Connects with the default options.
+    pub fn connect(&self) -> Result<Client> {
+        Client::connect(self.address())
+    }
+
+    /// The state of the worker and its store.
+    pub fn stats(&self) -> WorkerStats {
+        let Process { tether, restarts } = &*self.process.lock();
+        let pid = tether.id().filter(|_| tether.is_running() && is_ready(tether));
+        WorkerStats {
+            pid,
+            restarts: *restarts,
+            capacity_bytes: self.launch.size_mib().saturating_mul(1 << 20),
+            resident_bytes: pid.map_or(0, resident_bytes),
+        }
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.supervisor.take() {
+            drop(stop);
+            let _ = thread.join();
+        }
+    }
+}
+
+fn supervise(launch: &Launch, process: &Mutex<Process>, stopped: &Receiver<()>) {
+    let mut not_before = Instant::now();
+    while stopped.recv_timeout(WATCH_PERIOD) == Err(RecvTimeoutError::Timeout) {
+        let Process { tether, restarts } = &mut *process.lock();
+        if tether.is_running() || Instant::now() < not_before {
+            continue;
+        }
+        tracing::warn!(address = %launch.address, output = tether.log_tail(), "restarting a dead datasystem worker");
+        not_before = Instant::now() + LEAST_BETWEEN_RESTARTS;
+        match launch.spawn(tether) {
+            Ok(()) => *restarts += 1,
+            Err(error) => tracing::warn!(%error, "the datasystem worker did not restart"),
+        }
+    }
+}
+
+/// The store is the worker's anonymous files, which the kernel knows the size of.
+fn resident_bytes(pid: u32) -> u64 {
+    let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+    let stores = descriptors.map(|descriptor| descriptor.path()).filter(|path| {
+        fs::read_link(path)
+            .is_ok_and(|file| file.to_string_lossy().starts_with("/memfd:datasystem"))
+    });
+    stores.filter_map(|path| fs::metadata(path).ok()).map(|file| file.blocks() * 512).sum()
+}

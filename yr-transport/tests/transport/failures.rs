@@ -1,0 +1,171 @@
+//! Each failure is its own error, and comes in time.
+
+use std::net::TcpListener;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use testkit::{Process, signal, wait_until};
+use yr_transport::{Client, ClientOptions, ErrorKind, Format, Handle, PutOptions, WorkerOptions};
+
+use crate::peer::{Order, Peer, connect_to};
+use crate::support::*;
+
+#[test]
+fn a_full_store_says_so_and_keeps_nothing_of_the_failed_put() {
+    let worker = worker(128);
+    let client = hasty(&worker);
+    let kept = client.put(&patterns(1, 1, 20 * MIB)).unwrap();
+    let too_much = patterns(2, 3, 40 * MIB);
+    thread::scope(|scope| {
+        for format in [Format::Packed, Format::Upstream] {
+            let put = |options| client.put_with(&too_much, &options);
+            scope.spawn(move || {
+                assert_fails(put(PutOptions::new().format(format)), ErrorKind::StoreFull, "is full")
+            });
+        }
+    });
+
+    assert_eq!(client.stats().objects_owned, 1);
+    assert_same(client.get(kept.handle()).unwrap().as_slice(), &patterns(1, 1, 20 * MIB));
+    kept.release().unwrap();
+    client.put(&patterns(3, 1, 110 * MIB)).unwrap().release().unwrap();
+}
+
+#[test]
+fn a_dead_worker_fails_every_call() {
+    let worker = worker(64);
+    let (client, tensors, address) = (hasty(&worker), patterns(1, 1, MIB), worker.address());
+    let owner = client.put(&tensors).unwrap();
+    let handle = owner.handle().clone();
+    drop(worker);
+
+    let unavailable =
+        |result| assert_fails(result, ErrorKind::WorkerUnavailable, &address.to_string());
+    thread::scope(|scope| {
+        scope.spawn(|| unavailable(client.put(&tensors).map(drop)));
+        scope.spawn(|| unavailable(client.get(&handle).map(drop)));
+        scope.spawn(|| unavailable(client.health_check()));
+        unavailable(owner.release());
+    });
+}
+
+#[test]
+fn a_frozen_worker_misses_the_deadline_and_then_the_timeout() {
+    let worker = worker(64);
+    let (client, pid) = (hasty(&worker), worker.stats().pid.unwrap());
+    let owner = client.put(&patterns(1, 1, MIB)).unwrap();
+    signal(pid, libc::SIGSTOP);
+    let soon = || client.with_deadline(Instant::now() + Duration::from_millis(200));
+    assert_fails(soon().get(owner.handle()), ErrorKind::TimedOut, "deadline");
+    // This one needs no buffer from the worker, so it is abandoned while it publishes.
+    assert_fails(soon().put(&patterns(2, 1, 400_000)), ErrorKind::TimedOut, "publishing");
+    assert_fails(client.get(owner.handle()), ErrorKind::WorkerUnavailable, "frozen");
+
+    signal(pid, libc::SIGCONT);
+    assert_same(client.get(owner.handle()).unwrap().as_slice(), &patterns(1, 1, MIB));
+    wait_until("the abandoned put is undone", || client.stats().objects_owned == 1);
+}
+
+#[test]
+fn a_worker_killed_mid_transfer_gives_errors_or_right_bytes_and_comes_back() {
+    let worker = worker(256);
+    let (client, tensors) = (hasty(&worker), patterns(1, 8, MIB));
+    let lost = client.put(&tensors).unwrap();
+    let cycle = || {
+        let owner = client.put(&tensors)?;
+        assert_same(client.get(owner.handle())?.as_slice(), &tensors);
+        owner.release()
+    };
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            wait_until("transfers are under way", || client.stats().gets > 3);
+            signal(worker.stats().pid.unwrap(), libc::SIGKILL);
+        });
+        while worker.stats().restarts == 0 {
+            if let Err(error) = cycle() {
+                let expected = [ErrorKind::WorkerUnavailable, ErrorKind::Expired];
+                assert!(expected.contains(&error.kind()), "{error:?}");
+            }
+        }
+    });
+    wait_for_restart(&worker, 1);
+    cycle().unwrap();
+    assert_fails(client.get(lost.handle()), ErrorKind::Expired, "worker died");
+}
+
+#[test]
+fn a_wrong_address_fails_with_upstreams_words() {
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let options = ClientOptions::new(silent.local_addr().unwrap()).timeout(Duration::ZERO);
+    let words = "Failed to initialize YuanRong Datasystem client";
+    assert_fails(options.connect(), ErrorKind::WorkerUnavailable, words);
+    drop(silent);
+    assert_fails(options.connect(), ErrorKind::WorkerUnavailable, "refused");
+    assert_fails(Client::connect("no port"), ErrorKind::WorkerUnavailable, "no port");
+}
+
+#[test]
+fn a_wrong_environment_names_its_variable() {
+    let empty = tempfile::tempdir().unwrap();
+    for (variable, value, words) in [
+        ("YR_DS_WORKER_HOST", "", "YuanRong datasystem worker env not set"),
+        ("YR_DS_WORKER_PORT", "70000", "YR_DS_WORKER_PORT is \"70000\""),
+        (
+            "RAY_ASCEND_DATASYSTEM_DIR",
+            empty.path().to_str().unwrap(),
+            "Missing optional dependency 'datasystem'",
+        ),
+    ] {
+        let mut command = connect_to(Peer::command(), SHARED.address());
+        command.env(variable, value);
+        let error = Peer(Process::spawn(command)).ask(Order::Release).unwrap_err();
+        assert!(error.starts_with("Setup") && error.contains(words), "{error}");
+    }
+}
+
+#[test]
+fn a_worker_with_keys_serves_only_those_who_have_them() {
+    let keys = ["--system_access_key=visitor", "--system_secret_key=open-sesame"];
+    let worker = WorkerOptions::new().size_mib(64).arguments(keys).start().unwrap();
+    let options = patient(&worker).access_keys("visitor", "open-sesame");
+    let client = options.connect().unwrap();
+    let owner = client.put(&patterns(1, 1, MIB)).unwrap();
+    assert_same(client.get(owner.handle()).unwrap().as_slice(), &patterns(1, 1, MIB));
+    assert!(!format!("{options:?} {client:?} {owner:?} {worker:?}").contains("sesame"));
+
+    assert_fails(patient(&worker).connect(), ErrorKind::NotAuthorized, "keys");
+    assert_fails(
+        options.access_keys("visitor", "wrong").connect(),
+        ErrorKind::NotAuthorized,
+        "keys",
+    );
+}
+
+#[test]
+fn a_handle_to_something_else_is_an_error() {
+    let client = client();
+    let owner = client.put_with(&patterns(1, 1, 9), &stored()).unwrap();
+    let id = serde_json::to_value(owner.handle()).unwrap()["id"].as_str().unwrap().to_owned();
+    let get = |json| client.get(&serde_json::from_value::<Handle>(json).unwrap());
+
+    let as_upstream = serde_json::json!({ "keys": [format!("ra-{id}-0")] });
+    assert_fails(get(as_upstream), ErrorKind::Malformed, "upstream's layout");
+    let too_many = serde_json::json!({ "version": 1, "id": id, "segments": 65536 });
+    assert_fails(get(too_many), ErrorKind::Expired, "not in the store");
+    let bad_key = serde_json::json!({ "keys": ["no spaces.or/slashes"] });
+    assert_fails(get(bad_key), ErrorKind::InvalidInput, "Check the handle");
+}
+
+#[test]
+fn exit_and_fork_do_not_crash_the_process() {
+    let mut peer = Peer::start(SHARED.address());
+    let handle = peer.put((1, 1, MIB));
+    peer.ask(Order::Fork).unwrap();
+    peer.get(&handle, (1, 1, MIB)).unwrap();
+
+    for _ in 0..10 {
+        let mut peer = Peer::start(SHARED.address());
+        peer.ask(Order::ExitMidCall).unwrap();
+        assert_eq!(peer.0.finish().code(), Some(7));
+    }
+}

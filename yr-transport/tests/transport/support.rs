@@ -1,0 +1,88 @@
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use ascend_tensor::{DType, Tensor};
+use yr_transport::{Client, ClientOptions, Error, ErrorKind, PutOptions, Worker, WorkerOptions};
+
+pub(crate) const MIB: usize = 1 << 20;
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(5);
+
+/// For the tests that leave their worker well and nearly empty.
+pub(crate) static SHARED: LazyLock<Worker> = LazyLock::new(|| worker(8192));
+
+pub(crate) fn worker(size_mib: u64) -> Worker {
+    WorkerOptions::new().size_mib(size_mib).start().unwrap()
+}
+
+pub(crate) fn wait_for_restart(worker: &Worker, restarts: u64) {
+    testkit::wait_until("the worker is back", || {
+        let stats = worker.stats();
+        stats.restarts == restarts && stats.pid.is_some()
+    });
+}
+
+pub(crate) fn patient(worker: &Worker) -> ClientOptions {
+    ClientOptions::new(worker.address()).timeout(testkit::PATIENCE)
+}
+
+/// For the tests that wait for a timeout.
+pub(crate) fn hasty(worker: &Worker) -> Client {
+    ClientOptions::new(worker.address()).timeout(TIMEOUT).connect().unwrap()
+}
+
+pub(crate) fn client() -> Client {
+    patient(&SHARED).connect().unwrap()
+}
+
+/// Keeps even a tiny object out of its handle.
+pub(crate) fn stored() -> PutOptions {
+    PutOptions::new().inline_limit(0)
+}
+
+/// A tensor whose bytes depend on `seed` and on their place.
+pub(crate) fn pattern(seed: usize, dtype: DType, shape: &[usize]) -> Tensor {
+    // A prime, so that no shift by whole lines, pages or blocks goes unseen.
+    const PERIOD: usize = 4099;
+    let mut tensor = Tensor::zeros(dtype, shape).unwrap();
+    let bytes = tensor.as_bytes_mut().unwrap();
+    let byte = |at: usize| ((at + 1).wrapping_mul(2 * seed + 0x9E37_79B1) >> 7) as u8 ^ seed as u8;
+    let period: Vec<u8> = (0..PERIOD.min(bytes.len())).map(byte).collect();
+    bytes.chunks_mut(PERIOD).for_each(|chunk| chunk.copy_from_slice(&period[..chunk.len()]));
+    tensor
+}
+
+pub(crate) fn patterns(seed: usize, count: usize, bytes: usize) -> Vec<Tensor> {
+    (0..count).map(|index| pattern(seed * 1_000_003 + index, DType::U8, &[bytes])).collect()
+}
+
+/// Every dtype, a scalar, empty tensors, many dimensions, and awkward names.
+pub(crate) fn zoo() -> Vec<(String, Tensor)> {
+    let dtypes = DType::ALL.iter().map(|&dtype| (dtype.name(), dtype, &[3, 5][..]));
+    let odd = [
+        ("", DType::F64, &[][..]),
+        ("empty", DType::F32, &[0]),
+        ("权重/层 0.é\n", DType::BF16, &[4, 0, 7]),
+        ("deep", DType::I16, &[1, 2, 1, 2, 1, 2, 1, 300]),
+    ];
+    let all = dtypes.chain(odd).enumerate();
+    all.map(|(seed, (name, dtype, shape))| (name.to_owned(), pattern(seed, dtype, shape))).collect()
+}
+
+#[track_caller]
+pub(crate) fn assert_same<'a>(actual: &[Tensor], expected: impl IntoIterator<Item = &'a Tensor>) {
+    let expected: Vec<&Tensor> = expected.into_iter().collect();
+    assert_eq!(actual.len(), expected.len());
+    for (index, (actual, expected)) in actual.iter().zip(expected).enumerate() {
+        assert_eq!((actual.dtype(), actual.shape()), (expected.dtype(), expected.shape()));
+        assert!(
+            actual.as_bytes().unwrap() == expected.as_bytes().unwrap(),
+            "tensor {index} differs"
+        );
+    }
+}
+
+#[track_caller]
+pub(crate) fn assert_fails<T>(result: Result<T, Error>, kind: ErrorKind, words: &str) {
+    let error = result.err().expect("the call should fail");
+    assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
+}

@@ -1,0 +1,188 @@
+//! Managed workers, alone and on two hosts.
+
+use std::fs;
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+
+use testkit::{Host, Process, signal, two_hosts, wait_until};
+use yr_transport::{ErrorKind, Worker, WorkerOptions};
+
+use crate::peer::{Order, Peer, connect_to};
+use crate::support::*;
+
+fn folder_of(pid: u32) -> PathBuf {
+    fs::read_link(format!("/proc/{pid}/cwd")).unwrap()
+}
+
+fn bytes_under(path: &Path) -> u64 {
+    match fs::read_dir(path) {
+        Ok(entries) => entries.flatten().map(|entry| bytes_under(&entry.path())).sum(),
+        Err(_) => fs::metadata(path).map_or(0, |file| file.len()),
+    }
+}
+
+#[test]
+fn a_private_worker_is_quiet_and_ends_when_dropped() {
+    let worker = Worker::start().unwrap();
+    let (address, client) = (worker.address(), patient(&worker).connect().unwrap());
+    assert!(address.ip().is_loopback());
+    let folder = folder_of(worker.stats().pid.unwrap());
+    let (tensors, before) = (patterns(1, 1, MIB), bytes_under(&folder));
+    for _ in 0..100 {
+        client.put(&tensors).unwrap().release().unwrap();
+    }
+    assert!(bytes_under(&folder) < before + 4096);
+    let stats = worker.stats();
+    assert!((MIB as u64..stats.capacity_bytes).contains(&stats.resident_bytes), "{stats:?}");
+
+    drop((client, worker));
+    assert!(!folder.exists() && TcpStream::connect(address).is_err());
+}
+
+#[test]
+fn a_worker_follows_upstreams_variables_and_ends_with_a_killed_owner() {
+    if testkit::role().is_some() {
+        let worker = WorkerOptions::from_env().and_then(|options| options.start());
+        testkit::say(match &worker {
+            Ok(worker) => {
+                let (stats, metastore) = (worker.stats(), worker.metastore().unwrap());
+                format!(
+                    "{} {} {metastore} {}",
+                    stats.pid.unwrap(),
+                    worker.address(),
+                    stats.capacity_bytes
+                )
+            }
+            Err(error) => error.to_string(),
+        });
+        return drop(testkit::hear());
+    }
+    let [host, _] = two_hosts();
+    let start = |variables: &[(&str, &str)]| {
+        let test = "workers::a_worker_follows_upstreams_variables_and_ends_with_a_killed_owner";
+        let mut command = host.adopt(testkit::test_as(test, "owner"));
+        command.envs(variables.iter().copied());
+        Process::spawn(command)
+    };
+    assert!(start(&[("YR_DS_INIT_MODE", "zookeeper")]).hear().contains("metastore or etcd"));
+    assert!(start(&[("YR_DS_INIT_MODE", "etcd")]).hear().contains("YR_DS_ETCD_ADDRESS"));
+
+    let arguments = ("YR_DS_WORKER_ARGS", "--shared_memory_size_mb 64  --log_async");
+    let mut owner = start(&[("YR_DS_METASTORE_PORT", "4000"), arguments]);
+    let answer = owner.hear();
+    let (pid, rest) = answer.split_once(' ').unwrap();
+    assert_eq!(rest, "127.0.0.1:31501 127.0.0.1:4000 67108864");
+    let folder = folder_of(pid.parse().unwrap());
+    drop(owner);
+    wait_until("the worker's folder is gone", || !folder.exists());
+    assert!(host.run(|| TcpStream::connect("127.0.0.1:31501")).is_err());
+}
+
+#[test]
+fn a_worker_that_cannot_start_says_why() {
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = taken.local_addr().unwrap();
+    let refuses = |options: WorkerOptions, words: &str| {
+        assert_fails(options.start(), ErrorKind::WorkerStart, words);
+    };
+    refuses(WorkerOptions::new().port(address.port()), &format!("cannot listen on {address}"));
+    refuses(WorkerOptions::new().metastore_port(address.port()), "in use");
+    refuses(WorkerOptions::new().arguments(["--no_such_flag", "1"]), "no_such_flag");
+    drop(taken);
+    refuses(WorkerOptions::new().join(address), "cannot reach the head's metastore");
+    refuses(WorkerOptions::new().etcd(address.to_string()), "cannot reach etcd");
+    assert_fails(WorkerOptions::new().arguments(["64"]).start(), ErrorKind::Setup, "not a flag");
+}
+
+#[test]
+fn a_client_without_shared_memory_still_gets_aligned_tensors() {
+    let options =
+        WorkerOptions::new().size_mib(64).arguments(["--ipc_through_shared_memory=false"]);
+    let worker = options.start().unwrap();
+    let (client, tensors) = (patient(&worker).connect().unwrap(), patterns(1, 3, MIB + 1));
+    let owner = client.put(&tensors).unwrap();
+    let received = client.get(owner.handle()).unwrap().into_vec();
+    assert_same(&received, &tensors);
+    assert!(received.iter().all(|tensor| tensor.as_ptr().addr() % 64 == 0));
+}
+
+struct Node {
+    // Before the worker, so that it is killed first.
+    peer: Peer,
+    worker: Worker,
+}
+
+impl Node {
+    fn start(host: &Host, options: WorkerOptions) -> Self {
+        let worker = host.run(|| options.host(host.ip()).size_mib(512).start()).unwrap();
+        Self { peer: peer_on(host, &worker), worker }
+    }
+
+    fn kill_worker_and_wait(&self) {
+        let stats = self.worker.stats();
+        signal(stats.pid.unwrap(), libc::SIGKILL);
+        wait_for_restart(&self.worker, stats.restarts + 1);
+    }
+}
+
+fn peer_on(host: &Host, worker: &Worker) -> Peer {
+    Peer(Process::spawn(host.adopt(connect_to(Peer::command(), worker.address()))))
+}
+
+fn transfer(from: &mut Node, to: &mut Node, seed: usize) -> Result<(), String> {
+    let handle = from.peer.ask(Order::Put((seed, 3, MIB)))?.unwrap();
+    to.peer.get(&handle, (seed, 3, MIB))
+}
+
+fn two_nodes_share_objects(hosts: &[Host; 2], mut first: Node, mut second: Node) {
+    let large = (1, 2304, 32 << 10);
+    let handle = first.peer.put(large);
+    second.peer.get(&handle, large).unwrap();
+    let upstream = second.peer.ask(Order::PutUpstream((2, 40, 1001))).unwrap().unwrap();
+    first.peer.get(&upstream, (2, 40, 1001)).unwrap();
+
+    // The copy on the reader's host goes too, by a release and by a lease.
+    first.peer.ask(Order::Release).unwrap();
+    assert!(second.peer.get(&handle, large).unwrap_err().starts_with("Expired"));
+    second.peer = peer_on(&hosts[1], &second.worker);
+    wait_until("the killed owner's object is gone", || {
+        first.peer.get(&upstream, (2, 40, 1001)).is_err_and(|error| error.starts_with("Expired"))
+    });
+
+    for victim in [1, 0] {
+        let lost = [&mut first, &mut second][victim].peer.put((3, 1, MIB));
+        [&first, &second][victim].kill_worker_and_wait();
+        let error = [&mut second, &mut first][victim].peer.get(&lost, (3, 1, MIB)).unwrap_err();
+        assert!(error.starts_with("Expired") || error.starts_with("WorkerUnavailable"), "{error}");
+        wait_until("both ways work again", || {
+            let both = transfer(&mut first, &mut second, 4)
+                .and_then(|()| transfer(&mut second, &mut first, 5));
+            both.inspect_err(|error| eprintln!("{error}")).is_ok()
+        });
+    }
+}
+
+#[test]
+fn two_hosts_share_objects_through_a_metastore() {
+    let hosts = two_hosts();
+    let head = Node::start(&hosts[0], WorkerOptions::new());
+    let joiner =
+        Node::start(&hosts[1], WorkerOptions::new().join(head.worker.metastore().unwrap()));
+    two_nodes_share_objects(&hosts, head, joiner);
+}
+
+#[test]
+fn two_hosts_share_objects_through_etcd() {
+    let (hosts, data) = (two_hosts(), tempfile::tempdir().unwrap());
+    let address = SocketAddr::new(hosts[0].ip(), 2379);
+    let mut etcd = hosts[0].command("etcd");
+    etcd.arg("--data-dir").arg(data.path()).stderr(Stdio::null());
+    etcd.env("ETCD_UNSUPPORTED_ARCH", "arm64");
+    etcd.args(["listen", "advertise"].map(|role| format!("--{role}-client-urls=http://{address}")));
+    let _etcd = Process::spawn(etcd);
+    wait_until("etcd listens", || hosts[1].run(|| TcpStream::connect(address)).is_ok());
+
+    let start = |host| Node::start(host, WorkerOptions::new().etcd(address.to_string()));
+    two_nodes_share_objects(&hosts, start(&hosts[0]), start(&hosts[1]));
+}
