@@ -1,0 +1,129 @@
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use crate::home::folder_in;
+use crate::python::active_search_path;
+use crate::{Error, Progress, PythonEnv, Result, Wheels};
+
+/// A native SDK that its makers ship inside Python wheels.
+#[derive(Clone, Copy, Debug)]
+pub struct Sdk {
+    /// Its name in messages and folder names.
+    pub name: &'static str,
+    /// The variable that names its package folder outright.
+    pub variable: &'static str,
+    /// Its package folder below `site-packages`.
+    pub package: &'static str,
+    /// A file in the package folder, without which the SDK is not there.
+    pub marker: &'static str,
+    /// The wheels to install. The first one's version is the SDK's.
+    pub distributions: &'static [&'static str],
+    /// What is taken from those wheels.
+    pub wheels: Wheels,
+    /// The version that [`Sdk::install`] installs.
+    pub pinned: &'static str,
+    /// The versions known to work; `2.61` covers `2.61.0` and `2.61.1`.
+    pub tested: &'static [&'static str],
+}
+
+/// An [`Sdk`] on this machine.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Installed {
+    /// The package folder.
+    pub root: PathBuf,
+    /// The wheel's version, or `unknown`.
+    pub version: String,
+}
+
+impl Sdk {
+    /// Looks in the SDK's variable, the active Python environment, then [`home`](crate::home).
+    pub fn find(&self) -> Result<Installed> {
+        let not_installed =
+            |looked| Error::NotInstalled { sdk: self.name, variable: self.variable, looked };
+
+        if let Some(root) = folder_in(self.variable) {
+            let lacking = format!("{} ({}): no {}", root.display(), self.variable, self.marker);
+            return self.accept(self.at(&root).ok_or_else(|| not_installed(vec![lacking]))?);
+        }
+
+        let mut looked = vec![format!("{} (not set)", self.variable)];
+        let active = active_search_path().iter().find_map(|path| self.at(&path.join(self.package)));
+        match active.map(|found| self.accept(found)) {
+            Some(Ok(found)) => return Ok(found),
+            Some(Err(untested)) => looked.push(untested.to_string()),
+            None => looked.push("the environment of `python3`".to_owned()),
+        }
+
+        let name = self.env_name();
+        looked.push(PythonEnv::folder_of(&name)?.display().to_string());
+        PythonEnv::find(&name)
+            .and_then(|env| self.inside(&env))
+            .ok_or_else(|| not_installed(looked))
+    }
+
+    /// Like [`Sdk::find`], but installs the pinned version where nothing is found or named.
+    pub fn find_or_install(&self, progress: Progress) -> Result<Installed> {
+        match self.find() {
+            Err(Error::NotInstalled { .. }) if folder_in(self.variable).is_none() => {
+                self.install(progress)
+            }
+            found => found,
+        }
+    }
+
+    /// Installs the pinned version into [`home`](crate::home), unless it is there already.
+    pub fn install(&self, progress: Progress) -> Result<Installed> {
+        let pins = self.distributions.iter().map(|name| format!("{name}=={}", self.pinned));
+        let pins: Vec<String> = pins.collect();
+        let pins: Vec<&str> = pins.iter().map(String::as_str).collect();
+        let env = PythonEnv::install(&self.env_name(), &pins, self.wheels, progress)?;
+        self.inside(&env).ok_or_else(|| Error::Install {
+            what: pins.join(" "),
+            cause: format!(
+                "{}/{} is missing; delete {} to install it anew",
+                self.package,
+                self.marker,
+                PythonEnv::folder_of(&self.env_name()).unwrap_or_default().display()
+            ),
+        })
+    }
+
+    /// The SDK in this package folder, whatever its version.
+    pub fn at(&self, root: &Path) -> Option<Installed> {
+        root.join(self.marker).exists().then(|| Installed {
+            root: root.to_owned(),
+            version: self.version_at(root).unwrap_or_else(|| "unknown".to_owned()),
+        })
+    }
+
+    fn inside(&self, env: &PythonEnv) -> Option<Installed> {
+        self.at(&env.package(self.package)?)
+    }
+
+    fn env_name(&self) -> String {
+        format!("{}-{}", self.name.to_lowercase(), self.pinned)
+    }
+
+    fn version_at(&self, root: &Path) -> Option<String> {
+        let site_packages = root.ancestors().nth(Path::new(self.package).iter().count())?;
+        let prefix = format!("{}-", self.distributions.first()?.replace('-', "_"));
+        fs::read_dir(site_packages).ok()?.flatten().find_map(|entry| {
+            let name = entry.file_name().into_string().ok()?;
+            Some(name.strip_prefix(&prefix)?.strip_suffix(".dist-info")?.to_owned())
+        })
+    }
+
+    fn accept(&self, found: Installed) -> Result<Installed> {
+        let covers = |tested: &&str| {
+            let rest = found.version.strip_prefix(tested);
+            rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+        };
+        let opted_in = env::var_os("RAY_ASCEND_ALLOW_UNTESTED").is_some_and(|value| value == "1");
+        if opted_in || self.tested.iter().any(covers) {
+            return Ok(found);
+        }
+        let Installed { root, version } = found;
+        Err(Error::Untested { sdk: self.name, version, root, tested: self.tested })
+    }
+}
