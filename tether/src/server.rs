@@ -1,0 +1,146 @@
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
+use std::time::{Duration, Instant};
+use std::{env, mem, thread};
+
+use crate::watchdog::{Watchdog, shell_in_own_session};
+
+const POLL: Duration = Duration::from_millis(20);
+const LOG: &str = "server.log";
+const LOG_TAIL_BYTES: u64 = 2048;
+/// Servers put sockets deep in their folder, and a socket's path holds 107 bytes.
+const LONGEST_TEMP_DIR: usize = 16;
+
+/// A scratch folder and a server that runs in it, which both end with this value or its process.
+#[derive(Debug)]
+pub struct Tether {
+    // Dropped in this order: the watchdog ends the server, which is then reaped.
+    watchdog: Watchdog,
+    server: Option<Server>,
+    folder: PathBuf,
+}
+
+impl Tether {
+    /// Makes a private scratch folder with a short path, whose name starts with `prefix`.
+    pub fn new(prefix: &str) -> io::Result<Self> {
+        let parent = Some(env::temp_dir())
+            .filter(|dir| dir.is_absolute() && dir.as_os_str().len() <= LONGEST_TEMP_DIR)
+            .unwrap_or_else(|| "/tmp".into());
+        let private = fs::Permissions::from_mode(0o700);
+        let folder =
+            tempfile::Builder::new().prefix(prefix).permissions(private).tempdir_in(parent)?;
+        let watchdog = Watchdog::start(folder.path())?;
+        Ok(Self { watchdog, server: None, folder: folder.keep() })
+    }
+
+    /// The scratch folder.
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// Starts the command's program with its arguments and variables, in the scratch folder unless
+    /// it names another. Its output goes to [`Tether::log_tail`]. An earlier server is killed.
+    pub fn spawn(&mut self, command: &Command) -> io::Result<()> {
+        let earlier = self.server.take();
+        earlier.iter().for_each(|server| server.signal(libc::SIGKILL));
+
+        // The server announces itself before it starts, so the owner can die at any point.
+        let script = r#"echo $$ && exec "$@" >&2"#;
+        let mut shell = shell_in_own_session(script, command.get_program());
+        shell.args(command.get_args());
+        shell.current_dir(command.get_current_dir().unwrap_or(&self.folder));
+        for (name, value) in command.get_envs() {
+            match value {
+                Some(value) => shell.env(name, value),
+                None => shell.env_remove(name),
+            };
+        }
+        shell.stdin(File::open("/dev/null")?).stdout(self.watchdog.announcements()?);
+        shell.stderr(File::create(self.folder.join(LOG))?);
+        self.server = Some(Server(shell.spawn()?));
+        Ok(())
+    }
+
+    /// The server's process id.
+    pub fn id(&self) -> Option<u32> {
+        self.server.as_ref().map(|server| server.0.id())
+    }
+
+    /// Whether a server was started and has not ended.
+    pub fn is_running(&self) -> bool {
+        self.server.as_ref().is_some_and(Server::is_running)
+    }
+
+    /// Polls `ready` until it gives a value. Fails, with the end of the server's output, if the
+    /// server ends first or the time runs out.
+    pub fn wait_until<T>(
+        &self,
+        timeout: Duration,
+        mut ready: impl FnMut() -> Option<T>,
+    ) -> io::Result<T> {
+        let start = Instant::now();
+        let (kind, what) = loop {
+            if let Some(value) = ready() {
+                return Ok(value);
+            } else if !self.is_running() {
+                break (io::ErrorKind::Other, "it ended at once".to_owned());
+            } else if start.elapsed() > timeout {
+                break (io::ErrorKind::TimedOut, format!("it was not ready after {timeout:?}"));
+            }
+            thread::sleep(POLL);
+        };
+        Err(io::Error::new(kind, format!("{what}. Its last output:\n{}", self.log_tail())))
+    }
+
+    /// Asks the server to end, and gives it this long. Dropping the tether kills what is left.
+    pub fn terminate(&self, grace: Duration) {
+        self.server.iter().for_each(|server| server.signal(libc::SIGTERM));
+        let start = Instant::now();
+        while self.is_running() && start.elapsed() < grace {
+            thread::sleep(POLL);
+        }
+    }
+
+    /// The end of what the server has printed.
+    pub fn log_tail(&self) -> String {
+        let read = || -> io::Result<_> {
+            let mut log = File::open(self.folder.join(LOG))?;
+            log.seek(SeekFrom::Start(log.metadata()?.len().saturating_sub(LOG_TAIL_BYTES)))?;
+            let mut tail = Vec::new();
+            log.take(LOG_TAIL_BYTES).read_to_end(&mut tail)?;
+            Ok(tail)
+        };
+        String::from_utf8_lossy(&read().unwrap_or_default()).trim().to_owned()
+    }
+}
+
+/// A child that is reaped only on drop, so that its id can't pass to a stranger before then.
+#[derive(Debug)]
+struct Server(Child);
+
+impl Server {
+    fn is_running(&self) -> bool {
+        let flags = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
+        // SAFETY: `siginfo_t` is plain data, and `waitid` leaves its pid at zero or sets it.
+        unsafe {
+            let mut info: libc::siginfo_t = mem::zeroed();
+            libc::waitid(libc::P_PID, self.0.id(), &mut info, flags) == 0 && info.si_pid() == 0
+        }
+    }
+
+    /// Signals the server's process group.
+    fn signal(&self, signal: libc::c_int) {
+        // SAFETY: `killpg` touches no memory.
+        unsafe { libc::killpg(self.0.id().cast_signed(), signal) };
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.signal(libc::SIGKILL);
+        let _ = self.0.wait();
+    }
+}
