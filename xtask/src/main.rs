@@ -1,0 +1,25 @@
+//! The project's own chores.
+
+mod bindings;
+mod shell;
+mod test;
+mod tools;
+
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Install what the tests need, then run the linters and every test
+    Test(test::Options),
+    /// Regenerate the committed bindings from the C headers
+    Bindings(bindings::Options),
+}
+
+fn main() -> anyhow::Result<()> {
+    std::env::set_current_dir(shell::workspace())?;
+    match Task::parse() {
+        Task::Test(options) => test::run(&options),
+        Task::Bindings(options) => bindings::run(&options),
+    }
+}

@@ -1,0 +1,50 @@
+//! Installs the tools that development needs and users don't.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use sdk_loader::{PythonEnv, Wheels};
+
+use crate::shell::{run, succeeds};
+
+pub(crate) fn progress(line: &str) {
+    eprintln!("{line}");
+}
+
+/// Installs a Debian package, unless `is_there`.
+pub(crate) fn system_package(package: &str, is_there: bool) -> Result<()> {
+    if is_there {
+        return Ok(());
+    }
+    let apt = |arguments: &[&str]| {
+        run(Command::new("apt-get").args(arguments).env("DEBIAN_FRONTEND", "noninteractive"))
+    };
+    apt(&["update", "-qq"])
+        .and_then(|()| apt(&["install", "-qq", "--yes", "--no-install-recommends", package]))
+        .with_context(|| format!("install your system's equal of Debian's `{package}`, then retry"))
+}
+
+/// Installs the Debian package that has `program`, unless that is on `PATH`.
+pub(crate) fn system_program(program: &str, package: &str) -> Result<()> {
+    let is_there = succeeds(Command::new("sh").args(["-c", r#"command -v "$0""#, program]));
+    system_package(package, is_there)
+}
+
+pub(crate) fn libclang() -> Result<()> {
+    let is_there = std::env::var_os("LIBCLANG_PATH").is_some()
+        || succeeds(Command::new("sh").args(["-c", "ldconfig -p | grep -E 'libclang[-.][0-9s]'"]));
+    system_package("libclang-dev", is_there)
+}
+
+pub(crate) fn python_linters() -> Result<PythonEnv> {
+    let pins = ["ruff==0.14.0", "mypy==1.18.2"];
+    Ok(PythonEnv::install("linters", &pins, Wheels::Runnable, &progress)?)
+}
+
+/// The folder that holds `acl/inc` and `hccl/inc`, from Huawei's torch-npu wheel.
+pub(crate) fn cann_headers() -> Result<PathBuf> {
+    let wheels = Wheels::UnpackedFor("3.11");
+    let env = PythonEnv::install("torch-npu", &["torch-npu==2.14.0"], wheels, &progress)?;
+    env.package("torch_npu/include/third_party").context("torch-npu has no CANN headers")
+}
