@@ -196,6 +196,20 @@ yr_status yr_delete(yr_client *client, const yr_text *keys, size_t count) {
                          [&](const Keys &all, Keys &failed) { return client->Del(all, failed); });
 }
 
+yr_status yr_claim(yr_client *client, yr_text key, yr_text value, uint32_t ttl_seconds, bool *won) {
+    return guarded([&] {
+        ds::SetParam param;
+        param.ttlSecond = ttl_seconds;
+        param.existence = ds::ExistenceOpt::NX;
+        std::string stored;
+        Status status = client->Set(to_string(key), to_string(value), param);
+        if (status.IsOk()) status = client->Get(to_string(key), stored);
+        *won = status.IsOk() && stored == to_string(value);
+        // An earlier claim can end between the two calls.
+        return status.GetCode() == ds::K_NOT_FOUND ? Status::OK() : status;
+    });
+}
+
 yr_span yr_buffer_bytes(const yr_buffer *buffer) { return buffer->bytes; }
 
 void yr_buffer_free(yr_buffer *buffer) { guarded_delete(buffer); }

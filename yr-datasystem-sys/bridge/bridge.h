@@ -87,6 +87,9 @@ yr_status yr_exist(yr_client *client, const yr_text *keys, size_t count, bool *e
 yr_status yr_expire(yr_client *client, const yr_text *keys, size_t count, uint32_t ttl_seconds);
 yr_status yr_delete(yr_client *client, const yr_text *keys, size_t count);
 
+// Stores `value` unless the key exists, and says whether the key now has that value.
+yr_status yr_claim(yr_client *client, yr_text key, yr_text value, uint32_t ttl_seconds, bool *won);
+
 yr_span yr_buffer_bytes(const yr_buffer *buffer);
 void yr_buffer_free(yr_buffer *buffer);
 

@@ -140,6 +140,13 @@ sdk_loader::function_table! {
         ttl_seconds: u32,
     ) -> yr_status;
     pub fn yr_delete(client: *mut yr_client, keys: *const yr_text, count: usize) -> yr_status;
+    pub fn yr_claim(
+        client: *mut yr_client,
+        key: yr_text,
+        value: yr_text,
+        ttl_seconds: u32,
+        won: *mut bool,
+    ) -> yr_status;
     pub fn yr_buffer_bytes(buffer: *const yr_buffer) -> yr_span;
     pub fn yr_buffer_free(buffer: *mut yr_buffer);
     pub fn yr_device_connect(

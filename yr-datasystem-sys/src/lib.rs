@@ -33,10 +33,11 @@ pub const BRIDGE: Bridge = Bridge {
         ("bridge.h", include_str!("../bridge/bridge.h")),
         ("guard.h", include_str!("../bridge/guard.h")),
         ("bridge.cc", include_str!("../bridge/bridge.cc")),
+        ("mend.cc", include_str!("../bridge/mend.cc")),
     ],
     include_dir: "include",
     lib_dir: "lib",
-    flags: &["-D_GLIBCXX_USE_CXX11_ABI=1", "-ldatasystem", "-pthread"],
+    flags: &["-D_GLIBCXX_USE_CXX11_ABI=1", "-ldatasystem", "-ldl", "-pthread"],
 };
 
 /// Installs the datasystem unless it is there, and builds the bridge. Safe to repeat.
