@@ -36,7 +36,7 @@ impl Client {
         let tensors: Vec<_> = tensors.into_iter().collect();
         let names = Names::unique(tensors.iter().map(|(name, ..)| Some(name.as_ref())))?;
         let layouts = tensors.iter().map(|(_, dtype, shape)| (*dtype, shape.as_ref()));
-        Draft::new(&self.store, Table::plan(names, layouts, Metadata::new())?)
+        Draft::new(&self.store, Table::plan(names, layouts, Metadata::new())?.joined())
     }
 }
 

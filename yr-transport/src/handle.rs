@@ -29,11 +29,21 @@ pub(crate) enum Place {
 pub(crate) struct Packed {
     pub(crate) id: Uuid,
     pub(crate) segments: usize,
+    /// Where the payloads are, until their sender has staged them.
+    pub(crate) npu: Option<Npu>,
+}
+
+/// A device, as another process can tell it from its own.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Deserialize)]
+pub(crate) struct Npu {
+    /// That of its process's worker.
+    pub(crate) host: String,
+    pub(crate) id: u32,
 }
 
 impl Packed {
     pub(crate) fn new(segments: usize) -> Self {
-        Self { id: Uuid::new_v4(), segments }
+        Self { id: Uuid::new_v4(), segments, npu: None }
     }
 
     pub(crate) fn key(&self, suffix: impl fmt::Display) -> String {

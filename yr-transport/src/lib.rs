@@ -29,6 +29,9 @@ mod error;
 mod format;
 mod get;
 mod handle;
+#[cfg(any(test, feature = "internals"))]
+#[doc(hidden)]
+pub mod internals;
 mod names;
 mod owner;
 mod put;

@@ -94,7 +94,7 @@ impl Client {
 
     fn put_packed(&self, names: Names, tensors: &[&Tensor], options: &PutOptions) -> Result<Owner> {
         let layouts = tensors.iter().map(|tensor| (tensor.dtype(), tensor.shape()));
-        let table = Table::plan(names, layouts, options.metadata.clone())?;
+        let table = Table::plan(names, layouts, options.metadata.clone())?.joined();
         let head = table.encode();
         let mut parts = Vec::with_capacity(1 + tensors.len());
         parts.push(Part { offset: 0, bytes: &head });

@@ -3,6 +3,8 @@
 mod cursor;
 pub(crate) mod packed;
 mod pickle;
+#[cfg(test)]
+mod tests;
 pub(crate) mod upstream;
 
 pub(crate) use cursor::malformed;

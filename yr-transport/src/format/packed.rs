@@ -44,7 +44,7 @@ pub(crate) struct Entry {
 }
 
 impl Table {
-    /// Lays tensors out, in one segment if they fit.
+    /// Lays tensors out, with the table alone in the first segment.
     pub(crate) fn plan<'a>(
         names: Names,
         layouts: impl Iterator<Item = (DType, &'a [usize])>,
@@ -74,20 +74,21 @@ impl Table {
         // Then every count and length in it fits in 32 bits too.
         u32::try_from(table.encoded_len()).map_err(|_| too_large())?;
         table.segments[0] = table.encoded_len().next_multiple_of(ALIGNMENT);
-        if table.segments.len() == 2 && filled <= SEGMENT_BYTES {
-            table.join_segments();
-        }
         Ok(table)
     }
 
-    /// Otherwise the table is alone, so that a reader of some tensors fetches no others.
-    fn join_segments(&mut self) {
-        let payloads = self.segments.remove(1);
-        let start = self.encoded_len().next_multiple_of(ALIGNMENT);
-        self.segments[0] = start + payloads;
-        for entry in &mut self.entries {
-            (entry.segment, entry.offset) = (0, start + entry.offset);
+    /// Makes one segment of a small object. A large one keeps its table apart, so that a reader of
+    /// some tensors fetches no others.
+    pub(crate) fn joined(mut self) -> Self {
+        if let [_, payloads @ ..=SEGMENT_BYTES] = self.segments[..] {
+            self.segments.pop();
+            let start = self.encoded_len().next_multiple_of(ALIGNMENT);
+            self.segments[0] = start + payloads;
+            for entry in &mut self.entries {
+                (entry.segment, entry.offset) = (0, start + entry.offset);
+            }
         }
+        self
     }
 
     pub(crate) fn shape(&self, entry: &Entry) -> &[usize] {

@@ -9,7 +9,7 @@ use serde::de::{self, Error, MapAccess, SeqAccess, Visitor};
 use serde::ser::SerializeMap;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::{Handle, Packed, Place};
+use super::{Handle, Npu, Packed, Place};
 use crate::format::packed::MOST_SEGMENTS;
 use crate::names::Names;
 
@@ -20,7 +20,7 @@ impl Serialize for Handle {
         let fields = match &self.0 {
             Place::Upstream { .. } => 1,
             Place::Inline(_) => 2,
-            Place::Packed(_) => 3,
+            Place::Packed(packed) => 3 + usize::from(packed.npu.is_some()),
         };
         let mut map = serializer.serialize_map(Some(fields))?;
         match &self.0 {
@@ -33,8 +33,18 @@ impl Serialize for Handle {
                 map.serialize_entry("version", &VERSION)?;
                 map.serialize_entry("id", &packed.id.simple().to_string())?;
                 map.serialize_entry("segments", &packed.segments)?;
+                packed.npu.iter().try_for_each(|npu| map.serialize_entry("npu", npu))?;
             }
         }
+        map.end()
+    }
+}
+
+impl Serialize for Npu {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut map = serializer.serialize_map(Some(2))?;
+        map.serialize_entry("host", &self.host)?;
+        map.serialize_entry("id", &self.id)?;
         map.end()
     }
 }
@@ -46,6 +56,7 @@ struct Fields {
     inline: Option<Bytes>,
     id: Option<String>,
     segments: Option<usize>,
+    npu: Option<Npu>,
     keys: Option<NamedKeys>,
 }
 
@@ -65,7 +76,7 @@ impl Fields {
             (Some(VERSION), None, Some((id, segments @ 1..=MOST_SEGMENTS)), None) => {
                 let id =
                     id.parse().map_err(|error| format!("the handle's id is wrong: {error}"))?;
-                Ok(Place::Packed(Packed { id, segments }))
+                Ok(Place::Packed(Packed { id, segments, npu: self.npu }))
             }
             (Some(version), ..) if version != VERSION => Err(format!(
                 "the handle has version {version}, and this build reads {VERSION}. Upgrade \
