@@ -18,11 +18,20 @@ struct Target {
     configure: fn(Builder) -> Result<Builder>,
 }
 
-const TARGETS: &[Target] = &[Target {
-    folder: "ray-sys",
-    table: "function_table",
-    configure: |builder| Ok(builder.header("ray-sys/bridge/bridge.h").allowlist_item("rb_.*")),
-}];
+const TARGETS: &[Target] = &[
+    Target {
+        folder: "yr-datasystem-sys",
+        table: "function_table",
+        configure: |builder| {
+            Ok(builder.header("yr-datasystem-sys/bridge/bridge.h").allowlist_item("yr_.*"))
+        },
+    },
+    Target {
+        folder: "ray-sys",
+        table: "function_table",
+        configure: |builder| Ok(builder.header("ray-sys/bridge/bridge.h").allowlist_item("rb_.*")),
+    },
+];
 
 #[derive(clap::Args, Default)]
 pub(crate) struct Options {

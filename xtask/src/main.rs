@@ -1,6 +1,7 @@
 //! The project's own chores.
 
 mod bindings;
+mod interop;
 mod shell;
 mod test;
 mod tools;
@@ -14,6 +15,8 @@ enum Task {
     Test(test::Options),
     /// Regenerate the committed bindings from the C headers
     Bindings(bindings::Options),
+    /// Check the transport against Python ray-ascend, which this installs with torch
+    Interop,
 }
 
 fn main() -> anyhow::Result<()> {
@@ -21,5 +24,6 @@ fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Test(options) => test::run(&options),
         Task::Bindings(options) => bindings::run(&options),
+        Task::Interop => interop::run(),
     }
 }

@@ -30,6 +30,8 @@ fn install() -> Result<()> {
     shell::run(&mut cargo("fetch --locked"))?;
     tools::system_program("ip", "iproute2")?;
     tools::cann_headers()?;
+    tools::system_program("etcd", "etcd-server")?;
+    yr_datasystem_sys::setup(&tools::progress)?;
     Ok(())
 }
 
