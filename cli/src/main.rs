@@ -1,0 +1,25 @@
+//! The `ray-ascend` program: it parses arguments, calls the library and prints.
+
+mod setup;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// HCCL collectives and zero-copy tensor transport for Rust workers on Ray and Ascend NPUs.
+#[derive(Parser)]
+#[command(name = "ray-ascend", version)]
+enum Command {
+    /// Install the SDKs and build the bridges to them; safe to repeat
+    Setup,
+}
+
+fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Setup => setup::run(),
+    };
+    outcome.unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}

@@ -1,0 +1,26 @@
+//! `ray-ascend setup`.
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+use indicatif::{ProgressBar, ProgressFinish};
+
+pub(crate) fn run() -> Result<ExitCode> {
+    install_missing()?;
+    eprintln!("Ray and the datasystem are ready.");
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Prints each step, and on a terminal the installer's latest line below it.
+pub(crate) fn install_missing() -> Result<()> {
+    let spinner = ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear);
+    spinner.enable_steady_tick(Duration::from_millis(100));
+    let progress = |line: &str| {
+        if ["Installing", "Building", "Successfully"].iter().any(|step| line.starts_with(step)) {
+            spinner.suspend(|| eprintln!("{line}"));
+        }
+        spinner.set_message(line.trim().chars().take(76).collect::<String>());
+    };
+    Ok(ray_ascend::yr::setup(progress)?)
+}

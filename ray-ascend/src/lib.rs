@@ -1,0 +1,7 @@
+//! HCCL collectives and zero-copy tensor transport for Rust workers on Ray and Huawei Ascend NPUs.
+
+#[cfg(feature = "safetensors")]
+pub mod safetensors;
+
+pub use ascend_tensor::{self as tensor, DType, Tensor};
+pub use yr_transport as yr;
