@@ -1,6 +1,7 @@
 //! The project's own chores.
 
 mod bindings;
+mod cann;
 mod interop;
 mod shell;
 mod test;

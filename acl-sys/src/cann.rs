@@ -1,0 +1,174 @@
+//! Finding CANN's libraries.
+
+use std::ffi::{CStr, OsStr};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+use std::{env, mem};
+
+use sdk_loader::{Library, Symbol};
+
+/// ACL's library in CANN 8.2, which later versions keep for now, and its successor.
+const ACL_LIBRARIES: [&str; 2] = ["libascendcl.so", "libacl_rt.so"];
+const ROOT_VARIABLES: [&str; 2] = ["ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME"];
+/// The roots of CANN 8.5 and later, and of 8.2, inside an `Ascend` folder.
+const DEFAULT_ROOTS: [&str; 2] = ["cann", "ascend-toolkit/latest"];
+
+/// Why CANN could not be loaded.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum LoadError {
+    /// It is in none of the usual places.
+    #[error(
+        "CANN was not found. Looked for:\n  {}\nInstall CANN and run `source <CANN>/set_env.sh`, or \
+         set RAY_ASCEND_SIM to a number of devices to use the simulator",
+        .0.join("\n  ")
+    )]
+    NotFound(Vec<String>),
+    /// A library is there, but the loader refuses it.
+    #[error(
+        "CANN did not load: {0}. Run `source <CANN>/set_env.sh`, and check that the driver's \
+         libraries are on LD_LIBRARY_PATH"
+    )]
+    Broken(String),
+    /// The simulator is asked for, but is not in this build.
+    #[error(
+        "RAY_ASCEND_SIM is set, but this program was built without the simulator. Build it with \
+         the `sim` feature, or unset the variable to use real NPUs"
+    )]
+    NoSimulator,
+}
+
+/// Some of CANN's libraries, open for good, or the simulator in their place.
+#[derive(Debug)]
+pub struct Cann(Source);
+
+#[derive(Debug)]
+enum Source {
+    Libraries(Vec<Library>),
+    #[cfg(feature = "sim")]
+    Simulator,
+}
+
+pub(crate) fn wants_simulator() -> bool {
+    env::var_os("RAY_ASCEND_SIM").is_some_and(|devices| !devices.is_empty())
+}
+
+impl Cann {
+    /// The process's ACL library.
+    ///
+    /// While `RAY_ASCEND_SIM` is set it is the simulator, and real CANN is never opened. Otherwise
+    /// it is the first of: a copy that is already loaded, such as torch_npu's; the one under
+    /// `ASCEND_HOME_PATH` or `ASCEND_TOOLKIT_HOME`; the one on the loader's path; and the one under
+    /// `/usr/local/Ascend` or `~/Ascend`.
+    pub fn get() -> Result<&'static Self, LoadError> {
+        static CANN: OnceLock<Cann> = OnceLock::new();
+        if let Some(cann) = CANN.get() {
+            return Ok(cann);
+        }
+        let source = match wants_simulator() {
+            #[cfg(feature = "sim")]
+            true => Source::Simulator,
+            #[cfg(not(feature = "sim"))]
+            true => return Err(LoadError::NoSimulator),
+            false => Source::Libraries(vec![find_acl()?]),
+        };
+        Ok(CANN.get_or_init(|| Self(source)))
+    }
+
+    /// Opens the library `required`, and those of `optional` that exist, from the same CANN.
+    pub fn open_beside(&self, required: &str, optional: &[&str]) -> Result<Self, LoadError> {
+        #[cfg(feature = "sim")]
+        if let Source::Simulator = self.0 {
+            return Ok(Self(Source::Simulator));
+        }
+        let folder = self.folder().unwrap_or_default();
+        let find = |name: &str, looked: &mut Vec<String>| match Library::loaded(name) {
+            Some(library) => Ok(Some(library)),
+            None => open_first([folder.join(name), name.into()], looked),
+        };
+        let mut looked = Vec::new();
+        let mut libraries = vec![find(required, &mut looked)?.ok_or(LoadError::NotFound(looked))?];
+        for name in optional {
+            libraries.extend(find(name, &mut Vec::new())?);
+        }
+        Ok(Self(Source::Libraries(libraries)))
+    }
+
+    /// Looks a function up in these libraries and their dependencies.
+    pub fn symbol(&self, name: &CStr) -> Option<Symbol> {
+        match &self.0 {
+            Source::Libraries(libraries) => {
+                libraries.iter().find_map(|library| library.symbol(name))
+            }
+            #[cfg(feature = "sim")]
+            Source::Simulator => ascend_sim::symbol(name),
+        }
+    }
+
+    /// Whether other native code in the process, such as the datasystem's device plugin, reaches
+    /// the same devices. Only the simulator that is linked into the program is out of its reach.
+    pub fn is_shared(&self) -> bool {
+        match self.0 {
+            Source::Libraries(_) => true,
+            #[cfg(feature = "sim")]
+            Source::Simulator => ascend_sim::is_shared(),
+        }
+    }
+
+    /// The folder that ACL was loaded from.
+    pub fn folder(&self) -> Option<PathBuf> {
+        let function = self.symbol(c"aclInit")?;
+        // SAFETY: zeros are a valid `Dl_info`, whose file name `dladdr` sets to a lasting C string.
+        let file = unsafe {
+            let mut info: libc::Dl_info = mem::zeroed();
+            let found =
+                libc::dladdr(function.as_ptr(), &mut info) != 0 && !info.dli_fname.is_null();
+            found.then(|| CStr::from_ptr(info.dli_fname))?
+        };
+        Path::new(OsStr::from_bytes(file.to_bytes())).parent().map(Path::to_owned)
+    }
+}
+
+fn find_acl() -> Result<Library, LoadError> {
+    if let Some(library) = ACL_LIBRARIES.into_iter().find_map(Library::loaded) {
+        return Ok(library);
+    }
+    let named = ROOT_VARIABLES.into_iter().filter_map(env::var_os).filter(|root| !root.is_empty());
+    let prefixes = [Some(PathBuf::from("/usr/local")), env::home_dir()].into_iter().flatten();
+    let defaults =
+        prefixes.flat_map(|prefix| DEFAULT_ROOTS.map(|root| prefix.join("Ascend").join(root)));
+    let loader_path = PathBuf::new();
+    let folders = (named.map(|root| Path::new(&root).join("lib64")))
+        .chain([loader_path])
+        .chain(defaults.map(|root| root.join("lib64")));
+    let mut looked = Vec::new();
+    let paths = folders.flat_map(|folder| ACL_LIBRARIES.map(|name| folder.join(name)));
+    open_first(paths, &mut looked)?.ok_or(LoadError::NotFound(looked))
+}
+
+/// A library that exists but does not load is an error: going on could pick another version.
+fn open_first(
+    paths: impl IntoIterator<Item = PathBuf>,
+    looked: &mut Vec<String>,
+) -> Result<Option<Library>, LoadError> {
+    for path in paths {
+        let is_bare_name = path.parent() == Some(Path::new(""));
+        if !is_bare_name && !path.exists() {
+            looked.push(path.display().to_string());
+            continue;
+        }
+        // SAFETY: CANN's initialisers are sound to run at any time.
+        match unsafe { Library::open(&path) } {
+            Ok(library) => return Ok(Some(library)),
+            // The loader's text starts with the name of the file that it could not find.
+            Err(sdk_loader::Error::Open { cause, .. })
+                if is_bare_name && cause.starts_with(&format!("{}: ", path.display())) =>
+            {
+                looked.push(format!("{} on the loader's path", path.display()));
+            }
+            Err(error) => return Err(LoadError::Broken(error.to_string())),
+        }
+    }
+    Ok(None)
+}
