@@ -1,5 +1,7 @@
 //! What can go wrong, with the way out.
 
+use std::time::Duration;
+
 use crate::DType;
 
 /// The result of this crate's calls.
@@ -51,6 +53,62 @@ pub enum Error {
         /// Where, and what is in use there.
         detail: String,
     },
+    /// CANN, or the device asked for, is not there. The text says where it was looked for.
+    #[error("{0}")]
+    Unavailable(String),
+    /// CANN would reject a list of visible devices, or silently cut it short.
+    #[error("ASCEND_RT_VISIBLE_DEVICES={list:?} is not usable: {problem}")]
+    #[non_exhaustive]
+    VisibleDevices {
+        /// The list as given.
+        list: String,
+        /// The bad entry, and the rule that it breaks.
+        problem: String,
+    },
+    /// The installed CANN lacks a function.
+    #[error("unsupported: the installed CANN has no function {0}. Install CANN 8.2 or later")]
+    MissingSymbol(&'static str),
+    /// An ACL function failed.
+    #[error("{function} failed with ACL error {code}{detail}")]
+    #[non_exhaustive]
+    Acl {
+        /// The function's name.
+        function: &'static str,
+        /// The vendor's code.
+        code: i32,
+        /// The vendor's text, and what to do next.
+        detail: String,
+    },
+    /// Queued work was not done by its deadline, so its stream was aborted.
+    #[error("{operation} did not finish within {timeout:?}")]
+    #[non_exhaustive]
+    Timeout {
+        /// The work that was late.
+        operation: &'static str,
+        /// The time that it was given.
+        timeout: Duration,
+    },
+    /// The stream was aborted, for this reason. It takes no more work.
+    #[error("the stream was aborted: {0}")]
+    Aborted(String),
+    /// A read of bytes that failed work was going to write.
+    #[error(
+        "the tensor's contents are undefined, because the work that was writing it failed: \
+         overwrite it before reading it"
+    )]
+    Undefined,
+    /// A write to memory that failed work may still be using.
+    #[error(
+        "the tensor's memory may still be used by failed work that could not be stopped, so it \
+         is never written or freed again: allocate a new tensor"
+    )]
+    Leaked,
+}
+
+impl From<ascend_acl_sys::MissingSymbol> for Error {
+    fn from(missing: ascend_acl_sys::MissingSymbol) -> Self {
+        Self::MissingSymbol(missing.0)
+    }
 }
 
 impl Error {

@@ -11,15 +11,37 @@
 //! assert_eq!(matrix.as_slice::<f32>()?, [1.0, 2.0, 0.0, 0.0]);
 //! # Ok::<(), ascend_tensor::Error>(())
 //! ```
+//!
+//! A [`Device`] holds NPU tensors, and a [`Stream`] queues work on them. Any thread may use either.
+//! Queued work keeps its tensors' memory alive, and whatever touches them next waits for it.
+//!
+//! ```no_run
+//! use ascend_tensor::{Device, DeviceIndex, Tensor};
+//!
+//! let device = Device::open(DeviceIndex(0))?;
+//! let on_device = device.upload(&Tensor::from_slice(&[1i32, 2, 3], &[3])?)?;
+//! assert_eq!(on_device.to_vec::<i32>()?, [1, 2, 3]);
+//! # Ok::<(), ascend_tensor::Error>(())
+//! ```
 
+mod acl;
+mod device;
+pub mod dlpack;
 mod dtype;
 mod element;
 mod error;
 mod memory;
+mod stream;
 mod tensor;
+mod usage;
+mod visible;
 
+pub use acl::{is_runtime_shared, is_simulated};
+pub use device::{BoundContext, CommunicatorMark, Device, MemoryInfo};
 pub use dtype::DType;
 pub use element::Element;
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
+pub use stream::{Event, Stream, Submission};
 pub use tensor::{SliceMut, Tensor};
+pub use visible::{DeviceIndex, PhysicalId, VisibleDevices};

@@ -6,9 +6,26 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use smallvec::SmallVec;
 
-/// Initialised bytes that stay valid for as long as `_owner` lives.
+use crate::Device;
+use crate::usage::Usage;
+
+/// Where memory is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Place {
+    Host,
+    /// Host memory that this device's streams can copy to and from.
+    Pinned(Device),
+    Npu(Device),
+}
+
+/// Bytes that stay valid for as long as `_owner` lives. On the host they are initialised.
+///
+/// Queued work holds its memory, so dropped memory is always idle.
 pub(crate) struct Memory {
     base: NonNull<u8>,
+    pub(crate) len: usize,
+    pub(crate) place: Place,
+    pub(crate) usage: Usage,
     _owner: Arc<dyn Send + Sync>,
 }
 
@@ -18,8 +35,8 @@ unsafe impl Send for Memory {}
 unsafe impl Sync for Memory {}
 
 impl Memory {
-    pub(crate) fn new(base: NonNull<u8>, owner: Arc<dyn Send + Sync>) -> Self {
-        Self { base, _owner: owner }
+    pub(crate) fn new(bytes: NonNull<[u8]>, place: Place, owner: Arc<dyn Send + Sync>) -> Self {
+        Self { base: bytes.cast(), len: bytes.len(), place, usage: Usage::default(), _owner: owner }
     }
 
     pub(crate) fn at(&self, offset: usize) -> *mut u8 {

@@ -2,16 +2,19 @@
 
 mod copy;
 mod host;
+mod raw;
 mod view;
 
 use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
 
 use smallvec::SmallVec;
 
 pub use view::SliceMut;
 
-use crate::memory::{Memory, Share};
-use crate::{DType, Error, Result};
+use crate::memory::{Memory, Place, Share};
+use crate::{DType, Device, Error, Result};
 
 /// Contiguous, row-major elements on the CPU or on an NPU.
 ///
@@ -95,6 +98,12 @@ impl Tensor {
         Self { share: Share::new(memory), layout, writable: true }
     }
 
+    /// A `uint8` tensor over all of `memory`.
+    pub(crate) fn from_memory(memory: Memory) -> Self {
+        let layout = Layout::bytes(memory.len);
+        Self::over(memory, layout)
+    }
+
     /// The type of the elements.
     pub fn dtype(&self) -> DType {
         self.layout.dtype
@@ -122,7 +131,15 @@ impl Tensor {
 
     /// Whether the elements are in host memory.
     pub fn is_cpu(&self) -> bool {
-        true
+        self.device().is_none()
+    }
+
+    /// The NPU that holds the elements, or `None` for a CPU tensor.
+    pub fn device(&self) -> Option<Device> {
+        match self.memory().place {
+            Place::Npu(device) => Some(device),
+            Place::Host | Place::Pinned(_) => None,
+        }
     }
 
     /// Whether a write would be accepted now: the tensor is neither read-only nor shared.
@@ -146,6 +163,15 @@ impl Tensor {
         self.share.memory().at(self.layout.offset)
     }
 
+    pub(crate) fn addresses(&self) -> Range<usize> {
+        let start = self.address().addr();
+        start..start + self.byte_len()
+    }
+
+    pub(crate) fn memory(&self) -> &Arc<Memory> {
+        self.share.memory()
+    }
+
     pub(crate) fn check_writable(&self) -> Result<()> {
         if self.is_empty() {
             Ok(())
@@ -161,6 +187,9 @@ impl Tensor {
 
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Tensor({} on the CPU)", self.layout)
+        match self.device() {
+            Some(device) => write!(f, "Tensor({} on {device})", self.layout),
+            None => write!(f, "Tensor({} on the CPU)", self.layout),
+        }
     }
 }

@@ -5,7 +5,7 @@ use std::slice;
 use std::sync::Arc;
 
 use super::{Layout, Tensor};
-use crate::memory::Memory;
+use crate::memory::{Memory, Place};
 use crate::{DType, Element, Error, Result};
 
 /// A cache line, which is also more than any dtype needs.
@@ -54,7 +54,8 @@ impl Tensor {
     pub fn from_owner(owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
         let owner = Arc::new(owner);
         let bytes = NonNull::from((*owner).as_ref());
-        Self::over(Memory::new(bytes.cast(), owner), Layout::bytes(bytes.len())).into_read_only()
+        Self::over(Memory::new(bytes, Place::Host, owner), Layout::bytes(bytes.len()))
+            .into_read_only()
     }
 
     /// A writable `uint8` tensor over the bytes of `owner`, such as a buffer in the store.
@@ -64,22 +65,25 @@ impl Tensor {
         let mut owner = Arc::new(owner);
         // A new `Arc` is always unique.
         let bytes = NonNull::from(Arc::get_mut(&mut owner).map_or(&mut [][..], AsMut::as_mut));
-        Self::over(Memory::new(bytes.cast(), owner), Layout::bytes(bytes.len()))
+        Self::over(Memory::new(bytes, Place::Host, owner), Layout::bytes(bytes.len()))
     }
 
     /// The bytes of a CPU tensor, once queued work has finished writing them.
     pub fn as_bytes(&self) -> Result<&[u8]> {
-        // SAFETY: the layout lies in live, initialised host memory. A write to these bytes needs
-        // `&mut` to the region's only holder, which this borrow rules out.
-        Ok(unsafe { slice::from_raw_parts(self.address(), self.byte_len()) })
+        self.check_cpu()?;
+        let address = self.ptr_for_reading()?;
+        // SAFETY: the layout lies in live, initialised host memory that no queued work writes. A new
+        // write needs `&mut` to the region's only holder, which this borrow rules out.
+        Ok(unsafe { slice::from_raw_parts(address, self.byte_len()) })
     }
 
     /// The bytes of a [writable](Self::is_writable) CPU tensor, once no queued work uses them.
     pub fn as_bytes_mut(&mut self) -> Result<&mut [u8]> {
-        self.check_writable()?;
-        // SAFETY: the layout lies in live, initialised, writable host memory, and this tensor is
-        // the only holder of its region.
-        Ok(unsafe { slice::from_raw_parts_mut(self.address(), self.byte_len()) })
+        self.check_cpu()?;
+        let address = self.ptr_for_writing()?;
+        // SAFETY: the layout lies in live, initialised, writable host memory that no queued work
+        // uses, and this tensor is the only holder of its region.
+        Ok(unsafe { slice::from_raw_parts_mut(address, self.byte_len()) })
     }
 
     /// The elements of a CPU tensor. `T` must match the dtype, and the data must be aligned for it.
@@ -115,6 +119,12 @@ impl Tensor {
         self.view(0, DType::U8, &[self.byte_len()])?.to_vec()
     }
 
+    fn check_cpu(&self) -> Result<()> {
+        let Some(device) = self.device() else { return Ok(()) };
+        let problem = format!("the tensor is on {device}: copy it with `to_vec` or `to_cpu`");
+        Err(Error::invalid("borrowing a tensor's elements", problem))
+    }
+
     fn check_element<T: Element>(&self, operation: &'static str) -> Result<()> {
         if T::DTYPE == self.dtype() {
             return Ok(());
@@ -129,7 +139,8 @@ impl Tensor {
 
 fn vec_memory<T: Element>(mut elements: Vec<T>) -> Memory {
     let base = NonNull::new(elements.as_mut_ptr()).unwrap_or(NonNull::dangling());
-    Memory::new(base.cast(), Arc::new(elements))
+    let bytes = NonNull::slice_from_raw_parts(base.cast(), size_of_val(&*elements));
+    Memory::new(bytes, Place::Host, Arc::new(elements))
 }
 
 fn zeroed_vec<T: bytemuck::Pod>(len: usize) -> Result<Vec<T>> {

@@ -1,0 +1,247 @@
+//! Opening a device, and binding its context to a thread.
+
+mod allocate;
+mod pool;
+
+use std::ffi::CStr;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
+use std::{fmt, ptr};
+
+use ascend_acl_sys::{self as sys, Functions};
+use parking_lot::Mutex;
+
+pub use allocate::MemoryInfo;
+use pool::Pool;
+
+use crate::acl::{Runtime, call};
+use crate::stream::Queue;
+use crate::{DeviceIndex, Error, PhysicalId, Result};
+
+/// One NPU. It is a cheap handle that any thread may use.
+///
+/// A device stays open until the process ends: a reset would also destroy what others in the
+/// process, such as torch_npu, keep on it.
+#[derive(Clone, Copy)]
+pub struct Device(&'static State);
+
+struct State {
+    acl: &'static Functions,
+    index: DeviceIndex,
+    physical_id: PhysicalId,
+    chip_name: String,
+    context: Context,
+    npu_pool: Pool,
+    pinned_pool: Pool,
+    queues: Mutex<Vec<Weak<Queue>>>,
+    communicators: AtomicUsize,
+    leaked_bytes: AtomicUsize,
+}
+
+struct Context(sys::aclrtContext);
+
+// SAFETY: ACL lets any number of threads make one context current.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+impl Device {
+    /// The number of devices that this process can see. The first call loads and starts CANN.
+    pub fn count() -> Result<u32> {
+        Ok(Runtime::get()?.device_count)
+    }
+
+    /// Opens the device at a position among the visible ones.
+    pub fn open(index: DeviceIndex) -> Result<Self> {
+        static OPEN: Mutex<Vec<Device>> = Mutex::new(Vec::new());
+        let runtime = Runtime::get()?;
+        if index.0 >= runtime.device_count {
+            let count = runtime.device_count;
+            return Err(Error::Unavailable(format!(
+                "there is no NPU at index {index}: this process sees {count}, numbered from 0. \
+                 Open an id that Ray assigned with `Device::open_physical`"
+            )));
+        }
+        let mut open = OPEN.lock();
+        if let Some(&device) = open.iter().find(|device| device.index() == index) {
+            return Ok(device);
+        }
+        let device = Self(Box::leak(Box::new(State::open(runtime, index)?)));
+        open.push(device);
+        Ok(device)
+    }
+
+    /// Opens a device by its number on the machine, which is what Ray assigns.
+    pub fn open_physical(id: PhysicalId) -> Result<Self> {
+        let runtime = Runtime::get()?;
+        let count = runtime.device_count;
+        match &runtime.visible {
+            Some(visible) => Self::open(visible.index_of(id).ok_or_else(|| {
+                Error::Unavailable(format!(
+                    "NPU {id} is hidden by ASCEND_RT_VISIBLE_DEVICES={visible}: add it to that list before the process starts"
+                ))
+            })?),
+            None if id.0 < count => Self::open(DeviceIndex(id.0)),
+            None => Err(Error::Unavailable(format!(
+                "there is no NPU {id}: this machine has {count}, numbered from 0"
+            ))),
+        }
+    }
+
+    /// The device's position among the visible ones.
+    pub fn index(self) -> DeviceIndex {
+        self.0.index
+    }
+
+    /// The device's number on the machine.
+    pub fn physical_id(self) -> PhysicalId {
+        self.0.physical_id
+    }
+
+    /// CANN's name for the chip, such as `Ascend910B3`.
+    pub fn chip_name(self) -> &'static str {
+        &self.0.chip_name
+    }
+
+    /// Makes the device's context current on this thread until the guard is dropped.
+    ///
+    /// Only raw calls to CANN need this. Everything in this crate does it by itself.
+    pub fn bind(self) -> Result<BoundContext> {
+        let (acl, context) = (self.acl(), self.0.context.0);
+        let mut guard = BoundContext::save(acl);
+        if guard.previous == context {
+            guard.previous = ptr::null_mut();
+        } else {
+            // SAFETY: our reference to the device is never given up, so its context lives.
+            unsafe { call!(acl, aclrtSetCurrentContext(context)) }?;
+        }
+        Ok(guard)
+    }
+
+    /// Whether a communicator exists on this device, or is being made, in this process.
+    ///
+    /// While one does, nothing else may call HCCL on the device: its calls must be serial.
+    pub fn has_communicator(self) -> bool {
+        self.0.communicators.load(Ordering::SeqCst) > 0
+    }
+
+    /// Makes [`has_communicator`](Self::has_communicator) true until the mark is dropped.
+    pub fn mark_communicator(self) -> CommunicatorMark {
+        self.0.communicators.fetch_add(1, Ordering::SeqCst);
+        CommunicatorMark(self)
+    }
+
+    pub(crate) fn acl(self) -> &'static Functions {
+        self.0.acl
+    }
+
+    pub(crate) fn add_queue(self, queue: &Arc<Queue>) {
+        let mut queues = self.0.queues.lock();
+        queues.retain(|queue| queue.strong_count() > 0);
+        queues.push(Arc::downgrade(queue));
+    }
+
+    /// Makes each stream let go of the memory of its finished work.
+    fn collect_finished(self) {
+        let queues: Vec<_> = self.0.queues.lock().iter().filter_map(Weak::upgrade).collect();
+        queues.iter().for_each(|queue| queue.advance());
+    }
+
+    pub(crate) fn count_leak(self, bytes: usize) {
+        self.0.leaked_bytes.fetch_add(bytes, Ordering::Relaxed);
+    }
+}
+
+impl State {
+    fn open(runtime: &Runtime, index: DeviceIndex) -> Result<Self> {
+        let acl = runtime.acl;
+        let _restore = BoundContext::save(acl);
+        let mut context = ptr::null_mut();
+        // SAFETY: the index is in range, the pointer is to a live handle, and the name is either
+        // null or a C string that ACL keeps.
+        let chip_name = unsafe {
+            call!(acl, aclrtSetDevice(index.0.cast_signed()))?;
+            call!(acl, aclrtGetCurrentContext(&mut context))?;
+            let name = acl.aclrtGetSocName()?;
+            if name.is_null() { c"unknown" } else { CStr::from_ptr(name) }
+        };
+        let listed =
+            runtime.visible.as_ref().and_then(|visible| visible.ids().get(index.0 as usize));
+        Ok(Self {
+            acl,
+            index,
+            physical_id: listed.copied().unwrap_or(PhysicalId(index.0)),
+            chip_name: chip_name.to_string_lossy().into_owned(),
+            context: Context(context),
+            npu_pool: Pool::default(),
+            pinned_pool: Pool::default(),
+            queues: Mutex::default(),
+            communicators: AtomicUsize::new(0),
+            leaked_bytes: AtomicUsize::new(0),
+        })
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        ptr::eq(self.0, other.0)
+    }
+}
+
+impl Eq for Device {}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "npu:{}", self.index())?;
+        if self.index().0 != self.physical_id().0 {
+            write!(f, " (physical id {})", self.physical_id())?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({self}, {})", self.chip_name())
+    }
+}
+
+/// Gives the thread its previous context back when dropped. See [`Device::bind`].
+///
+/// ACL cannot unbind a thread, so one that had no context keeps the device's.
+#[derive(Debug)]
+#[must_use = "the previous context comes back when this is dropped"]
+pub struct BoundContext {
+    acl: &'static Functions,
+    previous: sys::aclrtContext,
+}
+
+impl BoundContext {
+    fn save(acl: &'static Functions) -> Self {
+        let mut previous = ptr::null_mut();
+        // SAFETY: the pointer is to a live handle.
+        if unsafe { acl.aclrtGetCurrentContext(&mut previous) } != Ok(sys::ACL_SUCCESS) {
+            previous = ptr::null_mut();
+        }
+        Self { acl, previous }
+    }
+}
+
+impl Drop for BoundContext {
+    fn drop(&mut self) {
+        if !self.previous.is_null() {
+            // SAFETY: this context was current on this thread when the guard was made.
+            let _ = unsafe { self.acl.aclrtSetCurrentContext(self.previous) };
+        }
+    }
+}
+
+/// Stands for a live communicator. See [`Device::mark_communicator`].
+#[derive(Debug)]
+pub struct CommunicatorMark(Device);
+
+impl Drop for CommunicatorMark {
+    fn drop(&mut self) {
+        self.0.0.communicators.fetch_sub(1, Ordering::SeqCst);
+    }
+}

@@ -1,0 +1,235 @@
+//! Queuing raw CANN calls under the stream's protection.
+
+use std::ffi::c_void;
+use std::fmt::{self, Display};
+use std::mem::ManuallyDrop;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::Stream;
+use super::queue::{Access, Work};
+use crate::acl::call;
+use crate::memory::Place;
+use crate::usage::OVERLAP;
+use crate::{DType, Error, Event, Result, Tensor};
+
+/// A raw call blocks, out of our control, once the device's queue or its events run out.
+/// So a stream with this much unfinished work waits for the oldest first.
+const MAX_BACKLOG: usize = 256;
+
+/// A stream keeps its scratch memory from one piece of work to the next, up to this size.
+const MAX_KEPT_SCRATCH: usize = 32 << 20;
+
+/// One piece of work on its way into a stream: name its tensors, then [`launch`](Self::launch) it.
+///
+/// This is the way to queue kernels or library calls of your own. Nothing is queued before
+/// `launch`, so dropping a submission changes nothing. The addresses that it gives out are for the
+/// calls made in `launch` only.
+///
+/// A tensor cannot be both an input and an output:
+///
+/// ```compile_fail,E0502
+/// # fn check(mut work: ascend_tensor::Submission<'_>, mut tensor: ascend_tensor::Tensor) {
+/// # let mut work = work;
+/// let _ = work.read(&tensor);
+/// let _ = work.write(&mut tensor);
+/// # }
+/// ```
+pub struct Submission<'a> {
+    stream: &'a Stream,
+    /// Taken by `launch`, or else by `drop`.
+    work: ManuallyDrop<Work>,
+    backlog: usize,
+}
+
+impl<'a> Submission<'a> {
+    pub(super) fn new(
+        stream: &'a Stream,
+        operation: &'static str,
+        timeout: Duration,
+    ) -> Result<Self> {
+        stream.queue.advance();
+        stream.check()?;
+        let (work, backlog) = stream.queue.blank_work(operation, timeout)?;
+        Ok(Self { stream, work: ManuallyDrop::new(work), backlog })
+    }
+
+    /// When the work must be done.
+    pub fn deadline(&self) -> Instant {
+        self.work.deadline
+    }
+
+    /// The address of a tensor that the work reads.
+    pub fn read(&mut self, tensor: &'a Tensor) -> Result<*const u8> {
+        self.access(tensor, true, false).map(<*mut u8>::cast_const)
+    }
+
+    /// The address of a tensor that the work overwrites.
+    pub fn write(&mut self, tensor: &'a mut Tensor) -> Result<*mut u8> {
+        tensor.check_writable()?;
+        self.access(tensor, false, true)
+    }
+
+    /// The address of a tensor that the work reads and then writes.
+    pub fn update(&mut self, tensor: &'a mut Tensor) -> Result<*mut u8> {
+        tensor.check_writable()?;
+        self.access(tensor, true, true)
+    }
+
+    /// The address of device memory that the work may use as it likes. It is never null.
+    ///
+    /// A second call may give the same memory.
+    pub fn scratch(&mut self, bytes: usize) -> Result<*mut u8> {
+        let kept = self.stream.scratch.lock().clone();
+        let scratch = match kept.filter(|scratch| scratch.byte_len() >= bytes) {
+            Some(scratch) => scratch,
+            None if bytes > MAX_KEPT_SCRATCH => self.stream.device().empty(DType::U8, &[bytes])?,
+            None => {
+                let scratch =
+                    self.stream.device().empty(DType::U8, &[bytes.next_power_of_two()])?;
+                self.stream.scratch.lock().insert(scratch).clone()
+            }
+        };
+        // Only this stream sees the memory, so holding it is enough.
+        let memory = Arc::clone(scratch.memory());
+        self.work.accesses.push(Access { memory, addresses: 0..0, reads: false, writes: false });
+        Ok(scratch.address())
+    }
+
+    /// Calls `enqueue` with the raw `aclrtStream`, on this thread and in the device's context.
+    ///
+    /// The work runs after all conflicting work on other streams. If `enqueue` fails, some of the
+    /// work may have been queued, so the stream is aborted.
+    pub fn launch<E: From<Error> + Display>(
+        mut self,
+        enqueue: impl FnOnce(*mut c_void) -> Result<(), E>,
+    ) -> Result<Event, E> {
+        let queue = &self.stream.queue;
+        let _context = queue.device.bind()?;
+        self.check_overlap()?;
+        self.find_conflicts()?;
+        self.wait_for_room()?;
+        let turn = queue.turn.try_lock().or_else(|| queue.turn.try_lock_until(self.work.deadline));
+        let Some(_turn) = turn else { return Err(self.time_out().into()) };
+        queue.start_launch()?;
+        // SAFETY: `self` is never used or dropped again.
+        let work = unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).work) };
+
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
+            for event in &work.after {
+                // SAFETY: our stream is live, and shares the current context with the event.
+                unsafe { event.queue.hold_back(queue.stream, event.number) }?;
+            }
+            enqueue(queue.stream)?;
+            // SAFETY: both handles are live.
+            Ok::<(), E>(unsafe {
+                call!(queue.device.acl(), aclrtRecordEvent(work.event.handle, queue.stream))
+            }?)
+        }));
+        let failure = match &outcome {
+            Ok(result) => result.as_ref().err().map(ToString::to_string),
+            Err(_) => Some(format!("queuing {} panicked", work.operation)),
+        };
+        let event = queue.finish_launch(work, failure.map(Error::Aborted));
+        outcome.unwrap_or_else(|payload| panic::resume_unwind(payload))?;
+        Ok(event?)
+    }
+
+    pub(super) fn after(&mut self, event: &Event) -> Result<()> {
+        if !event.is_done()? {
+            add_dependency(self.stream, &mut self.work.after, event);
+        }
+        Ok(())
+    }
+
+    fn access(&mut self, tensor: &Tensor, reads: bool, writes: bool) -> Result<*mut u8> {
+        let (device, memory) = (self.stream.device(), tensor.memory());
+        if memory.place != Place::Npu(device) && memory.place != Place::Pinned(device) {
+            let problem =
+                format!("{tensor:?} is out of reach of a stream on {device}: upload it first");
+            return Err(Error::invalid(self.work.operation, problem));
+        }
+        if !tensor.is_empty() {
+            let (memory, addresses) = (Arc::clone(memory), tensor.addresses());
+            self.work.accesses.push(Access { memory, addresses, reads, writes });
+        }
+        Ok(tensor.address())
+    }
+
+    /// Only foreign memory can fail this: the borrows rule it out for ours.
+    fn check_overlap(&mut self) -> Result<()> {
+        self.work.accesses.sort_unstable_by_key(|access| access.addresses.start);
+        let (mut used_end, mut written_end) = (0, 0);
+        for Access { addresses, writes, .. } in &self.work.accesses {
+            if addresses.start < if *writes { used_end } else { written_end } {
+                return Err(Error::invalid(self.work.operation, OVERLAP));
+            }
+            used_end = used_end.max(addresses.end);
+            if *writes {
+                written_end = addresses.end;
+            }
+        }
+        Ok(())
+    }
+
+    fn find_conflicts(&mut self) -> Result<()> {
+        let Work { accesses, after, .. } = &mut *self.work;
+        for access in &*accesses {
+            access
+                .memory
+                .usage
+                .conflicts(access.writes, |event| add_dependency(self.stream, after, event));
+        }
+        // Work that has failed by now has marked its memory, which the checks below see.
+        after.retain(|event| matches!(event.is_done(), Ok(false)));
+        for access in &*accesses {
+            if access.reads {
+                access.memory.usage.check_readable(&access.addresses)?;
+            }
+            if access.writes {
+                access.memory.usage.check_writable()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn wait_for_room(&self) -> Result<()> {
+        if self.backlog < MAX_BACKLOG {
+            return Ok(());
+        }
+        let mut oldest = self.stream.last_event();
+        oldest.number = oldest.number.saturating_sub(MAX_BACKLOG as u64 - 1);
+        let remaining = self.work.deadline.saturating_duration_since(Instant::now());
+        if oldest.wait_timeout(remaining)? { Ok(()) } else { Err(self.time_out()) }
+    }
+
+    /// The caller's peers may be counting on this work, so the stream cannot go on without it.
+    fn time_out(&self) -> Error {
+        self.stream.queue.fail(self.work.timed_out());
+        self.work.timed_out()
+    }
+}
+
+fn add_dependency(stream: &Stream, after: &mut Vec<Event>, event: &Event) {
+    if Arc::ptr_eq(&event.queue, &stream.queue) {
+        return;
+    }
+    match after.iter_mut().find(|known| known.same_stream(event)) {
+        Some(known) => known.advance_to(event),
+        None => after.push(event.clone()),
+    }
+}
+
+impl Drop for Submission<'_> {
+    fn drop(&mut self) {
+        // SAFETY: `self` is never used again.
+        self.stream.queue.recycle(unsafe { ManuallyDrop::take(&mut self.work) });
+    }
+}
+
+impl fmt::Debug for Submission<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Submission({} on {})", self.work.operation, self.stream.device())
+    }
+}

@@ -1,0 +1,92 @@
+//! Which queued work uses a block of memory, and what failed work left in it.
+
+use std::ops::Range;
+
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+
+use crate::{Error, Event, Result};
+
+pub(crate) const OVERLAP: &str =
+    "two buffers overlap and one of them is written: use separate memory, or an in-place form";
+
+pub(crate) fn overlap(left: &Range<usize>, right: &Range<usize>) -> bool {
+    left.start.max(right.start) < left.end.min(right.end)
+}
+
+/// A stream's lock may be held while this one is taken, never the other way round.
+#[derive(Default)]
+pub(crate) struct Usage(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    /// For each stream, its last work that only reads the memory and its last that writes it.
+    users: SmallVec<[User; 2]>,
+    /// The addresses that failed work was going to write.
+    undefined: Vec<Range<usize>>,
+    leaked: bool,
+}
+
+struct User {
+    event: Event,
+    writes: bool,
+}
+
+impl Usage {
+    /// Visits the work that must end before a read, or before a write.
+    pub(crate) fn conflicts(&self, writing: bool, visit: impl FnMut(&Event)) {
+        let mut state = self.0.lock();
+        state.users.retain(|user| !user.event.is_settled());
+        let conflicting = state.users.iter().filter(|user| writing || user.writes);
+        conflicting.map(|user| &user.event).for_each(visit);
+    }
+
+    pub(crate) fn wait_for_conflicts(&self, writing: bool) {
+        let mut events = SmallVec::<[Event; 2]>::new();
+        self.conflicts(writing, |event| events.push(event.clone()));
+        for event in events {
+            // A failure matters only if it touched the caller's bytes, which the checks tell.
+            let _ = event.wait();
+        }
+    }
+
+    pub(crate) fn add(&self, event: &Event, writes: bool) {
+        let users = &mut self.0.lock().users;
+        match users.iter_mut().find(|user| user.writes == writes && user.event.same_stream(event)) {
+            Some(user) => user.event.advance_to(event),
+            None => users.push(User { event: event.clone(), writes }),
+        }
+    }
+
+    pub(crate) fn check_readable(&self, addresses: &Range<usize>) -> Result<()> {
+        let undefined = self.0.lock().undefined.iter().any(|range| overlap(range, addresses));
+        if undefined { Err(Error::Undefined) } else { Ok(()) }
+    }
+
+    pub(crate) fn check_writable(&self) -> Result<()> {
+        if self.0.lock().leaked { Err(Error::Leaked) } else { Ok(()) }
+    }
+
+    /// Notes that these addresses are being given defined contents.
+    pub(crate) fn overwrite(&self, addresses: &Range<usize>) {
+        let undefined = &mut self.0.lock().undefined;
+        if undefined.iter().any(|range| overlap(range, addresses)) {
+            let remains = undefined.iter().flat_map(|range| {
+                [
+                    range.start..range.end.min(addresses.start),
+                    range.start.max(addresses.end)..range.end,
+                ]
+            });
+            *undefined = remains.filter(|range| !range.is_empty()).collect();
+        }
+    }
+
+    pub(crate) fn make_undefined(&self, addresses: Range<usize>) {
+        self.0.lock().undefined.push(addresses);
+    }
+
+    /// Returns whether this is the first time.
+    pub(crate) fn leak(&self) -> bool {
+        !std::mem::replace(&mut self.0.lock().leaked, true)
+    }
+}
