@@ -1,0 +1,195 @@
+//! The handle that users hold.
+
+use std::collections::BTreeMap;
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, thread};
+
+use ascend_tensor::{DType, Device, Stream};
+use parking_lot::Mutex;
+
+use crate::group::Group;
+use crate::plan::Plan;
+use crate::program::Function;
+use crate::{Blocking, Mode, Queued, ReduceOp, Result, Work};
+
+/// One rank's membership of a group of NPUs.
+///
+/// All ranks must call the same collectives in the same order. An operation blocks until it is
+/// done; [`queued`](Self::queued) gives the form that does not. Tensors are taken as flat lists of
+/// elements, whatever their shape, and data that only moves may have any dtype.
+///
+/// Clones share one communicator. Any thread may use it, and operations run one after another in
+/// the order of their calls.
+///
+/// # Failure
+/// A call that is refused changes nothing. Any other failure, a timeout included, poisons the
+/// communicator: its work is aborted, and later calls fail at once. Tensors that were being written
+/// cannot be read until they are overwritten. To go on, make a new communicator on every rank.
+///
+/// # Dropping
+/// Dropping the last clone waits for no peer. Queued work goes on in the background, for as long as
+/// the process lives. [`destroy`](Self::destroy) waits for it, and reports errors.
+///
+/// # Aliasing
+/// One tensor cannot be both an input and an output. Use the in-place form for that.
+///
+/// ```compile_fail,E0502
+/// fn gather(group: &hccl::Communicator, mut tensor: ascend_tensor::Tensor) {
+///     let _ = group.all_gather(&tensor, &mut tensor);
+/// }
+/// ```
+pub struct Communicator<M = Blocking> {
+    pub(crate) owner: Arc<Owner>,
+    pub(crate) timeout: Duration,
+    mode: PhantomData<fn() -> M>,
+}
+
+/// Ends the group when the last handle goes.
+pub(crate) struct Owner {
+    pub(crate) group: Arc<Group>,
+    /// A sub-communicator must go before the one that it came from.
+    pub(crate) parent: Option<Arc<Owner>>,
+    /// How many sub-communicators have been made of each list of ranks.
+    pub(crate) subgroups: Mutex<BTreeMap<Vec<usize>, u64>>,
+}
+
+impl Communicator {
+    pub(crate) fn owning(group: Group, parent: Option<Arc<Owner>>, timeout: Duration) -> Self {
+        let owner = Owner { group: Arc::new(group), parent, subgroups: Mutex::default() };
+        Self { owner: Arc::new(owner), timeout, mode: PhantomData }
+    }
+
+    /// A handle whose operations return a [`Work`] as soon as they are queued.
+    ///
+    /// The tensors may be used or dropped at once: whatever touches them next waits its turn.
+    /// The first call with a given operation, dtype and size may still block until the peers make
+    /// theirs, because HCCL sets up its links then.
+    ///
+    /// ```no_run
+    /// # fn step(group: &hccl::Communicator, mut gradients: ascend_tensor::Tensor) -> hccl::Result<()> {
+    /// let work = group.queued().all_reduce(&mut gradients, hccl::ReduceOp::Sum)?;
+    /// // Compute something else here.
+    /// work.wait()
+    /// # }
+    /// ```
+    pub fn queued(&self) -> Communicator<Queued> {
+        Communicator { owner: Arc::clone(&self.owner), timeout: self.timeout, mode: PhantomData }
+    }
+}
+
+impl<M: Mode> Communicator<M> {
+    /// This member's number, from 0.
+    pub fn rank(&self) -> usize {
+        self.group().identity.rank
+    }
+
+    /// The number of members.
+    pub fn world_size(&self) -> usize {
+        self.group().identity.world_size
+    }
+
+    /// The group's [name](crate::Options::name).
+    pub fn name(&self) -> &str {
+        &self.group().identity.name
+    }
+
+    /// The device that all tensors must be on.
+    pub fn device(&self) -> Device {
+        self.stream().device()
+    }
+
+    /// The stream that the operations run on, for ordering foreign work around them.
+    pub fn stream(&self) -> &Stream {
+        &self.group().stream
+    }
+
+    /// The time that each operation through this handle has, from its call.
+    pub fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
+    /// A handle to the same communicator with another [`timeout`](Self::timeout).
+    #[must_use]
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        Self { timeout, ..self.clone() }
+    }
+
+    /// Whether this chip can reduce `dtype` with `op` in the even forms.
+    pub fn can_reduce(&self, dtype: DType, op: ReduceOp) -> bool {
+        self.group().chip.can_reduce(Function::AllReduce, dtype, op)
+    }
+
+    /// Fails the communicator from any thread, as when a member is known to be dead.
+    ///
+    /// Unfinished work is aborted, and its waiters and all later calls get an error with `reason`.
+    pub fn poison(&self, reason: &str) {
+        self.stream().abort(reason);
+    }
+
+    /// Fails with the cause if the communicator is poisoned or destroyed.
+    pub fn check(&self) -> Result<()> {
+        self.stream().poll();
+        self.group().check().map_err(|error| self.group().explain("check", error))
+    }
+
+    /// Blocks until all queued operations are done.
+    pub fn synchronize(&self) -> Result<()> {
+        self.stream()
+            .synchronize()
+            .map_err(|error| self.group().explain("synchronize", error.into()))
+    }
+
+    /// Waits for the queued operations, then frees HCCL's resources, for all clones.
+    ///
+    /// The peers need not call it at the same time. It works on a poisoned communicator, and may be
+    /// repeated. Call [`poison`](Self::poison) first to skip the wait.
+    pub fn destroy(&self) -> Result<()> {
+        self.group()
+            .close()
+            .map_err(|error| error.during(format_args!("destroy on {}", self.group().identity)))
+    }
+
+    pub(crate) fn group(&self) -> &Group {
+        &self.owner.group
+    }
+
+    pub(crate) fn run<'a>(
+        &'a self,
+        operation: &'static str,
+        build: impl FnOnce(&mut Plan<'a, '_>) -> Result<()>,
+    ) -> Result<M::Output> {
+        let group = self.group();
+        let event = group
+            .submit(operation, self.timeout, build)
+            .map_err(|error| group.explain(operation, error))?;
+        M::finish(Work { event, operation, identity: Arc::clone(&group.identity) })
+    }
+}
+
+impl<M> Clone for Communicator<M> {
+    fn clone(&self) -> Self {
+        Self { owner: Arc::clone(&self.owner), timeout: self.timeout, mode: PhantomData }
+    }
+}
+
+impl<M: Mode> fmt::Debug for Communicator<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Communicator({} on {})", self.group().identity, self.device())
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        if !matches!(self.group.stream.last_event().is_done(), Ok(false)) {
+            return drop(self.group.close());
+        }
+        let (group, parent) = (Arc::clone(&self.group), self.parent.take());
+        let finish = move || drop((group.close(), parent));
+        if thread::Builder::new().name("hccl-drain".to_owned()).spawn(finish).is_err() {
+            self.group.stream.abort("it was dropped");
+            let _ = self.group.close();
+        }
+    }
+}

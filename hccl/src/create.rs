@@ -1,0 +1,326 @@
+//! The ways of making a communicator.
+
+use std::collections::BTreeSet;
+use std::ffi::{CString, c_char};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, fs, ptr};
+
+use ascend_tensor::Device;
+use hccl_sys::{Functions, HcclComm, HcclRootInfo};
+
+use crate::chip::Chip;
+use crate::error::{RESTART, call};
+use crate::group::{Group, Identity};
+use crate::handle::{Handle, Turns};
+use crate::helper::{Helper, deadline_after};
+use crate::program::Function;
+use crate::{Communicator, Error, ErrorKind, Options, Rendezvous, Result, meeting};
+
+const ROOT_INFO_BYTES: usize = size_of::<HcclRootInfo>();
+/// The id that the ranks outside a sub-communicator pass.
+const NOT_A_MEMBER: u64 = 0xFFFF_FFFF;
+
+/// Where the ranks of one new communicator find each other. It works once.
+#[derive(Clone, PartialEq, Eq)]
+pub struct RootInfo(Box<[u8; ROOT_INFO_BYTES]>);
+
+impl RootInfo {
+    /// Starts listening on a host port. This process must live until all ranks have joined.
+    pub fn generate(device: Device) -> Result<Self> {
+        let (hccl, _context) = (hccl_sys::load()?, device.bind()?);
+        let mut bytes = Box::new([0u8; ROOT_INFO_BYTES]);
+        // SAFETY: the struct is an array of this many bytes.
+        unsafe { call!(hccl, HcclGetRootInfo(bytes.as_mut_ptr().cast())) }?;
+        Ok(Self(bytes))
+    }
+
+    /// The bytes to send to the other ranks.
+    pub fn as_bytes(&self) -> &[u8] {
+        &*self.0
+    }
+
+    /// Reads what [`as_bytes`](Self::as_bytes) gave.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let wrong_size = |_| {
+            Error::invalid(format!("root info has {ROOT_INFO_BYTES} bytes, not {}", bytes.len()))
+        };
+        Ok(Self(Box::new(bytes.try_into().map_err(wrong_size)?)))
+    }
+
+    fn raw(&self) -> HcclRootInfo {
+        HcclRootInfo { internal: self.0.map(|byte| c_char::from_ne_bytes([byte])) }
+    }
+}
+
+impl fmt::Debug for RootInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RootInfo").finish_non_exhaustive()
+    }
+}
+
+impl Communicator {
+    /// Joins a group whose ranks meet through `rendezvous`. Every rank calls this.
+    ///
+    /// Absent ranks, ranks that share a device, and one rank's failure are reported to all.
+    pub fn new(
+        device: Device,
+        rendezvous: &mut (impl Rendezvous + ?Sized),
+        options: &Options,
+    ) -> Result<Self> {
+        let (rank, world_size) = (rendezvous.rank(), rendezvous.world_size());
+        meeting::join(device, rendezvous, options)
+            .map_err(|error| joining(error, rank, world_size, options))
+    }
+
+    /// Joins a group whose [`RootInfo`] the caller has passed around. Every rank calls this.
+    ///
+    /// HCCL cannot stop waiting for a rank that never comes, so prefer [`new`](Self::new).
+    pub fn from_root_info(
+        device: Device,
+        root: &RootInfo,
+        rank: usize,
+        world_size: usize,
+        options: &Options,
+    ) -> Result<Self> {
+        Self::join_root(device, root, rank, world_size, options)
+            .map_err(|error| joining(error, rank, world_size, options))
+    }
+
+    pub(crate) fn join_root(
+        device: Device,
+        root: &RootInfo,
+        rank: usize,
+        world_size: usize,
+        options: &Options,
+    ) -> Result<Self> {
+        check_rank(rank, world_size)?;
+        check_options(device, options)?;
+        let (root, config, rank, size) =
+            (root.raw(), options.config(), rank as u32, world_size as u32);
+        // SAFETY: the pointers are to live values, and a call that succeeds makes a communicator.
+        let handle = create(vec![device], options.timeout, move |hccl| unsafe {
+            let mut comm = ptr::null_mut();
+            match &config {
+                Some(config) => {
+                    call!(hccl, HcclCommInitRootInfoConfig(size, &root, rank, config, &mut comm))
+                }
+                None => call!(hccl, HcclCommInitRootInfo(size, &root, rank, &mut comm)),
+            }?;
+            Ok(Handle::new(hccl, device, comm))
+        })?;
+        Ok(Self::owning(
+            group(handle, device, rank as usize, world_size, options)?,
+            None,
+            options.timeout,
+        ))
+    }
+
+    /// Joins the group that a rank table, HCCL's JSON file, describes. HCCL allows one per process.
+    pub fn from_rank_table(
+        device: Device,
+        table: impl AsRef<Path>,
+        rank: usize,
+        options: &Options,
+    ) -> Result<Self> {
+        let table = table.as_ref();
+        let join = || {
+            check_options(device, options)?;
+            let unreadable = |cause: &dyn fmt::Display| {
+                Error::invalid(format!("cannot read it: {cause}. Check the path"))
+            };
+            let path = fs::File::open(table)
+                .and_then(|_| table.canonicalize())
+                .map_err(|cause| unreadable(&cause))?;
+            let path =
+                CString::new(path.as_os_str().as_bytes()).map_err(|cause| unreadable(&cause))?;
+            let id = u32::try_from(rank).map_err(|_| Error::invalid("no table has such a rank"))?;
+            let mut config = options.config();
+            // SAFETY: the pointers are to live values, and a call that succeeds makes a communicator.
+            let (handle, size) = create(vec![device], options.timeout, move |hccl| unsafe {
+                let (mut comm, mut size) = (ptr::null_mut(), 0);
+                match &mut config {
+                    Some(config) => call!(
+                        hccl,
+                        HcclCommInitClusterInfoConfig(path.as_ptr(), id, config, &mut comm)
+                    ),
+                    None => call!(hccl, HcclCommInitClusterInfo(path.as_ptr(), id, &mut comm)),
+                }?;
+                let handle = Handle::new(hccl, device, comm);
+                call!(hccl, HcclGetRankSize(comm, &mut size))?;
+                Ok((handle, size as usize))
+            })?;
+            check_rank(rank, size)?;
+            Ok(Self::owning(group(handle, device, rank, size, options)?, None, options.timeout))
+        };
+        join().map_err(|error: Error| {
+            error.during(format_args!("joining rank table {} as rank {rank}", table.display()))
+        })
+    }
+
+    /// Makes a group of this process's `devices`, in rank order. Use each rank from its own thread.
+    pub fn for_devices(devices: &[Device], options: &Options) -> Result<Vec<Self>> {
+        let join = || {
+            let mut indices: Vec<_> =
+                devices.iter().map(|device| device.index().0.cast_signed()).collect();
+            if devices.is_empty() || BTreeSet::from_iter(&indices).len() < devices.len() {
+                return Err(Error::invalid("list at least one device, and each device once"));
+            }
+            check_options(devices[0], options)?;
+            if options.config().is_some() {
+                return Err(Error::invalid(
+                    "HCCL takes no buffer, determinism or RDMA options here: set its variables instead",
+                ));
+            }
+            let members = devices.to_vec();
+            // SAFETY: both arrays have an entry per device, and success makes a communicator in each.
+            let handles = create(devices.to_vec(), options.timeout, move |hccl| unsafe {
+                let mut comms: Vec<HcclComm> = vec![ptr::null_mut(); members.len()];
+                call!(
+                    hccl,
+                    HcclCommInitAll(members.len() as u32, indices.as_mut_ptr(), comms.as_mut_ptr())
+                )?;
+                Ok(Vec::from_iter(
+                    members
+                        .into_iter()
+                        .zip(comms)
+                        .map(|(device, comm)| Handle::new(hccl, device, comm)),
+                ))
+            })?;
+            let groups = handles
+                .into_iter()
+                .enumerate()
+                .map(|(rank, handle)| group(handle, devices[rank], rank, devices.len(), options));
+            groups.map(|group| Ok(Self::owning(group?, None, options.timeout))).collect()
+        };
+        join().map_err(|error: Error| {
+            error.during(format_args!("making group {:?} of {devices:?}", options.name))
+        })
+    }
+
+    /// Makes a group of some of this one's `ranks`, which are numbered anew in the order given.
+    ///
+    /// Every listed rank calls this with the same list. Any other may, and gets `None`.
+    /// A sub-communicator cannot be divided again.
+    pub fn subgroup(&self, ranks: &[usize], options: &Options) -> Result<Option<Self>> {
+        self.divide(ranks, options).map_err(|error| self.group().explain("subgroup", error))
+    }
+
+    fn divide(&self, ranks: &[usize], options: &Options) -> Result<Option<Self>> {
+        self.group().check()?;
+        if self.owner.parent.is_some() || self.group().chip == Chip::Ascend310P {
+            let message = "unsupported: HCCL divides no sub-communicator, and nothing on 310P. Use `Communicator::new`";
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        let distinct: BTreeSet<_> =
+            ranks.iter().filter(|&&rank| rank < self.world_size()).collect();
+        if ranks.is_empty() || distinct.len() < ranks.len() {
+            return Err(Error::invalid(format!(
+                "{ranks:?} must be different ranks of this group, and at least one"
+            )));
+        }
+        let position = ranks.iter().position(|&rank| rank == self.rank());
+        let (device, parent, id) =
+            (self.device(), Arc::clone(&self.group().handle), self.next_subgroup_id(ranks));
+        let (mut config, mut ids) = (
+            options.config().unwrap_or_default(),
+            Vec::from_iter(ranks.iter().map(|&rank| rank as u32)),
+        );
+        // SAFETY: the pointers are to live values, and a member's success makes a communicator.
+        let handle = create(vec![device], options.timeout, move |hccl| unsafe {
+            let _in_use = parent.keep_alive();
+            let (mut global, mut comm, size) = (parent.raw()?, ptr::null_mut(), ids.len() as u32);
+            let (ids, id) = if position.is_some() {
+                (ids.as_mut_ptr(), id)
+            } else {
+                (ptr::null_mut(), NOT_A_MEMBER)
+            };
+            let rank = position.unwrap_or(0) as u32;
+            call!(
+                hccl,
+                HcclCreateSubCommConfig(&mut global, size, ids, id, rank, &mut config, &mut comm)
+            )?;
+            Ok(position.map(|_| Handle::new(hccl, device, comm)))
+        })?;
+        let Some((handle, rank)) = handle.zip(position) else { return Ok(None) };
+        let group = group(handle, device, rank, ranks.len(), options)?;
+        Ok(Some(Self::owning(group, Some(Arc::clone(&self.owner)), options.timeout)))
+    }
+
+    /// An id that all of `ranks` arrive at, whichever other sub-communicators they are in.
+    fn next_subgroup_id(&self, ranks: &[usize]) -> u64 {
+        let mut made = self.owner.subgroups.lock();
+        let count = made.entry(ranks.to_vec()).or_default();
+        *count += 1;
+        let mix = |hash: u64, word: u64| {
+            (hash ^ word).wrapping_mul(0x9E37_79B9_7F4A_7C15).rotate_left(29)
+        };
+        // The top bit keeps it from being `NOT_A_MEMBER`.
+        ranks.iter().map(|&rank| rank as u64).fold(mix(0, *count), mix) | 1 << 63
+    }
+}
+
+fn joining(error: Error, rank: usize, world_size: usize, options: &Options) -> Error {
+    error.during(format_args!(
+        "joining as {}",
+        Identity { name: options.name.clone(), rank, world_size }
+    ))
+}
+
+pub(crate) fn check_rank(rank: usize, world_size: usize) -> Result<()> {
+    if rank < world_size && u32::try_from(world_size).is_ok() {
+        return Ok(());
+    }
+    Err(Error::invalid(format!(
+        "rank {rank} is not in a world of size {world_size}: ranks go from 0 to one less than the size"
+    )))
+}
+
+pub(crate) fn check_options(device: Device, options: &Options) -> Result<()> {
+    if options.check && !Chip::of(device).has(Function::BatchSendRecv) {
+        let message = format!(
+            "unsupported: check mode needs transfers between ranks, which {} lacks. Turn it off",
+            device.chip_name()
+        );
+        return Err(Error::new(ErrorKind::Unsupported, message));
+    }
+    Ok(())
+}
+
+fn group(
+    handle: Handle,
+    device: Device,
+    rank: usize,
+    world_size: usize,
+    options: &Options,
+) -> Result<Group> {
+    Group::new(
+        handle,
+        device,
+        Identity { name: options.name.clone(), rank, world_size },
+        options.check,
+    )
+}
+
+/// Runs `init`, which blocks until all ranks have called it, in the first device's context.
+fn create<T: Send + 'static>(
+    mut devices: Vec<Device>,
+    timeout: Duration,
+    init: impl FnOnce(&'static Functions) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let (hccl, deadline, first) = (hccl_sys::load()?, deadline_after(timeout), devices[0]);
+    devices.sort_by_key(|device| device.index());
+    let mut helper = Helper::spawn(first, move || {
+        let held = devices
+            .iter()
+            .map(|&device| Ok((Turns::of(device).create(deadline)?, device.mark_communicator())));
+        let _held = held.collect::<Result<Vec<_>>>()?;
+        init(hccl)
+    })?;
+    helper.wait(timeout).unwrap_or_else(|| {
+        let message = format!("HCCL was still waiting for the other ranks after {timeout:?}: one is dead, late or out of reach");
+        Err(Error::new(ErrorKind::Timeout, message).advising(RESTART))
+    })
+}

@@ -1,0 +1,225 @@
+//! One rank's share of a group: queuing its operations, and ending it.
+
+use std::collections::BTreeSet;
+use std::ffi::c_void;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{env, fmt, mem};
+
+use ascend_tensor::{Device, Event, Stream};
+use parking_lot::Mutex;
+
+use crate::chip::Chip;
+use crate::error::{self, REBUILD, RESTART};
+use crate::handle::Handle;
+use crate::helper::{Helper, POLL};
+use crate::plan::Plan;
+use crate::program::Program;
+use crate::{Error, ErrorKind, Result};
+
+/// The most fingerprints that are remembered. Forgetting one costs a thread's start.
+const MAX_WARM: usize = 4096;
+/// Ample for a cancelled thread to stop, unless it is blocked inside HCCL.
+const STOP_GRACE: Duration = Duration::from_millis(500);
+/// How long a thread that is blocked inside HCCL gets to notice the communicator's destruction.
+const INTERRUPT_GRACE: Duration = Duration::from_secs(3);
+
+/// Who this rank is, for error messages.
+#[derive(Debug)]
+pub(crate) struct Identity {
+    pub(crate) name: String,
+    pub(crate) rank: usize,
+    pub(crate) world_size: usize,
+}
+
+impl fmt::Display for Identity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rank {} of {} in group {:?}", self.rank, self.world_size, self.name)
+    }
+}
+
+pub(crate) struct Group {
+    pub(crate) identity: Arc<Identity>,
+    pub(crate) chip: Chip,
+    pub(crate) is_checked: bool,
+    pub(crate) handle: Arc<Handle>,
+    /// The group is poisoned exactly when this is aborted.
+    pub(crate) stream: Stream,
+    longest_timeout: Duration,
+    /// Held for the whole of queuing an operation.
+    desk: Mutex<Desk>,
+}
+
+#[derive(Default)]
+struct Desk {
+    program: Program,
+    warm: WarmPrograms,
+}
+
+/// The fingerprints of the programs whose links are set up.
+pub(crate) type WarmPrograms = BTreeSet<u64>;
+
+impl Group {
+    pub(crate) fn new(
+        handle: Handle,
+        device: Device,
+        identity: Identity,
+        is_checked: bool,
+    ) -> Result<Self> {
+        let (handle, chip) = (Arc::new(handle), Chip::of(device));
+        let mut stream = Stream::new(device)?;
+        if chip != Chip::Ascend950 {
+            let handle = Arc::clone(&handle);
+            stream.set_health_check(move || {
+                handle.check_transfers().map_err(|error| error.to_string())
+            });
+        }
+        let (identity, longest_timeout) = (Arc::new(identity), hccl_exec_timeout());
+        Ok(Self {
+            identity,
+            chip,
+            is_checked,
+            handle,
+            stream,
+            longest_timeout,
+            desk: Mutex::default(),
+        })
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        self.stream.check().map_err(|cause| match cause {
+            ascend_tensor::Error::Aborted(reason) => error::poisoned(reason),
+            cause => error::poisoned(cause),
+        })
+    }
+
+    /// Says where `error` happened, and whether the communicator outlived it.
+    pub(crate) fn explain(&self, operation: &str, error: Error) -> Error {
+        let error = error.during(format_args!("{operation} on {}", self.identity));
+        if self.stream.check().is_ok() { error } else { error.advising(REBUILD) }
+    }
+
+    pub(crate) fn poison_with(&self, error: Error) -> Error {
+        self.stream.abort(&error.to_string());
+        error
+    }
+
+    /// Queues the operation that `build` describes.
+    pub(crate) fn submit<'a>(
+        &'a self,
+        operation: &'static str,
+        timeout: Duration,
+        build: impl FnOnce(&mut Plan<'a, '_>) -> Result<()>,
+    ) -> Result<Event> {
+        self.check()?;
+        let timeout = timeout.min(self.longest_timeout);
+        let submission = self.stream.begin(operation, timeout)?;
+        let deadline = submission.deadline();
+        let Some(mut desk) = self.desk.try_lock().or_else(|| self.desk.try_lock_until(deadline))
+        else {
+            let message = format!(
+                "another thread's call on this communicator was still waiting for a peer after {timeout:?}"
+            );
+            return Err(self.poison_with(Error::new(ErrorKind::Timeout, message)));
+        };
+        let Desk { program, warm } = &mut *desk;
+        let mut plan = Plan::new(self, submission, program, self.is_checked.then_some(operation));
+        build(&mut plan)?;
+        if let Some(claims) = plan.claims.take() {
+            claims
+                .compare(self, warm, operation, deadline)
+                .map_err(|error| self.poison_with(error))?;
+        }
+        self.launch(plan, warm)
+    }
+
+    pub(crate) fn launch(&self, plan: Plan<'_, '_>, warm: &mut WarmPrograms) -> Result<Event> {
+        let Plan { submission, program, .. } = plan;
+        let (deadline, fingerprint) = (submission.deadline(), program.fingerprint());
+        submission.launch(|stream| {
+            if fingerprint.is_some_and(|fingerprint| warm.contains(&fingerprint))
+                && let Some(_turn) = self.handle.try_turn()
+            {
+                // SAFETY: this is the launch of the plan's submission, which binds the context.
+                return unsafe { program.run(&self.handle, stream) };
+            }
+            *program = self.run_on_helper(mem::take(program), stream, deadline)?;
+            if warm.len() == MAX_WARM {
+                warm.clear();
+            }
+            warm.extend(fingerprint);
+            Ok(())
+        })
+    }
+
+    /// A program's first run sets up links, which blocks until the peers run theirs.
+    fn run_on_helper(
+        &self,
+        mut program: Program,
+        stream: *mut c_void,
+        deadline: Instant,
+    ) -> Result<Program> {
+        let (handle, stream) = (Arc::clone(&self.handle), stream.expose_provenance());
+        let start = Instant::now();
+        let mut helper = Helper::spawn(self.stream.device(), move || {
+            let _turn = handle.turn()?;
+            // SAFETY: the launch lasts until this returns, or else the stream is abandoned, which
+            // keeps it and the buffers alive for good.
+            unsafe { program.run(&handle, std::ptr::with_exposed_provenance_mut(stream)) }
+                .map(|()| program)
+        })?;
+        let error = loop {
+            if let Some(result) = helper.wait(POLL) {
+                return result;
+            }
+            self.stream.poll();
+            if let Err(error) = self.check() {
+                break error;
+            }
+            if Instant::now() >= deadline {
+                let message = format!(
+                    "HCCL did not take the operation within {:.1?}. A peer is dead, late or in another \
+                     operation, or an earlier HCCL call on this device has not returned",
+                    start.elapsed()
+                );
+                break self.poison_with(Error::new(ErrorKind::Timeout, message));
+            }
+        };
+        self.handle.cancel();
+        let has_stopped = helper.wait(STOP_GRACE).is_some() || {
+            let _ = self.handle.destroy();
+            helper.wait(INTERRUPT_GRACE).is_some()
+        };
+        if has_stopped {
+            return Err(error);
+        }
+        self.stream.abandon(&error.to_string());
+        Err(error.advising(RESTART))
+    }
+
+    /// Lets the queued work finish, then frees HCCL's resources. Repeating it is harmless.
+    pub(crate) fn close(&self) -> Result<()> {
+        // Whoever holds the desk gives it up by its own deadline.
+        let _desk = self.desk.lock();
+        let drained = self.stream.check().map_or(Ok(()), |()| self.stream.synchronize());
+        self.stream.abort("it was destroyed");
+        // HCCL runs parts of an operation on streams of its own, which only this stops.
+        let destroyed =
+            self.handle.destroy().inspect_err(|error| self.stream.abandon(&error.to_string()));
+        drained.map_err(Error::from).and(destroyed)
+    }
+}
+
+/// After this long HCCL fails an operation, in a way that a busy stream does not show.
+fn hccl_exec_timeout() -> Duration {
+    let set = env::var("HCCL_EXEC_TIMEOUT").ok().and_then(|seconds| seconds.trim().parse().ok());
+    let timeout = Duration::try_from_secs_f64(set.unwrap_or(1836.0))
+        .ok()
+        .filter(|timeout| !timeout.is_zero());
+    let is_aiv = env::var("HCCL_OP_EXPANSION_MODE").is_ok_and(|mode| mode == "AIV");
+    timeout.unwrap_or(Duration::MAX).min(if is_aiv {
+        Duration::from_secs(1091)
+    } else {
+        Duration::MAX
+    })
+}

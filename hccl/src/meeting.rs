@@ -1,0 +1,127 @@
+//! The three rounds in which ranks agree to form a group: who is here, the root info, the outcome.
+//!
+//! HCCL cannot cancel an init or free a root's port, so neither starts before all ranks are known
+//! to be present and able.
+
+use std::collections::HashMap;
+use std::fs;
+use std::time::Duration;
+
+use ascend_tensor::Device;
+
+use crate::create::{check_options, check_rank};
+use crate::handle::Turns;
+use crate::helper::deadline_after;
+use crate::{Communicator, Error, ErrorKind, Options, Rendezvous, Result, RootInfo};
+
+/// How long a rank whose init has failed tries to tell the others, who may be stuck in theirs.
+const FAREWELL_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// The first byte of a message. A change to a round's content takes a new number.
+#[derive(Clone, Copy)]
+enum Round {
+    Presence = 1,
+    RootInfo = 2,
+    Outcome = 3,
+}
+
+const SUCCEEDED: u8 = 0;
+const FAILED: u8 = 1;
+
+pub(crate) fn join(
+    device: Device,
+    rendezvous: &mut (impl Rendezvous + ?Sized),
+    options: &Options,
+) -> Result<Communicator> {
+    let (rank, world_size, timeout) = (rendezvous.rank(), rendezvous.world_size(), options.timeout);
+    check_rank(rank, world_size)?;
+
+    check_presences(&share(rendezvous, Round::Presence, presence(device, options), timeout)?)?;
+
+    let root = if rank == 0 {
+        RootInfo::generate(device).map(|root| root.as_bytes().to_vec())
+    } else {
+        Ok(Vec::new())
+    };
+    let root = RootInfo::from_bytes(&share(rendezvous, Round::RootInfo, root, timeout)?[0])?;
+
+    let joined = Communicator::join_root(device, &root, rank, world_size, options);
+    let outcome = joined.as_ref().map(|_| Vec::new()).map_err(Error::clone);
+    let patience = if joined.is_ok() { timeout } else { timeout.min(FAREWELL_TIMEOUT) };
+    share(rendezvous, Round::Outcome, outcome, patience)?;
+    joined
+}
+
+/// Whether this rank is in check mode, and then its device, if it is able to join.
+fn presence(device: Device, options: &Options) -> Result<Vec<u8>> {
+    hccl_sys::load()?;
+    check_options(device, options)?;
+    drop(Turns::of(device).create(deadline_after(options.timeout))?);
+    // Containers may number one machine's devices differently, so only ranks in the same
+    // namespaces are compared. HCCL catches the rest.
+    let machine = || {
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+        let [mounts, network] =
+            ["mnt", "net"].map(|kind| fs::read_link(format!("/proc/thread-self/ns/{kind}")).ok());
+        Some(format!("{boot} {:?} {:?} {}", mounts?, network?, device.physical_id()))
+    };
+    Ok([&[u8::from(options.check)], machine().unwrap_or_default().as_bytes()].concat())
+}
+
+fn check_presences(presences: &[Vec<u8>]) -> Result<()> {
+    let mut users = HashMap::new();
+    for (rank, presence) in presences.iter().enumerate() {
+        if presence.first() != presences[0].first() {
+            return Err(Error::invalid(format!(
+                "only one of ranks 0 and {rank} is in check mode: give every rank the same options"
+            )));
+        }
+        if let Some(device @ [_, ..]) = presence.get(1..)
+            && let Some(other) = users.insert(device, rank)
+        {
+            let device = String::from_utf8_lossy(device);
+            let id = device.rsplit(' ').next().unwrap_or_default();
+            return Err(Error::invalid(format!(
+                "ranks {other} and {rank} both use NPU {id} of one machine: give each rank a device of its own"
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// Tells the other ranks this one's result, and returns all of them if all succeeded.
+fn share(
+    rendezvous: &mut (impl Rendezvous + ?Sized),
+    round: Round,
+    own: Result<Vec<u8>>,
+    timeout: Duration,
+) -> Result<Vec<Vec<u8>>> {
+    let message = match &own {
+        Ok(content) => [&[round as u8, SUCCEEDED], &content[..]].concat(),
+        Err(error) => [&[round as u8, FAILED], error.to_string().as_bytes()].concat(),
+    };
+    let messages = rendezvous.all_gather(&message, timeout);
+    own?;
+    let failure = |message: String| Error::new(ErrorKind::Rendezvous, message);
+    let messages = messages.map_err(|cause| {
+        failure(format!(
+            "Unable to meet other processes at the rendezvous store (timeout {timeout:?}): {cause}"
+        ))
+    })?;
+    if messages.len() != rendezvous.world_size() {
+        return Err(failure(format!(
+            "the rendezvous returned {} messages, not one for each rank",
+            messages.len()
+        )));
+    }
+    let open = |(rank, message): (usize, Vec<u8>)| match &message[..] {
+        [number, SUCCEEDED, content @ ..] if *number == round as u8 => Ok(content.to_vec()),
+        [_, FAILED, text @ ..] => {
+            Err(failure(format!("rank {rank} failed: {}", String::from_utf8_lossy(text))))
+        }
+        _ => Err(failure(format!(
+            "rank {rank} is in another attempt, or runs another version. Try again on every rank"
+        ))),
+    };
+    messages.into_iter().enumerate().map(open).collect()
+}

@@ -1,0 +1,144 @@
+//! Collectives that combine the ranks' elements, in equal parts.
+
+use ascend_tensor::{DType, Tensor};
+
+use super::{ONE_PER_RANK, SAME, check_list_length, on_root};
+use crate::plan::{Buffer, Plan, With};
+use crate::program::Function;
+use crate::{Communicator, Mode, ReduceOp, Result};
+
+fn with(op: ReduceOp) -> With {
+    With { op: Some(op), peer: 0 }
+}
+
+/// HCCL wants an output on every rank, so those that get no result lend it scratch memory.
+fn reduce(
+    plan: &mut Plan<'_, '_>,
+    input: Buffer,
+    output: Option<Buffer>,
+    op: ReduceOp,
+    root: usize,
+) -> Result<()> {
+    let output = output.map_or_else(|| plan.scratch(input.dtype, input.len), Ok)?;
+    plan.collective(Function::Reduce, input, output, With { op: Some(op), peer: root })
+}
+
+impl<M: Mode> Communicator<M> {
+    /// Replaces `tensor` on every rank with the reduction of all ranks' tensors.
+    pub fn all_reduce(&self, tensor: &mut Tensor, op: ReduceOp) -> Result<M::Output> {
+        self.run("all_reduce", move |plan| {
+            let buffer = plan.update(tensor)?;
+            plan.collective(Function::AllReduce, buffer, buffer, with(op))
+        })
+    }
+
+    /// Like [`all_reduce`](Self::all_reduce), leaving `input` as it is.
+    pub fn all_reduce_into(
+        &self,
+        input: &Tensor,
+        output: &mut Tensor,
+        op: ReduceOp,
+    ) -> Result<M::Output> {
+        self.run("all_reduce", move |plan| {
+            let input = plan.read(input)?;
+            let output = plan.write(output)?.expect("output", input.dtype, input.len, SAME)?;
+            plan.collective(Function::AllReduce, input, output, with(op))
+        })
+    }
+
+    /// Replaces `tensor` on `root` with the reduction of all ranks' tensors. The others keep theirs.
+    pub fn reduce(&self, tensor: &mut Tensor, op: ReduceOp, root: usize) -> Result<M::Output> {
+        self.run("reduce", move |plan| {
+            let is_root = plan.is_root(root)?;
+            let buffer = if is_root { plan.update(tensor)? } else { plan.read(tensor)? };
+            reduce(plan, buffer, is_root.then_some(buffer), op, root)
+        })
+    }
+
+    /// Like [`reduce`](Self::reduce), into `root`'s `output`. The other ranks' `output` is ignored.
+    pub fn reduce_into(
+        &self,
+        input: &Tensor,
+        output: Option<&mut Tensor>,
+        op: ReduceOp,
+        root: usize,
+    ) -> Result<M::Output> {
+        self.run("reduce", move |plan| {
+            let input = plan.read(input)?;
+            let output = if plan.is_root(root)? {
+                Some(plan.write(on_root("output", output)?)?.expect(
+                    "output",
+                    input.dtype,
+                    input.len,
+                    SAME,
+                )?)
+            } else {
+                None
+            };
+            reduce(plan, input, output, op, root)
+        })
+    }
+
+    /// Reduces all ranks' `input`, and gives part `r` of the result to rank `r`.
+    pub fn reduce_scatter(
+        &self,
+        input: &Tensor,
+        output: &mut Tensor,
+        op: ReduceOp,
+    ) -> Result<M::Output> {
+        self.run("reduce_scatter", move |plan| {
+            let output = plan.write(output)?;
+            let input = plan.read(input)?.expect(
+                "input",
+                output.dtype,
+                plan.for_all_ranks(output.len),
+                ONE_PER_RANK,
+            )?;
+            plan.collective(Function::ReduceScatter, input, output, with(op))
+        })
+    }
+
+    /// Like [`reduce_scatter`](Self::reduce_scatter), into each rank's own part of `tensor`.
+    pub fn reduce_scatter_in_place(&self, tensor: &mut Tensor, op: ReduceOp) -> Result<M::Output> {
+        self.run("reduce_scatter", move |plan| {
+            let whole = plan.update(tensor)?;
+            let own = whole.chunk(plan.rank, plan.per_rank(whole)?);
+            plan.collective(Function::ReduceScatter, whole, own, with(op))
+        })
+    }
+
+    /// Like [`reduce_scatter`](Self::reduce_scatter), from one tensor for each rank.
+    pub fn reduce_scatter_list<'t>(
+        &self,
+        inputs: impl IntoIterator<Item = &'t Tensor>,
+        output: &mut Tensor,
+        op: ReduceOp,
+    ) -> Result<M::Output> {
+        self.run("reduce_scatter", move |plan| {
+            let output = plan.write(output)?;
+            let joined = plan.scratch(output.dtype, plan.for_all_ranks(output.len))?;
+            let mut count = 0;
+            for input in inputs {
+                let input = plan.read(input)?.expect(
+                    "input",
+                    output.dtype,
+                    output.len,
+                    "the same as the output",
+                )?;
+                plan.copy(joined.chunk(count, output.len).address, input.address, input.bytes());
+                count += 1;
+            }
+            check_list_length("inputs", count, plan.world_size)?;
+            plan.collective(Function::ReduceScatter, joined, output, with(op))
+        })
+    }
+
+    /// Ends once every rank has called it and all earlier operations here are done.
+    pub fn barrier(&self) -> Result<M::Output> {
+        // Unlike `HcclBarrier`, this exists on every chip and in every version.
+        self.run("barrier", |plan| {
+            let token = plan.scratch(DType::I32, 1)?;
+            plan.collective(Function::AllReduce, token, token, with(ReduceOp::Max))
+        })
+    }
+}

@@ -1,0 +1,94 @@
+//! Transfers between two ranks.
+
+use ascend_tensor::Tensor;
+use hccl_sys::HcclSendRecvType;
+
+use crate::plan::{Buffer, Plan, With};
+use crate::program::Function;
+use crate::{Communicator, Error, Mode, Result};
+
+const SEND: HcclSendRecvType = HcclSendRecvType::HCCL_SEND;
+const RECV: HcclSendRecvType = HcclSendRecvType::HCCL_RECV;
+
+/// One item of an [`exchange`](Communicator::exchange).
+///
+/// A tensor that is received into can be in no other item:
+///
+/// ```compile_fail,E0502
+/// # use hccl::Transfer;
+/// fn swap(group: &hccl::Communicator, mut tensor: ascend_tensor::Tensor) {
+///     let _ = group.exchange([Transfer::Send(&tensor, 1), Transfer::Recv(&mut tensor, 1)]);
+/// }
+/// ```
+#[derive(Debug)]
+pub enum Transfer<'a> {
+    /// Sends the tensor to this rank.
+    Send(&'a Tensor, usize),
+    /// Overwrites the tensor with what this rank sends.
+    Recv(&'a mut Tensor, usize),
+}
+
+fn add<'a>(
+    plan: &mut Plan<'a, '_>,
+    transfer: Transfer<'a>,
+) -> Result<(HcclSendRecvType, Buffer, usize)> {
+    let (direction, buffer, peer) = match transfer {
+        Transfer::Send(tensor, peer) => {
+            (SEND, plan.read(tensor)?, plan.member("destination", peer)?)
+        }
+        Transfer::Recv(tensor, peer) => (RECV, plan.write(tensor)?, plan.member("source", peer)?),
+    };
+    if let Some(claims) = &mut plan.claims {
+        claims.with_peer(peer, direction, buffer);
+    }
+    Ok((direction, buffer, peer))
+}
+
+fn single<'a>(plan: &mut Plan<'a, '_>, function: Function, transfer: Transfer<'a>) -> Result<()> {
+    let (_, buffer, peer) = add(plan, transfer)?;
+    if peer == plan.rank {
+        return Err(Error::invalid(
+            "a rank cannot send to or receive from itself: use `Tensor::copy_from`",
+        ));
+    }
+    plan.call(function, buffer, buffer, buffer.len, With { op: None, peer })
+}
+
+impl<M: Mode> Communicator<M> {
+    /// Sends `tensor` to rank `to`, which must [`recv`](Self::recv) the same dtype and length.
+    ///
+    /// Nothing is buffered: the send ends only when it is received, and later operations wait
+    /// behind it. Ranks that send to each other at once must use [`exchange`](Self::exchange).
+    pub fn send(&self, tensor: &Tensor, to: usize) -> Result<M::Output> {
+        self.run("send", move |plan| single(plan, Function::Send, Transfer::Send(tensor, to)))
+    }
+
+    /// Overwrites `tensor` with what rank `from` passes to [`send`](Self::send).
+    pub fn recv(&self, tensor: &mut Tensor, from: usize) -> Result<M::Output> {
+        self.run("recv", move |plan| single(plan, Function::Recv, Transfer::Recv(tensor, from)))
+    }
+
+    /// Runs several transfers at once, so that none waits for another.
+    ///
+    /// Each peer makes the matching transfers in an exchange of its own. Those between two ranks
+    /// pair up in order, and a rank may be its own peer.
+    pub fn exchange<'t>(
+        &self,
+        transfers: impl IntoIterator<Item = Transfer<'t>>,
+    ) -> Result<M::Output> {
+        self.run("exchange", move |plan| {
+            for transfer in transfers {
+                let (direction, buffer, peer) = add(plan, transfer)?;
+                plan.batch(direction, buffer, peer)?;
+            }
+            let own = |direction| {
+                let own = plan.program.items.iter().filter(|item| item.remoteRank as usize == plan.rank);
+                own.filter(move |item| item.sendRecvType == direction).map(|item| (item.dataType, item.count))
+            };
+            if !own(SEND).eq(own(RECV)) {
+                return Err(Error::invalid("this rank's sends to itself must match its receives from itself, in order, dtype and length"));
+            }
+            plan.finish_batch()
+        })
+    }
+}

@@ -1,0 +1,95 @@
+//! The settings of a new communicator.
+
+use std::time::Duration;
+
+use hccl_sys::HcclCommConfig;
+
+/// The settings of a new communicator. Give every rank the same ones.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Options {
+    pub(crate) name: String,
+    pub(crate) timeout: Duration,
+    pub(crate) check: bool,
+    buffer_size_mb: Option<u32>,
+    deterministic: Option<bool>,
+    traffic_class: Option<u8>,
+    service_level: Option<u8>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Options {
+    /// A group named `default` with a timeout of five minutes, and HCCL's own defaults.
+    pub fn new() -> Self {
+        Self {
+            name: "default".to_owned(),
+            timeout: Duration::from_secs(300),
+            check: false,
+            buffer_size_mb: None,
+            deterministic: None,
+            traffic_class: None,
+            service_level: None,
+        }
+    }
+
+    /// The name that errors call the group by. It need not be unique.
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..self }
+    }
+
+    /// The time allowed for each step of making the communicator, and for each operation.
+    ///
+    /// An operation never gets longer than `HCCL_EXEC_TIMEOUT`.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Check mode: before each call, the ranks compare its operation, dtypes, counts and root.
+    ///
+    /// HCCL compares these only the first time, and later gives wrong data or hangs. The comparison
+    /// makes queued calls block until the peers arrive, so it is for debugging.
+    pub fn check(self, check: bool) -> Self {
+        Self { check, ..self }
+    }
+
+    /// Replaces `HCCL_BUFFSIZE`. The communicator takes twice this much device memory.
+    pub fn buffer_size_mb(self, megabytes: u32) -> Self {
+        Self { buffer_size_mb: Some(megabytes), ..self }
+    }
+
+    /// Replaces `HCCL_DETERMINISTIC`: whether a reduction gives the same bits on every run.
+    pub fn deterministic(self, deterministic: bool) -> Self {
+        Self { deterministic: Some(deterministic), ..self }
+    }
+
+    /// Replaces `HCCL_RDMA_TC`.
+    pub fn rdma_traffic_class(self, class: u8) -> Self {
+        Self { traffic_class: Some(class), ..self }
+    }
+
+    /// Replaces `HCCL_RDMA_SL`.
+    pub fn rdma_service_level(self, level: u8) -> Self {
+        Self { service_level: Some(level), ..self }
+    }
+
+    /// `None` if HCCL needs no configuration, which an older CANN cannot take.
+    pub(crate) fn config(&self) -> Option<HcclCommConfig> {
+        let mut config = HcclCommConfig::default();
+        let mut is_needed = false;
+        for (field, value) in [
+            (&mut config.hcclBufferSize, self.buffer_size_mb),
+            (&mut config.hcclDeterministic, self.deterministic.map(u32::from)),
+            (&mut config.hcclRdmaTrafficClass, self.traffic_class.map(u32::from)),
+            (&mut config.hcclRdmaServiceLevel, self.service_level.map(u32::from)),
+        ] {
+            *field = value.unwrap_or(*field);
+            is_needed |= value.is_some();
+        }
+        is_needed.then_some(config)
+    }
+}

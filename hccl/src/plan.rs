@@ -1,0 +1,293 @@
+//! Checking an operation's arguments, and turning them into a program. Nothing is queued here.
+
+use std::{fmt, ptr};
+
+use ascend_tensor::{DType, Submission, Tensor};
+use hccl_sys::{HcclSendRecvItem, HcclSendRecvType};
+
+use crate::check::Claims;
+use crate::chip::wire_type;
+use crate::group::Group;
+use crate::program::{Call, Function, Program, Step};
+use crate::{Error, ErrorKind, ReduceOp, Result};
+
+/// The most elements that HCCL takes in one call.
+const MAX_COUNT: usize = 0x7_FFFF_FFFF;
+
+/// Device memory that the plan's submission holds.
+#[derive(Clone, Copy)]
+pub(crate) struct Buffer {
+    pub(crate) address: *mut u8,
+    pub(crate) dtype: DType,
+    pub(crate) len: usize,
+}
+
+impl Buffer {
+    pub(crate) fn bytes(self) -> usize {
+        self.len * self.dtype.size()
+    }
+
+    /// Part `index` of those that have `len` elements each.
+    pub(crate) fn chunk(self, index: usize, len: usize) -> Self {
+        Self { address: self.address.wrapping_add(index * len * self.dtype.size()), len, ..self }
+    }
+
+    /// Stands for the side of a call that this rank does not have.
+    pub(crate) fn absent(self) -> Self {
+        Self { address: ptr::null_mut(), ..self }
+    }
+
+    /// Checks that this buffer, the caller's `role`, has `len` elements of `dtype`.
+    pub(crate) fn expect(self, role: &str, dtype: DType, len: usize, reason: &str) -> Result<Self> {
+        if (self.dtype, self.len) == (dtype, len) {
+            return Ok(self);
+        }
+        Err(Error::invalid(format!("the {role} is {self}, but must be {dtype} x {len}: {reason}")))
+    }
+}
+
+impl fmt::Display for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} x {}", self.dtype, self.len)
+    }
+}
+
+/// What a call takes besides its buffers.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct With {
+    pub(crate) op: Option<ReduceOp>,
+    pub(crate) peer: usize,
+}
+
+pub(crate) struct Plan<'a, 'p> {
+    group: &'a Group,
+    pub(crate) rank: usize,
+    pub(crate) world_size: usize,
+    pub(crate) submission: Submission<'a>,
+    pub(crate) program: &'p mut Program,
+    /// Only in check mode.
+    pub(crate) claims: Option<Claims>,
+}
+
+impl<'a, 'p> Plan<'a, 'p> {
+    pub(crate) fn new(
+        group: &'a Group,
+        submission: Submission<'a>,
+        program: &'p mut Program,
+        checked_as: Option<&'static str>,
+    ) -> Self {
+        program.clear();
+        let (rank, world_size) = (group.identity.rank, group.identity.world_size);
+        Self { group, rank, world_size, submission, program, claims: checked_as.map(Claims::new) }
+    }
+
+    pub(crate) fn read(&mut self, tensor: &'a Tensor) -> Result<Buffer> {
+        let buffer = self.buffer(tensor)?;
+        self.submission.read(tensor)?;
+        Ok(buffer)
+    }
+
+    pub(crate) fn write(&mut self, tensor: &'a mut Tensor) -> Result<Buffer> {
+        let buffer = self.buffer(tensor)?;
+        self.submission.write(tensor)?;
+        Ok(buffer)
+    }
+
+    pub(crate) fn update(&mut self, tensor: &'a mut Tensor) -> Result<Buffer> {
+        let buffer = self.buffer(tensor)?;
+        self.submission.update(tensor)?;
+        Ok(buffer)
+    }
+
+    /// Call it at most once.
+    pub(crate) fn scratch(&mut self, dtype: DType, len: usize) -> Result<Buffer> {
+        Ok(Buffer { address: self.submission.scratch(dtype.byte_len(&[len])?)?, dtype, len })
+    }
+
+    fn buffer(&self, tensor: &Tensor) -> Result<Buffer> {
+        let device = self.group.stream.device();
+        if tensor.device() != Some(device) {
+            return Err(Error::invalid(format!(
+                "Collective ops must use the same device as communicator initialization: got {tensor:?}, \
+                 but the communicator is on {device}. Move the tensor with `Device::upload`"
+            )));
+        }
+        Ok(Buffer { address: tensor.as_ptr().cast_mut(), dtype: tensor.dtype(), len: tensor.len() })
+    }
+
+    /// Checks that `rank`, the caller's `role`, is in the group.
+    pub(crate) fn member(&self, role: &str, rank: usize) -> Result<usize> {
+        if rank < self.world_size {
+            return Ok(rank);
+        }
+        Err(Error::invalid(format!(
+            "{role} {rank} is not in the group, whose ranks are 0 to {}",
+            self.world_size - 1
+        )))
+    }
+
+    /// Checks the root, and returns whether it is this rank.
+    pub(crate) fn is_root(&mut self, root: usize) -> Result<bool> {
+        self.claim(format_args!("root {root}"));
+        Ok(self.member("root", root)? == self.rank)
+    }
+
+    /// The length of one part for each rank, of `len` elements each.
+    pub(crate) fn for_all_ranks(&self, len: usize) -> usize {
+        len.saturating_mul(self.world_size)
+    }
+
+    /// The length of each rank's equal part of `buffer`.
+    pub(crate) fn per_rank(&self, buffer: Buffer) -> Result<usize> {
+        if buffer.len.is_multiple_of(self.world_size) {
+            return Ok(buffer.len / self.world_size);
+        }
+        let ranks = self.world_size;
+        Err(Error::invalid(format!(
+            "{buffer} does not divide among {ranks} ranks: pad it, or use the uneven (`_v`) form"
+        )))
+    }
+
+    /// Notes something that all ranks must agree on.
+    pub(crate) fn claim(&mut self, fact: impl fmt::Display) {
+        if let Some(claims) = &mut self.claims {
+            claims.with_all(fact);
+        }
+    }
+
+    pub(crate) fn copy(&mut self, to: *mut u8, from: *mut u8, bytes: usize) {
+        if bytes > 0 {
+            self.program.steps.push(Step::Copy { to, from, bytes });
+        }
+    }
+
+    /// Adds a call whose count is the length of the shorter buffer, which all ranks must agree on.
+    pub(crate) fn collective(
+        &mut self,
+        function: Function,
+        input: Buffer,
+        output: Buffer,
+        with: With,
+    ) -> Result<()> {
+        let counted = if input.len < output.len { input } else { output };
+        match with.op {
+            Some(op) => self.claim(format_args!("the {op} of {counted}")),
+            None => self.claim(counted),
+        }
+        self.call(function, input, output, counted.len, with)
+    }
+
+    /// Adds a call, unless `len` is 0 and so it would do nothing on any rank.
+    pub(crate) fn call(
+        &mut self,
+        function: Function,
+        input: Buffer,
+        output: Buffer,
+        len: usize,
+        with: With,
+    ) -> Result<()> {
+        let call = self.checked_call(function, input, output, len, with)?;
+        if len > 0 {
+            self.program.steps.push(Step::Call(call));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn checked_call(
+        &self,
+        function: Function,
+        input: Buffer,
+        output: Buffer,
+        len: usize,
+        with: With,
+    ) -> Result<Call> {
+        self.check_function(function)?;
+        if let Some(op) = with.op {
+            self.check_reduction(function, input, op)?;
+            self.check_reduction(function, output, op)?;
+        }
+        let (dtype, parts) = wire_type(input.dtype, with.op.is_some());
+        let (count, op) = (checked_count(len * parts)?, with.op.unwrap_or(ReduceOp::Sum).raw());
+        Ok(Call {
+            function,
+            input: input.address,
+            output: output.address,
+            count,
+            dtype,
+            op,
+            peer: with.peer as u32,
+        })
+    }
+
+    /// Adds a transfer to the batch that `finish_batch` sends.
+    pub(crate) fn batch(
+        &mut self,
+        direction: HcclSendRecvType,
+        buffer: Buffer,
+        peer: usize,
+    ) -> Result<()> {
+        let (dtype, parts) = wire_type(buffer.dtype, false);
+        if buffer.len > 0 {
+            self.program.items.push(HcclSendRecvItem {
+                sendRecvType: direction,
+                buf: buffer.address.cast(),
+                count: checked_count(buffer.len * parts)?,
+                dataType: dtype,
+                remoteRank: peer as u32,
+            });
+        }
+        Ok(())
+    }
+
+    pub(crate) fn finish_batch(&mut self) -> Result<()> {
+        let none = Buffer { address: ptr::null_mut(), dtype: DType::U8, len: 0 };
+        self.call(Function::BatchSendRecv, none, none, self.program.items.len(), With::default())
+    }
+
+    fn check_function(&self, function: Function) -> Result<()> {
+        if !self.group.chip.has(function) {
+            let (chip, function) = (self.group.stream.device().chip_name(), function.name());
+            let message = format!(
+                "unsupported: {chip} cannot run {function}. Build this from all_reduce or all_gather"
+            );
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        Ok(function.check_loaded(self.group.handle.hccl)?)
+    }
+
+    pub(crate) fn check_reduction(
+        &self,
+        function: Function,
+        buffer: Buffer,
+        op: ReduceOp,
+    ) -> Result<()> {
+        let (chip, dtype) = (self.group.chip, buffer.dtype);
+        if !chip.can_reduce(function, dtype, op) {
+            let usable = DType::ALL.iter().filter(|&&dtype| chip.can_reduce(function, dtype, op));
+            let advice = match usable.map(|dtype| dtype.name()).collect::<Vec<_>>().join(", ") {
+                usable if usable.is_empty() => "Use another reduction".to_owned(),
+                usable => format!("Convert the tensor to one of {usable}"),
+            };
+            let (chip, function) = (self.group.stream.device().chip_name(), function.name());
+            let message = format!(
+                "unsupported: {chip} cannot take the {op} of {dtype} in {function}. {advice}"
+            );
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        if buffer.len > 0 && !buffer.address.addr().is_multiple_of(dtype.size()) {
+            return Err(Error::invalid(format!(
+                "a reduction needs {buffer} aligned for its dtype: `duplicate` it"
+            )));
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn checked_count(count: usize) -> Result<u64> {
+    if count > MAX_COUNT {
+        return Err(Error::invalid(format!(
+            "{count} elements are more than HCCL's {MAX_COUNT} in one call: slice the tensor"
+        )));
+    }
+    Ok(count as u64)
+}

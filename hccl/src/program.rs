@@ -1,0 +1,221 @@
+//! The raw calls of one operation, as data: checked here, and made on whichever thread is safe.
+
+use std::ffi::c_void;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ptr;
+
+use ascend_acl_sys::aclrtMemcpyKind;
+use hccl_sys::{Functions, HcclDataType, HcclReduceOp, HcclSendRecvItem, MissingSymbol};
+
+use crate::error::call;
+use crate::handle::Handle;
+use crate::{Error, ErrorKind, Result};
+
+/// More steps than this could fill the device's queue, which blocks the calling thread.
+const MAX_DIRECT_STEPS: usize = 64;
+
+macro_rules! functions {
+    ($($variant:ident $symbol:ident,)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub(crate) enum Function { $($variant,)* }
+
+        impl Function {
+            pub(crate) fn name(self) -> &'static str {
+                match self { $(Self::$variant => stringify!($symbol),)* }
+            }
+
+            pub(crate) fn check_loaded(self, hccl: &Functions) -> Result<(), MissingSymbol> {
+                let is_loaded = match self { $(Self::$variant => hccl.$symbol.is_some(),)* };
+                if is_loaded { Ok(()) } else { Err(MissingSymbol(self.name())) }
+            }
+        }
+    };
+}
+
+functions! {
+    Broadcast HcclBroadcast,
+    AllReduce HcclAllReduce,
+    Reduce HcclReduce,
+    AllGather HcclAllGather,
+    ReduceScatter HcclReduceScatter,
+    Scatter HcclScatter,
+    AllToAll HcclAlltoAll,
+    AllGatherV HcclAllGatherV,
+    ReduceScatterV HcclReduceScatterV,
+    AllToAllV HcclAlltoAllV,
+    Send HcclSend,
+    Recv HcclRecv,
+    BatchSendRecv HcclBatchSendRecv,
+}
+
+/// One HCCL call. A function ignores the fields that it has no argument for.
+#[derive(Clone, Copy)]
+pub(crate) struct Call {
+    pub(crate) function: Function,
+    pub(crate) input: *mut u8,
+    pub(crate) output: *mut u8,
+    pub(crate) count: u64,
+    pub(crate) dtype: HcclDataType,
+    pub(crate) op: HcclReduceOp,
+    /// The root, or the other end of a transfer.
+    pub(crate) peer: u32,
+}
+
+pub(crate) enum Step {
+    Copy { to: *mut u8, from: *mut u8, bytes: usize },
+    Call(Call),
+}
+
+/// A communicator reuses one of these, so that a warm call allocates nothing.
+#[derive(Default)]
+pub(crate) struct Program {
+    pub(crate) steps: Vec<Step>,
+    /// For an uneven call: counts and then offsets, one of each per rank; all-to-all has two sets.
+    pub(crate) tables: Vec<u64>,
+    /// For a batched exchange.
+    pub(crate) items: Vec<HcclSendRecvItem>,
+}
+
+// SAFETY: the pointers are device addresses, which belong to no thread.
+unsafe impl Send for Program {}
+
+impl Program {
+    pub(crate) fn clear(&mut self) {
+        self.steps.clear();
+        self.tables.clear();
+        self.items.clear();
+    }
+
+    /// Stands for all that HCCL picks its algorithm by: calls with the same one need no new links.
+    /// `None` if the program may block even so.
+    pub(crate) fn fingerprint(&self) -> Option<u64> {
+        if self.steps.len() > MAX_DIRECT_STEPS {
+            return None;
+        }
+        let mut hasher = DefaultHasher::new();
+        for step in &self.steps {
+            if let Step::Call(Call { function, count, dtype, op, peer, .. }) = *step {
+                (count, [function as u32, dtype.0, op.0, peer]).hash(&mut hasher);
+            }
+        }
+        self.tables.hash(&mut hasher);
+        for item in &self.items {
+            (item.count, [item.sendRecvType.0, item.dataType.0, item.remoteRank]).hash(&mut hasher);
+        }
+        Some(hasher.finish())
+    }
+
+    /// Queues the steps, unless the communicator is cancelled first.
+    ///
+    /// # Safety
+    /// A [`Plan`](crate::plan::Plan) made this program, and its submission is being launched on
+    /// `stream`. This thread has the device's context, and its turn to call HCCL.
+    pub(crate) unsafe fn run(&mut self, handle: &Handle, stream: *mut c_void) -> Result<()> {
+        for index in 0..self.steps.len() {
+            let comm = handle.raw()?;
+            // SAFETY: the caller's promise.
+            unsafe {
+                match self.steps[index] {
+                    Step::Copy { to, from, bytes } => copy(to, from, bytes, stream),
+                    Step::Call(call) => self.call(call, handle.hccl, comm, stream),
+                }
+            }?;
+        }
+        Ok(())
+    }
+
+    unsafe fn call(
+        &mut self,
+        call: Call,
+        hccl: &Functions,
+        comm: *mut c_void,
+        stream: *mut c_void,
+    ) -> Result<()> {
+        let Call { function, count, dtype, op, peer, .. } = call;
+        let (input, output) = (call.input.cast(), call.output.cast());
+        let tables = if function == Function::AllToAllV { 4 } else { 2 };
+        let table = |index: usize| {
+            self.tables
+                .get(self.tables.len() / tables * index..)
+                .map_or(ptr::null(), |table| table.as_ptr().cast())
+        };
+        // SAFETY: the plan has checked each buffer against the counts, and the stream holds it.
+        unsafe {
+            match function {
+                Function::Broadcast => {
+                    call!(hccl, HcclBroadcast(output, count, dtype, peer, comm, stream))
+                }
+                Function::AllReduce => {
+                    call!(hccl, HcclAllReduce(input, output, count, dtype, op, comm, stream))
+                }
+                Function::Reduce => {
+                    call!(hccl, HcclReduce(input, output, count, dtype, op, peer, comm, stream))
+                }
+                Function::AllGather => {
+                    call!(hccl, HcclAllGather(input, output, count, dtype, comm, stream))
+                }
+                Function::ReduceScatter => {
+                    call!(hccl, HcclReduceScatter(input, output, count, dtype, op, comm, stream))
+                }
+                Function::Scatter => {
+                    call!(hccl, HcclScatter(input, output, count, dtype, peer, comm, stream))
+                }
+                Function::AllToAll => call!(
+                    hccl,
+                    HcclAlltoAll(input, count, dtype, output, count, dtype, comm, stream)
+                ),
+                Function::AllGatherV => call!(
+                    hccl,
+                    HcclAllGatherV(input, count, output, table(0), table(1), dtype, comm, stream)
+                ),
+                Function::ReduceScatterV => call!(
+                    hccl,
+                    HcclReduceScatterV(
+                        input,
+                        table(0),
+                        table(1),
+                        output,
+                        count,
+                        dtype,
+                        op,
+                        comm,
+                        stream
+                    )
+                ),
+                Function::AllToAllV => {
+                    let [sent, from, received, to] = [0, 1, 2, 3].map(table);
+                    call!(
+                        hccl,
+                        HcclAlltoAllV(
+                            input, sent, from, dtype, output, received, to, dtype, comm, stream
+                        )
+                    )
+                }
+                Function::Send => call!(hccl, HcclSend(input, count, dtype, peer, comm, stream)),
+                Function::Recv => call!(hccl, HcclRecv(output, count, dtype, peer, comm, stream)),
+                Function::BatchSendRecv => call!(
+                    hccl,
+                    HcclBatchSendRecv(self.items.as_mut_ptr(), count as u32, comm, stream)
+                ),
+            }
+        }
+    }
+}
+
+/// # Safety
+/// Both ranges are device memory that `stream` holds.
+unsafe fn copy(to: *mut u8, from: *mut u8, bytes: usize, stream: *mut c_void) -> Result<()> {
+    let kind = aclrtMemcpyKind::ACL_MEMCPY_DEVICE_TO_DEVICE;
+    let acl = ascend_acl_sys::load()?;
+    // SAFETY: the caller's promise.
+    match unsafe { acl.aclrtMemcpyAsync(to.cast(), bytes, from.cast(), bytes, kind, stream) }? {
+        ascend_acl_sys::ACL_SUCCESS => Ok(()),
+        code => {
+            let text = ascend_acl_sys::recent_error_text().unwrap_or_default();
+            Err(Error::new(
+                ErrorKind::Runtime,
+                format!("aclrtMemcpyAsync failed with ACL error {code} ({text})"),
+            ))
+        }
+    }
+}

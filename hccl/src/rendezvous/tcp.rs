@@ -1,0 +1,187 @@
+//! A rendezvous that needs only a TCP port on rank 0's machine.
+
+use std::io::{self, BufReader, ErrorKind, Write};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, TcpStream, ToSocketAddrs};
+use std::str::FromStr;
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use super::wire::{MAX_MESSAGE_BYTES, Reply, Request};
+use super::{Rendezvous, RendezvousError, server};
+use crate::create::check_rank;
+use crate::helper::deadline_after;
+use crate::{Error, Result};
+
+const RETRY_INTERVAL: Duration = Duration::from_millis(20);
+/// So that one dead address of a host does not use up the time of its others.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// Ranks meet at a TCP port of rank 0, and may start in any order.
+///
+/// Rank 0 listens from its first round until this is dropped. Like HCCL's own ports, this one has
+/// no authentication, so use it on a trusted network.
+#[derive(Debug)]
+pub struct TcpRendezvous {
+    host: String,
+    port: u16,
+    rank: usize,
+    world_size: usize,
+    listener: Option<TcpListener>,
+}
+
+impl TcpRendezvous {
+    /// `host` is a name or an IP address of rank 0's machine.
+    pub fn new(host: &str, port: u16, rank: usize, world_size: usize) -> Result<Self> {
+        check_rank(rank, world_size)?;
+        let host = host.trim_start_matches('[').trim_end_matches(']');
+        if host.is_empty() || port == 0 {
+            return Err(Error::invalid(format!(
+                "ranks cannot meet at {host:?}, port {port}: give rank 0's address and a fixed port"
+            )));
+        }
+        Ok(Self { host: host.to_owned(), port, rank, world_size, listener: None })
+    }
+
+    /// Reads `MASTER_ADDR`, `MASTER_PORT`, `RANK` and `WORLD_SIZE`.
+    pub fn from_env() -> Result<Self> {
+        let host: String = variable("MASTER_ADDR", "the address of rank 0's machine")?;
+        let port = variable("MASTER_PORT", "a free TCP port on rank 0's machine")?;
+        Self::new(
+            &host,
+            port,
+            variable("RANK", "this process's number, from 0")?,
+            variable("WORLD_SIZE", "the number of processes")?,
+        )
+    }
+
+    fn listen(&self) -> io::Result<TcpListener> {
+        let everywhere = || {
+            TcpListener::bind((Ipv6Addr::UNSPECIFIED, self.port))
+                .or_else(|_| TcpListener::bind((Ipv4Addr::UNSPECIFIED, self.port)))
+        };
+        // A machine's own name often resolves to loopback, and a service's address is not local.
+        let listener = if self.host == "localhost" || self.host.parse::<IpAddr>().is_ok() {
+            TcpListener::bind((&*self.host, self.port)).or_else(|error| {
+                if error.kind() == ErrorKind::AddrNotAvailable { everywhere() } else { Err(error) }
+            })
+        } else {
+            everywhere()
+        }?;
+        listener.set_nonblocking(true).map(|()| listener)
+    }
+
+    fn connect(&self, deadline: Instant) -> io::Result<TcpStream> {
+        let mut failure = ErrorKind::NotFound.into();
+        for address in (&*self.host, self.port).to_socket_addrs()? {
+            match TcpStream::connect_timeout(&address, time_left(deadline)?.min(CONNECT_TIMEOUT)) {
+                // With nobody listening, a socket that is given this very port connects to itself.
+                Ok(socket) if socket.local_addr()? == address => {
+                    failure = ErrorKind::ConnectionRefused.into()
+                }
+                Ok(socket) => return Ok(socket),
+                Err(error) => failure = error,
+            }
+        }
+        Err(failure)
+    }
+
+    /// Returns rank 0's last word, and keeps `missing` up to date until then.
+    fn ask(
+        &self,
+        message: &[u8],
+        deadline: Instant,
+        missing: &mut Vec<usize>,
+    ) -> io::Result<Reply> {
+        let mut socket = self.connect(deadline)?;
+        socket.set_write_timeout(Some(time_left(deadline)?))?;
+        socket.write_all(
+            &Request { rank: self.rank, world_size: self.world_size, message }.encode(),
+        )?;
+        let mut replies = BufReader::new(&socket);
+        loop {
+            socket.set_read_timeout(Some(time_left(deadline)?))?;
+            match Reply::read(&mut replies, self.world_size)? {
+                Reply::Waiting(ranks) => *missing = ranks,
+                last => return Ok(last),
+            }
+        }
+    }
+
+    fn visit(&self, message: &[u8], deadline: Instant) -> Result<Vec<Vec<u8>>, RendezvousError> {
+        let (host, port) = (&self.host, self.port);
+        let (mut missing, mut unreachable) = (vec![0], None);
+        while time_left(deadline).is_ok() {
+            match self.ask(message, deadline, &mut missing) {
+                Ok(reply) => return reply.into(),
+                Err(error) if error.kind() == ErrorKind::InvalidData => {
+                    return Err(RendezvousError::Failed(format!(
+                        "another program is listening at {host}:{port}. Choose another MASTER_PORT"
+                    )));
+                }
+                Err(error)
+                    if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut) => {}
+                // Rank 0 has not started, or is between two attempts.
+                Err(error) => {
+                    (missing, unreachable) = (vec![0], Some(error));
+                    thread::sleep(RETRY_INTERVAL);
+                }
+            }
+        }
+        match unreachable
+            .filter(|error| missing == [0] && error.kind() != ErrorKind::ConnectionRefused)
+        {
+            Some(cause) => Err(RendezvousError::Failed(format!(
+                "missing ranks [0]: cannot reach {host}:{port} ({cause}). Check MASTER_ADDR, and that rank 0 is running"
+            ))),
+            None => Err(RendezvousError::Missing(missing)),
+        }
+    }
+}
+
+impl Rendezvous for TcpRendezvous {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn world_size(&self) -> usize {
+        self.world_size
+    }
+
+    fn all_gather(
+        &mut self,
+        message: &[u8],
+        timeout: Duration,
+    ) -> Result<Vec<Vec<u8>>, RendezvousError> {
+        let deadline = deadline_after(timeout);
+        if message.len() > MAX_MESSAGE_BYTES {
+            return Err(RendezvousError::Failed(format!(
+                "a message may have {MAX_MESSAGE_BYTES} bytes, not {}",
+                message.len()
+            )));
+        }
+        if self.world_size == 1 {
+            return Ok(vec![message.to_vec()]);
+        }
+        if self.rank != 0 {
+            return self.visit(message, deadline);
+        }
+        let listener = self.listener.take().map_or_else(|| self.listen(), Ok).map_err(|cause| {
+            RendezvousError::Failed(format!("rank 0 cannot listen on port {}: {cause}. Choose a MASTER_PORT that is free; torchrun keeps its own", self.port))
+        })?;
+        server::gather(self.listener.insert(listener), self.world_size, message, deadline)
+    }
+}
+
+fn time_left(deadline: Instant) -> io::Result<Duration> {
+    let left = deadline.saturating_duration_since(Instant::now());
+    if left.is_zero() { Err(ErrorKind::TimedOut.into()) } else { Ok(left) }
+}
+
+fn variable<T: FromStr>(name: &str, meaning: &str) -> Result<T> {
+    let value = env::var(name)
+        .map_err(|_| Error::invalid(format!("{name} is not set: set it to {meaning}")))?;
+    value
+        .trim()
+        .parse()
+        .map_err(|_| Error::invalid(format!("{name}={value:?} is not valid: set it to {meaning}")))
+}
