@@ -30,8 +30,8 @@ struct Record {
 }
 
 impl State {
+    /// Needs no context: the datasystem polls events from threads that have none.
     fn event(&mut self, handle: Handle) -> Result<&mut Event> {
-        self.context()?;
         let event = self.events.get_mut(&handle);
         event.ok_or_else(|| misuse!(acl::BAD_PARAMETER, "{handle} is not a live event"))
     }
