@@ -4,6 +4,7 @@ mod bindings;
 mod cann;
 mod interop;
 mod shell;
+mod sim;
 mod test;
 mod tools;
 
@@ -16,6 +17,8 @@ enum Task {
     Test(test::Options),
     /// Regenerate the committed bindings from the C headers
     Bindings(bindings::Options),
+    /// Write the simulator as a CANN folder, and print the variables that select it
+    Sim(sim::Options),
     /// Check the transport against Python ray-ascend, which this installs with torch
     Interop,
 }
@@ -25,6 +28,7 @@ fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Test(options) => test::run(&options),
         Task::Bindings(options) => bindings::run(&options),
+        Task::Sim(options) => sim::run(&options),
         Task::Interop => interop::run(),
     }
 }

@@ -30,6 +30,7 @@ fn install() -> Result<()> {
     shell::run(&mut cargo("fetch --locked"))?;
     tools::system_program("ip", "iproute2")?;
     tools::cann_headers()?;
+    tools::pyhccl()?;
     tools::system_program("etcd", "etcd-server")?;
     yr_datasystem_sys::setup(&tools::progress)?;
     Ok(())

@@ -42,6 +42,11 @@ pub(crate) fn python_linters() -> Result<PythonEnv> {
     Ok(PythonEnv::install("linters", &pins, Wheels::Runnable, &progress)?)
 }
 
+/// Python bindings for HCCL that we did not write, as a client of the simulator.
+pub(crate) fn pyhccl() -> Result<PythonEnv> {
+    Ok(PythonEnv::install("pyhccl", &["pyhccl==0.1.0"], Wheels::Runnable, &progress)?)
+}
+
 /// The folder that holds `acl/inc` and `hccl/inc`, from Huawei's torch-npu wheel.
 pub(crate) fn cann_headers() -> Result<PathBuf> {
     let wheels = Wheels::UnpackedFor("3.11");

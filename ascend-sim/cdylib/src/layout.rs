@@ -1,0 +1,48 @@
+//! Which library holds which functions.
+
+use ascend_sim::export::Group;
+
+/// How a CANN release spreads its functions over libraries.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Layout {
+    /// CANN 8.2: `libascendcl.so` and `libhccl.so` hold everything.
+    Classic,
+    /// CANN 8.5 and 9: ACL is in `libacl_rt.so`, and communicators are in `libhcomm.so`.
+    Split,
+}
+
+pub(crate) struct Library {
+    pub(crate) file: &'static str,
+    pub(crate) groups: &'static [Group],
+    pub(crate) needs: &'static [&'static str],
+}
+
+impl Layout {
+    /// Each comes after the ones that it needs.
+    pub(crate) fn libraries(self) -> Vec<Library> {
+        let library = |file, groups, needs| Library { file, groups, needs };
+        let mut libraries = vec![
+            library("libruntime.so", &[Group::Runtime], &[]),
+            library("libra.so", &[Group::Rdma], &[]),
+            library("libhccl_plf.so", &[Group::Platform], &["libra.so"]),
+        ];
+        match self {
+            Self::Classic => libraries.extend([
+                library("libascendcl.so", &[Group::Acl], &["libruntime.so"]),
+                library(
+                    "libhccl.so",
+                    &[Group::Collectives, Group::Communicators],
+                    &["libhccl_plf.so"],
+                ),
+            ]),
+            Self::Split => libraries.extend([
+                library("libacl_rt.so", &[Group::Acl], &["libruntime.so"]),
+                library("libascendcl.so", &[], &["libacl_rt.so"]),
+                library("libhcomm.so", &[Group::Communicators], &["libhccl_plf.so"]),
+                library("libhccl.so", &[Group::Collectives], &["libhcomm.so"]),
+            ]),
+        }
+        libraries
+    }
+}
