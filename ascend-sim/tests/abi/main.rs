@@ -5,4 +5,9 @@ mod client;
 mod job;
 
 mod collectives;
+mod communicators;
+mod controls;
+mod devices;
+mod memory;
 mod peers;
+mod streams;
