@@ -1,5 +1,5 @@
 /* Every function of CANN's takes at most ten integers or pointers, and returns one. On x86_64 and
- * aarch64 those all travel alike, and spare ones are harmless, so one prototype forwards them all. */
+ * aarch64 those all travel alike, and spare ones are harmless, so one prototype serves all. */
 typedef unsigned long word;
 typedef word (*function)(word, word, word, word, word, word, word, word, word, word);
 

@@ -20,10 +20,9 @@ fn main() -> ExitCode {
     match omitted.fold(Toolkit::new(layout), Toolkit::without).install(folder) {
         Ok(cann) => {
             let root = cann.root().to_string_lossy().replace('\'', r"'\''");
+            let rest = "${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}";
             println!("export ASCEND_HOME_PATH='{root}'");
-            println!(
-                r#"export LD_LIBRARY_PATH="$ASCEND_HOME_PATH/lib64${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}""#
-            );
+            println!(r#"export LD_LIBRARY_PATH="$ASCEND_HOME_PATH/lib64{rest}""#);
             ExitCode::SUCCESS
         }
         Err(error) => {

@@ -3,11 +3,13 @@
 use std::ffi::c_char;
 
 use super::{Handle, In, Out, Text};
-use crate::hccl::launch::Target;
+use crate::error::hccl;
+use crate::hccl::collective::{self, Data};
+use crate::hccl::launch::{Launch, Target};
 use crate::hccl::meeting::RootInfo;
 use crate::hccl::point_to_point::{self, Item};
 use crate::hccl::uneven::{self, Parts};
-use crate::hccl::{collective, communicator, config, init};
+use crate::hccl::{communicator, config, init};
 
 /// The number of `HcclCommConfig` features, up to the buffer name.
 extern "C" fn config_capability() -> u32 {
@@ -73,30 +75,44 @@ exports! {
     COLLECTIVES {
         HcclBroadcast(
             buffer: usize, count: u64, dtype: u32, root: u32, comm: Handle, stream: Handle
-        ) => collective::broadcast(buffer, count, dtype, root, Target { comm, stream });
+        ) => Launch::unless_empty(count, Target { comm, stream }, |launch| {
+            collective::broadcast(launch, buffer, count, dtype, root)
+        });
         HcclAllReduce(
             send: usize, recv: usize, count: u64, dtype: u32, op: u32, comm: Handle, stream: Handle
-        ) => collective::all_reduce(send, recv, count, dtype, op, Target { comm, stream });
+        ) => Launch::unless_empty(count, Target { comm, stream }, |launch| {
+            collective::all_reduce(launch, Data(send, recv, count, dtype), op)
+        });
         HcclReduce(
             send: usize, recv: usize, count: u64, dtype: u32, op: u32, root: u32, comm: Handle,
             stream: Handle
-        ) => collective::reduce(send, recv, count, dtype, op, root, Target { comm, stream });
+        ) => Launch::unless_empty(count, Target { comm, stream }, |launch| {
+            collective::reduce(launch, Data(send, recv, count, dtype), op, root)
+        });
         HcclAllGather(
             send: usize, recv: usize, count: u64, dtype: u32, comm: Handle, stream: Handle
-        ) => collective::all_gather(send, recv, count, dtype, Target { comm, stream });
+        ) => Launch::unless_empty(count, Target { comm, stream }, |launch| {
+            collective::all_gather(launch, Data(send, recv, count, dtype))
+        });
         HcclReduceScatter(
             send: usize, recv: usize, count: u64, dtype: u32, op: u32, comm: Handle, stream: Handle
-        ) => collective::reduce_scatter(send, recv, count, dtype, op, Target { comm, stream });
+        ) => Launch::unless_empty(count, Target { comm, stream }, |launch| {
+            collective::reduce_scatter(launch, Data(send, recv, count, dtype), op)
+        });
         HcclScatter(
             send: usize, recv: usize, count: u64, dtype: u32, root: u32, comm: Handle,
             stream: Handle
-        ) => collective::scatter(send, recv, count, dtype, root, Target { comm, stream });
+        ) => Launch::unless_empty(count, Target { comm, stream }, |launch| {
+            collective::scatter(launch, Data(send, recv, count, dtype), root)
+        });
         HcclAlltoAll(
-            send: usize, send_count: u64, send_type: u32, recv: usize, recv_count: u64,
-            recv_type: u32, comm: Handle, stream: Handle
-        ) => collective::all_to_all(
-            (send, send_count, send_type), (recv, recv_count, recv_type), Target { comm, stream },
-        );
+            send: usize, count: u64, dtype: u32, recv: usize, recv_count: u64, recv_type: u32,
+            comm: Handle, stream: Handle
+        ) => Launch::unless_empty(count.max(recv_count), Target { comm, stream }, |launch| {
+            let is_even = (count, dtype) == (recv_count, recv_type);
+            require!(is_even, hccl::PARA, "the two sides differ in count or type");
+            collective::all_to_all(launch, Data(send, recv, count, dtype))
+        });
 
         HcclAllGatherV(
             send: usize, count: u64, base: usize, counts: In<u64>, offsets: In<u64>, dtype: u32,

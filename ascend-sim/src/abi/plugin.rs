@@ -27,7 +27,8 @@ exports! {
         rtNotifyDestroy(which: Handle) => notify::destroy(which);
         rtNotifyRecord(which: Handle, on: Handle) => notify::record(which, on);
         rtNotifyWait(which: Handle, on: Handle) => notify::wait(which, on);
-        rtGeneralCtrl(launch: In<Launch>, words: u32, kind: u32) => ffts::launch(launch, words, kind);
+        rtGeneralCtrl(launch: In<Launch>, words: u32, kind: u32) =>
+            ffts::launch(launch, words, kind);
         rtGetDeviceInfo(index: i32, module: i32, item: i32, value: Out<i64>) =>
             ffts::device_info(index, module, item, value);
         rtGetDevicePhyIdByIndex(index: i32, id: Out<u32>) => device::physical_id(index, id);

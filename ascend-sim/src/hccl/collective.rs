@@ -1,6 +1,4 @@
 //! The collectives in which every rank's part has the same size.
-//!
-//! A count of 0 succeeds before any check, without meeting the peers.
 
 use super::dtype::Dtype;
 use super::launch::{Launch, Target, byte_len, refuse_on};
@@ -9,6 +7,9 @@ use crate::acl::block::Span;
 use crate::acl::ordering::Uses;
 use crate::chip::Chip;
 use crate::error::{Result, hccl};
+
+/// The input's address, the output's, a count and an `HcclDataType`, in the order of C's arguments.
+pub(crate) struct Data(pub(crate) usize, pub(crate) usize, pub(crate) u64, pub(crate) u32);
 
 /// Part `rank` of a buffer made of parts of `len` bytes.
 fn part(whole: &Span, rank: usize, len: usize) -> Span {
@@ -31,17 +32,13 @@ pub(crate) fn barrier(target: Target) -> Result {
 }
 
 pub(crate) fn broadcast(
+    launch: Launch,
     buffer: usize,
     count: u64,
     dtype: u32,
     root: u32,
-    target: Target,
 ) -> Result {
-    if count == 0 {
-        return Ok(());
-    }
     refuse_on(Chip::Ascend310P)?;
-    let launch = Launch::begin(target)?;
     let (dtype, root) = (Dtype::movable(dtype)?, launch.check_rank(root)?);
     let buffer = launch.buffer(buffer, byte_len(count, dtype)?)?;
     let is_root = launch.rank == root;
@@ -54,18 +51,7 @@ pub(crate) fn broadcast(
     })
 }
 
-pub(crate) fn all_reduce(
-    send: usize,
-    recv: usize,
-    count: u64,
-    dtype: u32,
-    op: u32,
-    target: Target,
-) -> Result {
-    if count == 0 {
-        return Ok(());
-    }
-    let launch = Launch::begin(target)?;
+pub(crate) fn all_reduce(launch: Launch, Data(send, recv, count, dtype): Data, op: u32) -> Result {
     let reduction = Reduction::new(dtype, op)?;
     let len = byte_len(count, reduction.dtype)?;
     let send = reduction.check_aligned(launch.buffer(send, len)?)?;
@@ -86,19 +72,12 @@ pub(crate) fn all_reduce(
 }
 
 pub(crate) fn reduce(
-    send: usize,
-    recv: usize,
-    count: u64,
-    dtype: u32,
+    launch: Launch,
+    Data(send, recv, count, dtype): Data,
     op: u32,
     root: u32,
-    target: Target,
 ) -> Result {
-    if count == 0 {
-        return Ok(());
-    }
     refuse_on(Chip::Ascend310P)?;
-    let launch = Launch::begin(target)?;
     let (reduction, root) = (Reduction::new(dtype, op)?, launch.check_rank(root)?);
     let len = byte_len(count, reduction.dtype)?;
     let len_for = move |rank| if rank == root { len } else { 0 };
@@ -112,17 +91,7 @@ pub(crate) fn reduce(
     })
 }
 
-pub(crate) fn all_gather(
-    send: usize,
-    recv: usize,
-    count: u64,
-    dtype: u32,
-    target: Target,
-) -> Result {
-    if count == 0 {
-        return Ok(());
-    }
-    let launch = Launch::begin(target)?;
+pub(crate) fn all_gather(launch: Launch, Data(send, recv, count, dtype): Data) -> Result {
     let dtype = Dtype::movable(dtype)?;
     let len = byte_len(count, dtype)?;
     let (send, recv) = (launch.buffer(send, len)?, launch.buffer(recv, len * launch.size)?);
@@ -135,17 +104,10 @@ pub(crate) fn all_gather(
 }
 
 pub(crate) fn reduce_scatter(
-    send: usize,
-    recv: usize,
-    count: u64,
-    dtype: u32,
+    launch: Launch,
+    Data(send, recv, count, dtype): Data,
     op: u32,
-    target: Target,
 ) -> Result {
-    if count == 0 {
-        return Ok(());
-    }
-    let launch = Launch::begin(target)?;
     let reduction = Reduction::new(dtype, op)?;
     let len = byte_len(count, reduction.dtype)?;
     let send = reduction.check_aligned(launch.buffer(send, len * launch.size)?)?;
@@ -157,19 +119,8 @@ pub(crate) fn reduce_scatter(
     })
 }
 
-pub(crate) fn scatter(
-    send: usize,
-    recv: usize,
-    count: u64,
-    dtype: u32,
-    root: u32,
-    target: Target,
-) -> Result {
-    if count == 0 {
-        return Ok(());
-    }
+pub(crate) fn scatter(launch: Launch, Data(send, recv, count, dtype): Data, root: u32) -> Result {
     refuse_on(Chip::Ascend310P)?;
-    let launch = Launch::begin(target)?;
     let (dtype, root) = (Dtype::movable(dtype)?, launch.check_rank(root)?);
     let len = byte_len(count, dtype)?;
     let recv = launch.buffer(recv, len)?;
@@ -186,21 +137,7 @@ pub(crate) fn scatter(
     })
 }
 
-/// Each side is an address, a count per peer and a data type.
-pub(crate) fn all_to_all(
-    (send, count, dtype): (usize, u64, u32),
-    (recv, recv_count, recv_dtype): (usize, u64, u32),
-    target: Target,
-) -> Result {
-    if count == 0 && recv_count == 0 {
-        return Ok(());
-    }
-    let launch = Launch::begin(target)?;
-    require!(
-        (count, dtype) == (recv_count, recv_dtype),
-        hccl::PARA,
-        "the two sides differ in count or type"
-    );
+pub(crate) fn all_to_all(launch: Launch, Data(send, recv, count, dtype): Data) -> Result {
     let dtype = Dtype::movable(dtype)?;
     let len = byte_len(count, dtype)?;
     let (send, recv) =

@@ -141,7 +141,7 @@ impl State {
         require!(
             communicator.context.handle == context.handle,
             hccl::PARA,
-            "the communicator belongs to another context (on device {}) than the current one (on {})",
+            "the communicator belongs to another context (on device {}, while {} is current)",
             communicator.context.device,
             context.device
         );

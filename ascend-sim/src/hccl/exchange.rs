@@ -44,7 +44,7 @@ impl Exchange<'_> {
             {
                 disagreement = Some(misuse!(
                     0,
-                    "rank {} expects {} bytes of {description}, but rank {peer} sent {len} of {theirs}",
+                    "rank {} expects {} bytes of {description}; rank {peer} sent {len} of {theirs}",
                     self.rank,
                     span.len
                 ));

@@ -71,7 +71,7 @@ impl Founding {
 
 fn open_root(port: Option<Port>) -> Result<Root> {
     let deadline = Instant::now() + Config::read(None)?.connect_timeout(&state::lock());
-    Root::open(Listener::anonymous().map_err(system_error)?, socket::random(), port, deadline)
+    Root::open(Listener::anonymous().map_err(system_error)?, port, deadline)
 }
 
 pub(crate) fn root_info(info: Out<RootInfo>) -> Result {
@@ -128,12 +128,7 @@ pub(crate) fn from_rank_table(
         ));
     }
     let root = match rank {
-        0 => Root::open(
-            Listener::named(token).map_err(system_error)?,
-            token,
-            None,
-            founding.deadline,
-        )?,
+        0 => Root::open(Listener::named(token).map_err(system_error)?, None, founding.deadline)?,
         _ => Root { token, address: socket::path_for(token).display().to_string() },
     };
     new.set(founding.meet(&root, physical_ids.len(), rank, Origin::RankTable)?)

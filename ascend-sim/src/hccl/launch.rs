@@ -26,7 +26,8 @@ pub(crate) struct Target {
     pub(crate) stream: Handle,
 }
 
-pub(super) struct Launch {
+/// An operation whose communicator, context and stream have passed their checks.
+pub(crate) struct Launch {
     target: Target,
     device: usize,
     pub(super) rank: usize,
@@ -100,6 +101,15 @@ impl Launch {
         Ok(Self { target, device, rank, size: hosts.len(), hosts, _turn: turn })
     }
 
+    /// A count of 0 succeeds before any check, without meeting the peers.
+    pub(crate) fn unless_empty(
+        count: u64,
+        target: Target,
+        operation: impl FnOnce(Self) -> Result,
+    ) -> Result {
+        if count == 0 { Ok(()) } else { operation(Self::begin(target)?) }
+    }
+
     pub(super) fn buffer(&self, address: usize, len: usize) -> Result<Span> {
         state::lock().resolve_on(self.device, address, len)
     }
@@ -115,10 +125,10 @@ impl Launch {
     }
 
     /// On a topic's first use with a peer, blocks until that peer uses it too. Only here does HCCL
-    /// compare the ranks' arguments.
+    /// compare the ranks' arguments. Topics of one channel meet, and so can disagree.
     pub(super) fn set_up_links(
         &self,
-        topic: &'static str,
+        (channel, topic): (&str, &'static str),
         peers: &[usize],
         description: &str,
     ) -> Result {
@@ -131,9 +141,7 @@ impl Launch {
         }
         let ours = json!(format!("{description}, buffer {} MB", communicator.config.buffer_mb));
         drop(state);
-        // Collectives share a topic on the wire, so that two different first operations meet.
-        let wire_topic = if description.starts_with("Hccl") { "collective" } else { topic };
-        let notes = communicator::trade_notes(self.target.comm, wire_topic, &ours, &peers)?;
+        let notes = communicator::trade_notes(self.target.comm, channel, &ours, &peers)?;
         if let Some((peer, theirs)) = peers.iter().zip(&notes).find(|(_, theirs)| **theirs != ours)
         {
             let rank = self.rank;
@@ -161,7 +169,7 @@ impl Launch {
         let description: Arc<str> = format!("{function}({arguments})").into();
         let Self { rank, size, .. } = self;
         let peers: Vec<_> = (0..size).filter(|&peer| peer != rank).collect();
-        self.set_up_links(function, &peers, &description)?;
+        self.set_up_links(("collective", function), &peers, &description)?;
 
         let mut state = state::lock();
         let communicator = state.communicator(self.target.comm)?;
@@ -189,7 +197,7 @@ impl Launch {
         let config = communicator.config.clone();
         if previous.is_some_and(|previous| !state.precedes(previous, Some(stream))) {
             monitor::report(
-                "the communicator's last operation is on another stream, and no event orders the two",
+                "the communicator is busy on another stream, and no event orders the two",
             );
         }
         let outputs = uses.writes.clone();

@@ -43,16 +43,11 @@ pub(super) fn system_error(error: io::Error) -> Error {
 
 impl Root {
     /// Starts a thread that serves one meeting.
-    pub(super) fn open(
-        listener: Listener,
-        token: u64,
-        port: Option<Port>,
-        deadline: Instant,
-    ) -> Result<Self> {
-        let root = Self { token, address: listener.address.clone() };
+    pub(super) fn open(listener: Listener, port: Option<Port>, deadline: Instant) -> Result<Self> {
+        let root = Self { token: listener.token, address: listener.address.clone() };
         let serve = move || {
             let mut callers = Vec::new();
-            let reply = gather(&listener, token, deadline, &mut callers);
+            let reply = gather(&listener, deadline, &mut callers);
             // Before the reply, so that whoever has finished can use the port again.
             drop((listener, port));
             let reply = reply.unwrap_or_else(|e| json!({ "code": e.code, "text": e.text }));
@@ -128,15 +123,10 @@ fn parse_reply(reply: &Value) -> Result<Vec<Member>> {
     })
 }
 
-fn gather(
-    listener: &Listener,
-    token: u64,
-    deadline: Instant,
-    callers: &mut Vec<UnixStream>,
-) -> Result<Value> {
+fn gather(listener: &Listener, deadline: Instant, callers: &mut Vec<UnixStream>) -> Result<Value> {
     let mut arrivals: Vec<(usize, usize, Value)> = Vec::new();
     while arrivals.first().is_none_or(|&(size, ..)| arrivals.len() < size) {
-        let (caller, greeting) = listener.accept(token, deadline).map_err(|_| absent())?;
+        let (caller, greeting) = listener.accept(deadline).map_err(|_| absent())?;
         let Ok(arrival) = serde_json::from_value(greeting) else { continue };
         callers.push(caller);
         arrivals.push(arrival);
@@ -179,7 +169,7 @@ impl Seat {
             host: ports::host(),
             physical_id: SETTINGS.visible[device],
             address: listener.address.clone(),
-            token: socket::random(),
+            token: listener.token,
         };
         Ok(Self { listener, member })
     }
@@ -198,7 +188,7 @@ impl Seat {
                     Some(socket::call(&member.address, member.token, rank.into(), deadline)?);
             }
             for _ in rank + 1..members.len() {
-                let (caller, peer) = self.listener.accept(self.member.token, deadline)?;
+                let (caller, peer) = self.listener.accept(deadline)?;
                 let slot = peer.as_u64().and_then(|peer| sockets.get_mut(peer as usize));
                 *slot.ok_or(io::ErrorKind::InvalidData)? = Some(caller);
             }

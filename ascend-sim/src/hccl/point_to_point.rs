@@ -56,18 +56,14 @@ fn spans(items: &[Checked], direction: Direction) -> Vec<Span> {
 }
 
 pub(crate) fn single(item: Item, target: Target) -> Result {
-    if item.count == 0 {
-        return Ok(());
-    }
-    refuse_on(Chip::Ascend310P)?;
-    let launch = Launch::begin(target)?;
-    let item = item.check(&launch)?;
-    require!(item.peer != launch.rank, hccl::NOT_SUPPORT, "a rank cannot be its own peer");
-    submit(&launch, vec![item])
+    Launch::unless_empty(item.count, target, |launch| {
+        let item = item.check(&launch)?;
+        require!(item.peer != launch.rank, hccl::NOT_SUPPORT, "a rank cannot be its own peer");
+        submit(&launch, vec![item])
+    })
 }
 
 pub(crate) fn batch(items: In<Item>, count: u32, target: Target) -> Result {
-    refuse_on(Chip::Ascend310P)?;
     let launch = Launch::begin(target)?;
     require!(count > 0, hccl::PARA, "the batch is empty");
     let items = items.to_vec(count as usize)?;
@@ -76,6 +72,7 @@ pub(crate) fn batch(items: In<Item>, count: u32, target: Target) -> Result {
 }
 
 fn submit(launch: &Launch, items: Vec<Checked>) -> Result {
+    refuse_on(Chip::Ascend310P)?;
     let uses = disjoint_uses(&spans(&items, Direction::Send), &spans(&items, Direction::Receive))?;
     let (local, remote): (Vec<_>, Vec<_>) =
         items.into_iter().partition(|item| item.peer == launch.rank);
@@ -89,7 +86,7 @@ fn submit(launch: &Launch, items: Vec<Checked>) -> Result {
     let mut peers: Vec<_> = remote.iter().map(|item| item.peer).collect();
     peers.sort_unstable();
     peers.dedup();
-    launch.set_up_links("point to point", &peers, "send and receive")?;
+    launch.set_up_links(("pair", "pair"), &peers, "send and receive")?;
 
     let mut state = state::lock();
     let mail = &mut state.communicator(launch.communicator())?.mail;

@@ -17,18 +17,24 @@ use crate::settings::SETTINGS;
 pub(super) const PATIENCE: Duration = Duration::from_millis(20);
 const MAX_MESSAGE_BYTES: u32 = 16 << 20;
 
-pub(super) fn random() -> u64 {
+fn random() -> u64 {
     RandomState::new().hash_one(std::process::id())
 }
 
-pub(super) fn path_for(name: u64) -> PathBuf {
+fn file_name(token: u64) -> String {
+    format!("ascend-sim-{token:016x}")
+}
+
+pub(super) fn path_for(token: u64) -> PathBuf {
     let folder = SETTINGS.socket_folder.clone().unwrap_or_else(|| "/tmp".into());
-    folder.join(format!("ascend-sim-{name:016x}"))
+    folder.join(file_name(token))
 }
 
 pub(super) struct Listener {
     socket: UnixListener,
     pub(super) address: String,
+    /// Names the socket's file. Callers must know it.
+    pub(super) token: u64,
     /// Keeps the unlinked socket file reachable. Without it, `address` is a file to remove.
     unlinked: Option<File>,
 }
@@ -50,21 +56,20 @@ impl Listener {
         Ok(listener)
     }
 
-    /// Listens at [`path_for`] `name`, in place of whatever a dead process left there.
-    pub(super) fn named(name: u64) -> io::Result<Self> {
-        let path = path_for(name);
+    /// Listens at [`path_for`] `token`, in place of whatever a dead process left there.
+    pub(super) fn named(token: u64) -> io::Result<Self> {
+        let path = path_for(token);
         if UnixStream::connect(&path).is_err() {
             _ = fs::remove_file(&path);
         }
         let socket = UnixListener::bind(&path)?;
-        let listener = Self { socket, address: path.display().to_string(), unlinked: None };
+        let listener = Self { socket, address: path.display().to_string(), token, unlinked: None };
         listener.socket.set_nonblocking(true)?;
         Ok(listener)
     }
 
-    /// The next caller whose first message is `[token, greeting]`. Others are dropped: they hold
-    /// a stale address whose descriptor number is now ours.
-    pub(super) fn accept(&self, token: u64, deadline: Instant) -> io::Result<(UnixStream, Value)> {
+    /// The next caller whose first message is `[token, greeting]`. Others are dropped.
+    pub(super) fn accept(&self, deadline: Instant) -> io::Result<(UnixStream, Value)> {
         loop {
             let timeout = remaining(deadline)?.as_millis().min(1000) as i32 + 1;
             let mut poll =
@@ -73,7 +78,9 @@ impl Listener {
             unsafe { libc::poll(&mut poll, 1, timeout) };
             match self.socket.accept() {
                 Ok((caller, _)) => match receive(&caller, deadline) {
-                    Ok(mut first) if first[0] == token => return Ok((caller, first[1].take())),
+                    Ok(mut first) if first[0] == self.token => {
+                        return Ok((caller, first[1].take()));
+                    }
                     _ => {}
                 },
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
@@ -103,6 +110,11 @@ pub(super) fn call(
     greeting: Value,
     deadline: Instant,
 ) -> io::Result<UnixStream> {
+    // The descriptor or the process id in a stale address may now belong to something else.
+    if fs::read_link(address).is_ok_and(|file| !file.to_string_lossy().contains(&file_name(token)))
+    {
+        return Err(ErrorKind::NotFound.into());
+    }
     let socket = UnixStream::connect(address)?;
     send(&socket, &serde_json::json!([token, greeting]), deadline)?;
     Ok(socket)

@@ -232,3 +232,21 @@ fn ranks_meet_across_network_namespaces_which_are_separate_hosts() {
         assert_eq!(group.read::<i32>(buffer, 9), sums(2, 9));
     });
 }
+
+#[test]
+fn older_chips_lack_whole_operations() {
+    for (chip, expected) in [("Ascend310P3", [5, 5, 5, 0]), ("Ascend910A", [0, 0, 0, 5])] {
+        Job::of(1).env("RAY_ASCEND_SIM_CHIP", chip).run(|rank| {
+            let (Group { comm, stream }, a, b) = (rank.join(), allocate(4), allocate(4));
+            let (one, zero) = (&1_u64 as *const u64, &0_u64 as *const u64);
+            let codes = [
+                c!(HcclBarrier(comm, stream)),
+                c!(HcclBroadcast(a, 1, I32, 0, comm, stream)),
+                c!(HcclScatter(a, b, 1, I32, 0, comm, stream)),
+                c!(HcclAllGatherV(a, 1, b, one, zero, I32, comm, stream)),
+            ];
+            assert_eq!(codes, expected);
+            assert!(ascend_sim::take_misuse().iter().all(|text| text.contains("lacks this")));
+        });
+    }
+}

@@ -1,4 +1,4 @@
-// A sender on device 0 and a receiver on device 1 move buffers through the datasystem's HeteroClient.
+// A sender on device 0 and a receiver on device 1 move buffers through the real HeteroClient.
 #include <acl/acl.h>
 #include <datasystem/hetero_client.h>
 #include <glob.h>

@@ -30,7 +30,9 @@ static HcclComm join(uint32_t rank, int pipe_ends[2], int exec_seconds) {
         CHECK(HcclGetRootInfo(&root));
         CHECK(write(pipe_ends[1], &root, sizeof root) != sizeof root);
     } else {
-        for (size_t i = 0; i < sizeof root; i++) CHECK(read(pipe_ends[0], root.internal + i, 1) != 1);
+        for (size_t i = 0; i < sizeof root; i++) {
+            CHECK(read(pipe_ends[0], root.internal + i, 1) != 1);
+        }
     }
     HcclCommConfig config;
     HcclCommConfigInit(&config);
