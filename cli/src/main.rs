@@ -1,6 +1,7 @@
 //! The `ray-ascend` program: it parses arguments, calls the library and prints.
 
 mod setup;
+mod store;
 
 use std::process::ExitCode;
 
@@ -12,11 +13,15 @@ use clap::Parser;
 enum Command {
     /// Install the SDKs and build the bridges to them; safe to repeat
     Setup,
+    /// Run a datasystem worker, or move files through one
+    #[command(subcommand)]
+    Store(store::Command),
 }
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Setup => setup::run(),
+        Command::Store(command) => store::run(command),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("error: {error:#}");

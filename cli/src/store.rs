@@ -1,0 +1,144 @@
+//! `ray-ascend store`.
+
+use std::io::{self, Write};
+use std::net::{IpAddr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::Duration;
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+use clap::{Args, Subcommand, ValueEnum, value_parser};
+use ray_ascend::safetensors;
+use ray_ascend::yr::{self, Client, Handle, PutOptions, WorkerOptions};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Run a datasystem worker in the foreground; prints `ready` once it serves
+    Serve(Serve),
+    /// Store a safetensors file at YR_DS_WORKER_HOST and YR_DS_WORKER_PORT, and print its handle
+    Put {
+        file: PathBuf,
+        #[arg(long, value_enum, default_value_t = Format::Packed)]
+        format: Format,
+        /// Delete the object after this many seconds [default: never]
+        #[arg(long, value_name = "S", value_parser = value_parser!(u32).range(1..))]
+        ttl: Option<u32>,
+    },
+    /// Write an object to a safetensors file
+    Get {
+        #[command(flatten)]
+        handle: HandleArgument,
+        #[arg(short, long, value_name = "FILE")]
+        output: PathBuf,
+    },
+    /// Delete an object
+    Delete(HandleArgument),
+}
+
+#[derive(Args)]
+pub(crate) struct Serve {
+    /// 0 takes a free port [default: YR_DS_WORKER_PORT, or 31501]
+    #[arg(long, value_name = "N")]
+    port: Option<u16>,
+    /// The store's size [default: 30% of memory]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+    size_mb: Option<u64>,
+    /// The address of this machine to listen on
+    #[arg(long, value_name = "IP", default_value = "127.0.0.1")]
+    host: IpAddr,
+    /// Join the worker that printed this metastore address
+    #[arg(long, value_name = "IP:PORT")]
+    join: Option<SocketAddr>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum Format {
+    /// All the tensors in a few large buffers
+    Packed,
+    /// Python ray-ascend's: a key for each tensor
+    Upstream,
+}
+
+#[derive(Args)]
+pub(crate) struct HandleArgument {
+    /// The JSON that `store put` printed, a file that holds it, or - for standard input
+    handle: String,
+}
+
+pub(crate) fn run(command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Serve(options) => serve(&options)?,
+        Command::Put { file, format, ttl } => put(&file, format, ttl)?,
+        Command::Get { handle, output } => {
+            let handle = handle.read()?;
+            let tensors = Client::from_env()?.get(&handle)?;
+            safetensors::save(output, tensors.iter(), tensors.metadata())?;
+        }
+        Command::Delete(handle) => {
+            let handle = handle.read()?;
+            Client::from_env()?.delete(&handle)?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn serve(arguments: &Serve) -> Result<()> {
+    let mut options = WorkerOptions::from_env()?.host(arguments.host);
+    // Nobody needs to know the port beforehand, and the usual one is also etcd's.
+    if env::var_os("YR_DS_METASTORE_PORT").is_none() {
+        options = options.metastore_port(0);
+    }
+    options = arguments.port.into_iter().fold(options, WorkerOptions::port);
+    options = arguments.size_mb.into_iter().fold(options, WorkerOptions::size_mib);
+    options = arguments.join.into_iter().fold(options, WorkerOptions::join);
+
+    let worker = options.start()?;
+    let mut signals = Signals::new([SIGINT, SIGTERM])?;
+    let address = worker.address();
+    eprintln!("YR_DS_WORKER_HOST={} YR_DS_WORKER_PORT={}", address.ip(), address.port());
+    if let Some(metastore) = worker.metastore().filter(|_| !address.ip().is_loopback()) {
+        eprintln!("Other hosts join with --join {metastore}");
+    }
+    writeln!(io::stdout(), "ready")?;
+    signals.forever().next();
+    Ok(())
+}
+
+fn put(file: &Path, format: Format, ttl: Option<u32>) -> Result<()> {
+    safetensors::check(file)?;
+    let client = Client::from_env()?;
+    let contents = safetensors::load(file)?;
+    // An object inside its handle could be neither deleted nor expired.
+    let options = PutOptions::new().inline_limit(0);
+    let options = match format {
+        Format::Upstream => options.format(yr::Format::Upstream),
+        Format::Packed => {
+            let metadata = contents.metadata.iter();
+            metadata.fold(options, |options, (key, value)| options.metadata(key, value))
+        }
+    };
+    let ttl = ttl.map_or(Duration::MAX, |seconds| Duration::from_secs(seconds.into()));
+    let handle = client.put_with(&contents.tensors, &options)?.detach(ttl)?;
+    if let Err(error) = writeln!(io::stdout(), "{}", serde_json::to_string(&handle)?) {
+        client.delete(&handle)?;
+        return Err(error).context("cannot print the handle, so the object was deleted");
+    }
+    Ok(())
+}
+
+impl HandleArgument {
+    fn read(&self) -> Result<Handle> {
+        let json = match self.handle.as_str() {
+            "-" => io::read_to_string(io::stdin())?,
+            file if Path::new(file).is_file() => fs::read_to_string(file)?,
+            json => json.to_owned(),
+        };
+        serde_json::from_str(&json).context(
+            "HANDLE is neither a handle nor a file with one. Give the line that `store put` \
+             printed, in single quotes",
+        )
+    }
+}
