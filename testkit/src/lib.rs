@@ -1,11 +1,13 @@
 //! What the project's tests share. Everything here panics on failure, as a test does.
 
+mod devices;
 mod hosts;
 mod process;
 
 use std::thread;
 use std::time::{Duration, Instant};
 
+pub use devices::with_npu_files;
 pub use hosts::{Host, two_hosts};
 pub use process::{Process, hear, role, say, signal, test_as};
 

@@ -227,17 +227,17 @@ yr_status yr_device_offer(yr_device_client *client, int32_t device, const yr_tex
     });
 }
 
+// DevMGet would make this memory a source for later readers, and DevLocalDelete can't be relied on
+// to undo that: the source is registered after DevMGet returns. DevSubscribe registers none, and
+// leaves a DevMSet object in place.
 yr_status yr_device_fetch(yr_device_client *client, int32_t device, const yr_text *keys,
                           const yr_span *memory, size_t count, int32_t timeout_ms) {
-    return guarded_batch(keys, count, [&](const Keys &all, Keys &failed) {
-        auto blobs = to_blobs(device, memory, count);
-        return client->DevMGet(all, blobs, failed, timeout_ms);
-    });
-}
-
-yr_status yr_device_forget(yr_device_client *client, const yr_text *keys, size_t count) {
-    return guarded_batch(keys, count, [&](const Keys &all, Keys &failed) {
-        return client->DevLocalDelete(all, failed);
+    return guarded([&] {
+        std::vector<ds::Future> transfers;
+        Status status =
+            client->DevSubscribe(to_keys(keys, count), to_blobs(device, memory, count), transfers);
+        for (size_t i = 0; i < count && status.IsOk(); ++i) status = transfers.at(i).Get(timeout_ms);
+        return status;
     });
 }
 

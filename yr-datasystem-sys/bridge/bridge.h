@@ -100,10 +100,9 @@ void yr_device_close(yr_device_client *client);
 // Lets readers fetch this device memory, which must stay as it is until yr_device_delete.
 yr_status yr_device_offer(yr_device_client *client, int32_t device, const yr_text *keys,
                           const yr_span *memory, size_t count);
-// Fills device memory. The datasystem then serves other readers from it, until yr_device_forget.
+// Fills device memory, which after a failure may yet be written to.
 yr_status yr_device_fetch(yr_device_client *client, int32_t device, const yr_text *keys,
                           const yr_span *memory, size_t count, int32_t timeout_ms);
-yr_status yr_device_forget(yr_device_client *client, const yr_text *keys, size_t count);
 yr_status yr_device_delete(yr_device_client *client, const yr_text *keys, size_t count);
 
 #ifdef __cplusplus

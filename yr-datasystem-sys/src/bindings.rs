@@ -169,11 +169,6 @@ sdk_loader::function_table! {
         count: usize,
         timeout_ms: i32,
     ) -> yr_status;
-    pub fn yr_device_forget(
-        client: *mut yr_device_client,
-        keys: *const yr_text,
-        count: usize,
-    ) -> yr_status;
     pub fn yr_device_delete(
         client: *mut yr_device_client,
         keys: *const yr_text,

@@ -1,7 +1,10 @@
+use std::sync::Arc;
 use std::time::Instant;
 
 use crate::copy;
-use crate::handle::Packed;
+use crate::device::Sessions;
+use crate::device::offer::Offers;
+use crate::handle::{Packed, Place};
 use crate::store::Store;
 use crate::{ClientOptions, Handle, Result, Stats};
 
@@ -11,9 +14,19 @@ use crate::{ClientOptions, Handle, Result, Stats};
 #[derive(Clone, Debug)]
 pub struct Client {
     pub(crate) store: Store,
+    pub(crate) sessions: Arc<Sessions>,
+    pub(crate) offers: Arc<Offers>,
 }
 
 impl Client {
+    pub(crate) fn open(options: &ClientOptions) -> Result<Self> {
+        Ok(Self {
+            store: Store::connect(options)?,
+            sessions: Arc::default(),
+            offers: Arc::default(),
+        })
+    }
+
     /// Connects to the worker at `host:port`, with the default [`ClientOptions`].
     pub fn connect(address: impl ToString) -> Result<Self> {
         ClientOptions::new(address).connect()
@@ -46,7 +59,10 @@ impl Client {
 
     /// Whether the whole object is there to get.
     pub fn contains(&self, handle: &Handle) -> Result<bool> {
-        let keys = handle.keys();
+        let keys = match &handle.0 {
+            Place::Packed(packed) if packed.npu.is_some() => [packed.key(0)].into(),
+            _ => handle.keys(),
+        };
         Ok(keys.is_empty() || !self.store.exist(&keys)?.contains(&false))
     }
 

@@ -9,7 +9,7 @@ use crate::format::packed::{Metadata, Table};
 use crate::handle::{Packed, Place};
 use crate::names::Names;
 use crate::store::{Store, Unpublished};
-use crate::{Client, ErrorKind, Handle, Owner, Result, Tensors, copy};
+use crate::{Client, ErrorKind, Owner, Result, Tensors, copy};
 
 /// Where each segment's buffer returns to once no tensor can reach it.
 type Shelf = Arc<Mutex<Vec<Option<Unpublished>>>>;
@@ -96,7 +96,7 @@ impl Draft {
         })?;
         let lease = store.publish(packed.keys(), buffers)?;
         store.counters().puts.add(bytes);
-        Ok(Owner { handle: Handle(Place::Packed(packed)), lease: Some(lease) })
+        Ok(Owner::new(Place::Packed(packed), Some(lease)))
     }
 }
 

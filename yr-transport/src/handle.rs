@@ -1,10 +1,11 @@
 use std::fmt;
 use std::sync::Arc;
 
+use ascend_tensor::Device;
 use uuid::Uuid;
 
 use crate::names::Names;
-use crate::store::Keys;
+use crate::store::{Keys, Store};
 
 mod wire;
 
@@ -41,6 +42,12 @@ pub(crate) struct Npu {
     pub(crate) id: u32,
 }
 
+impl Npu {
+    pub(crate) fn of(store: &Store, device: Device) -> Self {
+        Self { host: store.address().ip().to_string(), id: device.physical_id().0 }
+    }
+}
+
 impl Packed {
     pub(crate) fn new(segments: usize) -> Self {
         Self { id: Uuid::new_v4(), segments, npu: None }
@@ -52,6 +59,21 @@ impl Packed {
 
     pub(crate) fn keys(&self) -> Keys {
         (0..self.segments).map(|segment| self.key(segment)).collect()
+    }
+
+    /// Those under which the sender offers these segments on its device.
+    pub(crate) fn device_keys(&self, segments: impl Iterator<Item = usize>) -> Vec<String> {
+        segments.map(|segment| self.key(format_args!("npu{segment}"))).collect()
+    }
+
+    /// Held by whoever fetches from the sender's device, or withdraws from it.
+    pub(crate) fn turn_key(&self) -> String {
+        self.key("turn")
+    }
+
+    /// Stored by a reader that needs the segments in the host store.
+    pub(crate) fn request_key(&self) -> String {
+        self.key("stage")
     }
 }
 

@@ -5,7 +5,7 @@ use ascend_tensor::Tensor;
 
 use crate::format::packed::Table;
 use crate::format::{ALIGNMENT, upstream};
-use crate::get::read_inline;
+use crate::read::read_inline;
 
 /// Whether `bytes` are a packed object of one segment.
 pub fn check_packed(bytes: &[u8]) -> bool {
@@ -32,8 +32,7 @@ pub fn check_upstream(bytes: &[u8]) -> bool {
     let Ok(tensor) = decode(bytes.to_vec()) else { return false };
     assert!(tensor.is_empty() || tensor.as_ptr().addr().is_multiple_of(tensor.dtype().size()));
 
-    let mut again = Vec::new();
-    assert!(upstream::encode_head("", &tensor, &mut again).is_ok());
+    let mut again = upstream::encode_head("", &tensor).unwrap_or_default();
     again.extend(tensor.to_bytes().unwrap_or_default());
     assert_eq!(decode(again).ok().as_ref().map(contents), Some(contents(&tensor)));
     true

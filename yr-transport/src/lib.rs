@@ -24,6 +24,7 @@
 
 mod client;
 mod copy;
+mod device;
 mod draft;
 mod error;
 mod format;
@@ -35,6 +36,7 @@ pub mod internals;
 mod names;
 mod owner;
 mod put;
+mod read;
 mod stats;
 mod store;
 mod tensors;

@@ -1,5 +1,7 @@
 use std::time::Duration;
 
+use crate::device::offer::Offered;
+use crate::handle::Place;
 use crate::store::Lease;
 use crate::{Handle, Result};
 
@@ -13,9 +15,15 @@ pub struct Owner {
     pub(crate) handle: Handle,
     /// An inline object has none.
     pub(crate) lease: Option<Lease>,
+    /// While the payloads may be on this process's NPU.
+    pub(crate) offered: Option<Offered>,
 }
 
 impl Owner {
+    pub(crate) fn new(place: Place, lease: Option<Lease>) -> Self {
+        Self { handle: Handle(place), lease, offered: None }
+    }
+
     /// What readers need to get the object.
     pub fn handle(&self) -> &Handle {
         &self.handle
@@ -23,14 +31,20 @@ impl Owner {
 
     /// Deletes the object, and waits until no reader can get it.
     pub fn release(self) -> Result<()> {
-        self.lease.map_or(Ok(()), Lease::release)
+        self.lease
+            .into_iter()
+            .chain(self.offered.and_then(Offered::end))
+            .try_for_each(Lease::release)
     }
 
     /// Leaves the object in the store for `ttl` from now, rounded up to whole seconds, whatever
     /// becomes of this process. With [`Duration::MAX`] it stays until
-    /// [`Client::delete`](crate::Client::delete). If this fails, the object is deleted.
+    /// [`Client::delete`](crate::Client::delete). An object on an NPU is staged first.
+    /// If this fails, the object is deleted.
     pub fn detach(self, ttl: Duration) -> Result<Handle> {
-        self.lease.map_or(Ok(()), |lease| lease.detach(ttl))?;
+        self.offered.iter().try_for_each(Offered::stage)?;
+        let mut leases = self.lease.into_iter().chain(self.offered.and_then(Offered::end));
+        leases.try_for_each(|lease| lease.detach(ttl))?;
         Ok(self.handle)
     }
 }

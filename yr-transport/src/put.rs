@@ -1,15 +1,20 @@
 use std::sync::Arc;
 
-use ascend_tensor::Tensor;
+use ascend_tensor::{Device, Tensor};
 use uuid::Uuid;
 
-use crate::copy::{self, Memory, Part};
+use crate::copy::Memory;
+use crate::device;
+use crate::device::staging::{self, Piece};
 use crate::format::packed::{Metadata, Table};
 use crate::format::{ALIGNMENT, upstream};
 use crate::handle::{Packed, Place};
 use crate::names::Names;
-use crate::store::{Keys, Lease};
-use crate::{Client, ErrorKind, Handle, Owner, Result, Source};
+use crate::store::{Keys, Lease, Store};
+use crate::{Client, ErrorKind, Owner, Result, Source};
+
+/// Below this, the direct route's extra requests cost more than a copy to the host and back.
+const DIRECT_FROM: usize = 1 << 20;
 
 /// How an object lies in the store.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -30,11 +35,17 @@ pub struct PutOptions {
     format: Format,
     inline_limit: usize,
     metadata: Metadata,
+    through_host: bool,
 }
 
 impl Default for PutOptions {
     fn default() -> Self {
-        Self { format: Format::Packed, inline_limit: 16 << 10, metadata: Metadata::new() }
+        Self {
+            format: Format::Packed,
+            inline_limit: 16 << 10,
+            metadata: Metadata::new(),
+            through_host: false,
+        }
     }
 }
 
@@ -57,6 +68,13 @@ impl PutOptions {
         self
     }
 
+    /// Stages NPU tensors in the host store at once, instead of keeping a snapshot on their device.
+    /// Choose it when readers have no NPU, or when the device has no room for a second copy.
+    pub fn through_host(mut self, through_host: bool) -> Self {
+        self.through_host = through_host;
+        self
+    }
+
     /// Adds text for [`Tensors::metadata`](crate::Tensors::metadata).
     pub fn metadata(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
         self.metadata.insert(key.into(), value.into());
@@ -67,7 +85,7 @@ impl PutOptions {
 impl Client {
     /// Stores a snapshot of a list or a named map of tensors, as one object.
     ///
-    /// Any number of readers can get it while the [`Owner`] lives. If this fails, nothing is left
+    /// They must all be on the CPU, or all on one NPU. Any number of readers can get it while the [`Owner`] lives. If this fails, nothing is left
     /// in the store.
     pub fn put<'a>(&self, tensors: impl IntoIterator<Item: Source<'a>>) -> Result<Owner> {
         self.put_with(tensors, &PutOptions::new())
@@ -82,8 +100,9 @@ impl Client {
         let (names, tensors): (Vec<_>, Vec<_>) =
             tensors.into_iter().map(Source::into_source).unzip();
         let names = Names::unique(names.into_iter())?;
+        let device = device::common(tensors.iter().copied())?;
         let owner = match options.format {
-            Format::Packed => self.put_packed(names, &tensors, options),
+            Format::Packed => self.put_packed(names, &tensors, device, options),
             Format::Upstream if options.metadata.is_empty() => self.put_upstream(names, &tensors),
             Format::Upstream => Err(ErrorKind::InvalidInput
                 .because("upstream's layout holds no metadata. Drop it, or use the packed format")),
@@ -92,57 +111,71 @@ impl Client {
         Ok(owner)
     }
 
-    fn put_packed(&self, names: Names, tensors: &[&Tensor], options: &PutOptions) -> Result<Owner> {
+    fn put_packed(
+        &self,
+        names: Names,
+        tensors: &[&Tensor],
+        device: Option<Device>,
+        options: &PutOptions,
+    ) -> Result<Owner> {
         let layouts = tensors.iter().map(|tensor| (tensor.dtype(), tensor.shape()));
-        let table = Table::plan(names, layouts, options.metadata.clone())?.joined();
-        let head = table.encode();
-        let mut parts = Vec::with_capacity(1 + tensors.len());
-        parts.push(Part { offset: 0, bytes: &head });
-        for (offset, tensor) in table.positions().zip(tensors) {
-            parts.push(Part { offset, bytes: tensor.as_bytes()? });
+        let table = Table::plan(names, layouts, options.metadata.clone())?;
+        if let Some(device) = device
+            && !options.through_host
+            && table.segments[1..].iter().sum::<usize>() >= DIRECT_FROM.max(options.inline_limit)
+            && self.sessions.can_serve(device)
+        {
+            let head = Tensor::from_owner(table.encode());
+            if let Some(owner) =
+                self.put_on_device(device, &table, &pieces(&table, &head, tensors))?
+            {
+                return Ok(owner);
+            }
         }
 
+        let table = table.joined();
+        let head = Tensor::from_owner(table.encode());
+        let pieces = pieces(&table, &head, tensors);
         if let [size] = table.segments[..]
             && size <= options.inline_limit
         {
             let mut bytes = vec![0; size];
-            copy::gather(vec![&mut bytes], Memory::Private, &parts);
-            return Ok(Owner { handle: Handle(Place::Inline(bytes.into())), lease: None });
+            staging::write_out(vec![&mut bytes], Memory::Private, &pieces, self.store.deadline)?;
+            return Ok(Owner::new(Place::Inline(bytes.into()), None));
         }
         let packed = Packed::new(table.segments.len());
-        let lease = self.write(packed.keys(), &table.segments, &parts)?;
-        Ok(Owner { handle: Handle(Place::Packed(packed)), lease: Some(lease) })
+        let lease = self.store.write(packed.keys(), &table.segments, &pieces)?;
+        Ok(Owner::new(Place::Packed(packed), Some(lease)))
     }
 
     fn put_upstream(&self, names: Names, tensors: &[&Tensor]) -> Result<Owner> {
-        let (mut heads, mut head_ends) = (Vec::new(), vec![0]);
+        let mut heads = Vec::with_capacity(tensors.len());
         for (name, tensor) in names.iter().zip(tensors) {
-            upstream::encode_head(name, tensor, &mut heads)?;
-            head_ends.push(heads.len());
+            heads.push(Tensor::from_owner(upstream::encode_head(name, tensor)?));
         }
-        let (mut parts, mut sizes, mut offset) = (Vec::new(), Vec::new(), 0);
-        for (ends, tensor) in head_ends.windows(2).zip(tensors) {
-            let head = &heads[ends[0]..ends[1]];
-            parts.push(Part { offset, bytes: head });
-            parts.push(Part { offset: offset + head.len(), bytes: tensor.as_bytes()? });
-            let size = head.len() + tensor.byte_len().next_multiple_of(ALIGNMENT);
-            sizes.push(size);
-            offset += size;
-        }
+        let values = || heads.iter().zip(tensors);
+        let pieces = Piece::in_a_row(values().flat_map(|(head, &data)| [head, data]), ALIGNMENT);
+        let sizes = values()
+            .map(|(head, data)| head.byte_len() + data.byte_len().next_multiple_of(ALIGNMENT));
 
         let random = Uuid::new_v4().as_u128();
         let key = |index| format!("tensor_{}", Uuid::from_u128(random ^ index as u128));
         let keys: Keys = (0..tensors.len()).map(key).collect();
-        let lease = self.write(Arc::clone(&keys), &sizes, &parts)?;
-        Ok(Owner {
-            handle: Handle(Place::Upstream { names: names.into(), keys }),
-            lease: Some(lease),
-        })
+        let lease = self.store.write(Arc::clone(&keys), &sizes.collect::<Vec<_>>(), &pieces)?;
+        Ok(Owner::new(Place::Upstream { names: names.into(), keys }, Some(lease)))
     }
+}
 
-    fn write(&self, keys: Keys, sizes: &[usize], parts: &[Part]) -> Result<Lease> {
-        let mut buffers = self.store.create(&keys, sizes)?;
-        copy::gather(buffers.iter_mut().map(AsMut::as_mut).collect(), Memory::Shared, parts);
-        self.store.publish(keys, buffers)
+fn pieces<'a>(table: &Table, head: &'a Tensor, tensors: &[&'a Tensor]) -> Vec<Piece<'a>> {
+    let payloads = table.positions().zip(tensors).map(|(offset, tensor)| Piece { offset, tensor });
+    [Piece { offset: 0, tensor: head }].into_iter().chain(payloads).collect()
+}
+
+impl Store {
+    pub(crate) fn write(&self, keys: Keys, sizes: &[usize], pieces: &[Piece]) -> Result<Lease> {
+        let mut buffers = self.create(&keys, sizes)?;
+        let targets = buffers.iter_mut().map(AsMut::as_mut).collect();
+        staging::write_out(targets, Memory::Shared, pieces, self.deadline)?;
+        self.publish(keys, buffers)
     }
 }

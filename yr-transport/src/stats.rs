@@ -19,7 +19,9 @@ pub struct Stats {
     pub gets: u64,
     /// The bytes of their tensors.
     pub bytes_got: u64,
-    /// Round trips to the worker that a caller waited for.
+    /// The gets among them that went straight from one NPU to another.
+    pub direct_gets: u64,
+    /// Requests to the worker, apart from the renewal of leases.
     pub requests: u64,
 }
 
@@ -29,6 +31,7 @@ pub(crate) struct Counters {
     pub(crate) bytes_owned: AtomicU64,
     pub(crate) puts: Transfers,
     pub(crate) gets: Transfers,
+    pub(crate) direct_gets: AtomicU64,
     pub(crate) requests: AtomicU64,
 }
 
@@ -55,6 +58,7 @@ impl Counters {
             bytes_put: read(&self.puts.bytes),
             gets: read(&self.gets.count),
             bytes_got: read(&self.gets.bytes),
+            direct_gets: read(&self.direct_gets),
             requests: read(&self.requests),
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use ascend_tensor::{DType, Tensor};
+use ascend_tensor::DType;
 
 use super::ALIGNMENT;
 use super::cursor::{Cursor, malformed};
@@ -103,11 +103,6 @@ impl Table {
         });
         let starts: Vec<usize> = starts.collect();
         self.entries.iter().map(move |entry| starts[entry.segment] + entry.offset)
-    }
-
-    /// The tensor of `entry`, cut from its segment's bytes.
-    pub(crate) fn view(&self, entry: &Entry, segment: &Tensor) -> Result<Tensor> {
-        Ok(segment.view(entry.offset, entry.dtype, self.shape(entry))?)
     }
 
     fn encoded_len(&self) -> usize {

@@ -8,10 +8,10 @@ use serde_json::Value;
 
 use super::packed::{Metadata, Table};
 use super::{pickle, upstream};
-use crate::get::read_inline;
 use crate::handle::Place;
 use crate::internals::{check_packed, check_upstream};
 use crate::names::Names;
+use crate::read::read_inline;
 use crate::testing::seeded;
 use crate::{ErrorKind, Handle};
 

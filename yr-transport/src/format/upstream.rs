@@ -10,17 +10,16 @@ use crate::{ErrorKind, Result};
 const ITEMS: usize = 2;
 const HEADER_BYTES: usize = 20;
 
-/// Appends all that comes before the data. Python's reader follows the offsets, so it is padded.
-pub(crate) fn encode_head(name: &str, tensor: &Tensor, out: &mut Vec<u8>) -> Result<()> {
-    let start = out.len();
-    out.resize(start + HEADER_BYTES, 0);
-    pickle::encode(tensor.dtype().name(), tensor.shape(), out);
-    let pickle_bytes = out.len() - start - HEADER_BYTES;
+/// All that comes before the data. Python's reader follows the offsets, so it is padded.
+pub(crate) fn encode_head(name: &str, tensor: &Tensor) -> Result<Vec<u8>> {
+    let mut out = vec![0; HEADER_BYTES];
+    pickle::encode(tensor.dtype().name(), tensor.shape(), &mut out);
+    let pickle_bytes = out.len() - HEADER_BYTES;
     let data_offset = (HEADER_BYTES + pickle_bytes).next_multiple_of(ALIGNMENT);
-    out.resize(start + data_offset, 0);
+    out.resize(data_offset, 0);
 
     let fields = [ITEMS, HEADER_BYTES, pickle_bytes, data_offset, tensor.byte_len()];
-    for (field, number) in out[start..].chunks_exact_mut(4).zip(fields) {
+    for (field, number) in out.chunks_exact_mut(4).zip(fields) {
         let number = u32::try_from(number).map_err(|_| {
             ErrorKind::InvalidInput.because(format!(
                 "tensor {name:?} has 4 GiB or more, which upstream's layout can't hold. Use the \
@@ -29,7 +28,7 @@ pub(crate) fn encode_head(name: &str, tensor: &Tensor, out: &mut Vec<u8>) -> Res
         })?;
         field.copy_from_slice(&number.to_le_bytes());
     }
-    Ok(())
+    Ok(out)
 }
 
 /// The tensor in a value. Python doesn't align the data, so this copies it where it must.

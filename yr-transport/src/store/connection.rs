@@ -27,6 +27,7 @@ pub(crate) struct Store {
 #[derive(Debug)]
 pub(super) struct Connection {
     pub(super) options: ClientOptions,
+    address: SocketAddr,
     session: Arc<Session>,
     /// After the session, so that its thread does what closing there is to wait for.
     pub(super) leases: Leases,
@@ -48,18 +49,43 @@ impl Store {
                 })?;
                 let host = address.ip().to_string();
                 // SAFETY: `options` and `host` outlive the call.
-                unsafe { Session::connect(api, &options.to_raw(&host, address.port())) }
+                let session =
+                    unsafe { Session::connect(api, &options.to_raw(&host, address.port())) };
+                Ok((Arc::new(session?), address))
             }
         };
         let session = helpers.run(Instant::now() + options.timeout, job).map_err(no_thread)?;
         let operation = "Failed to initialize YuanRong Datasystem client: connecting";
         let session = session.unwrap_or_else(|| Err(Failure::silence(options.timeout)));
-        let session = Arc::new(session.map_err(|failure| failure.explain(operation, options))?);
+        let (session, address) = session.map_err(|failure| failure.explain(operation, options))?;
 
         let leases = Leases::start(Arc::clone(&session), options.lease).map_err(no_thread)?;
         let (options, counters, process) = (options.clone(), Counters::default(), process::id());
-        let connection = Connection { options, session, leases, helpers, counters, process };
+        let connection =
+            Connection { options, address, session, leases, helpers, counters, process };
         Ok(Self { connection: Arc::new(connection), deadline: None })
+    }
+
+    pub(crate) fn without_deadline(&self) -> Self {
+        Self { deadline: None, ..self.clone() }
+    }
+
+    pub(crate) fn options(&self) -> &ClientOptions {
+        &self.connection.options
+    }
+
+    pub(crate) fn address(&self) -> SocketAddr {
+        self.connection.address
+    }
+
+    pub(crate) fn timeout(&self) -> Duration {
+        self.options().timeout
+    }
+
+    /// When to stop waiting for what takes this many requests.
+    pub(crate) fn give_up_at(&self, requests: usize) -> Instant {
+        let timeout = Instant::now() + self.timeout() * requests as u32;
+        self.deadline.map_or(timeout, |deadline| deadline.min(timeout))
     }
 
     pub(crate) fn counters(&self) -> &Counters {
@@ -87,7 +113,7 @@ impl Store {
         })
     }
 
-    pub(super) fn request_once<T: Send + 'static>(
+    pub(crate) fn request_once<T: Send + 'static>(
         &self,
         operation: &str,
         key: Option<&String>,
@@ -103,9 +129,7 @@ impl Store {
         self.check_deadline(describe)?;
         counters.requests.fetch_add(1, Ordering::Relaxed);
 
-        let timeout = Instant::now() + options.timeout;
-        let deadline = self.deadline.map_or(timeout, |deadline| deadline.min(timeout));
-        let session = Arc::clone(session);
+        let (session, deadline) = (Arc::clone(session), self.give_up_at(1));
         let failure = match helpers.run(deadline, move || call(&session)).map_err(no_thread)? {
             Some(Ok(value)) => return Ok(value),
             Some(Err(failure)) => failure,
@@ -142,7 +166,7 @@ fn probe(options: &ClientOptions) -> io::Result<SocketAddr> {
     reached
 }
 
-fn no_thread(error: io::Error) -> Error {
+pub(crate) fn no_thread(error: io::Error) -> Error {
     ErrorKind::Other.because(format!("cannot start a thread: {error}. Raise the process limit"))
 }
 

@@ -48,7 +48,7 @@ fn start_helper() -> io::Result<Sender<Job>> {
 }
 
 /// Starts `job`, and waits a [`MOMENT`] for it. If no thread can be had, it is not done.
-pub(super) fn in_background(name: &str, job: impl FnOnce() + Send + 'static) {
+pub(crate) fn in_background(name: &str, job: impl FnOnce() + Send + 'static) {
     let (done, finished) = mpsc::channel();
     let _ = thread::Builder::new().name(name.into()).spawn(move || {
         job();

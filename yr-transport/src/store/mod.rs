@@ -3,11 +3,12 @@
 mod connection;
 mod helpers;
 mod leases;
-mod native;
+pub(crate) mod native;
 pub(crate) mod options;
 mod requests;
 
-pub(crate) use connection::Store;
+pub(crate) use connection::{Store, no_thread};
+pub(crate) use helpers::in_background;
 pub(crate) use leases::Keys;
 pub(crate) use native::{Buffer, Unpublished};
-pub(crate) use requests::Lease;
+pub(crate) use requests::{Lease, STEP_BYTES, steps};

@@ -14,14 +14,14 @@ pub(super) const MOST_KEYS: usize = 10_000;
 /// The datasystem's own code and text.
 #[derive(Clone, Debug)]
 pub(crate) struct Failure {
-    pub(super) status: yr_status,
-    pub(super) text: String,
+    pub(crate) status: yr_status,
+    pub(crate) text: String,
 }
 
 pub(crate) type Outcome<T> = Result<T, Failure>;
 
 /// Call it on the thread that got `status`.
-pub(super) fn check(api: &Functions, status: yr_status) -> Outcome<()> {
+pub(crate) fn check(api: &Functions, status: yr_status) -> Outcome<()> {
     if status == yr_status::YR_OK {
         return Ok(());
     }
@@ -34,13 +34,13 @@ pub(super) fn check(api: &Functions, status: yr_status) -> Outcome<()> {
     Err(Failure { status, text })
 }
 
-pub(super) fn texts(keys: &[String]) -> Vec<yr_text> {
+pub(crate) fn texts(keys: &[String]) -> Vec<yr_text> {
     keys.iter().map(|key| key.as_str().into()).collect()
 }
 
 /// A pointer to one of the bridge's objects.
 #[derive(Debug)]
-pub(super) struct Shared<T>(pub(super) *mut T);
+pub(crate) struct Shared<T>(pub(crate) *mut T);
 
 // SAFETY: the bridge's clients take calls from any number of threads, and its buffers never change.
 unsafe impl<T> Send for Shared<T> {}
@@ -49,11 +49,11 @@ unsafe impl<T> Sync for Shared<T> {}
 
 impl<T> Shared<T> {
     /// Moves the pointer's ownership out.
-    pub(super) fn take(&mut self) -> Self {
+    pub(crate) fn take(&mut self) -> Self {
         Self(std::mem::take(&mut self.0))
     }
 
-    pub(super) fn get(&self) -> *mut T {
+    pub(crate) fn get(&self) -> *mut T {
         self.0
     }
 }
@@ -144,11 +144,21 @@ impl Session {
     }
 
     /// Deletes all the keys that it can, and reports the first failure. A missing key is none.
-    pub(super) fn delete(&self, keys: &[String]) -> Outcome<()> {
+    pub(crate) fn delete(&self, keys: &[String]) -> Outcome<()> {
         // SAFETY: the client is open, and the array has the length given.
         self.for_all(keys, |keys| unsafe {
             self.api.yr_delete(self.client.get(), keys.as_ptr(), keys.len())
         })
+    }
+
+    /// Whether the key now holds `value`, which it gets only if it was missing.
+    pub(super) fn claim(&self, key: &str, value: &str, ttl_seconds: u32) -> Outcome<bool> {
+        let mut won = false;
+        // SAFETY: the client is open, and the texts outlive the call.
+        check(self.api, unsafe {
+            self.api.yr_claim(self.client.get(), key.into(), value.into(), ttl_seconds, &mut won)
+        })?;
+        Ok(won)
     }
 
     fn for_all(&self, keys: &[String], call: impl Fn(&[yr_text]) -> yr_status) -> Outcome<()> {

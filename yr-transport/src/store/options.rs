@@ -4,7 +4,6 @@ use std::{env, fmt};
 
 use yr_datasystem_sys::yr_connect_options;
 
-use super::Store;
 use crate::{Client, ErrorKind, Result};
 
 /// The datasystem refuses much less.
@@ -121,11 +120,11 @@ impl ClientOptions {
 
     /// Connects. The first connection on a machine also compiles the bridge, unless `setup` has.
     pub fn connect(&self) -> Result<Client> {
-        Ok(Client { store: Store::connect(self)? })
+        Client::open(self)
     }
 
     /// The result points into `self` and `host`.
-    pub(super) fn to_raw(&self, host: &str, port: u16) -> yr_connect_options {
+    pub(crate) fn to_raw(&self, host: &str, port: u16) -> yr_connect_options {
         let credentials = &self.credentials;
         yr_connect_options {
             host: host.into(),

@@ -13,7 +13,7 @@ use super::{Buffer, Keys, Store, Unpublished};
 use crate::{ErrorKind, Result};
 
 /// About what one request allocates, or brings from another host.
-const STEP_BYTES: usize = 512 << 20;
+pub(crate) const STEP_BYTES: usize = 512 << 20;
 /// Keys in a get's first request, when no size is known yet.
 const FIRST_STEP_KEYS: usize = 8;
 
@@ -26,7 +26,7 @@ impl Store {
     pub(crate) fn create(&self, keys: &Keys, sizes: &[usize]) -> Result<Vec<Unpublished>> {
         let ttl = whole_seconds(self.connection.options.lease);
         let mut buffers = Vec::with_capacity(keys.len());
-        for count in steps(sizes) {
+        for count in steps(sizes, STEP_BYTES) {
             let step = buffers.len()..buffers.len() + count;
             let sizes: Vec<u64> = sizes[step.clone()].iter().map(|&size| size as u64).collect();
             let all = Arc::clone(keys);
@@ -44,7 +44,7 @@ impl Store {
         let mut lease = Lease::new(self, keys, sizes.iter().sum());
         let mut buffers = buffers.into_iter();
         // The same steps as in `create`: the datasystem can't publish a mix of two.
-        for count in steps(&sizes) {
+        for count in steps(&sizes, STEP_BYTES) {
             let (step, key) = (buffers.by_ref().take(count).collect(), lease.keys.first().cloned());
             // The request holds the lease, so that one we abandon deletes what it published late.
             lease = self.request_once("publishing", key.as_ref(), move |session| {
@@ -87,6 +87,14 @@ impl Store {
         Ok(())
     }
 
+    /// Stores `key` for `time`, unless it is there. Of those who try, one gets `true`.
+    pub(crate) fn claim(&self, key: String, time: Duration) -> Result<bool> {
+        let (owned, mine) = (key.clone(), uuid::Uuid::new_v4().to_string());
+        self.request("claiming", Some(&key), move |session| {
+            session.claim(&owned, &mine, whole_seconds(time))
+        })
+    }
+
     pub(crate) fn gone(&self, key: &str) -> crate::Error {
         ErrorKind::Expired.because(format!(
             "{key} is not in the store at {}: the object was released, its lease or time to live \
@@ -98,12 +106,12 @@ impl Store {
 }
 
 /// The number of values in each request.
-fn steps(mut sizes: &[usize]) -> impl Iterator<Item = usize> {
+pub(crate) fn steps(mut sizes: &[usize], most_bytes: usize) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {
         let mut bytes = 0usize;
         let fit = sizes.iter().take(MOST_KEYS).take_while(|&&size| {
             bytes = bytes.saturating_add(size);
-            bytes <= STEP_BYTES
+            bytes <= most_bytes
         });
         sizes.split_off(..fit.count().max(1)).map(<[usize]>::len)
     })
@@ -136,6 +144,8 @@ pub(crate) struct Lease {
     store: Store,
     /// Empty once they need no deleting.
     keys: Keys,
+    /// What it adds to the statistics.
+    objects: u64,
     bytes: u64,
 }
 
@@ -145,7 +155,14 @@ impl Lease {
         counters.objects_owned.fetch_add(1, Ordering::Relaxed);
         counters.bytes_owned.fetch_add(bytes, Ordering::Relaxed);
         store.connection.leases.hold(&keys);
-        Self { store: Store { deadline: None, ..store.clone() }, keys, bytes }
+        Self { store: store.without_deadline(), keys, objects: 1, bytes }
+    }
+
+    /// Stops counting as an object of its own.
+    pub(crate) fn into_part(mut self) -> Self {
+        let objects = mem::take(&mut self.objects);
+        self.store.counters().objects_owned.fetch_sub(objects, Ordering::Relaxed);
+        self
     }
 
     pub(crate) fn release(mut self) -> Result<()> {
@@ -169,7 +186,7 @@ impl Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         let (leases, counters) = (&self.store.connection.leases, self.store.counters());
-        counters.objects_owned.fetch_sub(1, Ordering::Relaxed);
+        counters.objects_owned.fetch_sub(self.objects, Ordering::Relaxed);
         counters.bytes_owned.fetch_sub(self.bytes, Ordering::Relaxed);
         if !self.keys.is_empty() {
             leases.let_go(&self.keys);

@@ -123,10 +123,7 @@ fn a_sender_and_a_reader_killed_mid_transfer_leave_the_store_empty() {
 #[test]
 fn ten_thousand_cycles_leave_the_store_and_the_process_flat() {
     if testkit::role().is_none() {
-        let test = "lifetimes::ten_thousand_cycles_leave_the_store_and_the_process_flat";
-        let output = testkit::test_as(test, "alone").output().unwrap();
-        assert!(String::from_utf8_lossy(&output.stdout).contains("1 passed"), "{output:?}");
-        return;
+        return assert_passes(this_test());
     }
     // The cycles move 5 GiB through it.
     let worker = worker(64);

@@ -7,6 +7,7 @@ use ascend_tensor::DType;
 use testkit::Process;
 use yr_transport::{Client, ClientOptions, Format, Handle, Owner, PutOptions, Result, Tensors};
 
+use crate::staged::{npu, upload};
 use crate::support::*;
 
 pub(crate) const LEASE: Duration = Duration::from_secs(6);
@@ -19,6 +20,9 @@ pub(crate) enum Order {
     /// Answers with the handle.
     Put(Contents),
     PutUpstream(Contents),
+    PutFromNpu(u32, Contents),
+    /// Gets the object onto an NPU by the direct route, checks it, and overwrites its own copy.
+    GetDirect(u32, Handle, Contents),
     /// Gets the object, keeps it, and checks it.
     Get(Handle, Contents),
     /// Allocates so many bytes in the store and keeps them unpublished.
@@ -27,6 +31,7 @@ pub(crate) enum Order {
     PutForEver(Contents),
     GetForEver(Handle),
     Release,
+    Detach,
     /// Calls `exit` while other threads are in calls.
     ExitMidCall,
     /// Answers whether a forked child was refused a call and then exited cleanly.
@@ -93,15 +98,25 @@ fn answer(result: Result<Option<Handle>>) {
 
 fn obey(client: &Client, order: Order, held: &mut Held) -> Result<Option<Handle>> {
     let make = |(seed, count, bytes)| patterns(seed, count, bytes);
-    let mut put = |contents, format| {
-        let owner = client.put_with(&make(contents), &PutOptions::new().format(format))?;
+    let mut put = |tensors: Vec<_>, format| {
+        let owner = client.put_with(&tensors, &PutOptions::new().format(format))?;
         let handle = owner.handle().clone();
         held.owners.push(owner);
         Ok(Some(handle))
     };
     match order {
-        Order::Put(contents) => return put(contents, Format::Packed),
-        Order::PutUpstream(contents) => return put(contents, Format::Upstream),
+        Order::Put(contents) => return put(make(contents), Format::Packed),
+        Order::PutFromNpu(device, contents) => {
+            return put(upload(npu(device), &make(contents)), Format::Packed);
+        }
+        Order::PutUpstream(contents) => return put(make(contents), Format::Upstream),
+        Order::GetDirect(device, handle, contents) => {
+            let before = client.stats().direct_gets;
+            let mut received = client.get_on(&handle, npu(device))?.into_vec();
+            assert_eq!(client.stats().direct_gets, before + 1);
+            assert_same(&received, &make(contents));
+            received[0].write_bytes(&vec![0; contents.2])?;
+        }
         Order::Get(handle, contents) => {
             let received = client.get(&handle)?;
             assert_same(received.as_slice(), &make(contents));
@@ -114,6 +129,7 @@ fn obey(client: &Client, order: Order, held: &mut Held) -> Result<Option<Handle>
         }
         Order::GetForEver(handle) => return for_ever(|| client.get_copy(&handle).map(drop)),
         Order::Release => held.owners.drain(..).try_for_each(Owner::release)?,
+        Order::Detach => drop(held.owners.remove(0).detach(testkit::PATIENCE)?),
         Order::ExitMidCall => exit_mid_call(client),
         Order::Fork => fork(client),
     }

@@ -1,3 +1,4 @@
+use std::process::Command;
 use std::sync::LazyLock;
 use std::time::Duration;
 
@@ -25,6 +26,10 @@ pub(crate) fn patient(worker: &Worker) -> ClientOptions {
     ClientOptions::new(worker.address()).timeout(testkit::PATIENCE)
 }
 
+pub(crate) fn patient_from_env() -> Client {
+    ClientOptions::from_env().unwrap().timeout(testkit::PATIENCE).connect().unwrap()
+}
+
 /// For the tests that wait for a timeout.
 pub(crate) fn hasty(worker: &Worker) -> Client {
     ClientOptions::new(worker.address()).timeout(TIMEOUT).connect().unwrap()
@@ -32,6 +37,17 @@ pub(crate) fn hasty(worker: &Worker) -> Client {
 
 pub(crate) fn client() -> Client {
     patient(&SHARED).connect().unwrap()
+}
+
+/// A command that runs the calling test again, with a [`testkit::role`].
+pub(crate) fn this_test() -> Command {
+    testkit::test_as(std::thread::current().name().unwrap(), "child")
+}
+
+pub(crate) fn assert_passes(mut test: Command) {
+    let output = test.output().unwrap();
+    let [out, errors] = [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
+    assert!(output.status.success() && out.contains(" 1 passed"), "{}{out}{errors}", output.status);
 }
 
 /// Keeps even a tiny object out of its handle.
@@ -74,8 +90,9 @@ pub(crate) fn assert_same<'a>(actual: &[Tensor], expected: impl IntoIterator<Ite
     assert_eq!(actual.len(), expected.len());
     for (index, (actual, expected)) in actual.iter().zip(expected).enumerate() {
         assert_eq!((actual.dtype(), actual.shape()), (expected.dtype(), expected.shape()));
+        let on_cpu = if actual.is_cpu() { actual.clone() } else { actual.to_cpu().unwrap() };
         assert!(
-            actual.as_bytes().unwrap() == expected.as_bytes().unwrap(),
+            on_cpu.as_bytes().unwrap() == expected.as_bytes().unwrap(),
             "tensor {index} differs"
         );
     }

@@ -60,8 +60,7 @@ fn a_worker_follows_upstreams_variables_and_ends_with_a_killed_owner() {
     }
     let [host, _] = two_hosts();
     let start = |variables: &[(&str, &str)]| {
-        let test = "workers::a_worker_follows_upstreams_variables_and_ends_with_a_killed_owner";
-        let mut command = host.adopt(testkit::test_as(test, "owner"));
+        let mut command = host.adopt(this_test());
         command.envs(variables.iter().copied());
         Process::spawn(command)
     };

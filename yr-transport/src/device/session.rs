@@ -1,0 +1,165 @@
+//! The datasystem's device client, made safe.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::{fs, mem, ptr};
+
+use ascend_tensor::{Device, Tensor};
+use parking_lot::Mutex;
+use yr_datasystem_sys::{Functions, yr_device_client, yr_span, yr_status};
+
+use crate::store::native::{Failure, Outcome, Shared, check, texts};
+use crate::store::{Store, in_background};
+use crate::{Error, Result};
+
+/// A failed transfer leaks its buffers, so a client gives the direct route up after this many.
+const MOST_FAILURES: usize = 3;
+
+/// A client's device sessions. A failure retires one, so fetches don't share with offers.
+#[derive(Debug, Default)]
+pub(crate) struct Sessions {
+    pub(super) offering: Pool,
+    pub(super) fetching: Pool,
+    failures: AtomicUsize,
+}
+
+impl Sessions {
+    /// Whether to try the direct route.
+    pub(crate) fn can_serve(&self, device: Device) -> bool {
+        // The datasystem's plugin calls HCCL from its own threads, and HCCL's calls must be serial.
+        !device.has_communicator()
+            && self.failures.load(Ordering::Relaxed) < MOST_FAILURES
+            && has_device_files()
+    }
+
+    pub(super) fn note_failure(&self, error: &Error) {
+        self.failures.fetch_add(1, Ordering::Relaxed);
+        tracing::warn!(%error, "a device-to-device transfer goes through the host instead");
+    }
+}
+
+/// The datasystem loads its plugin only where it finds these.
+fn has_device_files() -> bool {
+    fs::read_dir("/dev").into_iter().flatten().flatten().any(|file| {
+        let name = file.file_name();
+        let number = name.as_encoded_bytes().strip_prefix(b"davinci");
+        number.and_then(<[u8]>::first).is_some_and(u8::is_ascii_digit)
+    })
+}
+
+/// A place for one device's session. Whoever locks it has the session to itself.
+pub(super) type Slot = Arc<Mutex<Option<Arc<Session>>>>;
+
+#[derive(Debug, Default)]
+pub(super) struct Pool(Mutex<Vec<(Device, Slot)>>);
+
+impl Pool {
+    pub(super) fn slot(&self, device: Device) -> Slot {
+        let mut slots = self.0.lock();
+        let known = slots.iter().position(|(known, _)| *known == device);
+        let index = known.unwrap_or_else(|| {
+            slots.push((device, Slot::default()));
+            slots.len() - 1
+        });
+        Arc::clone(&slots[index].1)
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Session {
+    api: &'static Functions,
+    client: Shared<yr_device_client>,
+    device: Device,
+}
+
+impl Session {
+    pub(super) fn connect(store: &Store, device: Device) -> Result<Arc<Self>> {
+        let (api, options, address) =
+            (yr_datasystem_sys::functions()?, store.options().clone(), store.address());
+        store.request_once("connecting a device client", None, move |_| {
+            let (host, mut client) = (address.ip().to_string(), ptr::null_mut());
+            let options = options.to_raw(&host, address.port());
+            // SAFETY: the options' texts outlive the call.
+            check(api, unsafe { api.yr_device_connect(&options, &mut client) })?;
+            Ok(Arc::new(Self { api, client: Shared(client), device }))
+        })
+    }
+
+    /// Lets readers fetch `buffers`, which are idle and on this device.
+    ///
+    /// # Safety
+    /// They must stay alive and unchanged for as long as a reader may fetch them.
+    pub(super) unsafe fn offer(&self, keys: &[String], buffers: &[Tensor]) -> Outcome<()> {
+        assert_eq!(keys.len(), buffers.len());
+        let span = |buffer: &Tensor| yr_span {
+            data: buffer.as_ptr().cast_mut().cast(),
+            length: buffer.byte_len(),
+        };
+        let (keys, memory) = (texts(keys), buffers.iter().map(span).collect::<Vec<_>>());
+        // SAFETY: the client is open, both arrays have the length given, and the caller's promise.
+        self.call(|client, device| unsafe {
+            self.api.yr_device_offer(client, device, keys.as_ptr(), memory.as_ptr(), keys.len())
+        })
+    }
+
+    /// Fills `buffers`, which are writable and on this device. A failure leaks them, since the
+    /// datasystem may yet write to them.
+    pub(super) fn fetch(
+        &self,
+        keys: &[String],
+        mut buffers: Vec<Tensor>,
+        wait_ms: i32,
+    ) -> Outcome<Vec<Tensor>> {
+        assert_eq!(keys.len(), buffers.len());
+        let (keys, mut memory) = (texts(keys), Vec::new());
+        for buffer in &mut buffers {
+            let data = buffer.ptr_for_writing().map_err(device_failure)?.cast();
+            memory.push(yr_span { data, length: buffer.byte_len() });
+        }
+        // SAFETY: the client is open, and both arrays have the length given. After a success the
+        // datasystem has let go of the buffers, and otherwise they are never freed.
+        let fetched = self.call(|client, device| unsafe {
+            self.api.yr_device_fetch(
+                client,
+                device,
+                keys.as_ptr(),
+                memory.as_ptr(),
+                keys.len(),
+                wait_ms,
+            )
+        });
+        if let Err(failure) = fetched {
+            mem::forget(buffers);
+            return Err(failure);
+        }
+        Ok(buffers)
+    }
+
+    pub(super) fn delete(&self, keys: &[String]) -> Outcome<()> {
+        let keys = texts(keys);
+        // SAFETY: the client is open, and the array has the length given.
+        self.call(|client, _| unsafe {
+            self.api.yr_device_delete(client, keys.as_ptr(), keys.len())
+        })
+    }
+
+    fn call(&self, call: impl FnOnce(*mut yr_device_client, i32) -> yr_status) -> Outcome<()> {
+        let _context = self.device.bind().map_err(device_failure)?;
+        check(self.api, call(self.client.get(), self.device.index().0.cast_signed()))
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        let (api, client, device) = (self.api, self.client.take(), self.device);
+        in_background("yr-close", move || {
+            let _context = device.bind();
+            // SAFETY: this was the only pointer to the client.
+            unsafe { api.yr_device_close(client.get()) }
+        });
+    }
+}
+
+fn device_failure(error: ascend_tensor::Error) -> Failure {
+    Failure { status: yr_status::YR_RUNTIME_ERROR, text: error.to_string() }
+}

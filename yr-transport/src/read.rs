@@ -1,0 +1,142 @@
+//! From a handle to read-only views of host memory.
+
+use std::sync::Arc;
+
+use ascend_tensor::Tensor;
+
+use crate::device::fetch::request_staging;
+use crate::format::packed::{Entry, Table};
+use crate::format::{ALIGNMENT, malformed, upstream};
+use crate::handle::{Packed, Place};
+use crate::names::Names;
+use crate::store::Store;
+use crate::{Client, Handle, Result, Tensors};
+
+impl Client {
+    /// The tensors that are `wanted`, or all.
+    pub(crate) fn read(&self, handle: &Handle, wanted: Option<Names>) -> Result<Tensors> {
+        match &handle.0 {
+            Place::Inline(bytes) => read_inline(bytes, wanted),
+            Place::Packed(packed) => {
+                Opened::new(&self.store, packed, wanted)?.into_views(&self.store)
+            }
+            Place::Upstream { names, keys } => read_upstream(&self.store, names, keys, wanted),
+        }
+    }
+}
+
+/// A packed object whose table has been read.
+pub(crate) struct Opened<'a> {
+    pub(crate) packed: &'a Packed,
+    pub(crate) table: Table,
+    segments: Vec<Option<Tensor>>,
+    wanted: Option<Names>,
+    selected: Vec<usize>,
+}
+
+impl<'a> Opened<'a> {
+    pub(crate) fn new(store: &Store, packed: &'a Packed, wanted: Option<Names>) -> Result<Self> {
+        // A get of everything needs no look at the table first, which saves a round trip.
+        let at_once = if wanted.is_none() && packed.npu.is_none() { packed.segments } else { 1 };
+        Self::with_segments(packed, get_segments(store, packed, 0..at_once)?, wanted)
+    }
+
+    fn with_segments(
+        packed: &'a Packed,
+        first: Vec<Tensor>,
+        wanted: Option<Names>,
+    ) -> Result<Self> {
+        let table = Table::decode(first[0].as_bytes()?)?;
+        if table.segments.len() != packed.segments {
+            return Err(malformed("its handle counts other segments than its table"));
+        }
+        let mut segments: Vec<_> = first.into_iter().map(Some).collect();
+        segments.resize(packed.segments, None);
+        let selected = table.names.select(wanted.as_ref())?;
+        Ok(Self { packed, table, segments, wanted, selected })
+    }
+
+    pub(crate) fn names(&self) -> &Names {
+        self.wanted.as_ref().unwrap_or(&self.table.names)
+    }
+
+    pub(crate) fn entries(&self) -> impl Iterator<Item = &Entry> {
+        self.selected.iter().map(|&index| &self.table.entries[index])
+    }
+
+    pub(crate) fn into_views(mut self, store: &Store) -> Result<Tensors> {
+        let needed = self.entries().map(|entry| entry.segment);
+        let mut lacking: Vec<usize> =
+            needed.filter(|&index| self.segments[index].is_none()).collect();
+        lacking.sort_unstable();
+        lacking.dedup();
+        if self.packed.npu.is_some() && !lacking.is_empty() {
+            request_staging(store, self.packed, &self.table)?;
+        }
+        for (segment, index) in
+            get_segments(store, self.packed, lacking.iter().copied())?.into_iter().zip(lacking)
+        {
+            self.segments[index] = Some(segment);
+        }
+        self.cut()
+    }
+
+    fn cut(self) -> Result<Tensors> {
+        let mut tensors = Vec::with_capacity(self.selected.len());
+        for entry in self.entries() {
+            let stated = self.table.segments[entry.segment];
+            let segment =
+                self.segments[entry.segment].as_ref().filter(|got| got.byte_len() == stated);
+            let segment =
+                segment.ok_or_else(|| malformed("a segment is not of its stated size"))?;
+            tensors.push(segment.view(entry.offset, entry.dtype, self.table.shape(entry))?);
+        }
+        Ok(self.describe(tensors))
+    }
+
+    pub(crate) fn describe(self, tensors: Vec<Tensor>) -> Tensors {
+        Tensors {
+            names: self.wanted.unwrap_or(self.table.names),
+            tensors,
+            metadata: self.table.metadata,
+        }
+    }
+}
+
+fn get_segments(
+    store: &Store,
+    packed: &Packed,
+    indices: impl Iterator<Item = usize>,
+) -> Result<Vec<Tensor>> {
+    let keys: Vec<String> = indices.map(|index| packed.key(index)).collect();
+    store.get(&keys)?.into_iter().map(|buffer| aligned(Tensor::from_owner(buffer))).collect()
+}
+
+/// Shared memory is aligned already. A handle's bytes, and those of a distant worker, may not be.
+fn aligned(segment: Tensor) -> Result<Tensor> {
+    if segment.as_ptr().addr().is_multiple_of(ALIGNMENT) {
+        return Ok(segment);
+    }
+    Ok(segment.duplicate()?.into_read_only())
+}
+
+pub(crate) fn read_inline(bytes: &Arc<[u8]>, wanted: Option<Names>) -> Result<Tensors> {
+    let packed = Packed { id: uuid::Uuid::nil(), segments: 1, npu: None };
+    let segment = aligned(Tensor::from_owner(Arc::clone(bytes)))?;
+    Opened::with_segments(&packed, vec![segment], wanted)?.cut()
+}
+
+fn read_upstream(
+    store: &Store,
+    names: &Names,
+    keys: &[String],
+    wanted: Option<Names>,
+) -> Result<Tensors> {
+    let selected = names.select(wanted.as_ref())?;
+    let keys: Vec<String> = selected.iter().map(|&index| keys[index].clone()).collect();
+    let mut shape = Vec::new();
+    let values = store.get(&keys)?.into_iter().map(Tensor::from_owner);
+    let tensors =
+        values.map(|value| upstream::decode(&value, &mut shape)).collect::<Result<_>>()?;
+    Ok(Tensors { names: wanted.unwrap_or_else(|| names.clone()), tensors, ..Tensors::default() })
+}

@@ -1,0 +1,198 @@
+//! NPU tensors that go from device to device, through the datasystem's own plugin on the simulator.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use ascend_sim::{calls, live};
+use ascend_sim_cdylib::{Installed, Layout, Toolkit};
+use testkit::{Process, two_hosts, wait_until, with_npu_files};
+use yr_transport::{Client, ClientOptions, ErrorKind, PutOptions, WorkerOptions};
+
+use crate::peer::{Order, Peer, connect_to};
+use crate::staged::{npu, upload};
+use crate::support::*;
+
+/// The plugin's own messages on each new link.
+const GREETING: u64 = 1;
+
+static CANN: LazyLock<Installed> = LazyLock::new(|| {
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("transport-cann");
+    Toolkit::new(Layout::Split).install(folder).unwrap()
+});
+
+/// Gives `command` four simulated NPUs that the plugin can reach, and a file for their misuse.
+fn with_plugin(mut command: Command, misuse: &Path) -> Command {
+    command.envs(CANN.variables()).env("RAY_ASCEND_SIM", "4").env("RAY_ASCEND_SIM_LOG", misuse);
+    with_npu_files(&command, 4)
+}
+
+/// Runs `body` in a process of its own. The peers that it starts have the same devices.
+fn on_plugin(body: impl FnOnce(&Client)) {
+    if testkit::role().is_some() {
+        return body(&patient_from_env());
+    }
+    let misuse = tempfile::NamedTempFile::new().unwrap();
+    assert_passes(with_plugin(connect_to(this_test(), SHARED.address()), misuse.path()));
+    assert_eq!(fs::read_to_string(misuse).unwrap(), "");
+}
+
+fn peer() -> Peer {
+    Peer(Process::spawn(Peer::command()))
+}
+
+fn wait_until_device_is_empty() {
+    wait_until("the snapshot is freed", || {
+        npu(0).release_cached_memory();
+        live().device_bytes < MIB as u64
+    });
+}
+
+#[test]
+fn the_headline_workload_takes_a_handful_of_calls() {
+    on_plugin(|client| {
+        let (mut sender, contents) = (peer(), (1, 9216, 32 << 10));
+        let handle = sender.ask(Order::PutFromNpu(2, contents)).unwrap().unwrap();
+        let received = client.get_on(&handle, npu(3)).unwrap();
+        assert_same(received.as_slice(), &patterns(1, 9216, 32 << 10));
+        let stats = client.stats();
+        assert_eq!(
+            (stats.direct_gets, calls("HcclRecv"), calls("aclrtMallocHost")),
+            (1, GREETING + 5, 0)
+        );
+        assert!(stats.requests <= 5, "{stats:?}");
+        assert!(sender.0.finish().success());
+    });
+}
+
+#[test]
+fn every_reader_gets_the_snapshot_whatever_the_sender_and_other_readers_write() {
+    on_plugin(|client| {
+        let contents = (2, 3, 30 * MIB + 1);
+        let mut tensors = upload(npu(0), &patterns(2, 3, 30 * MIB + 1));
+        let owner = client.put(&tensors).unwrap();
+        tensors[1].write_bytes(&vec![0; 30 * MIB + 1]).unwrap();
+
+        let mut readers = [(); 3].map(|()| peer());
+        std::thread::scope(|scope| {
+            for (device, reader) in (1..).zip(&mut readers) {
+                let order = || Order::GetDirect(device, owner.handle().clone(), contents);
+                let orders = [order(), order()];
+                scope.spawn(|| orders.map(|order| reader.ask(order).unwrap()));
+            }
+        });
+        assert_eq!((calls("HcclSend"), calls("aclrtMallocHost")), (3 * (GREETING + 4), 0));
+
+        let handle = owner.handle().clone();
+        drop(tensors);
+        owner.release().unwrap();
+        let late = readers[0].ask(Order::GetDirect(1, handle, contents));
+        assert!(late.unwrap_err().starts_with("Expired"));
+        wait_until_device_is_empty();
+    });
+}
+
+#[test]
+fn some_tensors_come_directly_into_the_callers_own() {
+    on_plugin(|client| {
+        let (mut sender, expected) = (peer(), patterns(3, 4, 40 * MIB));
+        let handle = sender.ask(Order::PutFromNpu(0, (3, 4, 40 * MIB))).unwrap().unwrap();
+        let mut targets = upload(npu(1), &patterns(0, 2, 40 * MIB));
+        client.get_into(&handle, ["3", "1"].into_iter().zip(&mut targets)).unwrap();
+        assert_same(&targets, [&expected[3], &expected[1]]);
+        assert_eq!((client.stats().direct_gets, calls("HcclRecv")), (1, GREETING + 2));
+        assert_fails(client.get_into(&handle, &mut targets), ErrorKind::InvalidInput, "has 4");
+    });
+}
+
+#[test]
+fn a_reader_that_the_direct_route_cannot_serve_has_the_sender_stage() {
+    on_plugin(|client| {
+        let (mut sender, expected) = (peer(), patterns(4, 3, 3 * MIB));
+        let mut put = || sender.ask(Order::PutFromNpu(0, (4, 3, 3 * MIB))).unwrap().unwrap();
+        let (for_cpu, for_same_device, for_communicator) = (put(), put(), put());
+        assert!(client.contains(&for_cpu).unwrap());
+
+        assert_same(client.get(&for_cpu).unwrap().as_slice(), &expected);
+        assert_same(client.get_on(&for_cpu, npu(1)).unwrap().as_slice(), &expected);
+        assert_same(client.get_on(&for_same_device, npu(0)).unwrap().as_slice(), &expected);
+        let _communicator = npu(1).mark_communicator();
+        assert_same(client.get_on(&for_communicator, npu(1)).unwrap().as_slice(), &expected);
+        assert_eq!((client.stats().direct_gets, calls("Hccl*")), (0, 0));
+
+        sender.ask(Order::Release).unwrap();
+        assert_fails(client.get(&for_cpu), ErrorKind::Expired, "was released");
+    });
+}
+
+#[test]
+fn a_sender_stages_for_a_communicator_a_time_to_live_or_when_told() {
+    on_plugin(|client| {
+        let expected = patterns(5, 2, 3 * MIB);
+        let put = |options| client.put_with(&upload(npu(0), &expected), &options).unwrap();
+        let is_staged = || client.stats().bytes_owned > 6 * MIB as u64;
+
+        let early = put(PutOptions::new());
+        assert!(!is_staged());
+        let communicator = npu(0).mark_communicator();
+        wait_until_device_is_empty();
+        assert!(is_staged());
+        assert_same(client.get_on(early.handle(), npu(1)).unwrap().as_slice(), &expected);
+        early.release().unwrap();
+        assert!(!is_staged());
+        let late = put(PutOptions::new());
+        assert!(is_staged());
+        drop((late, communicator));
+        let told = put(PutOptions::new().through_host(true));
+        assert!(is_staged() && calls("Hccl*") == 0);
+        drop(told);
+
+        let mut sender = peer();
+        let handle = sender.ask(Order::PutFromNpu(2, (5, 2, 3 * MIB))).unwrap().unwrap();
+        sender.ask(Order::Detach).unwrap();
+        drop(sender);
+        assert_same(client.get_on(&handle, npu(1)).unwrap().as_slice(), &expected);
+        client.delete(&handle).unwrap();
+    });
+}
+
+#[test]
+fn a_sender_killed_mid_transfer_is_an_error_and_the_next_one_works() {
+    on_plugin(|_| {
+        let options = ClientOptions::from_env().unwrap().timeout(Duration::from_secs(8));
+        let client = options.connect().unwrap();
+        let mut doomed = Peer::command();
+        doomed.env("RAY_ASCEND_SIM_FAULTS", "HcclSend@2=die");
+        let mut doomed = Peer(Process::spawn(doomed));
+        let handle = doomed.ask(Order::PutFromNpu(0, (6, 2, 33 * MIB))).unwrap().unwrap();
+        let error = client.get_on(&handle, npu(1)).unwrap_err();
+        assert!([ErrorKind::Expired, ErrorKind::TimedOut].contains(&error.kind()), "{error:?}");
+
+        let mut sender = peer();
+        let handle = sender.ask(Order::PutFromNpu(0, (7, 2, MIB))).unwrap().unwrap();
+        assert_same(client.get_on(&handle, npu(1)).unwrap().as_slice(), &patterns(7, 2, MIB));
+        assert_eq!(client.stats().direct_gets, 1);
+    });
+}
+
+#[test]
+fn the_first_devices_of_two_hosts_are_not_the_same_device() {
+    let (hosts, misuse) = (two_hosts(), tempfile::NamedTempFile::new().unwrap());
+    let start = |host: &testkit::Host, options: WorkerOptions| {
+        let worker = host.run(|| options.host(host.ip()).size_mib(64).start()).unwrap();
+        let command = with_plugin(connect_to(Peer::command(), worker.address()), misuse.path());
+        (Peer(Process::spawn(host.adopt(command))), worker)
+    };
+    let (mut sender, head) = start(&hosts[0], WorkerOptions::new());
+    let (mut reader, _joiner) =
+        start(&hosts[1], WorkerOptions::new().join(head.metastore().unwrap()));
+
+    let handle = sender.ask(Order::PutFromNpu(0, (8, 5, MIB))).unwrap().unwrap();
+    for _ in 0..2 {
+        reader.ask(Order::GetDirect(0, handle.clone(), (8, 5, MIB))).unwrap();
+    }
+    reader.get(&handle, (8, 5, MIB)).unwrap();
+    assert_eq!(fs::read_to_string(&misuse).unwrap(), "");
+}
