@@ -221,7 +221,8 @@ unsafe fn import<T: 'static>(tensor: Description, owner: Imported<T>) -> Result<
             )));
         }
     }
-    let data = tensor.data.wrapping_add(tensor.byte_offset as usize);
+    let offset = if tensor.data.is_null() { 0 } else { tensor.byte_offset as usize };
+    let data = tensor.data.wrapping_add(offset);
     // SAFETY: the caller's promise.
     unsafe { Tensor::from_raw_parts(data, dtype, &shape, device, owner) }
 }

@@ -4,6 +4,7 @@ mod event;
 mod queue;
 mod submission;
 mod watcher;
+mod work;
 
 use std::ffi::c_void;
 use std::sync::Arc;
@@ -15,8 +16,8 @@ use parking_lot::Mutex;
 
 pub use event::Event;
 pub(crate) use queue::Queue;
-use queue::RawEvent;
 pub use submission::Submission;
+use work::RawEvent;
 
 use crate::acl::call;
 use crate::memory::Place;

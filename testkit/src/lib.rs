@@ -2,6 +2,7 @@
 
 mod devices;
 mod hosts;
+mod idle_cann;
 mod process;
 
 use std::thread;
@@ -9,6 +10,7 @@ use std::time::{Duration, Instant};
 
 pub use devices::with_npu_files;
 pub use hosts::{Host, two_hosts};
+pub use idle_cann::install_idle_cann;
 pub use process::{Process, hear, role, say, signal, test_as};
 
 /// How long a test waits for what should happen at once, since the machine may be loaded.

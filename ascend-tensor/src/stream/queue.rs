@@ -7,17 +7,16 @@
 //! which comes before HCCL would give up on it.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 use std::{mem, ptr};
 
 use ascend_acl_sys as sys;
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 
+use super::work::{RawEvent, Work};
 use crate::acl::call;
-use crate::memory::Memory;
 use crate::{Device, Error, Event, Result};
 
 /// Bounds the synchronisation of a stream that is known to be empty.
@@ -56,29 +55,6 @@ struct State {
 }
 
 type HealthCheck = Box<dyn Fn() -> Result<(), String> + Send>;
-
-pub(super) struct Work {
-    pub(super) event: RawEvent,
-    pub(super) operation: &'static str,
-    pub(super) timeout: Duration,
-    pub(super) deadline: Instant,
-    pub(super) accesses: Vec<Access>,
-    /// Work on other streams that this waits for, and fails with.
-    pub(super) after: Vec<Event>,
-}
-
-pub(super) struct Access {
-    pub(super) memory: Arc<Memory>,
-    pub(super) addresses: Range<usize>,
-    pub(super) reads: bool,
-    pub(super) writes: bool,
-}
-
-impl Work {
-    pub(super) fn timed_out(&self) -> Error {
-        Error::Timeout { operation: self.operation, timeout: self.timeout }
-    }
-}
 
 impl Queue {
     pub(super) fn new(device: Device) -> Result<Self> {
@@ -281,7 +257,7 @@ impl Queue {
         state.unfinished.iter().for_each(|work| self.leak(work));
     }
 
-    fn fail_locked(&self, state: &mut MutexGuard<'_, State>, failure: Error) {
+    fn fail_locked(&self, state: &mut State, failure: Error) {
         self.failure.get_or_init(|| {
             self.discard(state, 0);
             failure
@@ -322,39 +298,5 @@ impl Queue {
         let Ok(_context) = self.device.bind() else { return };
         // SAFETY: the stream is ours, and is empty or has been aborted.
         let _ = unsafe { self.device.acl().aclrtDestroyStreamForce(self.stream) };
-    }
-}
-
-/// An ACL event that can be recorded again and again.
-pub(super) struct RawEvent {
-    device: Device,
-    pub(super) handle: sys::aclrtEvent,
-}
-
-impl RawEvent {
-    pub(super) fn new(device: Device) -> Result<Self> {
-        let _context = device.bind()?;
-        let mut handle = ptr::null_mut();
-        // SAFETY: the pointer is to a live handle.
-        unsafe {
-            call!(device.acl(), aclrtCreateEventExWithFlag(&mut handle, sys::ACL_EVENT_SYNC as u32))
-        }?;
-        Ok(Self { device, handle })
-    }
-
-    /// The device's context is current.
-    fn has_fired(&self) -> Result<bool> {
-        let mut status = sys::aclrtEventRecordedStatus::ACL_EVENT_RECORDED_STATUS_NOT_READY;
-        // SAFETY: the event is live, and the pointer is to a live status.
-        unsafe { call!(self.device.acl(), aclrtQueryEventStatus(self.handle, &mut status)) }?;
-        Ok(status == sys::aclrtEventRecordedStatus::ACL_EVENT_RECORDED_STATUS_COMPLETE)
-    }
-}
-
-impl Drop for RawEvent {
-    fn drop(&mut self) {
-        let Ok(_context) = self.device.bind() else { return };
-        // SAFETY: the event is ours, and may be destroyed even while it is pending.
-        let _ = unsafe { self.device.acl().aclrtDestroyEvent(self.handle) };
     }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Stream;
-use super::queue::{Access, Work};
+use super::work::{Access, Work};
 use crate::acl::call;
 use crate::memory::Place;
 use crate::usage::OVERLAP;
@@ -30,8 +30,8 @@ const MAX_KEPT_SCRATCH: usize = 32 << 20;
 /// A tensor cannot be both an input and an output:
 ///
 /// ```compile_fail,E0502
-/// # fn check(mut work: ascend_tensor::Submission<'_>, mut tensor: ascend_tensor::Tensor) {
-/// # let mut work = work;
+/// # fn check(stream: &ascend_tensor::Stream, mut tensor: ascend_tensor::Tensor) {
+/// let mut work = stream.begin("kernel", std::time::Duration::from_secs(1)).unwrap();
 /// let _ = work.read(&tensor);
 /// let _ = work.write(&mut tensor);
 /// # }

@@ -1,0 +1,69 @@
+//! The record of one piece of queued work.
+
+use std::ops::Range;
+use std::ptr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ascend_acl_sys as sys;
+
+use crate::acl::call;
+use crate::memory::Memory;
+use crate::{Device, Error, Event, Result};
+
+pub(super) struct Work {
+    pub(super) event: RawEvent,
+    pub(super) operation: &'static str,
+    pub(super) timeout: Duration,
+    pub(super) deadline: Instant,
+    pub(super) accesses: Vec<Access>,
+    /// Work on other streams that this waits for, and fails with.
+    pub(super) after: Vec<Event>,
+}
+
+pub(super) struct Access {
+    pub(super) memory: Arc<Memory>,
+    pub(super) addresses: Range<usize>,
+    pub(super) reads: bool,
+    pub(super) writes: bool,
+}
+
+impl Work {
+    pub(super) fn timed_out(&self) -> Error {
+        Error::Timeout { operation: self.operation, timeout: self.timeout }
+    }
+}
+
+/// An ACL event that can be recorded again and again.
+pub(super) struct RawEvent {
+    device: Device,
+    pub(super) handle: sys::aclrtEvent,
+}
+
+impl RawEvent {
+    pub(super) fn new(device: Device) -> Result<Self> {
+        let _context = device.bind()?;
+        let mut handle = ptr::null_mut();
+        // SAFETY: the pointer is to a live handle.
+        unsafe {
+            call!(device.acl(), aclrtCreateEventExWithFlag(&mut handle, sys::ACL_EVENT_SYNC as u32))
+        }?;
+        Ok(Self { device, handle })
+    }
+
+    /// The device's context is current.
+    pub(super) fn has_fired(&self) -> Result<bool> {
+        let mut status = sys::aclrtEventRecordedStatus::ACL_EVENT_RECORDED_STATUS_NOT_READY;
+        // SAFETY: the event is live, and the pointer is to a live status.
+        unsafe { call!(self.device.acl(), aclrtQueryEventStatus(self.handle, &mut status)) }?;
+        Ok(status == sys::aclrtEventRecordedStatus::ACL_EVENT_RECORDED_STATUS_COMPLETE)
+    }
+}
+
+impl Drop for RawEvent {
+    fn drop(&mut self) {
+        let Ok(_context) = self.device.bind() else { return };
+        // SAFETY: the event is ours, and may be destroyed even while it is pending.
+        let _ = unsafe { self.device.acl().aclrtDestroyEvent(self.handle) };
+    }
+}
