@@ -20,6 +20,8 @@ use crate::program::Function;
 use crate::{Communicator, Error, ErrorKind, Options, Rendezvous, Result, meeting};
 
 const ROOT_INFO_BYTES: usize = size_of::<HcclRootInfo>();
+/// Several times what a communicator takes by default.
+const AMPLE_MEMORY: usize = 4 << 30;
 /// The id that the ranks outside a sub-communicator pass.
 const NOT_A_MEMBER: u64 = 0xFFFF_FFFF;
 
@@ -312,6 +314,12 @@ fn create<T: Send + 'static>(
 ) -> Result<T> {
     let (hccl, deadline, first) = (hccl_sys::load()?, deadline_after(timeout), devices[0]);
     devices.sort_by_key(|device| device.index());
+    for device in &devices {
+        // HCCL cannot reach our cache, and an init that runs out of memory cannot be repeated.
+        if device.memory_info().is_ok_and(|memory| memory.free < AMPLE_MEMORY) {
+            device.release_cached_memory();
+        }
+    }
     let mut helper = Helper::spawn(first, move || {
         let held = devices
             .iter()

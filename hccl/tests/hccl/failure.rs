@@ -1,0 +1,264 @@
+//! Dead, late and absent peers, and a runtime that fails.
+
+use std::thread;
+use std::time::Duration;
+
+use ascend_tensor::{DType, Error as TensorError, Stream};
+use hccl::Communicator;
+use hccl::ErrorKind::{InvalidArgument, OutOfMemory, Poisoned, Rendezvous, Runtime, Timeout};
+use hccl::ReduceOp::{Max, Sum};
+use testkit::wait_until;
+
+use crate::job::{Job, Rank, SHORT, assert_fails, options, upload};
+
+/// A group whose all-reduce of four integers has its links, and so only queues.
+fn warm(rank: &Rank) -> Communicator {
+    let group = rank.join();
+    group.all_reduce(&mut rank.upload(&[1; 4]), Sum).unwrap();
+    group
+}
+
+fn assert_works(group: &Communicator) {
+    let mut ones = upload(group.device(), &[1; 4]);
+    group.all_reduce(&mut ones, Sum).unwrap();
+    assert_eq!(ones.to_vec::<i32>().unwrap(), [group.world_size() as i32; 4]);
+}
+
+fn leaked(rank: &Rank) -> usize {
+    rank.device().memory_info().unwrap().leaked
+}
+
+#[test]
+fn the_survivors_of_a_killed_rank_time_out_and_rebuild() {
+    Job::simulated(3).losing(2).run(|rank| {
+        let (group, mut data) = (warm(rank), rank.upload(&[1; 4]));
+        rank.meet();
+        if rank.rank == 2 {
+            ascend_sim::inject("HcclAllReduce=die").unwrap();
+        }
+        let place = format!("all_reduce on rank {} of 3 in group \"default\"", rank.rank);
+        assert_fails(
+            group.with_timeout(SHORT).all_reduce(&mut data, Sum),
+            Timeout,
+            &[&place, "within 300ms", "make a new one"],
+        );
+        assert_fails(group.barrier(), Poisoned, &["all_reduce did not finish"]);
+        assert!(matches!(data.to_vec::<i32>(), Err(TensorError::Undefined)));
+        group.destroy().unwrap();
+
+        let group =
+            Communicator::new(rank.device(), &mut rank.aside(29500, rank.rank, 2), &options())
+                .unwrap();
+        assert_fails(group.all_reduce(&mut data, Sum), InvalidArgument, &["undefined"]);
+        if rank.rank == 0 {
+            data.write_bytes(&[7; 16]).unwrap();
+        }
+        group.broadcast(&mut data, 0).unwrap();
+        assert_eq!((data.to_bytes().unwrap(), leaked(rank)), (vec![7; 16], 0));
+    });
+}
+
+#[test]
+fn a_first_use_without_its_peer_is_interrupted_at_the_deadline() {
+    Job::simulated(2).run(|rank| {
+        let (group, mut weights) = (rank.join(), rank.upload(&[5; 4]));
+        if rank.rank == 0 {
+            assert_fails(
+                group.with_timeout(SHORT).broadcast(&mut weights, 0),
+                Timeout,
+                &["broadcast on rank 0", "dead, late"],
+            );
+            assert_eq!((weights.to_vec::<i32>().unwrap(), leaked(rank)), (vec![5; 4], 0));
+        }
+        rank.meet();
+        drop(group);
+        assert_works(&rank.join());
+    });
+}
+
+#[test]
+fn poison_from_another_thread_ends_a_blocked_call() {
+    Job::simulated(2).run(|rank| {
+        for (op, function) in [(Sum, "aclrtRecordEvent"), (Max, "HcclAllReduce")] {
+            // The sum waits for its event, and the new max waits inside HCCL for its links.
+            let group = if op == Sum { warm(rank) } else { rank.join() };
+            if rank.rank == 0 {
+                let before = ascend_sim::calls(function);
+                thread::scope(|scope| {
+                    let blocked = scope.spawn(|| group.all_reduce(&mut rank.upload(&[1; 4]), op));
+                    wait_until("the call is made", || ascend_sim::calls(function) > before);
+                    group.poison("rank 1 died");
+                    assert_fails(blocked.join().unwrap(), Poisoned, &["all_reduce", "rank 1 died"]);
+                });
+                assert_fails(group.check(), Poisoned, &["rank 1 died"]);
+            }
+            rank.meet();
+        }
+    });
+}
+
+#[test]
+fn waiting_for_a_while_leaves_the_work_running() {
+    Job::simulated(2).run(|rank| {
+        let (group, mut data) = (warm(rank), rank.upload(&[3; 4]));
+        let early = (rank.rank == 0).then(|| group.queued().all_reduce(&mut data, Sum).unwrap());
+        early
+            .as_ref()
+            .inspect(|work| assert!(!work.wait_timeout(Duration::from_millis(20)).unwrap()));
+        rank.meet();
+        early.map_or_else(|| group.all_reduce(&mut data, Sum), pollster::block_on).unwrap();
+        group.poison("too late to matter");
+        assert_eq!(data.to_vec::<i32>().unwrap(), [6; 4]);
+    });
+}
+
+#[test]
+fn dropping_a_communicator_waits_for_no_peer_and_its_work_still_runs() {
+    Job::simulated(2).run(|rank| {
+        let (group, mut data) = (warm(rank), rank.upload(&[4; 4]));
+        if rank.rank == 0 {
+            group.queued().all_reduce(&mut data, Sum).unwrap();
+            drop(group);
+            rank.meet();
+            wait_until("it is destroyed", || !rank.device().has_communicator());
+        } else {
+            rank.meet();
+            group.all_reduce(&mut data, Sum).unwrap();
+        }
+        assert_eq!(data.to_vec::<i32>().unwrap(), [8; 4]);
+    });
+}
+
+#[test]
+fn work_that_fails_on_the_device_is_never_taken_for_done() {
+    Job::simulated(1).run(|rank| {
+        let (group, mut data) = (warm(rank), rank.upload(&[1; 4]));
+        ascend_sim::inject("HcclAllReduce@1=fail").unwrap();
+        assert_fails(group.all_reduce(&mut data, Sum), Runtime, &["507013", "all_reduce"]);
+        assert!(matches!(data.to_vec::<i32>(), Err(TensorError::Undefined)));
+
+        // Behind later work the stream cannot tell, but HCCL can.
+        let (group, mut first, mut second) =
+            (warm(rank), rank.upload(&[1; 4]), rank.upload(&[1; 4]));
+        ascend_sim::inject("HcclAllReduce@1=fail,HcclAllReduce@2=stall,HcclGetCommAsyncError=fail")
+            .unwrap();
+        let work = group.queued().all_reduce(&mut first, Sum).unwrap();
+        let _ = group.queued().all_reduce(&mut second, Sum);
+        assert!(work.wait().is_err());
+    });
+}
+
+#[test]
+fn a_failure_reaches_the_copies_that_waited_for_it() {
+    Job::simulated(1).run(|rank| {
+        let (group, mut data) = (warm(rank), rank.upload(&[1; 4]));
+        let (stream, mut result) =
+            (Stream::new(rank.device()).unwrap(), rank.device().pinned(DType::I32, &[4]).unwrap());
+        ascend_sim::inject("HcclAllReduce=stall").unwrap();
+        group.queued().all_reduce(&mut data, Sum).unwrap();
+        let download = stream.copy(&mut result, &data).unwrap();
+        group.poison("given up");
+        assert!(download.wait().unwrap_err().to_string().contains("given up"));
+        assert!(matches!(result.as_bytes(), Err(TensorError::Undefined)));
+    });
+}
+
+#[test]
+fn a_call_that_never_returns_is_left_behind_with_its_buffers() {
+    Job::simulated(1).run(|rank| {
+        let (group, mut data) = (rank.join(), rank.upload(&[1; 4]));
+        ascend_sim::inject("HcclAllReduce=hang,HcclCommDestroy=20").unwrap();
+        assert_fails(
+            group.with_timeout(SHORT).all_reduce(&mut data, Sum),
+            Timeout,
+            &["restart this process"],
+        );
+        assert!(matches!(data.write_bytes(&[0; 16]), Err(TensorError::Leaked)));
+        drop((data, group));
+        rank.device().release_cached_memory();
+        assert_eq!((leaked(rank), ascend_sim::live().device_buffers), (16, 1));
+    });
+}
+
+#[test]
+fn an_init_that_is_stuck_is_left_behind_and_cleaned_up_if_it_returns() {
+    Job::simulated(1).run(|rank| {
+        ascend_sim::inject("HcclCommInitRootInfo=hang").unwrap();
+        let hasty = options().timeout(SHORT);
+        assert_fails(rank.try_join(rank.device(), &hasty), Timeout, &["restart this process"]);
+        wait_until("HCCL is called", || ascend_sim::calls("HcclCommInitRootInfo") == 1);
+        assert_fails(rank.try_join(rank.device(), &hasty), Timeout, &["has not returned"]);
+        ascend_sim::clear_faults();
+        wait_until("the late communicator is destroyed", || !rank.device().has_communicator());
+        assert_eq!(ascend_sim::live().communicators, 0);
+        assert_works(&rank.join());
+    });
+}
+
+#[test]
+fn a_rank_that_cannot_join_tells_the_others() {
+    Job::simulated(2).run(|rank| {
+        let first = ascend_tensor::Device::open(ascend_tensor::DeviceIndex(0)).unwrap();
+        assert_fails(
+            rank.try_join(first, &options()),
+            InvalidArgument,
+            &["ranks 0 and 1 both use NPU 0"],
+        );
+        assert_fails(
+            rank.try_join(rank.device(), &options().check(rank.rank == 1)),
+            InvalidArgument,
+            &["check mode"],
+        );
+        if rank.rank == 1 {
+            ascend_sim::inject("aclrtCreateStream@1=207008").unwrap();
+        }
+        let kind = if rank.rank == 1 { Runtime } else { Rendezvous };
+        assert_fails(rank.try_join(rank.device(), &options()), kind, &["run out of streams"]);
+        assert_eq!(ascend_sim::live().communicators, 0);
+        assert_works(&rank.join());
+    });
+}
+
+#[test]
+fn running_out_of_memory_says_what_takes_it() {
+    Job::simulated(1).env("RAY_ASCEND_SIM_MEMORY_MB", "40").run(|rank| {
+        assert_fails(rank.try_join(rank.device(), &options()), OutOfMemory, &["HCCL_BUFFSIZE"]);
+        drop(rank.device().empty(DType::U8, &[32 << 20]).unwrap());
+        let group = rank.try_join(rank.device(), &options().buffer_size_mb(8)).unwrap();
+        assert_fails(
+            group.broadcast_many([&mut rank.upload(&[1; 4])], 0),
+            OutOfMemory,
+            &["on npu:0"],
+        );
+        assert_works(&group);
+    });
+}
+
+#[test]
+fn destroy_drains_retries_and_may_be_repeated() {
+    Job::simulated(2).run(|rank| {
+        let (group, mut data) = (warm(rank), rank.upload(&[2; 4]));
+        group.queued().all_reduce(&mut data, Sum).unwrap();
+        ascend_sim::inject("HcclCommDestroy@1=20").unwrap();
+        group.destroy().unwrap();
+        group.destroy().unwrap();
+        assert_eq!(
+            (data.to_vec::<i32>().unwrap(), ascend_sim::calls("HcclCommDestroy")),
+            (vec![4; 4], 2)
+        );
+        assert!(!rank.device().has_communicator());
+        assert_fails(group.barrier(), Poisoned, &["destroyed"]);
+    });
+}
+
+#[test]
+fn threads_with_groups_on_one_device_take_turns() {
+    Job::simulated(1).run(|rank| {
+        let groups = [warm(rank), warm(rank)];
+        thread::scope(|scope| {
+            for group in groups.iter().cycle().take(4) {
+                scope.spawn(|| (0..200).for_each(|_| assert_works(group)));
+            }
+        });
+    });
+}

@@ -1,0 +1,11 @@
+//! Tests of the public API, with each rank in a process of its own.
+//!
+//! `conformance` also runs on real NPUs: see `docs/collectives.md`. The rest needs the simulator.
+
+mod conformance;
+mod failure;
+mod field_cases;
+mod job;
+mod refusal;
+mod rendezvous;
+mod resources;

@@ -1,0 +1,109 @@
+//! What operations cost: HCCL calls, allocations, and all that could leak.
+
+use std::fs;
+
+use ascend_tensor::DType;
+use hccl::{ReduceOp, Transfer};
+
+use crate::job::Job;
+
+#[test]
+fn fusing_9216_tensors_of_32_kib_takes_few_calls() {
+    const LEN: usize = 8192;
+    Job::simulated(2).run(|rank| {
+        let group = rank.join();
+        let contents = |index: usize| vec![index as i32; LEN];
+        let mut tensors = rank.device().empty_all(vec![(DType::I32, [LEN]); 9216]).unwrap();
+        for (index, tensor) in tensors.iter_mut().enumerate().filter(|_| rank.rank == 0) {
+            tensor.write_bytes(&(index as i32).to_ne_bytes().repeat(LEN)).unwrap();
+        }
+        group.broadcast_many(&mut tensors, 0).unwrap();
+        assert_eq!(
+            (ascend_sim::calls("HcclBroadcast"), ascend_sim::calls("aclrtMemcpyAsync")),
+            (9, 9)
+        );
+        for (index, tensor) in tensors.iter().enumerate() {
+            assert!(tensor.to_vec::<i32>().unwrap() == contents(index), "tensor {index} is wrong");
+        }
+    });
+    Job::simulated(1).run(|rank| {
+        let mut tensors = rank.device().empty_all(vec![(DType::I32, [LEN]); 9216]).unwrap();
+        tensors[9215].write_bytes(&[3; 4 * LEN]).unwrap();
+        rank.join().all_reduce_many(&mut tensors, ReduceOp::Sum).unwrap();
+        assert_eq!(ascend_sim::calls("HcclAllReduce"), 9);
+        assert!(tensors[9215].to_bytes().unwrap() == [3; 4 * LEN]);
+    });
+}
+
+#[test]
+fn a_thousand_groups_leak_nothing() {
+    Job::simulated(2).env("RAY_ASCEND_SIM_STREAMS", "8").run(|rank| {
+        let cycle = |number: i32| {
+            let (group, mut data) = (rank.join(), rank.upload(&[number]));
+            group.all_reduce(&mut data, ReduceOp::Sum).unwrap();
+            assert_eq!(data.to_vec::<i32>().unwrap(), [2 * number]);
+            match number % 3 {
+                0 => group.destroy().unwrap(),
+                1 => group.poison("a member died"),
+                _ => {}
+            }
+        };
+        let count = |folder: &str| fs::read_dir(folder).unwrap().count();
+        let usage = || {
+            rank.device().release_cached_memory();
+            (count("/proc/self/task"), count("/proc/self/fd"))
+        };
+        let resident_kib = || {
+            let status = fs::read_to_string("/proc/self/status").unwrap();
+            let line = status.lines().find(|line| line.starts_with("RssAnon")).unwrap();
+            line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap()
+        };
+        (0..20).for_each(cycle);
+        let ((threads, files), live, resident) = (usage(), ascend_sim::live(), resident_kib());
+        (0..1000).for_each(cycle);
+        testkit::wait_until("threads and files are back", || {
+            usage().0 <= threads && usage().1 <= files
+        });
+        assert_eq!(ascend_sim::live(), live);
+        assert_eq!(
+            (live.streams, live.events, live.communicators, live.device_buffers),
+            (0, 0, 0, 0)
+        );
+        assert!(
+            resident_kib() < resident + 1024,
+            "memory grew from {resident} KiB to {}",
+            resident_kib()
+        );
+    });
+}
+
+#[test]
+fn a_warm_queued_collective_allocates_nothing() {
+    // The simulator shares this program's allocator, so it would be counted too.
+    let cann = tempfile::tempdir().unwrap();
+    if testkit::role().is_none() {
+        testkit::install_idle_cann(cann.path());
+    }
+    Job::plain(1).env("ASCEND_HOME_PATH", cann.path().to_str().unwrap()).run(|rank| {
+        let root = hccl::RootInfo::generate(rank.device()).unwrap();
+        let group =
+            hccl::Communicator::from_root_info(rank.device(), &root, 0, 2, &hccl::Options::new())
+                .unwrap();
+        let [mut part, mut other, mut whole] =
+            [4, 4, 8].map(|len| rank.device().empty(DType::F32, &[len]).unwrap());
+        let mut round = || {
+            let queued = group.queued();
+            queued.all_reduce(&mut part, ReduceOp::Sum).unwrap();
+            queued.broadcast(&mut part, 1).unwrap();
+            queued.reduce(&mut part, ReduceOp::Max, 1).unwrap();
+            queued.all_gather(&part, &mut whole).unwrap();
+            queued.reduce_scatter_list([&other, &other], &mut part, ReduceOp::Sum).unwrap();
+            queued.all_to_all_v(&part, &[1, 3], &mut whole, &[1, 7]).unwrap();
+            queued.exchange([Transfer::Send(&part, 1), Transfer::Recv(&mut other, 1)]).unwrap();
+            queued.send(&part, 1).unwrap();
+            queued.barrier().unwrap().wait().unwrap();
+        };
+        round();
+        assert_eq!(allocation_counter::measure(|| (0..100).for_each(|_| round())).count_total, 0);
+    });
+}
