@@ -1,5 +1,6 @@
 //! The `ray-ascend` program: it parses arguments, calls the library and prints.
 
+mod bench;
 mod setup;
 mod store;
 
@@ -13,6 +14,9 @@ use clap::Parser;
 enum Command {
     /// Install the SDKs and build the bridges to them; safe to repeat
     Setup,
+    /// Measure speed, and check the results
+    #[command(subcommand)]
+    Bench(bench::Command),
     /// Run a datasystem worker, or move files through one
     #[command(subcommand)]
     Store(store::Command),
@@ -21,6 +25,7 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Setup => setup::run(),
+        Command::Bench(command) => bench::run(&command),
         Command::Store(command) => store::run(command),
     };
     outcome.unwrap_or_else(|error| {
