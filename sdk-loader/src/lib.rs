@@ -6,6 +6,7 @@
 //! This crate serves the other ray-ascend crates. Programs have no need to depend on it.
 
 mod bridge;
+mod environment;
 mod error;
 mod home;
 mod library;
@@ -15,6 +16,7 @@ mod sdk;
 mod table;
 
 pub use bridge::{Bridge, compiler_version};
+pub use environment::set_variable;
 pub use error::{Error, MissingSymbol, Result};
 pub use home::home;
 pub use library::{Library, Symbol};
