@@ -1,0 +1,106 @@
+// A C interface to Ray's C++ runtime.
+//
+// No function throws. Each pushes its results to `out`, or on failure one error text. Inputs are
+// only borrowed. All but `rb_register` and `rb_init` need a successful `rb_init` and no
+// `rb_shutdown`, and ids must be ones that this bridge gave out: Ray ends the process otherwise.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct rb_bytes {
+  const char *data;
+  size_t length;
+} rb_bytes;
+
+typedef struct rb_sink {
+  void *context;
+  void (*push)(void *context, rb_bytes item);
+} rb_sink;
+
+typedef enum rb_status { RB_OK, RB_TIMEOUT, RB_ACTOR_DIED, RB_TASK_FAILED, RB_FAILED } rb_status;
+
+// An object's id, or a value that must not be empty. Only Python reads `metadata`.
+typedef struct rb_argument {
+  bool is_object;
+  rb_bytes bytes;
+  rb_bytes metadata;
+} rb_argument;
+
+typedef struct rb_resource {
+  // Read for placement groups only.
+  size_t bundle;
+  rb_bytes name;
+  double amount;
+} rb_resource;
+
+// A call, which is to Python if it has a module.
+typedef struct rb_call {
+  rb_bytes module;
+  rb_bytes class_name;
+  rb_bytes function;
+  const rb_argument *arguments;
+  size_t argument_count;
+} rb_call;
+
+// Where and how a new actor or a function runs. Empty text means none.
+typedef struct rb_options {
+  const rb_resource *resources;
+  size_t resource_count;
+  rb_bytes placement_group;
+  int bundle;
+  rb_bytes runtime_env_info;
+  rb_bytes actor_name;
+  int max_restarts;
+  int max_concurrency;
+} rb_options;
+
+// Pushes one result and returns true, or pushes an error text and returns false.
+typedef bool (*rb_handler)(const void *context, const rb_bytes *arguments, size_t count, rb_sink out);
+
+// Makes a function or constructor, or a method, callable by name. Call it before `rb_init`.
+rb_status rb_register(rb_bytes name, bool is_method, rb_handler handler, const void *context, rb_sink out);
+// A driver's flags must have `--ray_address`, or Ray starts a cluster and later runs `ray stop`.
+rb_status rb_init(const rb_bytes *flags, size_t count, bool is_worker, rb_sink out);
+// Runs calls until Ray retires this worker.
+rb_status rb_serve(rb_sink out);
+rb_status rb_shutdown(rb_sink out);
+
+// These push an object id that holds one reference, or for `rb_create_actor` an actor id.
+rb_status rb_put(rb_bytes value, rb_sink out);
+rb_status rb_call_function(const rb_call *call, const rb_options *options, rb_sink out);
+rb_status rb_call_actor(rb_bytes actor, const rb_call *call, rb_sink out);
+rb_status rb_create_actor(const rb_call *call, const rb_options *options, rb_sink out);
+
+rb_status rb_get(rb_bytes object, int timeout_ms, rb_sink out);
+// Pushes the ids that are ready. They must be distinct, and `needed` between 1 and `count`.
+rb_status rb_wait(const rb_bytes *objects, size_t count, int needed, int timeout_ms, rb_sink out);
+rb_status rb_release(rb_bytes object, rb_sink out);
+
+// Pushes the actor's id, if there is one of that name.
+rb_status rb_find_actor(rb_bytes name, rb_sink out);
+rb_status rb_kill_actor(rb_bytes actor, bool may_restart, rb_sink out);
+rb_status rb_export_actor(rb_bytes actor, rb_sink out);
+rb_status rb_import_actor(rb_bytes exported, rb_sink out);
+
+// Pushes the group's id. `strategy` is a number of Ray's `PlacementStrategy`.
+rb_status rb_create_placement_group(const rb_resource *resources, size_t count, int strategy, rb_sink out);
+rb_status rb_wait_placement_group(rb_bytes group, int timeout_s, rb_sink out);
+rb_status rb_remove_placement_group(rb_bytes group, rb_sink out);
+
+// Pushes this worker's actor id, which is all ones outside an actor.
+rb_status rb_own_actor(rb_sink out);
+// Pushes a name and a decimal id for each unit of a resource that this worker holds.
+rb_status rb_own_resources(rb_sink out);
+// Push `GcsNodeInfo` messages, an `ActorTableData` message, and a value of the internal store.
+rb_status rb_nodes(rb_sink out);
+rb_status rb_actor_info(rb_bytes actor, rb_sink out);
+rb_status rb_internal_value(rb_bytes space, rb_bytes key, rb_sink out);
+
+#ifdef __cplusplus
+}
+#endif
