@@ -1,0 +1,37 @@
+//! `#[remote]`.
+
+use quote::quote;
+use syn::{ItemFn, Result};
+
+use crate::Tokens;
+use crate::signature::{Signature, allowances};
+
+pub(crate) fn generate(ray: &Tokens, options: Tokens, item: Tokens) -> Result<Tokens> {
+    syn::parse2::<syn::parse::Nothing>(options)?;
+    let ItemFn { vis, sig, .. } = syn::parse2(item)?;
+    let signature = Signature::parse(ray, &sig)?;
+    let (function, output, allow) = (&sig.ident, &signature.output, allowances());
+    let (parameters, arguments) = (signature.parameters(), signature.arguments());
+
+    let name = quote!(concat!(module_path!(), "::", stringify!(#function)));
+    let invoke = signature.invoke(&quote!(), &quote!(#function), &quote!());
+    let entry = signature.register(&name, &quote!(Function), &quote!(#invoke call.reply(output)));
+    let summary = format!("Makes remote calls of [`{function}()`].");
+    // A type may share a function's name, which gives `function::remote(..)`.
+    Ok(quote! {
+        #[doc = #summary]
+        #[allow(non_camel_case_types)]
+        #[derive(Debug)]
+        #vis enum #function {}
+
+        #allow
+        impl #function {
+            /// Prepares a call, which `submit` or `run_in` then starts.
+            pub fn remote(#parameters) -> #ray::Remote<#ray::ObjectRef<#output>> {
+                #ray::__private::function(#name, #arguments)
+            }
+        }
+
+        #entry
+    })
+}

@@ -1,0 +1,105 @@
+//! A private one-node cluster.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::process::Command;
+use std::sync::LazyLock;
+use std::time::Duration;
+use std::{env, fs, io};
+
+use sdk_loader::Installed;
+use tether::Tether;
+
+use super::output::Forwarder;
+use super::random_name;
+use crate::{ErrorKind, Result};
+
+const HOST: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
+const START_TIMEOUT: Duration = Duration::from_secs(120);
+/// Only small values belong in Ray's store, and its memory is taken as it is used.
+const OBJECT_STORE_BYTES: u64 = 1 << 30;
+
+/// Ray's library reads the token once, so every cluster of this process has the same one.
+static TOKEN: LazyLock<String> = LazyLock::new(|| random_name() + &random_name());
+
+#[derive(Debug)]
+pub(crate) struct LocalCluster {
+    // Dropped first, to forward the last lines before the logs go.
+    _output: Forwarder,
+    _node: Tether,
+    address: SocketAddr,
+}
+
+impl LocalCluster {
+    pub(super) fn start(sdk: &Installed, resources: &BTreeMap<String, f64>) -> Result<Self> {
+        sdk_loader::set_variable("RAY_AUTH_MODE", "token");
+        sdk_loader::set_variable("RAY_AUTH_TOKEN", &TOKEN);
+        Self::launch(sdk, resources).map_err(|error| {
+            ErrorKind::Setup.because(format!(
+                "cannot start a local Ray cluster: {error}\nCheck that Python can import Ray from {}",
+                sdk.root.display()
+            ))
+        })
+    }
+
+    pub(super) fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    fn launch(sdk: &Installed, resources: &BTreeMap<String, f64>) -> io::Result<Self> {
+        let mut node = Tether::new("ray-")?;
+        let script = node.folder().join("ray_start.py");
+        fs::write(&script, include_str!("ray_start.py"))?;
+        let [port] = tether::free_ports(HOST)?;
+
+        let mut resources = resources.clone();
+        let mut ray = python(sdk);
+        ray.arg(script).args(["start", "--head", "--block", "--disable-usage-stats"]);
+        ray.args(["--include-dashboard=false", "--include-log-monitor=false", "--no-monitor"]);
+        ray.args(["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]);
+        ray.args([format!("--node-ip-address={HOST}"), format!("--port={port}")]);
+        ray.arg("--temp-dir").arg(node.folder());
+        let store_bytes = resources.remove("object_store_memory").map(|bytes| bytes as u64);
+        ray.arg(format!("--object-store-memory={}", store_bytes.unwrap_or(OBJECT_STORE_BYTES)));
+        for (name, flag) in [("CPU", "--num-cpus"), ("GPU", "--num-gpus"), ("memory", "--memory")] {
+            ray.args(resources.remove(name).map(|amount| format!("{flag}={amount:.0}")));
+        }
+        ray.arg(format!("--resources={}", serde_json::json!(resources)));
+        ray.env_remove("RAY_ADDRESS").envs([
+            // Without this, Ray swaps a loopback address for the machine's outward one.
+            ("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0"),
+            ("RAY_USAGE_STATS_ENABLED", "0"),
+            // Spare Python workers would only slow the start.
+            ("RAY_enable_worker_prestart", "0"),
+            ("RAY_prestart_worker_first_driver", "0"),
+        ]);
+        if env::var_os("RAY_BACKEND_LOG_LEVEL").is_none() {
+            ray.env("RAY_BACKEND_LOG_LEVEL", "error");
+        }
+        // Actors then resolve relative paths as the driver does.
+        if let Ok(folder) = env::current_dir() {
+            ray.current_dir(folder);
+        }
+
+        node.spawn(&ray)?;
+        let written_last = node.folder().join("ray_current_cluster");
+        node.wait_until(START_TIMEOUT, || written_last.exists().then_some(()))?;
+        let output = Forwarder::start(node.folder().join("session_latest/logs"))?;
+        Ok(Self { _output: output, _node: node, address: SocketAddr::new(HOST, port) })
+    }
+}
+
+/// The Python of the environment that holds Ray, or else the one on `PATH`.
+fn python(sdk: &Installed) -> Command {
+    // The root is `<environment>/lib/python3.x/site-packages/ray`.
+    let own = sdk.root.ancestors().nth(4).map(|environment| environment.join("bin/python3"));
+    own.filter(|python| python.exists()).map(Command::new).unwrap_or_else(|| {
+        let inherited = env::var_os("PYTHONPATH").unwrap_or_default();
+        let site_packages = sdk.root.parent().map(Into::into);
+        let folders = site_packages.into_iter().chain(env::split_paths(&inherited));
+        let mut python = Command::new("python3");
+        let folders = folders.filter(|folder| !folder.as_os_str().is_empty());
+        python.env("PYTHONPATH", env::join_paths(folders).unwrap_or_default());
+        python
+    })
+}

@@ -1,0 +1,45 @@
+//! How values travel between Rust processes.
+//!
+//! Ray hands over its own error texts as if they were values, and an empty value kills the
+//! receiver. So every value and failure of ours starts with a mark.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::value::Cause;
+use crate::{Error, ErrorKind, Result, cluster};
+
+/// 0xc1 occurs in neither msgpack nor UTF-8, which is what Ray's texts start with.
+const VALUE: &[u8] = b"\xc1rs1+";
+const FAILURE: &[u8] = b"\xc1rs1-";
+
+/// A value as msgpack, with field names so that Python sees a dict.
+pub fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Vec<u8>, Cause> {
+    Ok(rmp_serde::to_vec_named(value)?)
+}
+
+/// The reverse of [`encode`].
+pub fn decode<T: DeserializeOwned>(payload: &[u8]) -> Result<T, Cause> {
+    Ok(rmp_serde::from_slice(payload)?)
+}
+
+pub(crate) fn seal(outcome: Result<&[u8], &Error>) -> Vec<u8> {
+    match outcome {
+        Ok(payload) => [VALUE, payload].concat(),
+        Err(error) => [FAILURE, &encode(error).unwrap_or_default()].concat(),
+    }
+}
+
+pub(crate) fn seal_value<T: Serialize + ?Sized>(value: &T) -> Result<Vec<u8>> {
+    let cannot =
+        |cause| ErrorKind::InvalidInput.because(format!("cannot serialize a value: {cause}"));
+    Ok(seal(Ok(&encode(value).map_err(cannot)?)))
+}
+
+pub(crate) fn open(bytes: &[u8]) -> Result<&[u8]> {
+    if let Some(payload) = bytes.strip_prefix(VALUE) {
+        return Ok(payload);
+    }
+    let failure = bytes.strip_prefix(FAILURE).and_then(|failure| decode(failure).ok());
+    Err(failure.unwrap_or_else(|| cluster::failure(ErrorKind::ActorDied, bytes)))
+}

@@ -1,0 +1,283 @@
+//! The bridge's functions, made safe: none runs unless Ray is connected.
+
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+use std::{ptr, slice};
+
+use parking_lot::RwLock;
+use ray_sys::{
+    Functions, rb_argument, rb_bytes, rb_call, rb_options, rb_resource, rb_sink, rb_status,
+};
+
+use crate::cluster::{self, ActorId};
+use crate::{ErrorKind, Result};
+
+pub(crate) type Id = Vec<u8>;
+
+/// An argument as Ray takes it.
+pub(crate) enum Passed<'a> {
+    Object(&'a [u8]),
+    Value { bytes: &'a [u8], metadata: &'static str },
+}
+
+/// What to call. It is Python code if it has a module.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Callee {
+    pub(crate) module: String,
+    pub(crate) class: String,
+    pub(crate) function: String,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Options {
+    pub(crate) resources: Vec<(String, f64)>,
+    pub(crate) bundle: Option<(Id, c_int)>,
+    pub(crate) runtime_env_info: String,
+    pub(crate) name: String,
+    pub(crate) max_restarts: c_int,
+    pub(crate) concurrency: u16,
+}
+
+pub(crate) enum Target<'a> {
+    Function(&'a Options),
+    NewActor(&'a Options),
+    Actor(&'a ActorId),
+}
+
+#[derive(Debug)]
+pub(crate) struct Native {
+    bridge: &'static Functions,
+    is_closed: AtomicBool,
+    /// Shared by calls, and taken whole by the shutdown.
+    in_use: RwLock<()>,
+}
+
+/// Calls a bridge function with these arguments and a sink, unless the connection is closed.
+macro_rules! call {
+    ($native:ident.$function:ident($($argument:expr),*)) => {{
+        // SAFETY: `while_open` keeps Ray connected, the arguments borrow from values that outlive
+        // the call, and the sink is live. Ids come from the bridge.
+        $native.while_open(|out| unsafe { $native.bridge.$function($($argument,)* out) })
+    }};
+}
+
+impl Native {
+    /// # Safety
+    /// No other `Native` may be open in this process.
+    pub(crate) unsafe fn connect(
+        bridge: &'static Functions,
+        flags: &[String],
+        is_worker: bool,
+    ) -> Result<Self> {
+        let native = Self { bridge, is_closed: false.into(), in_use: RwLock::new(()) };
+        let flags: Vec<rb_bytes> = flags.iter().map(Into::into).collect();
+        call!(native.rb_init(flags.as_ptr(), flags.len(), is_worker))?;
+        Ok(native)
+    }
+
+    pub(crate) fn serve(&self) -> Result<()> {
+        call!(self.rb_serve()).map(drop)
+    }
+
+    /// Refuses new calls, waits for running ones, and disconnects.
+    pub(crate) fn close(&self) {
+        if !self.is_closed.swap(true, Ordering::SeqCst) {
+            let _alone = self.in_use.write();
+            // SAFETY: Ray is connected, and no other call runs or will.
+            let _ = collect(|out| unsafe { self.bridge.rb_shutdown(out) });
+        }
+    }
+
+    pub(crate) fn put(&self, value: &[u8]) -> Result<Id> {
+        call!(self.rb_put(value.into())).map(only)
+    }
+
+    /// Gives the id of the result, or of the new actor.
+    pub(crate) fn submit(&self, target: Target, callee: &Callee, passed: &[Passed]) -> Result<Id> {
+        let arguments: Vec<_> = passed.iter().map(Passed::raw).collect();
+        let raw = rb_call {
+            module: (&callee.module).into(),
+            class_name: (&callee.class).into(),
+            function: (&callee.function).into(),
+            arguments: arguments.as_ptr(),
+            argument_count: arguments.len(),
+        };
+        let ids = match target {
+            Target::Actor(actor) => call!(self.rb_call_actor((&actor.0).into(), &raw)),
+            Target::Function(options) => {
+                options.with_raw(|options| call!(self.rb_call_function(&raw, options)))
+            }
+            Target::NewActor(options) => {
+                options.with_raw(|options| call!(self.rb_create_actor(&raw, options)))
+            }
+        };
+        ids.map(only)
+    }
+
+    pub(crate) fn get(&self, object: &[u8], timeout: Duration) -> Result<Vec<u8>> {
+        call!(self.rb_get(object.into(), milliseconds(timeout))).map(only)
+    }
+
+    /// Those of `objects` that are ready, once `needed` distinct ones are or the time is up.
+    pub(crate) fn wait(
+        &self,
+        objects: &[&[u8]],
+        needed: usize,
+        timeout: Duration,
+    ) -> Result<Vec<Id>> {
+        let mut objects = objects.to_vec();
+        objects.sort_unstable();
+        objects.dedup();
+        if objects.is_empty() {
+            return Ok(Vec::new());
+        }
+        let needed = c_int::try_from(needed.clamp(1, objects.len())).unwrap_or(c_int::MAX);
+        let raw: Vec<rb_bytes> = objects.into_iter().map(Into::into).collect();
+        call!(self.rb_wait(raw.as_ptr(), raw.len(), needed, milliseconds(timeout)))
+    }
+
+    pub(crate) fn release(&self, object: &[u8]) {
+        let _ = call!(self.rb_release(object.into()));
+    }
+
+    pub(crate) fn find_actor(&self, name: &str) -> Result<Option<ActorId>> {
+        call!(self.rb_find_actor(name.into()))?.pop().map(ActorId::try_from_bytes).transpose()
+    }
+
+    pub(crate) fn kill_actor(&self, actor: &ActorId, may_restart: bool) -> Result<()> {
+        call!(self.rb_kill_actor((&actor.0).into(), may_restart)).map(drop)
+    }
+
+    pub(crate) fn export_actor(&self, actor: &ActorId) -> Result<Vec<u8>> {
+        call!(self.rb_export_actor((&actor.0).into())).map(only)
+    }
+
+    pub(crate) fn import_actor(&self, exported: &[u8]) -> Result<ActorId> {
+        ActorId::try_from_bytes(only(call!(self.rb_import_actor(exported.into()))?))
+    }
+
+    pub(crate) fn create_placement_group(
+        &self,
+        bundles: &[Vec<(String, f64)>],
+        strategy: c_int,
+    ) -> Result<Id> {
+        let bundles = bundles.iter().enumerate();
+        let raw: Vec<_> = bundles.flat_map(|(index, bundle)| resources(index, bundle)).collect();
+        call!(self.rb_create_placement_group(raw.as_ptr(), raw.len(), strategy)).map(only)
+    }
+
+    pub(crate) fn wait_placement_group(&self, group: &[u8], seconds: c_int) -> Result<()> {
+        call!(self.rb_wait_placement_group(group.into(), seconds)).map(drop)
+    }
+
+    pub(crate) fn remove_placement_group(&self, group: &[u8]) {
+        let _ = call!(self.rb_remove_placement_group(group.into()));
+    }
+
+    pub(crate) fn own_actor(&self) -> Result<Option<ActorId>> {
+        let id = ActorId::try_from_bytes(only(call!(self.rb_own_actor())?))?;
+        Ok(id.0.iter().any(|&byte| byte != 0xff).then_some(id))
+    }
+
+    /// A name and an index for each unit of a resource that this worker holds.
+    pub(crate) fn own_resources(&self) -> Result<Vec<(String, usize)>> {
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        let items = call!(self.rb_own_resources())?;
+        let units = items.chunks_exact(2);
+        Ok(units.filter_map(|unit| Some((text(&unit[0]), text(&unit[1]).parse().ok()?))).collect())
+    }
+
+    pub(crate) fn nodes(&self) -> Result<Vec<Vec<u8>>> {
+        call!(self.rb_nodes())
+    }
+
+    pub(crate) fn actor_info(&self, actor: &ActorId) -> Result<Option<Vec<u8>>> {
+        Ok(call!(self.rb_actor_info((&actor.0).into()))?.pop())
+    }
+
+    pub(crate) fn internal_value(&self, space: &str, key: &str) -> Result<Option<Vec<u8>>> {
+        Ok(call!(self.rb_internal_value(space.into(), key.into()))?.pop())
+    }
+
+    fn while_open(&self, call: impl FnOnce(rb_sink) -> rb_status) -> Result<Vec<Vec<u8>>> {
+        let _in_use = self.in_use.read_recursive();
+        if self.is_closed.load(Ordering::SeqCst) {
+            let problem = "the connection to Ray is closed. Keep the `Ray` value while its actors \
+                           and refs are in use";
+            return Err(ErrorKind::Connection.because(problem));
+        }
+        collect(call)
+    }
+}
+
+impl Passed<'_> {
+    fn raw(&self) -> rb_argument {
+        let (is_object, bytes, metadata) = match *self {
+            Self::Object(id) => (true, id, ""),
+            Self::Value { bytes, metadata } => (false, bytes, metadata),
+        };
+        rb_argument { is_object, bytes: bytes.into(), metadata: metadata.into() }
+    }
+}
+
+impl Options {
+    fn with_raw<T>(&self, work: impl FnOnce(&rb_options) -> T) -> T {
+        let resources: Vec<_> = resources(0, &self.resources).collect();
+        let (group, bundle) =
+            self.bundle.as_ref().map_or((&[][..], -1), |(id, index)| (id, *index));
+        work(&rb_options {
+            resources: resources.as_ptr(),
+            resource_count: resources.len(),
+            placement_group: group.into(),
+            bundle,
+            runtime_env_info: (&self.runtime_env_info).into(),
+            actor_name: (&self.name).into(),
+            max_restarts: self.max_restarts,
+            max_concurrency: self.concurrency.max(1).into(),
+        })
+    }
+}
+
+fn resources(bundle: usize, list: &[(String, f64)]) -> impl Iterator<Item = rb_resource> {
+    list.iter().map(move |(name, amount)| rb_resource {
+        bundle,
+        name: name.into(),
+        amount: *amount,
+    })
+}
+
+fn milliseconds(timeout: Duration) -> c_int {
+    timeout.as_micros().div_ceil(1000).try_into().unwrap_or(c_int::MAX)
+}
+
+fn only(mut items: Vec<Vec<u8>>) -> Vec<u8> {
+    items.pop().unwrap_or_default()
+}
+
+/// Runs a bridge function with a sink that lives for that call.
+pub(crate) fn collect(call: impl FnOnce(rb_sink) -> rb_status) -> Result<Vec<Vec<u8>>> {
+    unsafe extern "C" fn push(items: *mut c_void, item: rb_bytes) {
+        // SAFETY: the context is the vector below, and the bridge lends a valid item.
+        unsafe { (*items.cast::<Vec<Vec<u8>>>()).push(borrow(&item).to_vec()) }
+    }
+    let mut items = Vec::new();
+    let kind = match call(rb_sink { context: ptr::from_mut(&mut items).cast(), push: Some(push) }) {
+        rb_status::RB_OK => return Ok(items),
+        rb_status::RB_TIMEOUT => ErrorKind::TimedOut,
+        rb_status::RB_ACTOR_DIED => ErrorKind::ActorDied,
+        rb_status::RB_TASK_FAILED => ErrorKind::Failed,
+        _ => ErrorKind::Other,
+    };
+    Err(cluster::failure(kind, &only(items)))
+}
+
+/// # Safety
+/// The bytes must stay valid for as long as `bytes` is borrowed.
+pub(crate) unsafe fn borrow(bytes: &rb_bytes) -> &[u8] {
+    match bytes.length {
+        0 => &[],
+        // SAFETY: the caller's promise.
+        length => unsafe { slice::from_raw_parts(bytes.data.cast(), length) },
+    }
+}

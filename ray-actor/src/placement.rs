@@ -1,0 +1,103 @@
+//! Resources reserved together.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::native::Id;
+use crate::resources::{self, Request};
+use crate::session::Session;
+use crate::{ErrorKind, Ray, Result};
+
+/// How a placement group's bundles lie on the nodes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Strategy {
+    /// On as few nodes as possible.
+    Pack = 0,
+    /// On as many nodes as possible.
+    Spread = 1,
+    /// All on one node.
+    StrictPack = 2,
+    /// Each on a node of its own.
+    StrictSpread = 3,
+}
+
+/// Bundles of resources, reserved all at once, for [`Remote::bundle`](crate::Remote::bundle).
+///
+/// The group is removed, with the actors in it, once every clone of it and every handle that was
+/// spawned in it is dropped.
+#[derive(Clone, Debug)]
+pub struct PlacementGroup(Arc<Reserved>);
+
+#[derive(Debug)]
+struct Reserved {
+    session: Arc<Session>,
+    id: Id,
+    bundles: Vec<Request>,
+}
+
+impl Ray {
+    /// Reserves bundles, such as `[[("NPU", 1.0)]; 8]`, and waits until it has them all.
+    pub fn placement_group<N: Into<String>>(
+        &self,
+        bundles: impl IntoIterator<Item: IntoIterator<Item = (N, f64)>>,
+        strategy: Strategy,
+        timeout: Duration,
+    ) -> Result<PlacementGroup> {
+        let bundles = bundles
+            .into_iter()
+            .map(|bundle| bundle.into_iter().map(|(name, amount)| (name.into(), amount)));
+        let bundles: Vec<Request> = bundles.map(Iterator::collect).collect();
+        if bundles.is_empty() || bundles.iter().any(Vec::is_empty) {
+            let problem = "a placement group needs a bundle, and each bundle a resource";
+            return Err(ErrorKind::InvalidInput.because(problem));
+        }
+        bundles.iter().try_for_each(resources::check_amounts)?;
+
+        let session = Arc::clone(self.session());
+        let id = session.native.create_placement_group(&bundles, strategy as c_int)?;
+        let group = Reserved { session, id, bundles };
+        let start = Instant::now();
+        loop {
+            match group.session.native.wait_placement_group(&group.id, 1) {
+                Err(error) if error.kind() == ErrorKind::TimedOut => (),
+                outcome => return outcome.map(|()| PlacementGroup(Arc::new(group))),
+            }
+            if start.elapsed() >= timeout {
+                group.bundles.iter().try_for_each(|bundle| self.check_feasible(bundle))?;
+                return Err(ErrorKind::TimedOut.because(format!(
+                    "no room for {} bundles ({strategy:?}) after {timeout:?}. {}. End the actors \
+                     that hold those, or add nodes",
+                    group.bundles.len(),
+                    resources::declared(&self.nodes()?),
+                )));
+            }
+        }
+    }
+}
+
+impl PlacementGroup {
+    /// Ray's name for the bundle, once it is known to hold `request`.
+    pub(crate) fn place(&self, index: usize, request: &Request) -> Result<(Id, c_int)> {
+        let Reserved { id, bundles, .. } = &*self.0;
+        let (Some(bundle), Ok(number)) = (bundles.get(index), index.try_into()) else {
+            let problem = format!("there is no bundle {index} in a group of {}", bundles.len());
+            return Err(ErrorKind::InvalidInput.because(problem));
+        };
+        let has = |(name, amount): &(String, f64)| {
+            bundle.iter().any(|held| held.0 == *name && held.1 >= *amount)
+        };
+        if !request.iter().all(has) {
+            let problem = format!("bundle {index} has {bundle:?}, which is less than {request:?}");
+            return Err(ErrorKind::Infeasible.because(problem));
+        }
+        Ok((id.clone(), number))
+    }
+}
+
+impl Drop for Reserved {
+    fn drop(&mut self) {
+        self.session.native.remove_placement_group(&self.id);
+    }
+}

@@ -1,0 +1,132 @@
+//! One call, as the callee sees it.
+
+use std::any::Any;
+use std::fmt::Display;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::OnceLock;
+
+use crate::{Error, ErrorKind, Result, Value, context, envelope};
+
+/// Every constructor, method and remote function of this program.
+#[linkme::distributed_slice]
+pub static REGISTRY: [Entry];
+
+/// The actor that this worker is, inside its lock.
+static ACTOR: OnceLock<Box<dyn Any + Send + Sync>> = OnceLock::new();
+/// Why no call can succeed. The worker stays up to tell each caller, since Ray would lose the text.
+static REFUSAL: OnceLock<Error> = OnceLock::new();
+
+const MSGPACK_NIL: u8 = 0xc0;
+
+#[derive(Debug)]
+pub struct Entry {
+    pub name: &'static str,
+    pub kind: Kind,
+    pub run: fn(&Invocation) -> Result<Vec<u8>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Constructor,
+    Method,
+    Function,
+}
+
+/// Python sends and expects plain msgpack, with no envelope.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Caller {
+    Rust,
+    Python,
+}
+
+#[derive(Debug)]
+pub struct Invocation<'a> {
+    /// What the caller's [`Route`](crate::value::Route) sent ahead. Python sends none.
+    ticket: Option<&'a [u8]>,
+    arguments: &'a [&'a [u8]],
+}
+
+pub(super) fn refuse_all_if(check: Result<()>) {
+    if let Err(error) = check {
+        let _ = REFUSAL.set(error);
+    }
+}
+
+/// The reply. Only a Python caller is given an `Err`.
+pub(super) fn run(entry: &Entry, caller: Caller, arguments: &[&[u8]]) -> Result<Vec<u8>> {
+    let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
+        if let Some(refusal) = REFUSAL.get() {
+            return Err(refusal.clone());
+        }
+        if entry.kind == Kind::Constructor {
+            context::show_only_assigned_accelerators()?;
+        }
+        let call = match (caller, arguments) {
+            (Caller::Rust, [ticket, arguments @ ..]) => {
+                Invocation { ticket: Some(envelope::open(ticket)?), arguments }
+            }
+            _ => Invocation { ticket: None, arguments },
+        };
+        (entry.run)(&call)
+    }));
+    let outcome = outcome.unwrap_or_else(|panic| Err(panicked(&*panic)));
+    match (entry.kind, caller) {
+        (Kind::Constructor, _) => {
+            refuse_all_if(outcome.map(drop).map_err(|error| error.during(entry.name)));
+            Ok(vec![MSGPACK_NIL])
+        }
+        (_, Caller::Python) => outcome.map_err(|error| error.during(entry.name)),
+        (_, Caller::Rust) => {
+            Ok(envelope::seal(outcome.map_err(|error| error.during(entry.name)).as_deref()))
+        }
+    }
+}
+
+fn panicked(panic: &(dyn Any + Send)) -> Error {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+    ErrorKind::Panicked.because(format!("panicked: {text}"))
+}
+
+impl Invocation<'_> {
+    pub fn expect_arguments(&self, expected: usize) -> Result<()> {
+        match self.arguments.len() {
+            given if given == expected => Ok(()),
+            given => {
+                Err(ErrorKind::InvalidInput
+                    .because(format!("takes {expected} arguments, not {given}")))
+            }
+        }
+    }
+
+    pub fn argument<T: Value>(&self, index: usize) -> Result<T> {
+        let failed = |cause: &dyn Display| {
+            ErrorKind::ArgumentFailed.because(format!("argument {} failed: {cause}", index + 1))
+        };
+        let mut payload = self.arguments.get(index).copied().unwrap_or_default();
+        if self.ticket.is_some() {
+            payload = envelope::open(payload).map_err(|error| failed(&error))?;
+        }
+        T::decode(payload).map_err(|cause| failed(&cause))
+    }
+
+    pub fn failed(&self, error: impl Display) -> Error {
+        ErrorKind::Failed.because(format!("{error:#}"))
+    }
+
+    pub fn reply(&self, output: impl Value) -> Result<Vec<u8>> {
+        output
+            .encode(self.ticket)
+            .map_err(|cause| self.failed(format!("cannot send the result: {cause}")))
+    }
+
+    pub fn become_actor(&self, actor: impl Any + Send + Sync) -> Result<Vec<u8>> {
+        let _ = ACTOR.set(Box::new(actor));
+        Ok(Vec::new())
+    }
+
+    pub fn actor<A: Any>(&self) -> Result<&'static A> {
+        let actor = ACTOR.get().and_then(|actor| actor.downcast_ref());
+        actor.ok_or_else(|| ErrorKind::InvalidInput.because("the actor is of another type"))
+    }
+}

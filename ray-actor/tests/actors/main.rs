@@ -1,0 +1,7 @@
+//! Actors on a real Ray cluster. This test program is also their code.
+
+mod calls;
+mod failures;
+mod lifetimes;
+mod placement;
+mod support;

@@ -1,0 +1,71 @@
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use ray_actor::{ErrorKind, Strategy};
+use testkit::PATIENCE;
+
+use crate::support::{Counter, CounterHandle, accelerators, ray, variable};
+
+/// The actor's one device, which must also be all that it can see.
+fn device(actor: &CounterHandle, resource: &str, list: &str) -> String {
+    let ids = accelerators::remote(resource).run_in(actor).get().unwrap();
+    assert_eq!(ids, [variable::remote(list).run_in(actor).get().unwrap().unwrap()]);
+    ids[0].clone()
+}
+
+#[test]
+fn actors_get_distinct_devices_of_the_nodes_visible_list() {
+    const LIST: &str = "ASCEND_RT_VISIBLE_DEVICES";
+    let group = ray().placement_group([[("NPU", 1.0)]; 2], Strategy::Pack, PATIENCE).unwrap();
+    let on_npu = || Counter::remote(0).resource("NPU", 1).env(LIST, "4,5,6,7");
+    let actors = [on_npu(), on_npu().bundle(&group, 0), on_npu().bundle(&group, 1)];
+    let actors = actors.map(|actor| actor.spawn(ray()).unwrap());
+    let unnarrowed =
+        on_npu().env("RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES", "1").spawn(ray()).unwrap();
+
+    let mut ids: BTreeSet<_> = actors.iter().map(|actor| device(actor, "NPU", LIST)).collect();
+    ids.extend(accelerators::remote("NPU").run_in(&unnarrowed).get().unwrap());
+    assert_eq!(Vec::from_iter(ids), ["4", "5", "6", "7"]);
+    assert_eq!(variable::remote(LIST).run_in(&unnarrowed).get().unwrap().unwrap(), "4,5,6,7");
+
+    assert_eq!(
+        on_npu().bundle(&group, 2).spawn(ray()).unwrap_err().kind(),
+        ErrorKind::InvalidInput
+    );
+    let greedy = on_npu().resource("NPU", 2).bundle(&group, 0);
+    assert_eq!(greedy.spawn(ray()).unwrap_err().kind(), ErrorKind::Infeasible);
+}
+
+#[test]
+fn halves_of_a_dcu_are_one_card() {
+    let halves = [(); 2].map(|()| Counter::remote(0).resource("DCU", 0.5).spawn(ray()).unwrap());
+    let [first, second] = halves.each_ref().map(|half| device(half, "DCU", "HIP_VISIBLE_DEVICES"));
+    assert_eq!(first, second);
+}
+
+#[test]
+fn a_request_that_no_node_can_meet_says_what_there_is() {
+    let error = Counter::remote(0).resource("XPU", 1).spawn(ray()).unwrap_err();
+    let text = error.to_string();
+    assert_eq!(error.kind(), ErrorKind::Infeasible);
+    assert!(text.contains(r#"no node has {"XPU": 1}"#) && text.contains(r#""DCU": 2"#), "{text}");
+
+    let group = ray().placement_group([[("XPU", 1.0)]], Strategy::Pack, Duration::ZERO);
+    assert_eq!(group.unwrap_err().kind(), ErrorKind::Infeasible);
+    for amount in [-1.0, 1.5, 1e-9, f64::NAN, f64::INFINITY] {
+        let error = Counter::remote(0).resource("NPU", amount).spawn(ray()).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidInput);
+    }
+}
+
+#[test]
+fn an_actor_waits_for_a_resource_until_its_holder_ends() {
+    let spawn = || Counter::remote(1).resource("slot", 1).spawn(ray()).unwrap();
+    let holder = spawn();
+    holder.ready().get().unwrap();
+    let result = spawn().add(1);
+    let error = result.get_within(Duration::from_millis(300)).unwrap_err();
+    assert!(error.to_string().contains("waits for resources"), "{error}");
+    drop(holder);
+    assert_eq!(result.get_within(PATIENCE).unwrap(), 2);
+}
