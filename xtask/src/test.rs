@@ -33,6 +33,8 @@ fn install() -> Result<()> {
     tools::pyhccl()?;
     tools::system_program("etcd", "etcd-server")?;
     yr_datasystem_sys::setup(&tools::progress)?;
+    ray_sys::setup(&tools::progress)?;
+    tools::older_ray()?;
     Ok(())
 }
 

@@ -53,3 +53,9 @@ pub(crate) fn cann_headers() -> Result<PathBuf> {
     let env = PythonEnv::install("torch-npu", &["torch-npu==2.14.0"], wheels, &progress)?;
     env.package("torch_npu/include/third_party").context("torch-npu has no CANN headers")
 }
+
+/// The oldest tested Ray, which the tests run beside the pinned one.
+pub(crate) fn older_ray() -> Result<()> {
+    sdk_loader::Sdk { pinned: "2.55.1", ..ray_sys::SDK }.install(&progress)?;
+    Ok(())
+}
