@@ -10,7 +10,8 @@ use std::{fmt, io};
 
 use tether::Tether;
 
-use super::options::{Cluster, WorkerOptions, default_size_mib};
+use super::memory::default_size_mib;
+use super::options::{Cluster, WorkerOptions};
 use crate::{Error, ErrorKind, Result};
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
@@ -94,8 +95,9 @@ impl Launch {
         Ok(Self { sdk: sdk.to_owned(), flags, address, metastore })
     }
 
-    pub(super) fn size_mib(&self) -> u64 {
-        self.flags.get("shared_memory_size_mb").and_then(|size| size.parse().ok()).unwrap_or(0)
+    pub(super) fn capacity_bytes(&self) -> u64 {
+        let size = self.flags.get("shared_memory_size_mb").and_then(|size| size.parse().ok());
+        size.unwrap_or(0u64).saturating_mul(1 << 20)
     }
 
     pub(super) fn spawn(&self, tether: &mut Tether) -> io::Result<()> {

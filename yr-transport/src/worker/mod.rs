@@ -1,13 +1,12 @@
 //! Datasystem workers that this process starts and looks after.
 
 mod launch;
+mod memory;
 mod options;
 
-use std::fs;
 use std::net::SocketAddr;
-use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, TryRecvError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -23,6 +22,7 @@ const START_TIMEOUT: Duration = Duration::from_secs(60);
 const WATCH_PERIOD: Duration = Duration::from_millis(100);
 /// Keeps a worker that can't start from spinning.
 const LEAST_BETWEEN_RESTARTS: Duration = Duration::from_secs(2);
+const MOST_PREFAULTED: usize = 512 << 20;
 /// Another process can take a free port before the worker does.
 const TRIES_WITH_FREE_PORTS: usize = 3;
 
@@ -112,8 +112,8 @@ impl Worker {
         WorkerStats {
             pid,
             restarts: *restarts,
-            capacity_bytes: self.launch.size_mib().saturating_mul(1 << 20),
-            resident_bytes: pid.map_or(0, resident_bytes),
+            capacity_bytes: self.launch.capacity_bytes(),
+            resident_bytes: pid.map_or(0, memory::resident_bytes),
         }
     }
 }
@@ -128,6 +128,12 @@ impl Drop for Worker {
 }
 
 fn supervise(launch: &Launch, process: &Mutex<Process>, stopped: &Receiver<()>) {
+    let pid = process.lock().tether.id();
+    let bytes = (launch.capacity_bytes() as usize / 4).min(MOST_PREFAULTED);
+    pid.inspect(|&pid| {
+        memory::prefault(pid, bytes, || stopped.try_recv() == Err(TryRecvError::Empty))
+    });
+
     let mut not_before = Instant::now();
     while stopped.recv_timeout(WATCH_PERIOD) == Err(RecvTimeoutError::Timeout) {
         let Process { tether, restarts } = &mut *process.lock();
@@ -141,14 +147,4 @@ fn supervise(launch: &Launch, process: &Mutex<Process>, stopped: &Receiver<()>) 
             Err(error) => tracing::warn!(%error, "the datasystem worker did not restart"),
         }
     }
-}
-
-/// The store is the worker's anonymous files, which the kernel knows the size of.
-fn resident_bytes(pid: u32) -> u64 {
-    let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
-    let stores = descriptors.map(|descriptor| descriptor.path()).filter(|path| {
-        fs::read_link(path)
-            .is_ok_and(|file| file.to_string_lossy().starts_with("/memfd:datasystem"))
-    });
-    stores.filter_map(|path| fs::metadata(path).ok()).map(|file| file.blocks() * 512).sum()
 }

@@ -1,4 +1,3 @@
-use std::fs;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use crate::store::options::{parse_port, variable};
@@ -105,7 +104,7 @@ impl WorkerOptions {
     }
 
     /// The store's size in MiB. The default is 30% of the memory that this process may use.
-    /// Memory is only taken as objects need it.
+    /// A quarter of it, up to 512 MiB, is taken at once, and the rest as objects need it.
     pub fn size_mib(mut self, mebibytes: u64) -> Self {
         self.size_mib = Some(mebibytes);
         self
@@ -121,14 +120,4 @@ impl WorkerOptions {
     pub fn start(&self) -> Result<Worker> {
         Worker::start_with(self)
     }
-}
-
-pub(super) fn default_size_mib() -> u64 {
-    // SAFETY: `sysconf` has no preconditions.
-    let machine =
-        unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) * libc::sysconf(libc::_SC_PAGESIZE) };
-    let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
-    let limits =
-        limits.iter().filter_map(|file| fs::read_to_string(file).ok()?.trim().parse().ok());
-    (limits.fold(machine.unsigned_abs(), u64::min) >> 20) * 3 / 10
 }

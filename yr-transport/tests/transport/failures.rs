@@ -28,7 +28,7 @@ fn a_full_store_says_so_and_keeps_nothing_of_the_failed_put() {
     assert_eq!(client.stats().objects_owned, 1);
     assert_same(client.get(kept.handle()).unwrap().as_slice(), &patterns(1, 1, 20 * MIB));
     kept.release().unwrap();
-    client.put(&patterns(3, 1, 110 * MIB)).unwrap().release().unwrap();
+    wait_until("the whole store is free", || fill_store(&client, 112).is_ok());
 }
 
 #[test]

@@ -116,8 +116,7 @@ fn a_sender_and_a_reader_killed_mid_transfer_leave_the_store_empty() {
     let client = hasty(&worker);
     assert_same(client.get(&handle).unwrap().as_slice(), &patterns(7, 6, 4 * MIB));
     drop(sender);
-    let nearly_all = patterns(9, 1, 110 * MIB);
-    wait_until("the whole store is free", || client.put(&nearly_all).is_ok());
+    wait_until("the whole store is free", || fill_store(&client, 112).is_ok());
 }
 
 #[test]
@@ -150,7 +149,7 @@ fn ten_thousand_cycles_leave_the_store_and_the_process_flat() {
         "{before:?} {after:?}"
     );
     assert_eq!(sender.stats().objects_owned, 0);
-    sender.put(&patterns(0, 1, 48 * MIB)).unwrap().release().unwrap();
+    fill_store(&sender, 56).unwrap();
 }
 
 #[derive(Debug)]

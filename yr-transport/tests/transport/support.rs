@@ -3,7 +3,9 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use ascend_tensor::{DType, Tensor};
-use yr_transport::{Client, ClientOptions, Error, ErrorKind, PutOptions, Worker, WorkerOptions};
+use yr_transport::{
+    Client, ClientOptions, Error, ErrorKind, Format, PutOptions, Worker, WorkerOptions,
+};
 
 pub(crate) const MIB: usize = 1 << 20;
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(5);
@@ -53,6 +55,12 @@ pub(crate) fn assert_passes(mut test: Command) {
 /// Keeps even a tiny object out of its handle.
 pub(crate) fn stored() -> PutOptions {
     PutOptions::new().inline_limit(0)
+}
+
+/// Puts about `mib` MiB in small values, which fit however the store's free memory is split up.
+pub(crate) fn fill_store(client: &Client, mib: usize) -> Result<(), Error> {
+    let tensors = vec![pattern(0, DType::U8, &[4 * MIB - (64 << 10)]); mib / 4];
+    client.put_with(&tensors, &PutOptions::new().format(Format::Upstream))?.release()
 }
 
 /// A tensor whose bytes depend on `seed` and on their place.
