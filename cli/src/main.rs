@@ -1,6 +1,7 @@
 //! The `ray-ascend` program: it parses arguments, calls the library and prints.
 
 mod bench;
+mod resources;
 mod setup;
 mod store;
 
@@ -20,6 +21,8 @@ enum Command {
     /// Run a datasystem worker, or move files through one
     #[command(subcommand)]
     Store(store::Command),
+    /// Find this node's accelerators, and show how to declare them to Ray
+    Resources(resources::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -27,6 +30,7 @@ fn main() -> ExitCode {
         Command::Setup => setup::run(),
         Command::Bench(command) => bench::run(&command),
         Command::Store(command) => store::run(command),
+        Command::Resources(arguments) => resources::run(arguments),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("error: {error:#}");

@@ -1,5 +1,6 @@
 //! HCCL collectives and zero-copy tensor transport for Rust workers on Ray and Huawei Ascend NPUs.
 
+pub mod accelerators;
 #[cfg(feature = "safetensors")]
 pub mod safetensors;
 

@@ -1,0 +1,4 @@
+//! The commands that get a cluster's accelerators recognised.
+
+mod resources;
+mod support;
