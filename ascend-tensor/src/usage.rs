@@ -1,6 +1,7 @@
 //! Which queued work uses a block of memory, and what failed work left in it.
 
 use std::ops::Range;
+use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
@@ -14,14 +15,17 @@ pub(crate) fn overlap(left: &Range<usize>, right: &Range<usize>) -> bool {
     left.start.max(right.start) < left.end.min(right.end)
 }
 
-/// A stream's lock may be held while this one is taken, never the other way round.
+/// A stream's lock may be held while these are taken, never the other way round.
 #[derive(Default)]
-pub(crate) struct Usage(Mutex<State>);
+pub(crate) struct Usage {
+    /// For each stream, its last work that only reads the memory and its last that writes it.
+    users: Mutex<SmallVec<[User; 2]>>,
+    /// Unset until some work fails, so that checking sound memory takes no lock.
+    damage: OnceLock<Mutex<Damage>>,
+}
 
 #[derive(Default)]
-struct State {
-    /// For each stream, its last work that only reads the memory and its last that writes it.
-    users: SmallVec<[User; 2]>,
+struct Damage {
     /// The addresses that failed work was going to write.
     undefined: Vec<Range<usize>>,
     leaked: bool,
@@ -35,9 +39,9 @@ struct User {
 impl Usage {
     /// Visits the work that must end before a read, or before a write.
     pub(crate) fn conflicts(&self, writing: bool, visit: impl FnMut(&Event)) {
-        let mut state = self.0.lock();
-        state.users.retain(|user| !user.event.is_settled());
-        let conflicting = state.users.iter().filter(|user| writing || user.writes);
+        let mut users = self.users.lock();
+        users.retain(|user| !user.event.is_settled());
+        let conflicting = users.iter().filter(|user| writing || user.writes);
         conflicting.map(|user| &user.event).for_each(visit);
     }
 
@@ -51,7 +55,7 @@ impl Usage {
     }
 
     pub(crate) fn add(&self, event: &Event, writes: bool) {
-        let users = &mut self.0.lock().users;
+        let mut users = self.users.lock();
         match users.iter_mut().find(|user| user.writes == writes && user.event.same_stream(event)) {
             Some(user) => user.event.advance_to(event),
             None => users.push(User { event: event.clone(), writes }),
@@ -59,17 +63,20 @@ impl Usage {
     }
 
     pub(crate) fn check_readable(&self, addresses: &Range<usize>) -> Result<()> {
-        let undefined = self.0.lock().undefined.iter().any(|range| overlap(range, addresses));
+        let Some(damage) = self.damage.get() else { return Ok(()) };
+        let undefined = damage.lock().undefined.iter().any(|range| overlap(range, addresses));
         if undefined { Err(Error::Undefined) } else { Ok(()) }
     }
 
     pub(crate) fn check_writable(&self) -> Result<()> {
-        if self.0.lock().leaked { Err(Error::Leaked) } else { Ok(()) }
+        let leaked = self.damage.get().is_some_and(|damage| damage.lock().leaked);
+        if leaked { Err(Error::Leaked) } else { Ok(()) }
     }
 
     /// Notes that these addresses are being given defined contents.
     pub(crate) fn overwrite(&self, addresses: &Range<usize>) {
-        let undefined = &mut self.0.lock().undefined;
+        let Some(damage) = self.damage.get() else { return };
+        let undefined = &mut damage.lock().undefined;
         if undefined.iter().any(|range| overlap(range, addresses)) {
             let remains = undefined.iter().flat_map(|range| {
                 [
@@ -82,11 +89,11 @@ impl Usage {
     }
 
     pub(crate) fn make_undefined(&self, addresses: Range<usize>) {
-        self.0.lock().undefined.push(addresses);
+        self.damage.get_or_init(Mutex::default).lock().undefined.push(addresses);
     }
 
     /// Returns whether this is the first time.
     pub(crate) fn leak(&self) -> bool {
-        !std::mem::replace(&mut self.0.lock().leaked, true)
+        !std::mem::replace(&mut self.damage.get_or_init(Mutex::default).lock().leaked, true)
     }
 }
