@@ -50,7 +50,7 @@ enum Source {
     Simulator,
 }
 
-pub(crate) fn wants_simulator() -> bool {
+fn wants_simulator() -> bool {
     env::var_os("RAY_ASCEND_SIM").is_some_and(|devices| !devices.is_empty())
 }
 
@@ -103,6 +103,15 @@ impl Cann {
             }
             #[cfg(feature = "sim")]
             Source::Simulator => ascend_sim::symbol(name),
+        }
+    }
+
+    /// Whether this is the simulator, asked for or loaded from a folder as if it were CANN.
+    pub fn is_simulated(&self) -> bool {
+        match self.0 {
+            Source::Libraries(_) => self.symbol(c"ascendSimControl").is_some(),
+            #[cfg(feature = "sim")]
+            Source::Simulator => true,
         }
     }
 

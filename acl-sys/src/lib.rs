@@ -23,13 +23,6 @@ pub fn load() -> Result<&'static Functions, LoadError> {
     Ok(FUNCTIONS.get_or_init(|| unsafe { Functions::resolve(|name| cann.symbol(name)) }))
 }
 
-/// Whether the simulator stands in for CANN, or will once it is loaded.
-pub fn is_simulated() -> bool {
-    // A simulated CANN folder can also be loaded as if it were a real one.
-    cann::wants_simulator()
-        || Cann::get().is_ok_and(|cann| cann.symbol(c"ascendSimControl").is_some())
-}
-
 /// Takes the text of this thread's last ACL or HCCL error, as one line.
 pub fn recent_error_text() -> Option<String> {
     // SAFETY: the result is null, or a C string that lasts until this thread's next call.

@@ -18,9 +18,10 @@ pub(crate) use call;
 
 /// Whether devices are simulated ones, as they are while `RAY_ASCEND_SIM` is set.
 ///
-/// Their timings say nothing about an NPU.
+/// Their timings say nothing about an NPU. Asking loads CANN, so later changes to the variable
+/// have no effect.
 pub fn is_simulated() -> bool {
-    sys::is_simulated()
+    sys::Cann::get().is_ok_and(sys::Cann::is_simulated)
 }
 
 /// Whether other native code in the process, such as the datasystem's device plugin, can use our

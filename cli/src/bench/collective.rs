@@ -91,7 +91,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
 fn simulate_if_there_is_no_npu(devices: usize) {
     let mut files = fs::read_dir("/dev").into_iter().flatten().flatten();
     let has_npu = files.any(|file| file.file_name().to_string_lossy().starts_with("davinci"));
-    if !has_npu && !ascend_tensor::is_simulated() {
+    if !has_npu && env::var_os("RAY_ASCEND_SIM").is_none_or(|devices| devices.is_empty()) {
         // SAFETY: the program has started no thread yet.
         unsafe { env::set_var("RAY_ASCEND_SIM", devices.to_string()) };
     }

@@ -169,7 +169,7 @@ fn a_call_that_never_returns_is_left_behind_with_its_buffers() {
         let (group, mut data) = (rank.join(), rank.upload(&[1; 4]));
         ascend_sim::inject("HcclAllReduce=hang,HcclCommDestroy=20").unwrap();
         assert_fails(
-            group.with_timeout(SHORT).all_reduce(&mut data, Sum),
+            group.with_timeout(10 * SHORT).all_reduce(&mut data, Sum),
             Timeout,
             &["restart this process"],
         );

@@ -190,7 +190,8 @@ fn buffers_that_are_dropped_or_read_in_flight_stay_right() {
 
 #[test]
 fn a_rendezvous_names_who_is_missing_and_can_be_retried() {
-    for absent in [0, 2] {
+    // Ranks 0 and 1 must overlap for rank 1 to learn that it is rank 2 who is missing.
+    for (absent, timeout) in [(0, SHORT), (2, 10 * SHORT)] {
         Job::simulated(3).run(|rank| {
             rank.meet();
             if rank.rank != absent {
@@ -200,7 +201,7 @@ fn a_rendezvous_names_who_is_missing_and_can_be_retried() {
                     &format!("{absent}]"),
                 ];
                 assert_fails(
-                    rank.try_join(rank.device(), &options().timeout(SHORT)),
+                    rank.try_join(rank.device(), &options().timeout(timeout)),
                     Rendezvous,
                     &phrases,
                 );

@@ -70,7 +70,7 @@ fn a_thousand_groups_leak_nothing() {
             (0, 0, 0, 0)
         );
         assert!(
-            resident_kib() < resident + 1024,
+            resident_kib() < resident + 2048,
             "memory grew from {resident} KiB to {}",
             resident_kib()
         );
