@@ -29,6 +29,9 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 fn install() -> Result<()> {
     shell::run(&mut cargo("fetch --locked"))?;
     tools::system_program("ip", "iproute2")?;
+    tools::system_program("cmake", "cmake")?;
+    tools::system_program("make", "make")?;
+    tools::system_program("pkg-config", "pkg-config")?;
     tools::cann_headers()?;
     tools::pyhccl()?;
     tools::system_program("etcd", "etcd-server")?;

@@ -1,0 +1,34 @@
+//! Runs the C and C++ tests of `programs/`, with sanitizers.
+
+use std::process::Command;
+
+use ascend_tensor::DType;
+use yr_transport::{Handle, Worker};
+
+use crate::prefix::{client_of, compile, simulate, two_ranks};
+
+#[test]
+fn the_abi_is_as_released_and_refuses_bad_arguments() {
+    assert_eq!(simulate(&mut Command::new(compile("tests/programs/abi.c"))), "passed\n");
+}
+
+#[test]
+fn tensors_lend_and_borrow_memory() {
+    assert_eq!(simulate(&mut Command::new(compile("tests/programs/tensors.cpp"))), "passed\n");
+}
+
+#[test]
+fn every_collective_works_blocking_and_on_the_callers_stream() {
+    assert_eq!(two_ranks(&compile("tests/programs/collectives.cpp")), ["passed\n"; 2]);
+}
+
+#[test]
+fn objects_are_put_got_and_ended_and_rust_reads_one() {
+    let worker = Worker::start().unwrap();
+    let printed = simulate(&mut client_of(&worker, &compile("tests/programs/transport.cpp")));
+    let handle: Handle = serde_json::from_str(&printed).unwrap();
+    let left = worker.connect().unwrap().get(&handle).unwrap();
+    let counts = left.get("counts").unwrap();
+    assert_eq!((counts.dtype(), counts.shape()), (DType::I32, &[100_000][..]));
+    assert!(counts.as_slice::<i32>().unwrap().iter().copied().eq(0..100_000));
+}
