@@ -1,6 +1,8 @@
 //! The `ray-ascend` program: it parses arguments, calls the library and prints.
 
 mod bench;
+mod doctor;
+mod kuberay;
 mod resources;
 mod setup;
 mod store;
@@ -21,8 +23,13 @@ enum Command {
     /// Run a datasystem worker, or move files through one
     #[command(subcommand)]
     Store(store::Command),
+    /// Check that this machine is ready, and give each fault's fix
+    Doctor(doctor::Arguments),
     /// Find this node's accelerators, and show how to declare them to Ray
     Resources(resources::Arguments),
+    /// Check, mend or write KubeRay manifests
+    #[command(subcommand)]
+    Kuberay(kuberay::Command),
 }
 
 fn main() -> ExitCode {
@@ -30,7 +37,9 @@ fn main() -> ExitCode {
         Command::Setup => setup::run(),
         Command::Bench(command) => bench::run(&command),
         Command::Store(command) => store::run(command),
+        Command::Doctor(arguments) => doctor::run(arguments),
         Command::Resources(arguments) => resources::run(arguments),
+        Command::Kuberay(command) => kuberay::run(command),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("error: {error:#}");

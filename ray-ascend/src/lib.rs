@@ -1,6 +1,10 @@
 //! HCCL collectives and zero-copy tensor transport for Rust workers on Ray and Huawei Ascend NPUs.
 
 pub mod accelerators;
+#[cfg(feature = "doctor")]
+pub mod doctor;
+#[cfg(feature = "kuberay")]
+pub mod kuberay;
 #[cfg(feature = "safetensors")]
 pub mod safetensors;
 

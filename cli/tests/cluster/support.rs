@@ -4,17 +4,25 @@ use std::process::{Command, Stdio};
 
 use tempfile::TempDir;
 
+pub(crate) const PROGRAM: &str = env!("CARGO_BIN_EXE_ray-ascend");
+
 /// How a run of the program ended.
 #[derive(Debug)]
 pub(crate) struct Ran {
     pub(crate) code: i32,
+    pub(crate) bytes: Vec<u8>,
     pub(crate) out: String,
     pub(crate) err: String,
 }
 
-/// The program, without the settings of whoever runs the tests.
 pub(crate) fn program(arguments: &[&str]) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_ray-ascend"));
+    let mut command = without_settings(Command::new(PROGRAM));
+    command.args(arguments);
+    command
+}
+
+/// Hides the settings of whoever runs the tests.
+pub(crate) fn without_settings(mut command: Command) -> Command {
     let prefixes = [
         "ASCEND_",
         "HCCL_",
@@ -30,7 +38,6 @@ pub(crate) fn program(arguments: &[&str]) -> Command {
             command.env_remove(name);
         }
     }
-    command.args(arguments);
     command
 }
 
@@ -43,6 +50,7 @@ pub(crate) fn run(command: &mut Command, input: impl AsRef<[u8]>) -> Ran {
         code: output.status.code().expect("no signal ends the program"),
         out: String::from_utf8_lossy(&output.stdout).into_owned(),
         err: String::from_utf8_lossy(&output.stderr).into_owned(),
+        bytes: output.stdout,
     }
 }
 

@@ -166,6 +166,12 @@ impl Inventory {
     }
 }
 
+/// The NPUs that this process may open, whatever its visible list says.
+#[cfg(feature = "doctor")]
+pub(crate) fn installed_npus() -> u32 {
+    Nodes::scan(Path::new("/")).map_or(0, |nodes| nodes.npus)
+}
+
 fn json_map(counts: impl Iterator<Item = (Accelerator, u32)>) -> String {
     let entries = counts.map(|(kind, count)| format!(r#""{}": {count}"#, kind.resource()));
     format!("{{{}}}", Vec::from_iter(entries).join(", "))
