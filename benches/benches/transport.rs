@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use ascend_tensor::DType;
 use benches::{Workload, read_pages, stamp};
 use criterion::{Bencher, Criterion, SamplingMode, Throughput};
-use yr_transport::{Client, Owner, Worker};
+use yr_transport::{Client, Owner, PutOptions, Worker};
 
 fn main() {
     let mut criterion = Criterion::default().configure_from_args();
@@ -40,6 +40,14 @@ fn main() {
             });
         });
 
+        let mut targets = workload.tensors();
+        group.bench_function("get-into", |bencher| {
+            stamp(&mut tensors, 0);
+            let owner = sender.put(&tensors).unwrap();
+            bencher.iter(|| reader.get_into(owner.handle(), &mut targets).unwrap());
+            read_pages(&targets, 0);
+        });
+
         let names: Vec<String> = (0..workload.count).map(|index| index.to_string()).collect();
         group.bench_function("in-place", |bencher| {
             each_run(bencher, |run| {
@@ -51,6 +59,16 @@ fn main() {
         });
         group.finish();
     }
+
+    // Tensors with no bytes, inside their handle: all that is left is the table.
+    let (empty, inline) =
+        (Workload { count: 9216, bytes: 0 }.tensors(), PutOptions::new().inline_limit(1 << 20));
+    let put = || sender.put_with(&empty, &inline).unwrap();
+    criterion.bench_function("table/write 9216", |bencher| bencher.iter(put));
+    let owner = put();
+    criterion.bench_function("table/read 9216", |bencher| {
+        bencher.iter(|| reader.get(owner.handle()).unwrap())
+    });
     criterion.final_summary();
 }
 

@@ -13,9 +13,12 @@ from typing import Any
 
 import torch
 
-DTYPES = """bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64
-complex32 complex64 complex128 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz
-float8_e8m0fnu""".split()
+DTYPES = [
+    "bool",
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    *("float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128"),
+    *(f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")),
+]
 SHAPES = [(), (3,), (300,), (70_000,), (2, 2), (2, 1, 3), (1, 2, 1, 2), (1, 1, 2, 1, 2)]
 
 

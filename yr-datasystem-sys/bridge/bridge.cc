@@ -236,7 +236,9 @@ yr_status yr_device_fetch(yr_device_client *client, int32_t device, const yr_tex
         std::vector<ds::Future> transfers;
         Status status =
             client->DevSubscribe(to_keys(keys, count), to_blobs(device, memory, count), transfers);
-        for (size_t i = 0; i < count && status.IsOk(); ++i) status = transfers.at(i).Get(timeout_ms);
+        for (size_t i = 0; i < count && status.IsOk(); ++i) {
+            status = transfers.at(i).Get(timeout_ms);
+        }
         return status;
     });
 }

@@ -29,7 +29,8 @@ impl Owner {
         &self.handle
     }
 
-    /// Deletes the object, and waits until no reader can get it.
+    /// Deletes the object, and waits until no reader can get it. If this fails, the object is
+    /// left to its lease.
     pub fn release(self) -> Result<()> {
         self.lease
             .into_iter()

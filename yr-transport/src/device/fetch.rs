@@ -3,7 +3,6 @@
 //! The datasystem doesn't tell a sender when it has finished sending. So readers and the sender's
 //! withdrawal take turns, by a key that only one of them can hold.
 
-use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -80,8 +79,7 @@ impl Client {
         let Ok(buffers) = buffers.collect::<Result<Vec<_>, _>>() else { return Ok(None) };
         let slot = self.sessions.fetching.slot(device);
         let Some(mut slot) = slot.try_lock_until(self.store.give_up_at(1)) else { return Ok(None) };
-        let session = slot.take().map_or_else(|| Session::connect(&self.store, device), Ok)?;
-        let session = Arc::clone(slot.insert(session));
+        let session = Session::reuse(&mut slot, &self.store, device)?;
         let Some(turn_ends) = self.take_turn(packed, device)? else { return Ok(None) };
 
         let (keys, turn) = (packed.device_keys(segments.iter().copied()), [packed.turn_key()]);

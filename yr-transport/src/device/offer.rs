@@ -82,10 +82,7 @@ impl Client {
 
     fn offer(&self, device: Device, packed: &Packed, snapshot: Vec<Tensor>) -> Result<Offered> {
         let slot = self.sessions.offering.slot(device);
-        let mut slot = slot.lock();
-        let session = slot.take().map_or_else(|| Session::connect(&self.store, device), Ok)?;
-        let session = Arc::clone(slot.insert(session));
-        drop(slot);
+        let session = Session::reuse(&mut slot.lock(), &self.store, device)?;
 
         let (keys, buffers) = (packed.device_keys(1..packed.segments), snapshot.clone());
         let offered = self.offers.add(Offer {
@@ -99,8 +96,8 @@ impl Client {
         // SAFETY: nothing writes the snapshot. A reader fetches only during its turn and while the
         // object is there unstaged, and `Offer::withdraw` keeps the snapshot until that is over.
         let offer = move |_: &_| unsafe { session.offer(&keys, &buffers) };
-        self.store.request_once("offering", Some(&packed.key('*')), offer)?;
-        Ok(offered)
+        let outcome = self.store.request_once("offering", Some(&packed.key('*')), offer);
+        outcome.map(|()| offered).inspect_err(|_| *slot.lock() = None)
     }
 }
 

@@ -73,7 +73,17 @@ pub(super) struct Session {
 }
 
 impl Session {
-    pub(super) fn connect(store: &Store, device: Device) -> Result<Arc<Self>> {
+    /// The session in `slot`, which is filled if it is empty.
+    pub(super) fn reuse(
+        slot: &mut Option<Arc<Self>>,
+        store: &Store,
+        device: Device,
+    ) -> Result<Arc<Self>> {
+        let session = slot.take().map_or_else(|| Self::connect(store, device), Ok)?;
+        Ok(Arc::clone(slot.insert(session)))
+    }
+
+    fn connect(store: &Store, device: Device) -> Result<Arc<Self>> {
         let (api, options, address) =
             (yr_datasystem_sys::functions()?, store.options().clone(), store.address());
         store.request_once("connecting a device client", None, move |_| {

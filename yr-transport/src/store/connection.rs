@@ -29,7 +29,7 @@ pub(super) struct Connection {
     pub(super) options: ClientOptions,
     address: SocketAddr,
     session: Arc<Session>,
-    /// After the session, so that its thread does what closing there is to wait for.
+    /// After the session, so that a last deletion is waited for before the session closes.
     pub(super) leases: Leases,
     helpers: Helpers,
     counters: Counters,
@@ -43,10 +43,7 @@ impl Store {
         let job = {
             let options = options.clone();
             move || {
-                let address = probe(&options).map_err(|error| Failure {
-                    status: yr_status::YR_RPC_UNAVAILABLE,
-                    text: error.to_string(),
-                })?;
+                let address = probe(&options).map_err(Failure::unavailable)?;
                 let host = address.ip().to_string();
                 // SAFETY: `options` and `host` outlive the call.
                 let session =
@@ -54,12 +51,13 @@ impl Store {
                 Ok((Arc::new(session?), address))
             }
         };
-        let session = helpers.run(Instant::now() + options.timeout, job).map_err(no_thread)?;
+        let session =
+            helpers.run(Instant::now() + options.timeout, job, || ()).map_err(no_thread)?;
         let operation = "Failed to initialize YuanRong Datasystem client: connecting";
         let session = session.unwrap_or_else(|| Err(Failure::silence(options.timeout)));
         let (session, address) = session.map_err(|failure| failure.explain(operation, options))?;
 
-        let leases = Leases::start(Arc::clone(&session), options.lease).map_err(no_thread)?;
+        let leases = Leases::start(&session, options.lease).map_err(no_thread)?;
         let (options, counters, process) = (options.clone(), Counters::default(), process::id());
         let connection =
             Connection { options, address, session, leases, helpers, counters, process };
@@ -130,8 +128,13 @@ impl Store {
         counters.requests.fetch_add(1, Ordering::Relaxed);
 
         let (session, deadline) = (Arc::clone(session), self.give_up_at(1));
-        let failure = match helpers.run(deadline, move || call(&session)).map_err(no_thread)? {
+        let mut was_down = false;
+        let watch = || was_down = was_down || is_down(self.address());
+        let outcome = helpers.run(deadline, move || call(&session), watch).map_err(no_thread)?;
+        let failure = match outcome {
             Some(Ok(value)) => return Ok(value),
+            // Its silence would otherwise pass for a full store, once it has restarted.
+            Some(Err(_)) if was_down => Failure::unavailable("it went down during the request"),
             Some(Err(failure)) => failure,
             None => {
                 self.check_deadline(describe)?;
@@ -166,14 +169,22 @@ fn probe(options: &ClientOptions) -> io::Result<SocketAddr> {
     reached
 }
 
+fn is_down(address: SocketAddr) -> bool {
+    let probe = TcpStream::connect_timeout(&address, RETRY_PAUSE);
+    probe.is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+}
+
 pub(crate) fn no_thread(error: io::Error) -> Error {
     ErrorKind::Other.because(format!("cannot start a thread: {error}. Raise the process limit"))
 }
 
 impl Failure {
+    fn unavailable(cause: impl ToString) -> Self {
+        Self { status: yr_status::YR_RPC_UNAVAILABLE, text: cause.to_string() }
+    }
+
     fn silence(timeout: Duration) -> Self {
-        let text = format!("no answer within {timeout:?}");
-        Self { status: yr_status::YR_RPC_DEADLINE_EXCEEDED, text }
+        Self::unavailable(format_args!("no answer within {timeout:?}"))
     }
 
     fn is_unregistered(&self) -> bool {

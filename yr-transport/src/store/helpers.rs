@@ -1,6 +1,6 @@
 //! The datasystem's calls can't be cancelled, so they run on threads that a caller can abandon.
 
-use std::sync::mpsc::{self, Sender};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
@@ -20,10 +20,12 @@ pub(super) struct Helpers {
 
 impl Helpers {
     /// Gives `None` at the deadline. The job then runs on, and its result is dropped.
+    /// While it is slow, `meanwhile` is called every [`MOMENT`].
     pub(super) fn run<T: Send + 'static>(
         &self,
         deadline: Instant,
         job: impl FnOnce() -> T + Send + 'static,
+        mut meanwhile: impl FnMut(),
     ) -> io::Result<Option<T>> {
         let idle = self.idle.lock().pop();
         let helper = idle.map_or_else(start_helper, Ok)?;
@@ -31,7 +33,13 @@ impl Helpers {
         let job = Box::new(move || drop(reply.send(job())));
         helper.send(job).map_err(|_| io::Error::other("a helper thread has ended"))?;
 
-        let result = result.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok();
+        let result = loop {
+            let left = deadline.saturating_duration_since(Instant::now());
+            match result.recv_timeout(left.min(MOMENT)) {
+                Err(RecvTimeoutError::Timeout) if left > MOMENT => meanwhile(),
+                result => break result.ok(),
+            }
+        };
         let mut idle = self.idle.lock();
         if result.is_some() && idle.len() < MOST_IDLE {
             idle.push(helper);

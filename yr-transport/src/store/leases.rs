@@ -1,12 +1,13 @@
-//! Every key is stored with a short time to live, which one thread keeps restarting. So a process
+//! Every key is stored with a short time to live, which a thread keeps restarting. So a process
 //! that dies leaves nothing behind.
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
-use std::{io, mem, thread};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::time::Duration;
+use std::{io, thread};
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use parking_lot::Mutex;
 
 use super::helpers::MOMENT;
 use super::native::{Outcome, Session};
@@ -18,106 +19,94 @@ const RENEWALS_PER_LEASE: u32 = 4;
 /// The keys of one object.
 pub(crate) type Keys = Arc<[String]>;
 
+/// Its threads end when their senders are dropped, and it then waits a moment for them.
 #[derive(Debug)]
-pub(super) struct Leases(Arc<Keeper>);
-
-#[derive(Debug, Default)]
-pub(super) struct Keeper {
-    state: Mutex<State>,
-    changed: Condvar,
-    /// Held during a renewal, which would otherwise undo a final time to live set meanwhile.
-    renewing: Mutex<()>,
-}
-
-#[derive(Debug, Default)]
-struct State {
-    held: HashMap<String, Keys>,
-    to_delete: Vec<String>,
-    closing: bool,
-    closed: bool,
+pub(super) struct Leases {
+    pub(super) held: Arc<Held>,
+    /// On a thread of their own: one can block for a whole timeout, if a reader's host is gone.
+    deletions: Sender<Keys>,
+    _renewals: Sender<()>,
+    _threads: Threads,
 }
 
 impl Leases {
-    pub(super) fn start(session: Arc<Session>, lease: Duration) -> io::Result<Self> {
-        let keeper = Arc::new(Keeper::default());
-        let leases = Self(Arc::clone(&keeper));
-        thread::Builder::new().name("yr-leases".into()).spawn(move || {
-            keeper.run(&session, lease);
-            drop(session);
-            keeper.change(|state| state.closed = true);
-        })?;
-        Ok(leases)
+    pub(super) fn start(session: &Arc<Session>, lease: Duration) -> io::Result<Self> {
+        let held = Arc::new(Held::default());
+        let ((deletions, to_delete), (_renewals, closed)) = (mpsc::channel(), mpsc::channel());
+        let (running, ended) = mpsc::channel();
+        let spawn = |name: &str, work: Box<dyn FnOnce(&Session) + Send>| {
+            let (session, running) = (Arc::clone(session), running.clone());
+            thread::Builder::new().name(name.into()).spawn(move || {
+                work(&session);
+                drop((session, running));
+            })
+        };
+        let renewed = Arc::clone(&held);
+        spawn("yr-renew", Box::new(move |session| renewed.renew_until(&closed, session, lease)))?;
+        spawn("yr-delete", Box::new(move |session| delete_each(&to_delete, session)))?;
+        Ok(Self { held, deletions, _renewals, _threads: Threads(Mutex::new(ended)) })
     }
 
-    pub(super) fn hold(&self, keys: &Keys) {
-        if let Some(first) = keys.first() {
-            self.0.state.lock().held.insert(first.clone(), Arc::clone(keys));
-        }
-    }
-
-    pub(super) fn let_go(&self, keys: &[String]) {
-        if let Some(first) = keys.first() {
-            self.0.state.lock().held.remove(first);
-        }
-    }
-
-    pub(super) fn keeper(&self) -> Arc<Keeper> {
-        Arc::clone(&self.0)
+    /// If this fails, the keys go when their lease ends.
+    pub(super) fn delete_soon(&self, keys: Keys) {
+        let _ = self.deletions.send(keys);
     }
 }
 
-impl Drop for Leases {
+fn delete_each(deletions: &Receiver<Keys>, session: &Session) {
+    while let Ok(first) = deletions.recv() {
+        let objects: Vec<Keys> = [first].into_iter().chain(deletions.try_iter()).collect();
+        if let Err(failure) = session.delete(&objects.concat()) {
+            tracing::debug!(?failure, "dropped objects are left to their lease");
+        }
+    }
+}
+
+#[derive(Debug)]
+struct Threads(Mutex<Receiver<()>>);
+
+impl Drop for Threads {
     fn drop(&mut self) {
-        self.0.change(|state| state.closing = true);
-        self.0.changed.wait_while_for(&mut self.0.state.lock(), |state| !state.closed, MOMENT);
+        let _ = self.0.get_mut().recv_timeout(MOMENT);
     }
 }
 
-impl Keeper {
-    /// If this fails too, the keys go when their lease ends.
-    pub(super) fn delete_soon(&self, keys: &[String]) {
-        self.change(|state| state.to_delete.extend_from_slice(keys));
+/// The objects whose leases are renewed, by their first key.
+#[derive(Debug, Default)]
+pub(super) struct Held {
+    objects: Mutex<HashMap<String, Keys>>,
+    /// Locked during a renewal, which would otherwise undo a final time to live set meanwhile.
+    renewing: Mutex<()>,
+}
+
+impl Held {
+    pub(super) fn add(&self, keys: &Keys) {
+        if let Some(first) = keys.first() {
+            self.objects.lock().insert(first.clone(), Arc::clone(keys));
+        }
     }
 
-    /// Sets the time to live of keys that were let go.
+    pub(super) fn remove(&self, keys: &[String]) {
+        if let Some(first) = keys.first() {
+            self.objects.lock().remove(first);
+        }
+    }
+
+    /// Stops renewing `keys`, and gives them a last time to live.
     pub(super) fn set_ttl(&self, session: &Session, keys: &[String], ttl: Duration) -> Outcome<()> {
+        self.remove(keys);
         drop(self.renewing.lock());
         session.expire(keys, whole_seconds(ttl))
     }
 
-    fn change(&self, change: impl FnOnce(&mut State)) {
-        change(&mut self.state.lock());
-        self.changed.notify_all();
-    }
-
-    fn run(&self, session: &Session, lease: Duration) {
-        let period = lease / RENEWALS_PER_LEASE;
-        let mut due = Instant::now() + period;
-        let mut state = self.state.lock();
-        loop {
-            if Instant::now() >= due {
-                due = Instant::now() + period;
-                MutexGuard::unlocked(&mut state, || self.renew(session, lease));
+    fn renew_until(&self, closed: &Receiver<()>, session: &Session, lease: Duration) {
+        while closed.recv_timeout(lease / RENEWALS_PER_LEASE) == Err(RecvTimeoutError::Timeout) {
+            let _renewing = self.renewing.lock();
+            let objects: Vec<Keys> = self.objects.lock().values().cloned().collect();
+            // Also fails for a key that is being put, or that someone has deleted.
+            if let Err(failure) = session.expire(&objects.concat(), whole_seconds(lease)) {
+                tracing::debug!(?failure, "not every lease was renewed");
             }
-            if !state.to_delete.is_empty() {
-                let keys = mem::take(&mut state.to_delete);
-                if let Err(failure) = MutexGuard::unlocked(&mut state, || session.delete(&keys)) {
-                    tracing::debug!(?failure, "dropped objects are left to their lease");
-                }
-            } else if state.closing {
-                return;
-            } else {
-                self.changed.wait_until(&mut state, due);
-            }
-        }
-    }
-
-    fn renew(&self, session: &Session, lease: Duration) {
-        let _renewing = self.renewing.lock();
-        let objects: Vec<Keys> = self.state.lock().held.values().cloned().collect();
-        // Also fails for a key that is being put, or that someone has deleted.
-        if let Err(failure) = session.expire(&objects.concat(), whole_seconds(lease)) {
-            tracing::debug!(?failure, "not every lease was renewed");
         }
     }
 }

@@ -154,7 +154,7 @@ impl Lease {
         let (counters, bytes) = (store.counters(), bytes as u64);
         counters.objects_owned.fetch_add(1, Ordering::Relaxed);
         counters.bytes_owned.fetch_add(bytes, Ordering::Relaxed);
-        store.connection.leases.hold(&keys);
+        store.connection.leases.held.add(&keys);
         Self { store: store.without_deadline(), keys, objects: 1, bytes }
     }
 
@@ -166,17 +166,16 @@ impl Lease {
     }
 
     pub(crate) fn release(mut self) -> Result<()> {
+        self.store.connection.leases.held.remove(&self.keys);
         self.store.delete(&self.keys)?;
-        self.store.connection.leases.let_go(&mem::take(&mut self.keys));
+        self.keys = Keys::default();
         Ok(())
     }
 
     /// Leaves the keys in the store for `ttl` from now.
     pub(crate) fn detach(mut self, ttl: Duration) -> Result<()> {
-        let leases = &self.store.connection.leases;
-        leases.let_go(&self.keys);
-        let (keeper, keys) = (leases.keeper(), Arc::clone(&self.keys));
-        let set_ttl = move |session: &Arc<Session>| keeper.set_ttl(session, &keys, ttl);
+        let (held, keys) = (Arc::clone(&self.store.connection.leases.held), Arc::clone(&self.keys));
+        let set_ttl = move |session: &Arc<Session>| held.set_ttl(session, &keys, ttl);
         self.store.request("setting the time to live of", self.keys.first(), set_ttl)?;
         self.keys = Keys::default();
         Ok(())
@@ -189,8 +188,8 @@ impl Drop for Lease {
         counters.objects_owned.fetch_sub(self.objects, Ordering::Relaxed);
         counters.bytes_owned.fetch_sub(self.bytes, Ordering::Relaxed);
         if !self.keys.is_empty() {
-            leases.let_go(&self.keys);
-            leases.keeper().delete_soon(&self.keys);
+            leases.held.remove(&self.keys);
+            leases.delete_soon(mem::take(&mut self.keys));
         }
     }
 }

@@ -51,7 +51,8 @@ impl Launch {
         })?;
         let listen = |port, free| {
             let address = SocketAddr::new(host, if port == 0 { free } else { port });
-            tether::check_port(host, address.port()).map(|()| address).map_err(|error| {
+            // 0 always passes. Probing the free port again could meet our own socket, in a fork.
+            tether::check_port(host, port).map(|()| address).map_err(|error| {
                 failed(format_args!(
                     "cannot listen on {address}: {error}. Stop what uses that port, or give another"
                 ))

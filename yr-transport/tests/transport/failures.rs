@@ -94,13 +94,30 @@ fn a_worker_killed_mid_transfer_gives_errors_or_right_bytes_and_comes_back() {
 }
 
 #[test]
+fn a_request_that_dies_with_its_worker_is_not_taken_for_a_full_store() {
+    let worker = worker(64);
+    let (client, pid) = (hasty(&worker), worker.stats().pid.unwrap());
+    signal(pid, libc::SIGSTOP);
+    thread::scope(|scope| {
+        let put = scope.spawn(|| fill_store(&client, 8));
+        wait_until("the request is sent", || client.stats().requests == 1);
+        signal(pid, libc::SIGKILL);
+        if let Err(error) = put.join().unwrap() {
+            assert_eq!(error.kind(), ErrorKind::WorkerUnavailable, "{error}");
+        }
+    });
+    wait_for_restart(&worker, 1);
+    fill_store(&client, 8).unwrap();
+}
+
+#[test]
 fn a_wrong_address_fails_with_upstreams_words() {
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let options = ClientOptions::new(silent.local_addr().unwrap()).timeout(Duration::ZERO);
     let words = "Failed to initialize YuanRong Datasystem client";
     assert_fails(options.connect(), ErrorKind::WorkerUnavailable, words);
-    drop(silent);
-    assert_fails(options.connect(), ErrorKind::WorkerUnavailable, "refused");
+    let (closed, _reserved) = closed_port(&silent);
+    assert_fails(Client::connect(closed), ErrorKind::WorkerUnavailable, "refused");
     assert_fails(Client::connect("no port"), ErrorKind::WorkerUnavailable, "no port");
 }
 

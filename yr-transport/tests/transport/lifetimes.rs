@@ -122,7 +122,10 @@ fn a_sender_and_a_reader_killed_mid_transfer_leave_the_store_empty() {
 #[test]
 fn ten_thousand_cycles_leave_the_store_and_the_process_flat() {
     if testkit::role().is_none() {
-        return assert_passes(this_test());
+        let (logs, mut command) = (tempfile::tempdir().unwrap(), this_test());
+        command.env("DATASYSTEM_CLIENT_LOG_DIR", logs.path());
+        assert_passes(command);
+        return assert!(bytes_under(logs.path()) < 4096);
     }
     // The cycles move 5 GiB through it.
     let worker = worker(64);

@@ -93,7 +93,9 @@ fn upstreams_layout_takes_more_keys_than_one_request_does() {
     let (client, tensors) = (client(), patterns(5, 10_050, 70));
     let owner = client.put_with(&tensors, &PutOptions::new().format(Format::Upstream)).unwrap();
     let handle = owner.handle().clone();
-    assert_same(client.get(&handle).unwrap().as_slice(), &tensors);
+    let received = client.get(&handle).unwrap().into_vec();
+    assert_same(&received, &tensors);
+    assert!(received.iter().all(|tensor| tensor.as_ptr().addr() % 64 == 0));
     owner.release().unwrap();
     assert_fails(client.get_some(&handle, ["10049"]), ErrorKind::Expired, "not in the store");
 }

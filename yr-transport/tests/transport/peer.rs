@@ -31,6 +31,7 @@ pub(crate) enum Order {
     PutForEver(Contents),
     GetForEver(Handle),
     Release,
+    Drop,
     Detach,
     /// Calls `exit` while other threads are in calls.
     ExitMidCall,
@@ -129,6 +130,7 @@ fn obey(client: &Client, order: Order, held: &mut Held) -> Result<Option<Handle>
         }
         Order::GetForEver(handle) => return for_ever(|| client.get_copy(&handle).map(drop)),
         Order::Release => held.owners.drain(..).try_for_each(Owner::release)?,
+        Order::Drop => held.owners.clear(),
         Order::Detach => drop(held.owners.remove(0).detach(testkit::PATIENCE)?),
         Order::ExitMidCall => exit_mid_call(client),
         Order::Fork => fork(client),

@@ -1,3 +1,6 @@
+use std::fs;
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::path::Path;
 use std::process::Command;
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -50,6 +53,19 @@ pub(crate) fn assert_passes(mut test: Command) {
     let output = test.output().unwrap();
     let [out, errors] = [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
     assert!(output.status.success() && out.contains(" 1 passed"), "{}{out}{errors}", output.status);
+}
+
+pub(crate) fn bytes_under(path: &Path) -> u64 {
+    match fs::read_dir(path) {
+        Ok(entries) => entries.flatten().map(|entry| bytes_under(&entry.path())).sum(),
+        Err(_) => fs::metadata(path).map_or(0, |file| file.len()),
+    }
+}
+
+/// An address where nothing listens, and the socket that keeps it so.
+pub(crate) fn closed_port(listener: &TcpListener) -> (SocketAddr, TcpStream) {
+    let socket = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    (socket.local_addr().unwrap(), socket)
 }
 
 /// Keeps even a tiny object out of its handle.

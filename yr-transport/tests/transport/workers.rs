@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Stdio;
 
 use testkit::{Host, Process, signal, two_hosts, wait_until};
@@ -13,13 +13,6 @@ use crate::support::*;
 
 fn folder_of(pid: u32) -> PathBuf {
     fs::read_link(format!("/proc/{pid}/cwd")).unwrap()
-}
-
-fn bytes_under(path: &Path) -> u64 {
-    match fs::read_dir(path) {
-        Ok(entries) => entries.flatten().map(|entry| bytes_under(&entry.path())).sum(),
-        Err(_) => fs::metadata(path).map_or(0, |file| file.len()),
-    }
 }
 
 #[test]
@@ -88,7 +81,7 @@ fn a_worker_that_cannot_start_says_why() {
     refuses(WorkerOptions::new().port(address.port()), &format!("cannot listen on {address}"));
     refuses(WorkerOptions::new().metastore_port(address.port()), "in use");
     refuses(WorkerOptions::new().arguments(["--no_such_flag", "1"]), "no_such_flag");
-    drop(taken);
+    let (address, _reserved) = closed_port(&taken);
     refuses(WorkerOptions::new().join(address), "cannot reach the head's metastore");
     refuses(WorkerOptions::new().etcd(address.to_string()), "cannot reach etcd");
     assert_fails(WorkerOptions::new().arguments(["64"]).start(), ErrorKind::Setup, "not a flag");
@@ -155,9 +148,8 @@ fn two_nodes_share_objects(hosts: &[Host; 2], mut first: Node, mut second: Node)
         let error = [&mut second, &mut first][victim].peer.get(&lost, (3, 1, MIB)).unwrap_err();
         assert!(error.starts_with("Expired") || error.starts_with("WorkerUnavailable"), "{error}");
         wait_until("both ways work again", || {
-            let both = transfer(&mut first, &mut second, 4)
-                .and_then(|()| transfer(&mut second, &mut first, 5));
-            both.inspect_err(|error| eprintln!("{error}")).is_ok()
+            transfer(&mut first, &mut second, 4).is_ok()
+                && transfer(&mut second, &mut first, 5).is_ok()
         });
     }
 }
@@ -169,6 +161,25 @@ fn two_hosts_share_objects_through_a_metastore() {
     let joiner =
         Node::start(&hosts[1], WorkerOptions::new().join(head.worker.metastore().unwrap()));
     two_nodes_share_objects(&hosts, head, joiner);
+}
+
+#[test]
+fn a_host_that_vanishes_takes_only_its_own_objects() {
+    let hosts = two_hosts();
+    let mut head = Node::start(&hosts[0], WorkerOptions::new());
+    let mut joiner =
+        Node::start(&hosts[1], WorkerOptions::new().join(head.worker.metastore().unwrap()));
+    let (kept, lost) = (head.peer.put((1, 2, MIB)), joiner.peer.put((2, 2, MIB)));
+    joiner.peer.get(&kept, (1, 2, MIB)).unwrap();
+    hosts[1].set_link(false);
+
+    head.peer.get(&kept, (1, 2, MIB)).unwrap();
+    // This deletion waits for the other host for longer than a lease, and so does the get.
+    head.peer.ask(Order::Drop).unwrap();
+    let later = head.peer.put((3, 2, MIB));
+    let error = head.peer.get(&lost, (2, 2, MIB)).unwrap_err();
+    assert!(error.starts_with("Expired") || error.starts_with("WorkerUnavailable"), "{error}");
+    head.peer.get(&later, (3, 2, MIB)).unwrap();
 }
 
 #[test]
