@@ -88,6 +88,7 @@ fn what_is_not_a_manifest_is_refused_with_its_place() {
         ("a: 1\n{{- if .Values.b }}\n".to_owned(), &["line 2", "helm template"]),
         ("a:\u{a0}b\nc: d\n".to_owned(), &["line 2", "no-break"]),
         ("```yaml\na: b\n```\n".to_owned(), &["line 1", "Markdown"]),
+        ("// a\n{\n\"b\": 1}\n".to_owned(), &["line 3", "`//` comment"]),
         ("a: *nowhere\n".to_owned(), &["line 1, column 4"]),
         ("a: &a [*a]\n".to_owned(), &["line 1, column 8", "its own anchor"]),
         (bomb, &["line 7", "expands"]),

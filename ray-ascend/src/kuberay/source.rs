@@ -75,7 +75,7 @@ impl Source {
             ". Replace the no-break or wide spaces, here or just above, with plain ones"
         } else if text.starts_with("```") {
             ". Remove the Markdown fence"
-        } else if [text, above].iter().any(|text| text.trim_start().starts_with("//")) {
+        } else if [text, above, &self.text].iter().any(|text| text.trim_start().starts_with("//")) {
             ". Remove the `//` comment, which neither JSON nor YAML allows"
         } else if text.trim_start().starts_with("resources:") {
             r#". Write this value as "'{\"NPU\": 1}'""#
