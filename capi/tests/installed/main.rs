@@ -5,3 +5,4 @@ mod header;
 mod packaging;
 mod prefix;
 mod programs;
+mod ray;
