@@ -228,20 +228,36 @@ impl<'a, 'p> Plan<'a, 'p> {
     ) -> Result<()> {
         let (dtype, parts) = wire_type(buffer.dtype, false);
         if buffer.len > 0 {
-            self.program.items.push(HcclSendRecvItem {
+            let item = HcclSendRecvItem {
                 sendRecvType: direction,
                 buf: buffer.address.cast(),
                 count: checked_count(buffer.len * parts)?,
                 dataType: dtype,
                 remoteRank: peer as u32,
-            });
+            };
+            self.program.transfers.push((self.program.transfers.len(), item));
         }
         Ok(())
     }
 
+    /// Older CANN releases forbid two sends to one rank, or two receives from it, in one call.
+    /// So call `k` has the `k`th transfer each way with each peer, as the peer's call `k` does.
     pub(crate) fn finish_batch(&mut self) -> Result<()> {
         let none = Buffer { address: ptr::null_mut(), dtype: DType::U8, len: 0 };
-        self.call(Function::BatchSendRecv, none, none, self.program.items.len(), With::default())
+        let call = self.checked_call(Function::BatchSendRecv, none, none, 0, With::default())?;
+        let Program { steps, transfers, items, .. } = &mut *self.program;
+        let lane = |item: &HcclSendRecvItem| (item.remoteRank, item.sendRecvType.0);
+        transfers.sort_unstable_by_key(|(position, item)| (lane(item), *position));
+        for in_lane in transfers.chunk_by_mut(|left, right| lane(&left.1) == lane(&right.1)) {
+            in_lane.iter_mut().enumerate().for_each(|(round, transfer)| transfer.0 = round);
+        }
+        transfers.sort_unstable_by_key(|(round, item)| (*round, lane(item)));
+        for round in transfers.chunk_by(|left, right| left.0 == right.0) {
+            let (count, first_item) = (round.len() as u64, items.len() as u32);
+            steps.push(Step::Call(Call { count, peer: first_item, ..call }));
+            items.extend(round.iter().map(|(_, item)| item));
+        }
+        Ok(())
     }
 
     fn check_function(&self, function: Function) -> Result<()> {

@@ -57,7 +57,7 @@ pub(crate) struct Call {
     pub(crate) count: u64,
     pub(crate) dtype: HcclDataType,
     pub(crate) op: HcclReduceOp,
-    /// The root, or the other end of a transfer.
+    /// The root, the other end of a transfer, or the index of a batch's first item.
     pub(crate) peer: u32,
 }
 
@@ -72,7 +72,9 @@ pub(crate) struct Program {
     pub(crate) steps: Vec<Step>,
     /// For an uneven call: counts and then offsets, one of each per rank; all-to-all has two sets.
     pub(crate) tables: Vec<u64>,
-    /// For a batched exchange.
+    /// A batched exchange while it is planned, with a number that orders each transfer.
+    pub(crate) transfers: Vec<(usize, HcclSendRecvItem)>,
+    /// The items of each batched call, one call after another.
     pub(crate) items: Vec<HcclSendRecvItem>,
 }
 
@@ -83,6 +85,7 @@ impl Program {
     pub(crate) fn clear(&mut self) {
         self.steps.clear();
         self.tables.clear();
+        self.transfers.clear();
         self.items.clear();
     }
 
@@ -193,10 +196,10 @@ impl Program {
                 }
                 Function::Send => call!(hccl, HcclSend(input, count, dtype, peer, comm, stream)),
                 Function::Recv => call!(hccl, HcclRecv(output, count, dtype, peer, comm, stream)),
-                Function::BatchSendRecv => call!(
-                    hccl,
-                    HcclBatchSendRecv(self.items.as_mut_ptr(), count as u32, comm, stream)
-                ),
+                Function::BatchSendRecv => {
+                    let items = self.items[peer as usize..].as_mut_ptr();
+                    call!(hccl, HcclBatchSendRecv(items, count as u32, comm, stream))
+                }
             }
         }
     }

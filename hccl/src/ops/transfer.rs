@@ -68,7 +68,7 @@ impl<M: Mode> Communicator<M> {
         self.run("recv", move |plan| single(plan, Function::Recv, Transfer::Recv(tensor, from)))
     }
 
-    /// Runs several transfers at once, so that none waits for another.
+    /// Runs several transfers at once, so that ranks may send to each other.
     ///
     /// Each peer makes the matching transfers in an exchange of its own. Those between two ranks
     /// pair up in order, and a rank may be its own peer.
@@ -82,7 +82,8 @@ impl<M: Mode> Communicator<M> {
                 plan.batch(direction, buffer, peer)?;
             }
             let own = |direction| {
-                let own = plan.program.items.iter().filter(|item| item.remoteRank as usize == plan.rank);
+                let items = plan.program.transfers.iter().map(|(_, item)| item);
+                let own = items.filter(|item| item.remoteRank as usize == plan.rank);
                 own.filter(move |item| item.sendRecvType == direction).map(|item| (item.dataType, item.count))
             };
             if !own(SEND).eq(own(RECV)) {

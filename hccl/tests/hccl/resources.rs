@@ -107,3 +107,26 @@ fn a_warm_queued_collective_allocates_nothing() {
         assert_eq!(allocation_counter::measure(|| (0..100).for_each(|_| round())).count_total, 0);
     });
 }
+
+#[test]
+fn no_batch_has_two_transfers_with_one_peer_in_one_direction() {
+    Job::simulated(3).run(|rank| {
+        let (group, me) = (rank.join(), rank.rank);
+        // Rank `r` sends `r + 1` tensors to every rank, each longer than the last.
+        let message = |from: usize, to: usize, number: usize| {
+            vec![(100 * from + 10 * to + number) as i32; number + 1]
+        };
+        let sent = (0..3).flat_map(|to| (0..=me).map(move |number| (to, number)));
+        let sent = Vec::from_iter(sent.map(|(to, n)| (rank.upload(&message(me, to, n)), to)));
+        let expected = (0..3).flat_map(|from| (0..=from).map(move |number| (from, number)));
+        let mut received =
+            Vec::from_iter(expected.clone().map(|(from, n)| (rank.upload(&vec![-1; n + 1]), from)));
+        let sends = sent.iter().map(|(tensor, to)| Transfer::Send(tensor, *to));
+        let receives = received.iter_mut().map(|(tensor, from)| Transfer::Recv(tensor, *from));
+        group.exchange(receives.chain(sends)).unwrap();
+        for ((tensor, _), (from, number)) in received.iter().zip(expected) {
+            assert_eq!(tensor.to_vec::<i32>().unwrap(), message(from, me, number));
+        }
+        assert_eq!(ascend_sim::calls("HcclBatchSendRecv"), 3);
+    });
+}
