@@ -23,6 +23,8 @@ const MAX_WARM: usize = 4096;
 const STOP_GRACE: Duration = Duration::from_millis(500);
 /// How long a thread that is blocked inside HCCL gets to notice the communicator's destruction.
 const INTERRUPT_GRACE: Duration = Duration::from_secs(3);
+/// The 910 and the 310P round `HCCL_EXEC_TIMEOUT` down to a multiple of this many seconds.
+const EXEC_TIMEOUT_STEP: f64 = 68.0;
 
 /// Who this rank is, for error messages.
 #[derive(Debug)]
@@ -74,7 +76,8 @@ impl Group {
                 handle.check_transfers().map_err(|error| error.to_string())
             });
         }
-        let (identity, longest_timeout) = (Arc::new(identity), hccl_exec_timeout());
+        let (identity, longest_timeout) =
+            (Arc::new(identity), hccl_exec_timeout(chip, |name| env::var(name).ok()));
         Ok(Self {
             identity,
             chip,
@@ -211,15 +214,40 @@ impl Group {
 }
 
 /// After this long HCCL fails an operation, in a way that a busy stream does not show.
-fn hccl_exec_timeout() -> Duration {
-    let set = env::var("HCCL_EXEC_TIMEOUT").ok().and_then(|seconds| seconds.trim().parse().ok());
-    let timeout = Duration::try_from_secs_f64(set.unwrap_or(1836.0))
-        .ok()
-        .filter(|timeout| !timeout.is_zero());
-    let is_aiv = env::var("HCCL_OP_EXPANSION_MODE").is_ok_and(|mode| mode == "AIV");
+fn hccl_exec_timeout(chip: Chip, variable: impl Fn(&str) -> Option<String>) -> Duration {
+    let set = variable("HCCL_EXEC_TIMEOUT").and_then(|seconds| seconds.trim().parse().ok());
+    let mut seconds: f64 = set.unwrap_or(1836.0);
+    if matches!(chip, Chip::Ascend910 | Chip::Ascend310P) && seconds > EXEC_TIMEOUT_STEP {
+        seconds -= seconds % EXEC_TIMEOUT_STEP;
+    }
+    let timeout = Duration::try_from_secs_f64(seconds).ok().filter(|timeout| !timeout.is_zero());
+    let is_aiv = variable("HCCL_OP_EXPANSION_MODE").is_some_and(|mode| mode == "AIV");
     timeout.unwrap_or(Duration::MAX).min(if is_aiv {
         Duration::from_secs(1091)
     } else {
         Duration::MAX
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_operation_gets_longer_than_hccl_gives_it() {
+        for (chip, set, mode, seconds) in [
+            (Chip::A2, None, None, 1836),
+            (Chip::A2, Some("600"), None, 600),
+            (Chip::A2, Some("0"), None, u64::MAX),
+            (Chip::A3, Some("0"), Some("AIV"), 1091),
+            (Chip::Ascend910, None, None, 1836),
+            (Chip::Ascend910, Some("600"), None, 544),
+            (Chip::Ascend310P, Some("135"), None, 68),
+            (Chip::Ascend310P, Some("30"), None, 30),
+        ] {
+            let variable =
+                |name: &str| if name == "HCCL_EXEC_TIMEOUT" { set } else { mode }.map(String::from);
+            assert_eq!(hccl_exec_timeout(chip, variable).as_secs(), seconds, "{chip:?}, {set:?}");
+        }
+    }
 }
