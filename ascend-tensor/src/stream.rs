@@ -134,6 +134,14 @@ impl Stream {
         self.queue.set_health_check(Box::new(check));
     }
 
+    /// States that the device waits at least this long before it gives up on a piece of work.
+    ///
+    /// Without this, work that is first looked at after its deadline may have been given up on, so
+    /// it counts as done only once all the later work has ended too.
+    pub fn set_device_timeout(&mut self, timeout: Duration) {
+        self.queue.set_device_timeout(timeout);
+    }
+
     /// Lets go of finished work, and aborts the stream if any has failed or is overdue.
     pub fn poll(&self) {
         let _ = self.last_event().is_done();

@@ -78,6 +78,7 @@ impl Group {
         }
         let (identity, longest_timeout) =
             (Arc::new(identity), hccl_exec_timeout(chip, |name| env::var(name).ok()));
+        stream.set_device_timeout(longest_timeout);
         Ok(Self {
             identity,
             chip,

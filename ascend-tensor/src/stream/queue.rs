@@ -3,8 +3,8 @@
 //! Each piece of work ends with an ACL event. A fired event proves that the work's memory is idle,
 //! but not that the work succeeded: a stream runs on after a failure, and reports it only to a
 //! synchronisation that finds it empty. So the stream is synchronised whenever it has run dry.
-//! While later work keeps it busy, an event alone is believed only before the work's deadline,
-//! which comes before HCCL would give up on it.
+//! While later work keeps it busy, an event alone is believed only until HCCL could have given up
+//! on the work: to the work's deadline, or for longer if the stream's owner knows HCCL's limit.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -52,6 +52,8 @@ struct State {
     /// Failed work may still be running, or may yet be queued.
     out_of_control: bool,
     health_check: Option<HealthCheck>,
+    /// The device gives up on no work sooner than this after it was begun.
+    device_timeout: Duration,
 }
 
 type HealthCheck = Box<dyn Fn() -> Result<(), String> + Send>;
@@ -80,6 +82,10 @@ impl Queue {
         self.state.lock().health_check = Some(check);
     }
 
+    pub(super) fn set_device_timeout(&self, timeout: Duration) {
+        self.state.lock().device_timeout = timeout;
+    }
+
     fn done(&self) -> u64 {
         self.done.load(Ordering::Acquire)
     }
@@ -99,8 +105,9 @@ impl Queue {
         operation: &'static str,
         timeout: Duration,
     ) -> Result<(Work, usize)> {
+        let begun = Instant::now();
         // Further ahead than any process lives, and within what an `Instant` holds.
-        let deadline = Instant::now() + timeout.min(Duration::from_secs(1 << 32));
+        let deadline = begun + timeout.min(Duration::from_secs(1 << 32));
         let mut state = self.state.lock();
         let (spare, backlog) = (state.spare.pop(), state.unfinished.len());
         drop(state);
@@ -108,7 +115,7 @@ impl Queue {
             Some(work) => (work.event, work.accesses, work.after),
             None => (RawEvent::new(self.device)?, Vec::new(), Vec::new()),
         };
-        Ok((Work { event, operation, timeout, deadline, accesses, after }, backlog))
+        Ok((Work { event, operation, timeout, begun, deadline, accesses, after }, backlog))
     }
 
     /// Lets go of the work's memory. That may run a foreign owner's code, so no lock is held.
@@ -222,7 +229,7 @@ impl Queue {
                     return Ok(None);
                 }
                 state.verified = self.done() + state.unfinished.len() as u64;
-            } else if Instant::now() >= oldest.deadline {
+            } else if oldest.begun.elapsed() >= oldest.timeout.max(state.device_timeout) {
                 return Ok(None);
             } else if let Some(check) = &state.health_check {
                 check().map_err(Error::Aborted)?;

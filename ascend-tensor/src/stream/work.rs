@@ -15,6 +15,7 @@ pub(super) struct Work {
     pub(super) event: RawEvent,
     pub(super) operation: &'static str,
     pub(super) timeout: Duration,
+    pub(super) begun: Instant,
     pub(super) deadline: Instant,
     pub(super) accesses: Vec<Access>,
     /// Work on other streams that this waits for, and fails with.

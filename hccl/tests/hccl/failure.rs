@@ -113,6 +113,22 @@ fn waiting_for_a_while_leaves_the_work_running() {
 }
 
 #[test]
+fn finished_work_is_done_though_its_deadline_has_passed_and_later_work_is_stuck() {
+    Job::simulated(1).run(|rank| {
+        let (group, mut first, mut second) =
+            (warm(rank), rank.upload(&[1; 4]), rank.upload(&[2; 4]));
+        ascend_sim::inject("HcclAllReduce@2=stall").unwrap();
+        let work = group.with_timeout(10 * SHORT).queued().all_reduce(&mut first, Sum).unwrap();
+        group.queued().all_reduce(&mut second, Sum).unwrap();
+        // Nobody looks at the work until its deadline has passed.
+        thread::sleep(10 * SHORT);
+        assert!(work.is_done().unwrap());
+        group.poison("the later work is given up");
+        assert_eq!(first.to_vec::<i32>().unwrap(), [1; 4]);
+    });
+}
+
+#[test]
 fn dropping_a_communicator_waits_for_no_peer_and_its_work_still_runs() {
     Job::simulated(2).run(|rank| {
         let (group, mut data) = (warm(rank), rank.upload(&[4; 4]));
