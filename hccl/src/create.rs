@@ -22,6 +22,8 @@ use crate::{Communicator, Error, ErrorKind, Options, Rendezvous, Result, meeting
 const ROOT_INFO_BYTES: usize = size_of::<HcclRootInfo>();
 /// Several times what a communicator takes by default.
 const AMPLE_MEMORY: usize = 4 << 30;
+/// Far above any cluster. A rendezvous takes time and memory for each rank, present or not.
+const MAX_WORLD_SIZE: usize = 1 << 20;
 /// The id that the ranks outside a sub-communicator pass.
 const NOT_A_MEMBER: u64 = 0xFFFF_FFFF;
 
@@ -272,7 +274,12 @@ fn joining(error: Error, rank: usize, world_size: usize, options: &Options) -> E
 }
 
 pub(crate) fn check_rank(rank: usize, world_size: usize) -> Result<()> {
-    if rank < world_size && u32::try_from(world_size).is_ok() {
+    if world_size > MAX_WORLD_SIZE {
+        return Err(Error::invalid(format!(
+            "a group has at most {MAX_WORLD_SIZE} ranks, not {world_size}: check the world size"
+        )));
+    }
+    if rank < world_size {
         return Ok(());
     }
     Err(Error::invalid(format!(

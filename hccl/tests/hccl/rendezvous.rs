@@ -69,6 +69,7 @@ fn a_bad_variable_is_named() {
     for (name, value, phrase) in [
         ("MASTER_PORT", "70000", "MASTER_PORT=\"70000\" is not valid"),
         ("WORLD_SIZE", "0", "world of size 0"),
+        ("WORLD_SIZE", "4000000000", "at most 1048576 ranks"),
     ] {
         Job::plain(1).env(name, value).run(|_| {
             assert_fails(TcpRendezvous::from_env(), ErrorKind::InvalidArgument, &[phrase])
