@@ -25,7 +25,11 @@ impl Tensor {
         self.check_same_layout("copy_from", source)?;
         match (self.device(), source.device()) {
             (_, None) => self.write_bytes(source.as_bytes()?),
-            (None, Some(_)) => source.read_bytes(self.as_bytes_mut()?),
+            (None, Some(_)) => {
+                // A source that cannot be read must leave the target as it is.
+                source.ptr_for_reading()?;
+                source.read_bytes(self.as_bytes_mut()?).inspect_err(|_| self.make_undefined())
+            }
             // A direct copy would need peer access, which not every pair of devices has.
             (Some(to), Some(from)) if to != from => self.write_bytes(&source.to_bytes()?),
             (Some(device), Some(_)) => {
@@ -37,6 +41,7 @@ impl Tensor {
                 unsafe {
                     copy(device, to, from, self.byte_len(), Kind::ACL_MEMCPY_DEVICE_TO_DEVICE)
                 }
+                .inspect_err(|_| self.make_undefined())
             }
         }
     }
@@ -63,6 +68,12 @@ impl Tensor {
         let (from, to) = (source.as_ptr(), self.ptr_for_writing()?);
         // SAFETY: the tensor and the slice both have this size.
         unsafe { copy(device, to, from, source.len(), Kind::ACL_MEMCPY_HOST_TO_DEVICE) }
+            .inspect_err(|_| self.make_undefined())
+    }
+
+    /// For a copy that failed, and may have written any part of this tensor.
+    fn make_undefined(&self) {
+        self.memory().usage.make_undefined(self.addresses());
     }
 
     pub(crate) fn check_same_layout(&self, operation: &'static str, source: &Self) -> Result<()> {

@@ -113,6 +113,36 @@ fn only_the_bytes_that_aborted_work_was_writing_are_undefined() {
 }
 
 #[test]
+fn a_refused_copy_leaves_its_target_undefined() {
+    simulated(|device| {
+        let (stream, mut on_device) = (Stream::new(device).unwrap(), filled(device, 0));
+        let mut pinned = device.pinned(DType::U8, &[256]).unwrap();
+        ascend_sim::inject("aclrtMemcpyAsync=stall").unwrap();
+        stream.copy(&mut on_device, &filled(device, 1)).unwrap();
+        stream.copy(&mut pinned, &on_device).unwrap();
+        stream.abort("a test");
+        assert!(matches!(pinned.copy_from(&on_device), Err(Error::Undefined)));
+        assert!(matches!(pinned.as_bytes(), Err(Error::Undefined)));
+    });
+}
+
+#[test]
+fn a_failed_blocking_copy_leaves_its_target_undefined() {
+    simulated(|device| {
+        let (source, mut target) = (filled(device, 1), filled(device, 0));
+        let mut on_host = Tensor::zeros(DType::U8, &[256]).unwrap();
+        ascend_sim::inject("aclrtMemcpy=507899").unwrap();
+        assert!(target.write_bytes(&[1; 256]).is_err() && on_host.copy_from(&source).is_err());
+        ascend_sim::clear_faults();
+        for tensor in [&mut target, &mut on_host] {
+            assert!(matches!(tensor.to_bytes(), Err(Error::Undefined)));
+            tensor.copy_from(&source).unwrap();
+            assert_eq!(tensor.to_bytes().unwrap(), [1; 256]);
+        }
+    });
+}
+
+#[test]
 fn work_that_cannot_be_stopped_leaks_its_memory_and_says_so() {
     simulated(|device| {
         let (stream, mut source) = (Stream::new(device).unwrap(), filled(device, 1));
