@@ -129,6 +129,21 @@ fn finished_work_is_done_though_its_deadline_has_passed_and_later_work_is_stuck(
 }
 
 #[test]
+fn work_that_hccl_gave_up_on_is_not_taken_for_done_behind_later_work() {
+    Job::simulated(1).env("HCCL_EXEC_TIMEOUT", "3").run(|rank| {
+        let (group, mut first, mut second) =
+            (warm(rank), rank.upload(&[1; 4]), rank.upload(&[2; 4]));
+        ascend_sim::inject("HcclAllReduce@1=fail,HcclAllReduce@2=stall").unwrap();
+        let work = group.queued().all_reduce(&mut first, Sum).unwrap();
+        group.queued().all_reduce(&mut second, Sum).unwrap();
+        // By now the first has ended without a result, as if its peer had never come.
+        thread::sleep(Duration::from_secs(3));
+        assert_fails(work.wait(), Timeout, &["within 3s"]);
+        assert!(matches!(first.to_vec::<i32>(), Err(TensorError::Undefined)));
+    });
+}
+
+#[test]
 fn dropping_a_communicator_waits_for_no_peer_and_its_work_still_runs() {
     Job::simulated(2).run(|rank| {
         let (group, mut data) = (warm(rank), rank.upload(&[4; 4]));
