@@ -1,13 +1,18 @@
-// Mends a crash in the datasystem's client. When a worker dies, the thread that reads its socket
-// clears a poll handle that the writing threads then use unchecked.
-//
-// The bridge comes before the datasystem in the loader's search, so its calls arrive here.
+// Mends faults in the datasystem's client. The bridge comes before the datasystem in the loader's
+// search, so the datasystem's own calls to these functions arrive here.
 #include <dlfcn.h>
 
 #include "datasystem/utils/status.h"
 
 namespace datasystem {
 
+// These rebuild the client in every forked child, even one that is about to exec, and hang there if
+// another thread was connecting. The bridge refuses calls in a child, so there is nothing to do.
+void ChildAfterFork() {}
+void RemoteH2DChildAfterFork() {}
+
+// When a worker dies, the thread that reads its socket clears a poll handle, which the writing
+// threads then use unchecked.
 class ZmqEpoll {
 public:
     Status SetPollOut(void *handle) const;

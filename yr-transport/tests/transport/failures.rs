@@ -1,6 +1,7 @@
 //! Each failure is its own error, and comes in time.
 
 use std::net::TcpListener;
+use std::process::Command;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -171,6 +172,22 @@ fn a_handle_to_something_else_is_an_error() {
     assert_fails(get(too_many), ErrorKind::Expired, "not in the store");
     let bad_key = serde_json::json!({ "keys": ["no spaces.or/slashes"] });
     assert_fails(get(bad_key), ErrorKind::InvalidInput, "Check the handle");
+}
+
+#[test]
+fn programs_can_be_started_while_another_thread_connects() {
+    if testkit::role().is_none() {
+        for _ in 0..5 {
+            assert!(Process::spawn(connect_to(this_test(), SHARED.address())).finish().success());
+        }
+        return;
+    }
+    let connecting = thread::spawn(patient_from_env);
+    while !connecting.is_finished() {
+        // With a PATH of its own, the program is started by `fork`.
+        assert!(Command::new("true").env("PATH", "/usr/bin:/bin").status().unwrap().success());
+    }
+    connecting.join().unwrap().health_check().unwrap();
 }
 
 #[test]
