@@ -3,6 +3,7 @@ use std::fmt;
 
 use ascend_tensor::Tensor;
 
+use crate::Result;
 use crate::names::Names;
 
 /// The tensors of an object, in the order of the put. Those of a list are named `0`, `1` and so on.
@@ -14,6 +15,14 @@ pub struct Tensors {
 }
 
 impl Tensors {
+    /// Collects a list or a named map of tensors, which share their memory with the result.
+    pub fn new<'a>(tensors: impl IntoIterator<Item: Source<'a>>) -> Result<Self> {
+        let sources: Vec<_> = tensors.into_iter().map(Source::into_source).collect();
+        let names = Names::unique(sources.iter().map(|(name, _)| *name))?;
+        let tensors = sources.into_iter().map(|(_, tensor)| tensor.clone()).collect();
+        Ok(Self { names, tensors, metadata: BTreeMap::new() })
+    }
+
     /// How many there are.
     pub fn len(&self) -> usize {
         self.tensors.len()
