@@ -127,6 +127,10 @@ rb_status rb_init(const rb_bytes *flags, size_t count, bool is_worker, rb_sink o
     for (auto &word : words) argv.push_back(word.data());
     argv.push_back(nullptr);
 
+    // Until Ray has read its log settings, it chats on the terminal.
+    constexpr int errors_only = 2;
+    ray::RayLog::severity_threshold_ = errors_only;
+
     KeptSignals kept(is_worker);
     ray::RayConfig config;
     config.is_worker_ = is_worker;

@@ -15,6 +15,11 @@ class ActorID {
   char bytes[16];
 };
 
+class RayLog {
+ public:
+  static int severity_threshold_;
+};
+
 namespace gcs {
 class GlobalStateAccessor {
  public:

@@ -66,6 +66,8 @@ impl Sdk {
     pub fn find_or_install(&self, progress: Progress) -> Result<Installed> {
         match self.find() {
             Err(Error::NotInstalled { .. }) if folder_in(self.variable).is_none() => {
+                // The SDK is of no use without its bridge, and the download takes a while.
+                crate::compiler_version()?;
                 self.install(progress)
             }
             found => found,
