@@ -3,8 +3,10 @@
 mod bench;
 mod doctor;
 mod kuberay;
+mod demo;
 mod resources;
 mod setup;
+mod simulation;
 mod store;
 
 use std::process::ExitCode;
@@ -17,6 +19,8 @@ use clap::Parser;
 enum Command {
     /// Install the SDKs and build the bridges to them; safe to repeat
     Setup,
+    /// Sync a model's weights from a trainer to two workers' NPUs, and check every byte
+    Demo(demo::Arguments),
     /// Measure speed, and check the results
     #[command(subcommand)]
     Bench(bench::Command),
@@ -35,6 +39,7 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Setup => setup::run(),
+        Command::Demo(arguments) => demo::run(&arguments),
         Command::Bench(command) => bench::run(&command),
         Command::Store(command) => store::run(command),
         Command::Doctor(arguments) => doctor::run(arguments),

@@ -22,5 +22,5 @@ pub(crate) fn install_missing() -> Result<()> {
         }
         spinner.set_message(line.trim().chars().take(76).collect::<String>());
     };
-    Ok(ray_ascend::yr::setup(progress)?)
+    Ok(ray_ascend::setup(progress)?)
 }

@@ -5,7 +5,7 @@ mod case;
 use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
-use std::{env, fs, iter, thread};
+use std::{env, iter, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use ascend_tensor::{DType, Device, DeviceIndex, Tensor};
@@ -71,7 +71,7 @@ struct Row {
 }
 
 pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
-    simulate_if_there_is_no_npu(arguments.ranks.unwrap_or(2));
+    crate::simulation::unless_there_is_an_npu(arguments.ranks.unwrap_or(2));
     let groups = join(arguments)?;
     if ascend_tensor::is_simulated() {
         eprintln!("These ranks run on the simulator. Its times say nothing about an NPU.");
@@ -86,15 +86,6 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     }
     groups.iter().try_for_each(Communicator::destroy)?;
     Ok(if all_correct { ExitCode::SUCCESS } else { ExitCode::FAILURE })
-}
-
-fn simulate_if_there_is_no_npu(devices: usize) {
-    let mut files = fs::read_dir("/dev").into_iter().flatten().flatten();
-    let has_npu = files.any(|file| file.file_name().to_string_lossy().starts_with("davinci"));
-    if !has_npu && env::var_os("RAY_ASCEND_SIM").is_none_or(|devices| devices.is_empty()) {
-        // SAFETY: the program has started no thread yet.
-        unsafe { env::set_var("RAY_ASCEND_SIM", devices.to_string()) };
-    }
 }
 
 fn join(arguments: &Arguments) -> Result<Vec<Communicator>> {

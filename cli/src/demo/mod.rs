@@ -1,0 +1,170 @@
+//! `ray-ascend demo`: a trainer's weights reach two workers' NPUs, and are checked there.
+
+mod actors;
+mod model;
+
+use std::path::{self, PathBuf};
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use ray_ascend::ray::{self, ObjectRef, Ray, Value};
+use ray_ascend::{Group, Store, safetensors};
+
+use self::actors::{GROUP, Trainer, Worker};
+use self::model::Fingerprint;
+use crate::{setup, simulation};
+
+const WORKERS: u32 = 2;
+const START_TIMEOUT: Duration = Duration::from_secs(180);
+
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    /// A safetensors file [default: a generated model]
+    #[arg(long, value_name = "FILE")]
+    weights: Option<PathBuf>,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
+    arguments.weights.iter().try_for_each(safetensors::check)?;
+    let file = arguments.weights.as_ref().map(path::absolute).transpose()?;
+    let config = prepare()?;
+    let mut stages = Stages { to_stderr: arguments.json, bytes: 0 };
+
+    let ray = stages
+        .time(if config.is_local() { "start Ray" } else { "connect to Ray" }, || config.init())?;
+    let _store = stages.time("reach the datasystem", || Store::start(&ray))?;
+    let (is_simulated, found) = sync_weights(&ray, file.clone(), &mut stages)?;
+
+    let expected = Fingerprint::of(&model::load(file)?)?;
+    if arguments.json {
+        let hashes: Vec<_> = found.iter().map(|one| &one.sha256).collect();
+        let device = if is_simulated { "simulator" } else { "ascend" };
+        let (tensors, bytes) = (expected.layout.len(), expected.bytes);
+        println!(
+            "{}",
+            serde_json::json!({"device": device, "tensors": tensors, "bytes": bytes, "sha256": hashes})
+        );
+    }
+    if let Some(rank) = found.iter().position(|found| *found != expected) {
+        bail!(
+            "worker {rank} holds other weights than the source: sha256 {} for {}",
+            found[rank].sha256,
+            expected.sha256
+        );
+    }
+    stages.say(&format!(
+        "All {WORKERS} workers hold the {} tensors ({} bytes) exactly: sha256 {}",
+        expected.layout.len(),
+        expected.bytes,
+        expected.sha256
+    ));
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Installs what is missing, and gives Ray's settings.
+fn prepare() -> Result<ray::Config> {
+    // A wrong address should not have to wait for a download.
+    if let Some(address) =
+        std::env::var("RAY_ADDRESS").ok().filter(|_| !ray::Config::new().is_local())
+        && let Err(error) = ray::probe(address.trim(), Duration::from_secs(45))
+        && error.kind() == ray::ErrorKind::Connection
+    {
+        bail!(error);
+    }
+    setup::install_missing()?;
+    let config = ray_ascend::config()?;
+    Ok(if simulation::is_needed() { config.local_resource("NPU", WORKERS.into()) } else { config })
+}
+
+/// Whether the devices are simulated, and what each worker reads back from its own.
+fn sync_weights(
+    ray: &Ray,
+    file: Option<PathBuf>,
+    stages: &mut Stages,
+) -> Result<(bool, Vec<Fingerprint>)> {
+    let (trainer, workers, devices) = stages.time("start the actors", || -> Result<_> {
+        // The file is on this node.
+        let here = format!("node:{}", ray.node_address());
+        let trainer = Trainer::remote().resource(here, 0.001).spawn(ray)?;
+        let workers = (0..WORKERS).map(|_| Worker::remote().resource("NPU", 1).spawn(ray));
+        let workers = workers.collect::<Result<Vec<_>, _>>()?;
+        trainer.ready().get_within(START_TIMEOUT)?;
+        let devices = workers.iter().map(|worker| worker.describe().get_within(START_TIMEOUT));
+        let devices = devices.collect::<Result<Vec<_>, _>>()?;
+        Ok((trainer, workers, devices))
+    })?;
+    let is_simulated = devices.iter().any(|(_, is_simulated)| *is_simulated);
+    let names: Vec<_> = devices.into_iter().map(|(name, _)| name).collect();
+    stages.say(&format!("The workers use {}.", names.join(" and ")));
+    if is_simulated {
+        stages.say(
+            "These NPUs are SIMULATED. The times of their stages say nothing about real ones.",
+        );
+    }
+
+    stages.bytes = stages.time("load the weights", || trainer.load(file).get())?;
+    let weights = stages.rate("put them in the store", || {
+        let weights = trainer.weights();
+        ray.wait(std::slice::from_ref(&weights), 1, START_TIMEOUT).map(|_| weights)
+    })?;
+    let layout = stages.rate("get and upload them", || workers[0].upload(weights).get())?;
+
+    let group = stages.time("form the HCCL group", || Group::create(ray, GROUP, &workers))?;
+    stages
+        .rate("broadcast them", || all(workers.iter().map(|worker| worker.broadcast(&layout))))?;
+    let sums =
+        stages.time("all-reduce a check", || all(workers.iter().map(|worker| worker.check())))?;
+    let expected = actors::expected_check(WORKERS);
+    ensure!(
+        sums.iter().all(|sum| *sum == expected),
+        "the all-reduce gave {sums:?}, not {expected:?}"
+    );
+
+    let found = stages
+        .rate("read back and hash them", || all(workers.iter().map(|worker| worker.read_back())))?;
+    group.destroy()?;
+    Ok((is_simulated, found))
+}
+
+fn all<T: Value>(calls: impl Iterator<Item = ObjectRef<T>>) -> ray::Result<Vec<T>> {
+    calls.collect::<Vec<_>>().iter().map(ObjectRef::get).collect()
+}
+
+/// Prints each stage's time.
+struct Stages {
+    to_stderr: bool,
+    bytes: usize,
+}
+
+impl Stages {
+    fn time<T, E>(&self, stage: &str, work: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
+        self.measure(stage, None, work)
+    }
+
+    /// For a stage that moves all the weights.
+    fn rate<T, E>(&self, stage: &str, work: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
+        self.measure(stage, Some(self.bytes), work)
+    }
+
+    fn measure<T, E>(
+        &self,
+        stage: &str,
+        bytes: Option<usize>,
+        work: impl FnOnce() -> Result<T, E>,
+    ) -> Result<T, E> {
+        let start = Instant::now();
+        let output = work()?;
+        let seconds = start.elapsed().as_secs_f64();
+        let rate = bytes.map(|bytes| format!("  {:7.2} GB/s", bytes as f64 / seconds / 1e9));
+        self.say(&format!("{stage:<24}{:9.1} ms{}", seconds * 1e3, rate.unwrap_or_default()));
+        Ok(output)
+    }
+
+    fn say(&self, line: &str) {
+        if self.to_stderr { eprintln!("{line}") } else { println!("{line}") }
+    }
+}
