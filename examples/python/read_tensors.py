@@ -1,0 +1,35 @@
+"""Calls the Rust actor of the `called_by_python` example, which runs this file."""
+
+import json
+import os
+import struct
+import sys
+
+import ray
+from yr.datasystem import KVClient
+
+
+def tensor_bytes(value: bytes) -> bytes:
+    """The data in a value of Python ray-ascend's layout."""
+    offset, length = struct.unpack_from("<II", value, 12)
+    return value[offset : offset + length]
+
+
+def main(address: str, job_config: str) -> None:
+    job = ray.job_config.JobConfig(**json.loads(job_config))
+    ray.init(address, job_config=job, logging_level="error")
+    store = KVClient(os.environ["YR_DS_WORKER_HOST"], int(os.environ["YR_DS_WORKER_PORT"]))
+    store.init()
+
+    squares = ray.cross_language.cpp_actor_class("Squares::new", "Squares").remote()
+    key = ray.get(squares.up_to.remote(5))["keys"]["squares"]
+    print(memoryview(tensor_bytes(store.get([key])[0])).cast("i").tolist())
+    store.delete([key])
+
+    try:
+        ray.get(squares.up_to.remote(-1))
+    except ray.exceptions.RayError as error:
+        print(str(error).splitlines()[-1])
+
+
+main(*sys.argv[1:])
