@@ -3,6 +3,7 @@
 mod bindings;
 mod cann;
 mod interop;
+mod real_model;
 mod shell;
 mod sim;
 mod test;
@@ -21,6 +22,8 @@ enum Task {
     Sim(sim::Options),
     /// Check the transport against Python ray-ascend, which this installs with torch
     Interop,
+    /// Run the demo on distilgpt2, which this downloads, and check its hashes
+    RealModel,
 }
 
 fn main() -> anyhow::Result<()> {
@@ -30,5 +33,6 @@ fn main() -> anyhow::Result<()> {
         Task::Bindings(options) => bindings::run(&options),
         Task::Sim(options) => sim::run(&options),
         Task::Interop => interop::run(),
+        Task::RealModel => real_model::run(),
     }
 }

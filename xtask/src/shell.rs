@@ -43,8 +43,13 @@ pub(crate) fn isolated(command: Command) -> Command {
     let unshare = |user_flags: &[&str]| {
         let mut unshare = Command::new("unshare");
         unshare.args(user_flags).args(["--net", "--pid", "--fork", "--kill-child", "--mount-proc"]);
-        // The shell stays as process 1, to reap orphans.
-        unshare.args(["bash", "-c", r#"ip link set lo up && "$@"; exit $?"#, "isolated"]);
+        // The shell stays as process 1, to reap orphans, and gives servers' watchdogs a moment.
+        unshare.args([
+            "bash",
+            "-c",
+            r#"ip link set lo up && "$@"; s=$?; sleep 2; exit $s"#,
+            "isolated",
+        ]);
         unshare
     };
     let ways: [&[&str]; 2] = [&[], &["--map-root-user"]];

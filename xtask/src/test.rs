@@ -38,6 +38,7 @@ fn install() -> Result<()> {
     yr_datasystem_sys::setup(&tools::progress)?;
     ray_sys::setup(&tools::progress)?;
     tools::older_ray()?;
+    tools::python_driver()?;
     Ok(())
 }
 

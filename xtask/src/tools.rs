@@ -59,3 +59,10 @@ pub(crate) fn older_ray() -> Result<()> {
     sdk_loader::Sdk { pinned: "2.55.1", ..ray_sys::SDK }.install(&progress)?;
     Ok(())
 }
+
+/// What a Python program needs to call Rust actors and read their tensors.
+pub(crate) fn python_driver() -> Result<PythonEnv> {
+    let ray = format!("ray=={}", ray_sys::SDK.pinned);
+    let datasystem = format!("openyuanrong-datasystem=={}", yr_datasystem_sys::SDK.pinned);
+    Ok(PythonEnv::install("python-driver", &[&ray, &datasystem], Wheels::Runnable, &progress)?)
+}
