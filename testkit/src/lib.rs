@@ -4,6 +4,7 @@ mod devices;
 mod hosts;
 mod idle_cann;
 mod process;
+mod ray;
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -12,6 +13,7 @@ pub use devices::with_npu_files;
 pub use hosts::{Host, two_hosts};
 pub use idle_cann::install_idle_cann;
 pub use process::{Process, hear, role, say, signal, test_as};
+pub use ray::RayInstall;
 
 /// How long a test waits for what should happen at once, since the machine may be loaded.
 pub const PATIENCE: Duration = Duration::from_secs(90);

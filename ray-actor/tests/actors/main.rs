@@ -1,6 +1,7 @@
 //! Actors on a real Ray cluster. This test program is also their code.
 
 mod calls;
+mod drivers;
 mod failures;
 mod lifetimes;
 mod placement;

@@ -1,0 +1,52 @@
+//! Runs each example on simulated NPUs, as a user would.
+
+use std::path::Path;
+use std::process::Command;
+use std::{env, fs};
+
+use sdk_loader::PythonEnv;
+
+fn run(example: &str) -> String {
+    // `cargo test` builds the examples into the folder beside this test's.
+    let test = env::current_exe().unwrap();
+    let mut program = Command::new(test.ancestors().nth(2).unwrap().join("examples").join(example));
+    let python = PythonEnv::find("python-driver").expect("`cargo xtask test` installs it");
+    program
+        .env("RAY_ASCEND_SIM", "2")
+        .env("PYTHON", python.program("python"))
+        .env_remove("RAY_ADDRESS");
+    program.env("DATASYSTEM_CLIENT_LOG_DIR", sdk_loader::home().unwrap().join("logs"));
+    let output = program.output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+macro_rules! examples {
+    ($($name:ident => [$($line:literal),*],)*) => {
+        $(#[test]
+        fn $name() {
+            assert_eq!(run(stringify!($name)).lines().collect::<Vec<_>>(), [$($line),*]);
+        })*
+
+        #[test]
+        fn every_example_is_run() {
+            let files = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("examples")).unwrap();
+            assert_eq!(files.count(), [$(stringify!($name)),*].len());
+        }
+    };
+}
+
+examples! {
+    call_python => ["[0, 1, 2]", "Failed: KeyError: 'not'"],
+    called_by_python => ["[0, 1, 4, 9, 16]", "x"],
+    collectives => ["[3.0, 3.0, 3.0, 3.0]", "[3.0, 3.0, 3.0, 3.0]"],
+    data_parallel => ["every worker found y = 3.000x + 1.000"],
+    load_and_broadcast => ["worker 0 holds 262144 correct bytes", "worker 1 holds 262144 correct bytes"],
+    transport_cpu => ["total reward 50000"],
+    transport_npu => ["Yr: [1.0, 2.0, 3.0], on the reader's NPU: true", "Hccl: [1.0, 2.0, 3.0], on the reader's NPU: true"],
+    weight_sync => [
+        "worker has version Some(1): [0.5, 0.5, 0.5]",
+        "worker has version Some(2): [1.0, 1.0, 1.0]",
+        "late worker has version Some(2): [1.0, 1.0, 1.0]"
+    ],
+}

@@ -1,0 +1,141 @@
+//! What needs a driver of its own: each test runs itself again as one.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::net::{Ipv4Addr, TcpListener};
+use std::process::{Command, Stdio};
+use std::{env, mem, ptr};
+
+use ray_actor::{Config, ErrorKind, Ray, remote};
+use testkit::{RayInstall, role, test_as};
+
+use crate::support::{Counter, accelerators};
+
+/// Runs a driver to a successful end, and gives its standard error.
+fn succeed(driver: &mut Command) -> String {
+    let output = driver.stdin(Stdio::null()).output().unwrap();
+    let [said, errors] =
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    assert!(output.status.success() && said.contains("1 passed"), "{said}\n{errors}");
+    errors
+}
+
+fn refusal(address: &str) -> String {
+    let error = Config::new().address(address).init().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Connection, "{error}");
+    error.to_string()
+}
+
+fn count(ray: &Ray) -> ray_actor::Result<i64> {
+    Counter::remote(1).spawn(ray)?.add(1).get()
+}
+
+#[test]
+fn a_wrong_address_is_an_error() {
+    if role().is_none() {
+        let mut driver = test_as("drivers::a_wrong_address_is_an_error", "driver");
+        succeed(driver.env("RAY_TMPDIR", "/nonexistent").env_remove("RAY_ADDRESS"));
+        return;
+    }
+    let mute = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = mute.local_addr().unwrap().to_string();
+    assert!(refusal(&address).contains("ray start --head"));
+    drop(mute);
+    assert!(refusal(&address).contains("refused"));
+    assert!(refusal("127.0.0.1:port").contains("invalid port"));
+    assert!(refusal("ray://127.0.0.1:10001").contains("host:port"));
+    assert!(refusal("auto").contains("ray_current_cluster"));
+}
+
+#[test]
+fn an_existing_cluster_checks_its_drivers_and_outlives_them() {
+    match role().as_deref() {
+        Some("right") => return assert_eq!(count(&Ray::init().unwrap()).unwrap(), 2),
+        Some("token") => return assert!(refusal("auto").contains("RAY_AUTH_TOKEN")),
+        Some("version") => {
+            return assert!(refusal("auto").contains("runs Ray 2.61"), "{}", refusal("auto"));
+        }
+        Some(fault) => return break_own_program(fault),
+        None => (),
+    }
+    let [port] = tether::free_ports(Ipv4Addr::LOCALHOST.into()).unwrap();
+    let head = RayInstall::pinned().start(None, &["--head", &format!("--port={port}")], &[]);
+    let driver = |role| {
+        let mut driver =
+            test_as("drivers::an_existing_cluster_checks_its_drivers_and_outlives_them", role);
+        RayInstall::pinned().configure(&mut driver).env("RAY_TMPDIR", head.folder());
+        driver.env("RAY_ADDRESS", "auto");
+        driver
+    };
+    succeed(driver("token").env("RAY_AUTH_TOKEN", "another"));
+    succeed(driver("version").env("RAY_ASCEND_RAY_DIR", RayInstall::oldest().root()));
+    for fault in ["missing", "rebuilt"] {
+        let (original, copy) = (driver(fault), head.folder().join("a $program"));
+        // Another process writes the copy, so that no thread's child inherits an open file.
+        assert!(
+            Command::new("cp").arg(original.get_program()).arg(&copy).status().unwrap().success()
+        );
+        let variables = original.get_envs().filter_map(|(name, value)| Some((name, value?)));
+        succeed(Command::new(copy).args(original.get_args()).envs(variables));
+    }
+    succeed(driver("right").env("RAY_ADDRESS", format!("127.0.0.1:{port}")));
+    succeed(&mut driver("right"));
+}
+
+fn break_own_program(fault: &str) {
+    let (ray, program) = (Ray::init().unwrap(), env::current_exe().unwrap());
+    let moved = program.with_extension("moved");
+    fs::rename(&program, &moved).unwrap();
+    if fault == "rebuilt" {
+        fs::copy(&moved, &program).unwrap();
+        File::options().append(true).open(&program).unwrap().write_all(b"more").unwrap();
+    }
+    let error = count(&ray).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::WrongProgram, "{error}");
+    assert!(error.to_string().contains("a $program"), "{error}");
+}
+
+#[remote]
+fn greet() {
+    println!("hello from a worker");
+}
+
+#[test]
+fn a_private_cluster_of_the_oldest_ray_is_quiet_and_can_be_started_again() {
+    if role().is_none() {
+        let name = "drivers::a_private_cluster_of_the_oldest_ray_is_quiet_and_can_be_started_again";
+        let errors = succeed(RayInstall::oldest().configure(&mut test_as(name, "driver")));
+        let lines: Vec<_> = errors
+            .lines()
+            .map(|line| line.split_once(") ").map_or(line, |(_, text)| text))
+            .collect();
+        return assert_eq!(lines, ["hello from a worker"]);
+    }
+    let handlers = || [libc::SIGTERM, libc::SIGSEGV].map(handler);
+    let before = handlers();
+    let ray = Config::new().local_resource("NPU", 1.0).init().unwrap();
+    assert_eq!(handlers(), before);
+
+    let counter = Counter::remote(1).resource("NPU", 1).max_restarts(1).spawn(&ray).unwrap();
+    greet::remote().run_in(&counter).get().unwrap();
+    assert_eq!(accelerators::remote("NPU").run_in(&counter).get().unwrap(), ["0"]);
+    assert_eq!(
+        counter.add(counter.parse("x")).get().unwrap_err().kind(),
+        ErrorKind::ArgumentFailed
+    );
+    assert_eq!(counter.abort().get().unwrap_err().kind(), ErrorKind::ActorDied);
+    testkit::wait_until("the restart", || counter.status().unwrap().restarts == 1);
+
+    drop(ray);
+    assert_eq!(counter.add(1).get().unwrap_err().kind(), ErrorKind::Connection);
+    assert_eq!(count(&Ray::init().unwrap()).unwrap(), 2);
+}
+
+fn handler(signal: libc::c_int) -> libc::sighandler_t {
+    // SAFETY: `sigaction` is plain data, and with no new action the call only reads.
+    unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        libc::sigaction(signal, ptr::null(), &mut action);
+        action.sa_sigaction
+    }
+}

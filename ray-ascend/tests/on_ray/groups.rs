@@ -1,0 +1,117 @@
+use std::time::Duration;
+
+use ray_ascend::Group;
+use ray_ascend::ray::ActorHandle;
+use testkit::{PATIENCE, wait_until};
+
+use crate::support::{Peer, assert_says, failure, inject, misuse, on_npus, ray, sums, value};
+
+fn wait_for_no_rendezvous(group: &str) {
+    let name = format!("ray-ascend/rendezvous/{group}");
+    wait_until("the rendezvous is gone", || {
+        ray().named_actor::<ActorHandle>(&name).unwrap().is_none()
+    });
+}
+
+#[test]
+fn an_actor_is_in_several_groups_until_they_are_destroyed_or_dropped() {
+    let peers = on_npus::<3>();
+    let all = Group::create(ray(), "all", &peers).unwrap();
+    let pair = Group::create(ray(), "pair", peers[1..].iter().rev()).unwrap();
+    assert_eq!((sums(&peers, "all"), sums(&peers[1..], "pair")), (vec![6; 3], vec![3; 2]));
+
+    assert_says(
+        Group::create(ray(), "pair", &peers[..2]).unwrap_err(),
+        "already in a working group",
+    );
+    assert_eq!(sums(&peers[1..], "pair"), [3; 2]);
+
+    all.destroy().unwrap();
+    assert_says(failure(peers[1].sum("all")), r#"no group named "all", only in ["pair"]"#);
+    drop(pair);
+    assert_says(failure(peers[1].sum("pair")), "no group named");
+    peers.iter().for_each(|peer| assert_eq!(value(misuse::remote().run_in(peer)), [""; 0]));
+}
+
+#[test]
+fn wrong_members_are_caught_before_hccl_is_called() {
+    let [peer] = on_npus();
+    // A call would kill the actor, and the errors below would then be about that.
+    value(inject::remote("HcclGetRootInfo=die").run_in(&peer));
+    assert_says(Group::create(ray(), "g", [&peer, &peer]).unwrap_err(), "places 0 and 1");
+    assert_says(Group::create::<ActorHandle>(ray(), "g", []).unwrap_err(), "no actor");
+    assert_says(failure(peer.join("g", 2, 2, PATIENCE)), "has no rank 2");
+
+    let without_npu = Peer::remote().spawn(ray()).unwrap();
+    assert_says(
+        Group::create(ray(), "g", [&peer, &without_npu]).unwrap_err(),
+        "rank 1: this actor holds no NPU",
+    );
+
+    let on_device_9 =
+        || Peer::remote().resource("NPU", 1).env("ASCEND_RT_VISIBLE_DEVICES", ["9"; 64].join(","));
+    let twins = [(); 2].map(|()| on_device_9().spawn(ray()).unwrap());
+    value(inject::remote("HcclGetRootInfo=die").run_in(&twins[0]));
+    assert_says(Group::create(ray(), "g", &twins).unwrap_err(), "ranks 0 and 1");
+    assert_eq!(peer.status().unwrap().restarts, 0);
+}
+
+#[test]
+fn actors_join_by_themselves_and_learn_who_is_missing() {
+    let peers = on_npus::<3>();
+    peers.iter().for_each(|peer| value(peer.ready()));
+    let join = |rank: usize, timeout| peers[rank].join("own", rank, 3, timeout);
+
+    // Rank 0 never comes.
+    let late = [1, 2].map(|rank| join(rank, Duration::from_secs(15)));
+    for error in late.map(failure) {
+        assert_says(&error, "Unable to meet other processes at the rendezvous store");
+        assert_says(&error, "missing ranks [0]");
+    }
+    // Each time under the same name, with nobody waiting for the others to leave the last one.
+    for _ in 0..2 {
+        let joins = [0, 1, 2].map(|rank| join(rank, PATIENCE));
+        let sums = peers.each_ref().map(|peer| peer.sum("own"));
+        peers.iter().for_each(|peer| drop(peer.leave()));
+        joins.map(value);
+        assert_eq!(sums.map(value), [6; 3]);
+    }
+    wait_for_no_rendezvous("own");
+}
+
+#[test]
+fn ranks_that_disagree_are_told_and_a_crashed_run_leaves_nothing_stale() {
+    let [crashed, first, second] = on_npus();
+    let waiting = crashed.join("again", 0, 2, PATIENCE);
+    let has_board =
+        || ray().named_actor::<ActorHandle>("ray-ascend/rendezvous/again").unwrap().is_some();
+    wait_until("the rendezvous is up", has_board);
+    assert_says(
+        failure(first.join("again", 1, 3, PATIENCE)),
+        "world size of 3, but another gave 2",
+    );
+    assert_says(failure(first.join("again", 0, 2, PATIENCE)), "two actors claim rank 0");
+
+    crashed.kill().unwrap();
+    failure(waiting);
+    [first.join("again", 0, 2, PATIENCE), second.join("again", 1, 2, PATIENCE)].map(value);
+    assert_eq!(sums(&[first, second], "again"), [3; 2]);
+    wait_for_no_rendezvous("again");
+}
+
+#[test]
+fn a_dead_member_fails_the_others_and_the_group_is_rebuilt() {
+    let peers = on_npus::<2>();
+    let broken = Group::create(ray(), "mortal", &peers).unwrap();
+    value(inject::remote("HcclAllReduce@2=die").run_in(&peers[1]));
+    assert_eq!(sums(&peers, "mortal"), [3; 2]);
+
+    // The group's own timeout is five minutes, far beyond the test's patience.
+    let [survivor, _] = peers.each_ref().map(|peer| peer.sum("mortal"));
+    assert_says(failure(survivor), &format!("rank 1 (actor {}) died", peers[1].id()));
+
+    wait_until("the restart", || peers[1].ready().get().is_ok());
+    let _rebuilt = Group::create(ray(), "mortal", &peers).unwrap();
+    drop(broken);
+    assert_eq!(sums(&peers, "mortal"), [3; 2]);
+}

@@ -1,0 +1,8 @@
+//! Groups, transport and weight sync on real Ray and the real datasystem, with simulated NPUs.
+
+mod groups;
+mod support;
+mod training;
+mod transport;
+mod two_nodes;
+mod weights;

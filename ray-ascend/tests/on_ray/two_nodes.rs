@@ -1,0 +1,112 @@
+//! A cluster of two nodes in network namespaces, each with simulated NPUs and a store.
+
+use ray_ascend::ray::{ActorHandle, ErrorKind, Ray};
+use ray_ascend::train::{Scaling, WorkerGroup};
+use ray_ascend::{Group, Store, Transport, Via, WeightSync, remote};
+use testkit::{Process, RayInstall, hear, role, say, test_as, two_hosts, wait_until};
+
+use crate::support::{Peer, PeerHandle, assert_says, contents, failure, inject, sums, value};
+use crate::training::child_variables;
+
+#[test]
+fn a_job_spans_two_nodes_one_of_which_joins_late() {
+    if role().is_some() {
+        return drive();
+    }
+    let ([first, second], ray) = (two_hosts(), RayInstall::pinned());
+    let (address, npus) = (format!("{}:6379", first.ip()), r#"--resources={"NPU": 2}"#);
+    let _head = ray.start(Some(&first), &["--head", npus], &[("RAY_ASCEND_SIM", "2")]);
+
+    let mut driver =
+        first.adopt(test_as("two_nodes::a_job_spans_two_nodes_one_of_which_joins_late", "driver"));
+    ray.configure(&mut driver).env("RAY_ADDRESS", &address);
+    let mut driver = Process::spawn(driver);
+    assert_eq!(driver.hear(), "the store is up");
+    let variables = [("RAY_ASCEND_SIM", "8"), ("ASCEND_RT_VISIBLE_DEVICES", "4,5")];
+    let _node = ray.start(Some(&second), &["--address", &address, npus], &variables);
+    driver.say("the second node is up");
+    for step in ["moved", "survived", "trained", "stopped"] {
+        assert_eq!(driver.hear(), step);
+    }
+    assert!(driver.finish().success());
+}
+
+#[remote]
+fn device_id() -> anyhow::Result<u32> {
+    Ok(ray_ascend::device()?.physical_id().0)
+}
+
+fn drive() {
+    let ray = ray_ascend::init().unwrap();
+    let store = Store::start(&ray).unwrap();
+    drop(Store::start(&ray).unwrap());
+    say("the store is up");
+    hear().unwrap();
+
+    wait_until("both nodes are listed", || ray.nodes().unwrap().len() == 2);
+    let nodes = ray.nodes().unwrap();
+    let on_node =
+        |node| Peer::remote().resource("NPU", 1).on_node(node).max_restarts(1).spawn(&ray).unwrap();
+    let peers = [on_node(&nodes[0]), on_node(&nodes[1])];
+    assert!([4, 5].contains(&value(device_id::remote().run_in(&peers[1]))));
+
+    let group = move_tensors(&ray, &peers);
+    say("moved");
+    survive_a_death(&ray, &peers, group);
+    say("survived");
+    peers.iter().for_each(|peer| peer.kill().unwrap());
+
+    let workers = WorkerGroup::start(&ray, &Scaling::new(4), Peer::remote).unwrap();
+    assert_eq!(sums(&workers, "train"), [10; 4]);
+    let last = value(child_variables::remote().run_in(&workers[3]));
+    let names = ["RANK", "LOCAL_RANK", "NODE_RANK", "MASTER_ADDR", "ASCEND_RT_VISIBLE_DEVICES"];
+    assert_eq!(names.map(|name| &*last[name]), ["3", "1", "1", &nodes[0].address, "4,5"]);
+    say("trained");
+
+    store.stop();
+    for name in ["head", &nodes[1].address].map(|node| format!("ray-ascend/store/{node}")) {
+        wait_until("the store's actor is gone", || {
+            ray.named_actor::<ActorHandle>(&name).unwrap().is_none()
+        });
+    }
+    assert_says(failure(workers[3].produce(1, false)), "YuanRong datasystem worker env not set");
+    say("stopped");
+}
+
+fn move_tensors(ray: &Ray, peers @ [near, far]: &[PeerHandle; 2]) -> Group {
+    assert!(value(far.consume(near.produce(1, false), ())) == (contents(1), false));
+    assert!(value(near.consume(far.produce(2, true), ())) == (contents(2), true));
+
+    let group = Group::create(ray, "wide", peers).unwrap();
+    assert_eq!(sums(peers, "wide"), [3; 2]);
+    assert!(
+        value(far.consume(near.via(Transport::Hccl).produce(3, true), ())) == (contents(3), true)
+    );
+
+    peers.each_ref().map(|peer| peer.register(0, true, usize::MAX)).map(value);
+    for (version, transport) in [(4, Transport::Yr), (5, Transport::Hccl)] {
+        value(near.train(version));
+        WeightSync::new("model")
+            .bucket_bytes(100_000)
+            .via(transport)
+            .send(ray, near, [far])
+            .unwrap();
+        assert!(value(far.weights()).0 == (Some(version.into()), contents(version)));
+    }
+    group
+}
+
+/// The sender is killed in the middle of a send.
+fn survive_a_death(ray: &Ray, peers @ [near, far]: &[PeerHandle; 2], broken: Group) {
+    let orphan = far.produce(6, false);
+    value(inject::remote("HcclSend=die").run_in(far));
+    let read = failure(near.consume(far.via(Transport::Hccl).produce(7, true), ()));
+    assert_eq!(read.kind(), ErrorKind::ArgumentFailed);
+    assert_says(read, &format!("(actor {}) died", far.id()));
+
+    wait_until("the restart", || far.ready().get().is_ok());
+    broken.destroy().unwrap();
+    let _rebuilt = Group::create(ray, "wide", peers).unwrap();
+    assert_eq!(sums(peers, "wide"), [3; 2]);
+    wait_until("the dead sender's object is freed", || orphan.get().is_err());
+}
