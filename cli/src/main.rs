@@ -1,9 +1,9 @@
 //! The `ray-ascend` program: it parses arguments, calls the library and prints.
 
 mod bench;
+mod demo;
 mod doctor;
 mod kuberay;
-mod demo;
 mod resources;
 mod setup;
 mod simulation;

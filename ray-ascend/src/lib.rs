@@ -10,20 +10,20 @@
 //! | Do without Ray | [`hccl`] and [`yr`], each a feature of its own |
 
 pub mod accelerators;
-#[cfg(feature = "doctor")]
-pub mod doctor;
-#[cfg(feature = "kuberay")]
-pub mod kuberay;
 #[cfg(feature = "ray")]
 mod calls;
 #[cfg(feature = "ray")]
 pub mod collective;
 #[cfg(feature = "ray")]
 mod direct;
+#[cfg(feature = "doctor")]
+pub mod doctor;
 #[cfg(feature = "ray")]
 mod error;
 #[cfg(feature = "ray")]
 mod job;
+#[cfg(feature = "kuberay")]
+pub mod kuberay;
 #[cfg(feature = "safetensors")]
 pub mod safetensors;
 #[cfg(feature = "ray")]

@@ -4,7 +4,9 @@ use ray_ascend::Group;
 use ray_ascend::ray::ActorHandle;
 use testkit::{PATIENCE, wait_until};
 
-use crate::support::{Peer, assert_says, failure, inject, misuse, on_npus, ray, sums, value};
+use crate::support::{
+    Peer, assert_says, failure, finish, inject, misuse, on_npus, ray, sums, value,
+};
 
 fn wait_for_no_rendezvous(group: &str) {
     let name = format!("ray-ascend/rendezvous/{group}");
@@ -73,7 +75,7 @@ fn actors_join_by_themselves_and_learn_who_is_missing() {
         let joins = [0, 1, 2].map(|rank| join(rank, PATIENCE));
         let sums = peers.each_ref().map(|peer| peer.sum("own"));
         peers.iter().for_each(|peer| drop(peer.leave()));
-        joins.map(value);
+        finish(joins);
         assert_eq!(sums.map(value), [6; 3]);
     }
     wait_for_no_rendezvous("own");
@@ -94,7 +96,7 @@ fn ranks_that_disagree_are_told_and_a_crashed_run_leaves_nothing_stale() {
 
     crashed.kill().unwrap();
     failure(waiting);
-    [first.join("again", 0, 2, PATIENCE), second.join("again", 1, 2, PATIENCE)].map(value);
+    finish([first.join("again", 0, 2, PATIENCE), second.join("again", 1, 2, PATIENCE)]);
     assert_eq!(sums(&[first, second], "again"), [3; 2]);
     wait_for_no_rendezvous("again");
 }

@@ -27,6 +27,10 @@ pub(crate) fn value<T: Value>(call: ObjectRef<T>) -> T {
     call.get_within(PATIENCE).unwrap()
 }
 
+pub(crate) fn finish(calls: impl IntoIterator<Item = ObjectRef<()>>) {
+    calls.into_iter().for_each(value);
+}
+
 #[track_caller]
 pub(crate) fn assert_says(error: impl ToString, text: &str) {
     let message = error.to_string();

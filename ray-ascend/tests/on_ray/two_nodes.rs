@@ -5,7 +5,9 @@ use ray_ascend::train::{Scaling, WorkerGroup};
 use ray_ascend::{Group, Store, Transport, Via, WeightSync, remote};
 use testkit::{Process, RayInstall, hear, role, say, test_as, two_hosts, wait_until};
 
-use crate::support::{Peer, PeerHandle, assert_says, contents, failure, inject, sums, value};
+use crate::support::{
+    Peer, PeerHandle, assert_says, contents, failure, finish, inject, sums, value,
+};
 use crate::training::child_variables;
 
 #[test]
@@ -83,7 +85,7 @@ fn move_tensors(ray: &Ray, peers @ [near, far]: &[PeerHandle; 2]) -> Group {
         value(far.consume(near.via(Transport::Hccl).produce(3, true), ())) == (contents(3), true)
     );
 
-    peers.each_ref().map(|peer| peer.register(0, true, usize::MAX)).map(value);
+    finish(peers.each_ref().map(|peer| peer.register(0, true, usize::MAX)));
     for (version, transport) in [(4, Transport::Yr), (5, Transport::Hccl)] {
         value(near.train(version));
         WeightSync::new("model")

@@ -1,7 +1,9 @@
 use ray_ascend::{Group, Transport, WeightSync};
 use testkit::wait_until;
 
-use crate::support::{Peer, assert_says, contents, inject, on_npus, owned_objects, ray, value};
+use crate::support::{
+    Peer, assert_says, contents, finish, inject, on_npus, owned_objects, ray, value,
+};
 
 const ALL: usize = usize::MAX;
 
@@ -9,8 +11,11 @@ const ALL: usize = usize::MAX;
 fn weights_go_into_existing_tensors_and_a_late_joiner_catches_up() {
     let [trainer, first, second] = on_npus();
     let late = Peer::remote().spawn(ray()).unwrap();
-    [trainer.register(0, true, ALL), first.register(0, true, ALL), second.register(0, true, ALL)]
-        .map(value);
+    finish([
+        trainer.register(0, true, ALL),
+        first.register(0, true, ALL),
+        second.register(0, true, ALL),
+    ]);
     let (before, addresses) = value(first.weights());
     assert!(before == (None, contents(0)));
 
@@ -45,12 +50,11 @@ fn weights_go_into_existing_tensors_and_a_late_joiner_catches_up() {
 fn a_lost_bucket_leaves_its_target_without_a_version_and_spares_the_others() {
     let [unlucky] = on_npus();
     let [trainer, healthy] = [(); 2].map(|()| Peer::remote().spawn(ray()).unwrap());
-    [
+    finish([
         trainer.register(0, false, ALL),
         healthy.register(0, false, ALL),
         unlucky.register(0, true, ALL),
-    ]
-    .map(value);
+    ]);
     let sync = WeightSync::new("model").bucket_bytes(50_000);
     value(trainer.train(1));
     sync.send(ray(), &trainer, [&unlucky, &healthy]).unwrap();
