@@ -116,7 +116,6 @@ void yr_quiet_logs(yr_text folder) {
         constexpr int32_t fatal = 3;
         set_unless("DATASYSTEM_MIN_LOG_LEVEL", &ds::flI32::FLAGS_minloglevel, fatal);
         set_unless("DATASYSTEM_CLIENT_LOG_DIR", &ds::flS::FLAGS_log_dir, to_string(folder));
-        guard_exit();
         return Status::OK();
     });
 }

@@ -40,7 +40,7 @@ void before_static_destructors(int exit_status, void *) {
     }
 }
 
-// Handlers run last in, first out, so each connection puts ours ahead of the statics that it made.
+// Handlers run last in, first out, so this puts ours ahead of the statics made so far.
 void guard_exit() { on_exit(before_static_destructors, nullptr); }
 
 template <typename Call>
@@ -63,6 +63,9 @@ template <typename Call>
 yr_status guarded(Call call) noexcept {
     ++calls_in_flight;
     const Status status = catching(call);
+    // Each kind of call makes statics of its own on its first use.
+    static std::atomic<bool> has_succeeded{false};
+    if (status.IsOk() && !has_succeeded.exchange(true)) guard_exit();
     if (status.IsError()) last_error = status.GetMsg();
     const auto code = static_cast<yr_status>(status.GetCode());
     --calls_in_flight;

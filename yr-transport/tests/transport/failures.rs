@@ -90,7 +90,7 @@ fn a_worker_killed_mid_transfer_gives_errors_or_right_bytes_and_comes_back() {
         }
     });
     wait_for_restart(&worker, 1);
-    cycle().unwrap();
+    wait_until("the client has registered again", || cycle().is_ok());
     assert_fails(client.get(lost.handle()), ErrorKind::Expired, "worker died");
 }
 
@@ -108,7 +108,7 @@ fn a_request_that_dies_with_its_worker_is_not_taken_for_a_full_store() {
         }
     });
     wait_for_restart(&worker, 1);
-    fill_store(&client, 8).unwrap();
+    wait_until("the client has registered again", || fill_store(&client, 8).is_ok());
 }
 
 #[test]

@@ -95,7 +95,7 @@ fn a_held_tensor_outlasts_its_object_its_client_and_its_worker() {
 
     signal(worker.stats().pid.unwrap(), libc::SIGKILL);
     wait_for_restart(&worker, 1);
-    churn(&sender);
+    churn(&patient(&worker).connect().unwrap());
     assert_same(&held, &tensors);
     drop(worker);
     assert_same(&held, &tensors);

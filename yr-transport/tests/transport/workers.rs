@@ -21,11 +21,12 @@ fn a_private_worker_is_quiet_and_ends_when_dropped() {
     let (address, client) = (worker.address(), patient(&worker).connect().unwrap());
     assert!(address.ip().is_loopback());
     let folder = folder_of(worker.stats().pid.unwrap());
-    let (tensors, before) = (patterns(1, 1, MIB), bytes_under(&folder));
+    let logged = || bytes_under(&folder.join("log")) + bytes_under(&folder.join("server.log"));
+    let (tensors, before) = (patterns(1, 1, MIB), logged());
     for _ in 0..100 {
         client.put(&tensors).unwrap().release().unwrap();
     }
-    assert!(bytes_under(&folder) < before + 4096);
+    assert!(logged() < before + 4096);
     let stats = worker.stats();
     assert!((MIB as u64..stats.capacity_bytes).contains(&stats.resident_bytes), "{stats:?}");
 
