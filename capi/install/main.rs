@@ -82,7 +82,7 @@ fn hide_foreign_symbols(archive: &Path, output: &Path) -> Result<()> {
     let functions = heads.filter(|name| name.starts_with("ray_ascend_"));
 
     let mut link = Command::new("ld");
-    link.args(["--relocatable", "--gc-sections", "--force-group-allocation", "--strip-debug"]);
+    link.args(["--relocatable", "--force-group-allocation", "--strip-debug"]);
     link.args(functions.map(|name| format!("--require-defined={name}")));
     run(link.arg(archive).arg("-o").arg(&object))?;
 

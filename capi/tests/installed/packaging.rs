@@ -26,6 +26,32 @@ fn both_libraries_export_the_headers_functions_and_nothing_else() {
 }
 
 #[test]
+fn the_archive_links_beside_another_rust_library() {
+    let (other, main) = (scratch("other.rs"), scratch("both.c"));
+    let catches = "std::panic::catch_unwind(|| panic!()).map_or(7, |()| 0)";
+    fs::write(&other, format!("#[no_mangle] extern \"C\" fn other() -> i32 {{ {catches} }}"))
+        .unwrap();
+    let program = r#"#include <ray_ascend.h>
+        int other(void);
+        int main(void) { return ray_ascend_device_count(0) != 1 || other() != 7; }"#;
+    fs::write(&main, program).unwrap();
+    output(
+        Command::new("rustc")
+            .arg("--crate-type=staticlib")
+            .arg(other)
+            .arg("-o")
+            .arg(scratch("other.a")),
+    );
+
+    let mut link = Command::new("cc");
+    link.arg("-I").arg(PREFIX.join("include")).arg(main).arg(PREFIX.join("lib/libray_ascend.a"));
+    output(
+        link.arg(scratch("other.a")).args(["-pthread", "-ldl", "-lm", "-o"]).arg(scratch("both")),
+    );
+    output(&mut Command::new(scratch("both")));
+}
+
+#[test]
 fn the_installer_refuses_what_is_no_prefix() {
     fs::write(scratch("a file"), "kept").unwrap();
     let refusal = installer().arg(scratch("a file")).output().unwrap();

@@ -94,7 +94,7 @@ static void dlpack_shares_memory_both_ways() {
   EXPECT(deletions == 2);
 }
 
-// Freed, and failing, after the thread's own storage is gone.
+// Calls the library after the thread's own storage is gone.
 static struct AtExit {
   Tensor tensor;
   ~AtExit() { THROWS(INVALID_ARGUMENT, "", Tensor().bytes()); }
