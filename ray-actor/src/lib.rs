@@ -97,7 +97,7 @@ pub mod __private {
 
     pub use crate::actor::{method, preference, with_preference};
     pub use crate::envelope::{decode, encode};
-    pub use crate::object::{Object, cast, typed, untyped};
+    pub use crate::object::{Object, typed, untyped};
     pub use crate::remote::{actor, function};
     pub use crate::value::{Argument, Cause, Route};
     pub use crate::worker::invocation::{Entry, Invocation, Kind, REGISTRY};

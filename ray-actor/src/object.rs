@@ -1,5 +1,6 @@
 //! Refs to results and stored values.
 
+use std::collections::HashSet;
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -94,29 +95,26 @@ impl Ray {
         needed: usize,
         timeout: Duration,
     ) -> Result<Vec<usize>> {
-        let ids =
-            || refs.iter().map(|one| one.object.as_ref().ok().map(|object| &*object.reference.id));
-        let mut ready: Vec<Id> = Vec::new();
+        let native = &self.session().native;
+        let id =
+            |index: usize| refs[index].object.as_ref().ok().map(|object| &*object.reference.id);
+        let (mut pending, mut ready): (Vec<_>, Vec<_>) =
+            (0..refs.len()).partition(|&index| id(index).is_some());
         let mut slices = slices(timeout);
         // The first look takes no time, and finds all that is ready already.
-        let mut slice = Some(Duration::ZERO);
-        loop {
-            let is_ready = |id: &[u8]| ready.iter().any(|ready| ready == id);
-            let indices = ids().enumerate().filter(|(_, id)| id.is_none_or(is_ready));
-            let indices: Vec<_> = indices.map(|(index, _)| index).collect();
-            let pending: Vec<_> = ids().flatten().filter(|id| !is_ready(id)).collect();
-            let wanted = match slice {
-                Some(Duration::ZERO) => pending.len(),
-                Some(_) if indices.len() < needed.min(refs.len()) => 1,
-                _ => return Ok(indices),
-            };
-            ready.extend(self.session().native.wait(
-                &pending,
-                wanted,
-                slice.unwrap_or_default(),
-            )?);
-            slice = slices.next().map(|slice| slice.max(Duration::from_nanos(1)));
+        let (mut wanted, mut slice) = (pending.len(), Some(Duration::ZERO));
+        while let Some(time) = slice {
+            let ids: Vec<_> = pending.iter().filter_map(|&index| id(index)).collect();
+            let found: HashSet<Id> = native.wait(&ids, wanted, time)?.into_iter().collect();
+            ready.extend(
+                pending.extract_if(.., |index| id(*index).is_some_and(|id| found.contains(id))),
+            );
+            let lacking = needed.min(refs.len()).saturating_sub(ready.len());
+            // One ref may stand in several places, so asking for all that lack could overshoot.
+            (wanted, slice) = (1, slices.next().filter(|_| lacking > 0));
         }
+        ready.sort_unstable();
+        Ok(ready)
     }
 }
 
@@ -140,11 +138,6 @@ pub fn untyped<T>(typed: &ObjectRef<T>) -> Result<Arc<Object>> {
     typed.object.clone()
 }
 
-/// The same result, read as another type.
-pub fn cast<T, U>(object: ObjectRef<T>) -> ObjectRef<U> {
-    typed(object.object)
-}
-
 impl Object {
     pub(crate) fn new(
         reference: Arc<Reference>,
@@ -153,6 +146,10 @@ impl Object {
         route: Option<Box<dyn Route>>,
     ) -> Arc<Self> {
         Arc::new(Self { reference, call: call.to_owned(), actor, route, readers: Mutex::default() })
+    }
+
+    pub(crate) fn without_route(&self) -> Arc<Self> {
+        Self::new(Arc::clone(&self.reference), &self.call, self.actor, None)
     }
 
     pub(crate) fn fetch(&self, timeout: Duration) -> Result<Vec<u8>> {

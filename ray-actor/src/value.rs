@@ -44,7 +44,7 @@ pub trait Route: Debug + Send + Sync {
     /// Sent with the call that makes the result.
     fn ticket(&self) -> Vec<u8>;
 
-    /// What to pass to `reader` in place of `result`.
+    /// What to pass to `reader` in place of `result`, which is given without this route.
     fn deliver(
         &self,
         result: Arc<Object>,
