@@ -17,6 +17,10 @@ impl Squares {
         Self
     }
 
+    fn total(&self, tensors: Tensors) -> Result<i32> {
+        Ok(tensors.as_slice()[0].to_vec::<i32>()?.iter().sum())
+    }
+
     fn up_to(&self, end: i32) -> Result<Tensors> {
         ensure!(end >= 0, "{end} is negative");
         let squares: Vec<_> = (0..end).map(|number| number * number).collect();

@@ -22,14 +22,16 @@ def main(address: str, job_config: str) -> None:
     store.init()
 
     squares = ray.cross_language.cpp_actor_class("Squares::new", "Squares").remote()
-    key = ray.get(squares.up_to.remote(5))["keys"]["squares"]
+    handle = ray.get(squares.up_to.remote(5))
+    key = handle["keys"]["squares"]
     print(memoryview(tensor_bytes(store.get([key])[0])).cast("i").tolist())
+    print(ray.get(squares.total.remote(handle)))
     store.delete([key])
 
     try:
         ray.get(squares.up_to.remote(-1))
     except ray.exceptions.RayError as error:
-        print(str(error).splitlines()[-1])
+        print(str(error).rpartition("RayException: ")[2])
 
 
 main(*sys.argv[1:])

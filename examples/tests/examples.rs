@@ -6,7 +6,7 @@ use std::{env, fs};
 
 use sdk_loader::PythonEnv;
 
-fn run(example: &str) -> String {
+fn run(example: &str) -> Vec<String> {
     // `cargo test` builds the examples into the folder beside this test's.
     let test = env::current_exe().unwrap();
     let mut program = Command::new(test.ancestors().nth(2).unwrap().join("examples").join(example));
@@ -18,14 +18,16 @@ fn run(example: &str) -> String {
     program.env("DATASYSTEM_CLIENT_LOG_DIR", sdk_loader::home().unwrap().join("logs"));
     let output = program.output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8(output.stdout).unwrap()
+    // Ray's Python driver prints this whenever it starts a C++ actor.
+    let is_ours = |line: &&str| !line.starts_with("create func=");
+    String::from_utf8(output.stdout).unwrap().lines().filter(is_ours).map(str::to_owned).collect()
 }
 
 macro_rules! examples {
     ($($name:ident => [$($line:literal),*],)*) => {
         $(#[test]
         fn $name() {
-            assert_eq!(run(stringify!($name)).lines().collect::<Vec<_>>(), [$($line),*]);
+            assert_eq!(run(stringify!($name)), [$($line),*]);
         })*
 
         #[test]
@@ -38,7 +40,7 @@ macro_rules! examples {
 
 examples! {
     call_python => ["[0, 1, 2]", "Failed: KeyError: 'not'"],
-    called_by_python => ["[0, 1, 4, 9, 16]", "x"],
+    called_by_python => ["[0, 1, 4, 9, 16]", "30", "called_by_python::Squares::up_to: -1 is negative"],
     collectives => ["[3.0, 3.0, 3.0, 3.0]", "[3.0, 3.0, 3.0, 3.0]"],
     data_parallel => ["every worker found y = 3.000x + 1.000"],
     load_and_broadcast => ["worker 0 holds 262144 correct bytes", "worker 1 holds 262144 correct bytes"],

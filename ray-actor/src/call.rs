@@ -111,7 +111,8 @@ fn prepare(
     let Some(route) = &object.route else {
         return Ok(Prepared::Stored(Arc::clone(&object.reference)));
     };
-    let delivered = route.deliver(object.without_route(), reader).map_err(|cause| failed(&cause))?;
+    let delivered =
+        route.deliver(object.without_route(), reader).map_err(|cause| failed(&cause))?;
     routed.push(object);
     Ok(Prepared::Stored(Arc::clone(&delivered.reference)))
 }

@@ -2,16 +2,20 @@
 
 use std::collections::BTreeSet;
 use std::env;
-use std::sync::OnceLock;
+use std::path::Path;
+use std::sync::LazyLock;
 
+use crate::resources::{DCU, NUMBERS_DCUS};
 use crate::{ActorId, ErrorKind, Ray, Result};
 
-/// Each accelerator's resource, and the variable that lists the devices which a process may use.
-const VISIBLE_LISTS: [(&str, &str); 3] = [
-    ("NPU", "ASCEND_RT_VISIBLE_DEVICES"),
-    ("DCU", "HIP_VISIBLE_DEVICES"),
-    ("GPU", "CUDA_VISIBLE_DEVICES"),
-];
+/// Each accelerator's resource, the variable that lists the devices which a process may use, and
+/// that list as it was before any narrowing.
+static VISIBLE_LISTS: LazyLock<[(&str, &str, Option<String>); 3]> = LazyLock::new(|| {
+    let has_rocm = Path::new("/dev/kfd").exists();
+    let for_gpus = if has_rocm { "HIP_VISIBLE_DEVICES" } else { "CUDA_VISIBLE_DEVICES" };
+    [("NPU", "ASCEND_RT_VISIBLE_DEVICES"), ("DCU", "HIP_VISIBLE_DEVICES"), ("GPU", for_gpus)]
+        .map(|(resource, variable)| (resource, variable, env::var(variable).ok()))
+});
 
 /// The running actor or remote function.
 #[derive(Clone, Debug)]
@@ -38,13 +42,21 @@ impl Context {
     /// They are physical ids: entries of the node's visible list, if it has one. Before an actor's
     /// `new` runs, that list is narrowed to them, as it is in Python.
     pub fn accelerator_ids(&self, resource: &str) -> Result<Vec<String>> {
-        // In a placement group the name has a suffix.
-        let in_group = format!("{resource}_group_");
-        let held = self.0.session().native.own_resources()?.into_iter();
-        let held = held.filter(|(name, _)| name == resource || name.starts_with(&in_group));
-        let indices: BTreeSet<usize> = held.map(|(_, index)| index).collect();
+        let held = self.0.session().native.own_resources()?;
+        let units = |resource: &str| -> BTreeSet<usize> {
+            // In a placement group the name has a suffix.
+            let in_group = format!("{resource}_group_");
+            let held =
+                held.iter().filter(|(name, _)| name == resource || name.starts_with(&in_group));
+            held.map(|(_, index)| *index).collect()
+        };
+        let mut indices = units(resource);
+        if resource == DCU && !indices.is_empty() {
+            indices = units(NUMBERS_DCUS);
+        }
 
-        let Some((variable, list)) = node_list(resource) else {
+        let list = VISIBLE_LISTS.iter().find(|(name, ..)| *name == resource);
+        let Some((_, variable, Some(list))) = list else {
             return Ok(indices.iter().map(usize::to_string).collect());
         };
         let entry = |index| {
@@ -60,22 +72,18 @@ impl Context {
     }
 }
 
-/// A visible list as it was before any narrowing.
-fn node_list(resource: &str) -> Option<(&'static str, &'static str)> {
-    static LISTS: OnceLock<[Option<String>; VISIBLE_LISTS.len()]> = OnceLock::new();
-    let lists = LISTS.get_or_init(|| VISIBLE_LISTS.map(|(_, variable)| env::var(variable).ok()));
-    let index = VISIBLE_LISTS.iter().position(|(name, _)| *name == resource)?;
-    Some((VISIBLE_LISTS[index].1, lists[index].as_deref()?))
-}
-
 /// Ray does this for Python workers only.
 pub(crate) fn show_only_assigned_accelerators() -> Result<()> {
     let Some(context) = Context::current() else { return Ok(()) };
-    for (resource, variable) in VISIBLE_LISTS {
+    for (resource, variable, _) in &*VISIBLE_LISTS {
         let ids = context.accelerator_ids(resource)?;
         let opted_out = env::var(format!("RAY_EXPERIMENTAL_NOSET_{variable}"));
         if !ids.is_empty() && !opted_out.is_ok_and(|value| !matches!(&*value, "" | "0" | "false")) {
             sdk_loader::set_variable(variable, &ids.join(","));
+        }
+        if *resource == DCU && !ids.is_empty() {
+            // Its GPUs are those same cards.
+            break;
         }
     }
     Ok(())

@@ -48,12 +48,12 @@ impl Ray {
         let bundles = bundles
             .into_iter()
             .map(|bundle| bundle.into_iter().map(|(name, amount)| (name.into(), amount)));
-        let bundles: Vec<Request> = bundles.map(Iterator::collect).collect();
+        let mut bundles: Vec<Request> = bundles.map(Iterator::collect).collect();
         if bundles.is_empty() || bundles.iter().any(Vec::is_empty) {
             let problem = "a placement group needs a bundle, and each bundle a resource";
             return Err(ErrorKind::InvalidInput.because(problem));
         }
-        bundles.iter().try_for_each(resources::check_amounts)?;
+        bundles.iter_mut().try_for_each(resources::complete)?;
 
         let session = Arc::clone(self.session());
         let id = session.native.create_placement_group(&bundles, strategy as c_int)?;

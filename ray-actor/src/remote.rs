@@ -83,8 +83,8 @@ impl<T> Remote<T> {
     }
 
     fn finish_options(&mut self, ray: &Ray) -> Result<()> {
+        resources::complete(&mut self.options.resources)?;
         let request = &self.options.resources;
-        resources::check_amounts(request)?;
         if let Some((group, index)) = &self.bundle {
             self.options.bundle = Some(group.place(*index, request)?);
         } else if !self.waits_for_nodes && !request.is_empty() {

@@ -6,8 +6,18 @@ pub(crate) type Request = Vec<(String, f64)>;
 
 const SMALLEST: f64 = 0.0001;
 
-pub(crate) fn check_amounts(request: &Request) -> Result<()> {
-    for (name, amount) in request {
+pub(crate) const DCU: &str = "DCU";
+/// Ray numbers only the devices that it knows, so a DCU is declared and held as one of these too.
+pub(crate) const NUMBERS_DCUS: &str = "GPU";
+
+/// Checks the amounts, and adds what a DCU needs.
+pub(crate) fn complete(request: &mut Request) -> Result<()> {
+    let amount =
+        |wanted: &str| request.iter().find(|(name, _)| name == wanted).map(|(_, amount)| *amount);
+    if let (Some(cards), None) = (amount(DCU), amount(NUMBERS_DCUS)) {
+        request.push((NUMBERS_DCUS.to_owned(), cards));
+    }
+    for (name, amount) in &*request {
         let is_valid =
             (SMALLEST..=1.0).contains(amount) || (*amount > 1.0 && amount.fract() == 0.0);
         if name.is_empty() || !is_valid {
@@ -31,7 +41,7 @@ fn check_feasible(request: &Request, nodes: &[Node]) -> Result<()> {
         return Ok(());
     }
     Err(ErrorKind::Infeasible.because(format!(
-        "no node has {}. {}. Ask for less, or declare it with `ray start --resources`. On a \
+        "no node has {}. {}. Ask for less, or declare it with the flags that `ray-ascend resources` prints. On a \
          cluster that autoscales, use `wait_for_nodes`",
         list(request.iter().map(|(name, amount)| (name, amount))),
         declared(nodes),

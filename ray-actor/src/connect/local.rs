@@ -12,6 +12,7 @@ use tether::Tether;
 
 use super::output::Forwarder;
 use super::random_name;
+use crate::resources::{DCU, NUMBERS_DCUS};
 use crate::{ErrorKind, Result};
 
 const HOST: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
@@ -53,6 +54,9 @@ impl LocalCluster {
         let [port] = tether::free_ports(HOST)?;
 
         let mut resources = resources.clone();
+        if let Some(&cards) = resources.get(DCU) {
+            resources.entry(NUMBERS_DCUS.to_owned()).or_insert(cards);
+        }
         let mut ray = python(sdk);
         ray.arg(script).args(["start", "--head", "--block", "--disable-usage-stats"]);
         ray.args(["--include-dashboard=false", "--include-log-monitor=false", "--no-monitor"]);

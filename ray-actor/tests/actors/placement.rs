@@ -37,10 +37,13 @@ fn actors_get_distinct_devices_of_the_nodes_visible_list() {
 }
 
 #[test]
-fn halves_of_a_dcu_are_one_card() {
-    let halves = [(); 2].map(|()| Counter::remote(0).resource("DCU", 0.5).spawn(ray()).unwrap());
-    let [first, second] = halves.each_ref().map(|half| device(half, "DCU", "HIP_VISIBLE_DEVICES"));
-    assert_eq!(first, second);
+fn halves_of_a_dcu_share_a_card_and_a_whole_one_does_not() {
+    let place = |share: f64| {
+        let actor = Counter::remote(0).resource("DCU", share).spawn(ray()).unwrap();
+        (device(&actor, "DCU", "HIP_VISIBLE_DEVICES"), actor)
+    };
+    let [whole, first, second] = [1.0, 0.5, 0.5].map(place);
+    assert!(first.0 == second.0 && first.0 != whole.0, "{whole:?} {first:?} {second:?}");
 }
 
 #[test]
