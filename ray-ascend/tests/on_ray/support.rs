@@ -48,6 +48,7 @@ pub(crate) fn sums(peers: &[PeerHandle], group: &str) -> Vec<i32> {
 }
 
 pub(crate) type Contents = Vec<(String, DType, Vec<usize>, Vec<u8>)>;
+type Versioned = (Option<u64>, Contents);
 
 /// Tensors of awkward shapes, whose bytes depend on `seed`.
 pub(crate) fn contents(seed: u8) -> Contents {
@@ -146,7 +147,7 @@ impl Peer {
     }
 
     /// The version and bytes, and each tensor's address.
-    fn weights(&self) -> Result<((Option<u64>, Contents), Vec<usize>)> {
+    fn weights(&self) -> Result<(Versioned, Vec<usize>)> {
         let weights = self.weights.as_ref().unwrap().read();
         let contents = read(weights.iter().map(|(name, tensor)| (&**name, tensor)))?;
         Ok((
