@@ -1,17 +1,21 @@
 //! `ray-ascend bench transport`: CPU tensors from one actor to another, beside a memcpy.
 
+mod actors;
+mod memory;
+mod workload;
+
 use std::process::ExitCode;
-use std::str::FromStr;
 use std::time::{Duration, Instant};
 use std::{fmt, hint, thread};
 
-use anyhow::{Context, Result, ensure};
-use ray_ascend::yr::Draft;
-use ray_ascend::{DType, Store, Tensor, Tensors, actor};
-use serde::{Deserialize, Serialize};
+use anyhow::{Context, Result};
+use ray_ascend::Store;
+use ray_ascend::ray::{ObjectRef, Ray, Value};
+use serde::Serialize;
 
-/// The reader takes one byte in every this many, whatever the machine's page size.
-const PAGE: usize = 4096;
+use self::actors::{Consumer, ConsumerHandle, Producer, ProducerHandle, mark, pages};
+use self::workload::Workload;
+
 const WARM_UPS: usize = 3;
 
 #[derive(clap::Args)]
@@ -22,15 +26,15 @@ pub(crate) struct Arguments {
     /// Write the tensors inside the store, so that nothing is copied
     #[arg(long)]
     in_place: bool,
+    /// How many actors read each transfer
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..))]
+    readers: u8,
+    /// Put the readers on another node of the cluster at RAY_ADDRESS
+    #[arg(long)]
+    across_nodes: bool,
     /// Print a line of JSON for each workload
     #[arg(long)]
     json: bool,
-}
-
-#[derive(Clone, Copy, Serialize, Deserialize)]
-struct Workload {
-    count: usize,
-    bytes: usize,
 }
 
 #[derive(Serialize)]
@@ -40,6 +44,17 @@ struct Row {
     first_s: f64,
     memcpy_s: f64,
     correct: bool,
+    /// The peak of private memory, less the sender's own tensors.
+    sender_extra_bytes: usize,
+    reader_extra_bytes: usize,
+    /// What the sender put in the store for one transfer.
+    stored_bytes: u64,
+}
+
+struct Actors {
+    workload: Workload,
+    producer: ProducerHandle,
+    consumers: Vec<ConsumerHandle>,
 }
 
 pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
@@ -47,9 +62,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     let _store = Store::start(&ray)?;
     let mut all_correct = true;
     for &workload in &arguments.workload {
-        let producer = Producer::remote(workload, arguments.in_place).spawn(&ray)?;
-        let consumer = Consumer::remote().spawn(&ray)?;
-        let row = measure(&producer, &consumer, workload)?;
+        let row = Actors::spawn(&ray, workload, arguments)?.measure()?;
         all_correct &= row.correct;
         if arguments.json {
             println!("{}", serde_json::to_string(&row)?);
@@ -60,39 +73,76 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     Ok(if all_correct { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn measure(
-    producer: &ProducerHandle,
-    consumer: &ConsumerHandle,
-    workload: Workload,
-) -> Result<Row> {
-    let is_large = workload.count * workload.bytes > 1 << 20;
-    let (runs, pause) = if is_large { (11, 200) } else { (201, 5) };
-    consumer.ready().get()?;
-    let (mut times, mut correct) = (Vec::new(), true);
-    for run in 0..WARM_UPS + runs {
-        producer.stamp(run).get()?;
-        let start = Instant::now();
-        let tensors = producer.produce();
-        consumer.consume(&tensors).get()?;
-        times.push(start.elapsed());
-        correct &= consumer.check_and_release(workload, run).get()?;
-        drop(tensors);
-        // Lets the last object's release finish outside the next span.
-        thread::sleep(Duration::from_millis(pause));
+impl Actors {
+    fn spawn(ray: &Ray, workload: Workload, arguments: &Arguments) -> Result<Self> {
+        let nodes = ray.nodes()?;
+        let node =
+            |is_here| nodes.iter().find(|node| (node.address == ray.node_address()) == is_here);
+        let here = node(true).context("this machine is no node of the cluster. Run this on one")?;
+        let there = node(!arguments.across_nodes)
+            .context("--across-nodes needs a second node. Set RAY_ADDRESS to a cluster with one")?;
+        let producer = Producer::remote(workload, arguments.in_place).on_node(here).spawn(ray)?;
+        let consumers =
+            (0..arguments.readers).map(|_| Consumer::remote().on_node(there).spawn(ray));
+        Ok(Self { workload, producer, consumers: consumers.collect::<Result<_, _>>()? })
     }
-    let (first_s, median_s) = (times[0].as_secs_f64(), median(times));
-    Ok(Row {
-        workload: workload.to_string(),
-        median_s,
-        first_s,
-        memcpy_s: time_memcpy(workload, runs),
-        correct,
-    })
+
+    fn measure(self) -> Result<Row> {
+        let runs = match self.workload.total() {
+            ..=0x10_0000 => 201,
+            0x10_0001..=0x4000_0000 => 11,
+            _ => 5,
+        };
+        self.ask_consumers(|consumer| consumer.ready())?;
+        let transfers = (0..WARM_UPS + runs).map(|run| self.transfer(run));
+        let (times, verdicts): (Vec<_>, Vec<_>) = transfers.collect::<Result<_>>()?;
+
+        // Watching memory takes time, so it has a transfer of its own.
+        let stored_before = self.producer.bytes_put().get()?;
+        self.producer.watch_memory().get()?;
+        self.ask_consumers(ConsumerHandle::watch_memory)?;
+        let (_, is_last_correct) = self.transfer(WARM_UPS + runs)?;
+        let readers = self.ask_consumers(ConsumerHandle::extra_memory)?;
+        let sender_extra_bytes = self.producer.extra_memory().get()?;
+        Ok(Row {
+            workload: self.workload.to_string(),
+            first_s: times[0].as_secs_f64(),
+            median_s: median(times),
+            memcpy_s: time_memcpy(self.workload, runs),
+            correct: is_last_correct && !verdicts.contains(&false),
+            sender_extra_bytes,
+            reader_extra_bytes: readers.into_iter().fold(0, usize::max),
+            stored_bytes: self.producer.bytes_put().get()? - stored_before,
+        })
+    }
+
+    /// How long it took, and whether every reader had the right bytes.
+    fn transfer(&self, run: usize) -> Result<(Duration, bool)> {
+        self.producer.stamp(run).get()?;
+        let start = Instant::now();
+        let tensors = self.producer.produce();
+        self.ask_consumers(|consumer| consumer.consume(&tensors))?;
+        let time = start.elapsed();
+        let verdicts =
+            self.ask_consumers(|consumer| consumer.check_and_release(self.workload, run))?;
+        drop(tensors);
+        // Lets the object's release finish outside the next span.
+        thread::sleep(Duration::from_millis(if self.workload.total() > 1 << 20 { 200 } else { 5 }));
+        Ok((time, !verdicts.contains(&false)))
+    }
+
+    fn ask_consumers<T: Value>(
+        &self,
+        call: impl Fn(&ConsumerHandle) -> ObjectRef<T>,
+    ) -> Result<Vec<T>> {
+        let answers: Vec<_> = self.consumers.iter().map(call).collect();
+        Ok(answers.iter().map(ObjectRef::get).collect::<Result<_, _>>()?)
+    }
 }
 
 /// One thread's copy of as many bytes, between two resident buffers.
 fn time_memcpy(workload: Workload, runs: usize) -> f64 {
-    let mut source = vec![1u8; workload.count * workload.bytes];
+    let mut source = vec![1u8; workload.total()];
     let mut target = source.clone();
     let time = |run| {
         source.fill(mark(run, 0));
@@ -108,126 +158,6 @@ fn median(mut times: Vec<Duration>) -> f64 {
     let times = &mut times[WARM_UPS..];
     times.sort();
     times[times.len() / 2].as_secs_f64()
-}
-
-/// The byte that fills a tensor in a run, so that stale or missing data is noticed.
-fn mark(run: usize, index: usize) -> u8 {
-    1 + ((run + index) % 255) as u8
-}
-
-fn pages(bytes: &[u8]) -> impl Iterator<Item = u8> {
-    bytes.iter().step_by(PAGE).copied()
-}
-
-struct Producer {
-    workload: Workload,
-    /// Empty when they are written in place.
-    tensors: Vec<Tensor>,
-    draft: Option<Draft>,
-}
-
-#[actor]
-impl Producer {
-    fn new(workload: Workload, in_place: bool) -> Result<Self> {
-        ray_ascend::store_client()?;
-        let tensors = (0..workload.count)
-            .filter(|_| !in_place)
-            .map(|_| Tensor::zeros(DType::U8, &[workload.bytes]));
-        Ok(Self { workload, tensors: tensors.collect::<Result<_, _>>()?, draft: None })
-    }
-
-    fn stamp(&mut self, run: usize) -> Result<()> {
-        let Workload { count, bytes } = self.workload;
-        let mut tensors = &mut self.tensors[..];
-        if tensors.is_empty() {
-            let layout = (0..count).map(|index| (index.to_string(), DType::U8, [bytes]));
-            tensors =
-                self.draft.insert(ray_ascend::store_client()?.allocate(layout)?).tensors_mut();
-        }
-        for (index, tensor) in tensors.iter_mut().enumerate() {
-            tensor.as_bytes_mut()?.fill(mark(run, index));
-        }
-        Ok(())
-    }
-
-    fn produce(&mut self) -> Result<Tensors> {
-        Ok(self.draft.take().map_or_else(|| Tensors::new(&self.tensors), Tensors::publish)?)
-    }
-}
-
-#[derive(Default)]
-struct Consumer {
-    /// Kept, so that their release falls outside the span.
-    tensors: Vec<Tensor>,
-    pages: Vec<u8>,
-}
-
-#[actor]
-impl Consumer {
-    fn new() -> Result<Self> {
-        ray_ascend::store_client()?;
-        Ok(Self::default())
-    }
-
-    fn consume(&mut self, tensors: Tensors) -> Result<()> {
-        self.tensors = tensors.into_vec();
-        for tensor in &self.tensors {
-            self.pages.extend(pages(tensor.as_bytes()?));
-        }
-        Ok(())
-    }
-
-    /// Checks what was read inside the span, and then every byte.
-    fn check_and_release(&mut self, workload: Workload, run: usize) -> Result<bool> {
-        let Self { tensors, pages } = std::mem::take(self);
-        let marks = (0..workload.count).map(|index| mark(run, index));
-        let expected =
-            marks.clone().flat_map(|mark| std::iter::repeat_n(mark, workload.bytes.div_ceil(PAGE)));
-        let mut correct = tensors.len() == workload.count && pages.into_iter().eq(expected);
-        for (tensor, mark) in tensors.iter().zip(marks) {
-            let page = [mark; PAGE];
-            correct &= tensor.byte_len() == workload.bytes
-                && tensor.as_bytes()?.chunks(PAGE).all(|bytes| page.starts_with(bytes));
-        }
-        Ok(correct)
-    }
-}
-
-const UNITS: [(&str, usize); 4] = [("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10), ("B", 1)];
-
-impl FromStr for Workload {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let parse = || {
-            let (count, size) = text.split_once('x')?;
-            let (size, unit) = UNITS
-                .iter()
-                .find_map(|(name, unit)| Some((size.strip_suffix(name)?, *unit)))
-                .unwrap_or((size, 1));
-            Some(Self {
-                count: count.parse().ok()?,
-                bytes: size.parse::<usize>().ok()?.checked_mul(unit)?,
-            })
-        };
-        let workload = parse().context("give COUNTxSIZE, such as 9216x32KiB")?;
-        let total = workload.count.checked_mul(workload.bytes);
-        ensure!(
-            total.is_some_and(|total| (1..=1 << 40).contains(&total)),
-            "give from 1 byte to 1 TiB in all"
-        );
-        Ok(workload)
-    }
-}
-
-impl fmt::Display for Workload {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (name, unit) = UNITS
-            .into_iter()
-            .find(|(_, unit)| self.bytes.is_multiple_of(*unit))
-            .unwrap_or(UNITS[3]);
-        write!(f, "{}x{}{name}", self.count, self.bytes / unit)
-    }
 }
 
 impl fmt::Display for Row {

@@ -1,0 +1,117 @@
+//! The two ends of a timed transfer.
+
+use std::{iter, mem};
+
+use anyhow::Result;
+use ray_ascend::yr::Draft;
+use ray_ascend::{DType, Tensor, Tensors, actor, store_client};
+
+use super::memory::Gauge;
+use super::workload::Workload;
+
+/// The reader takes one byte in every this many, whatever the machine's page size.
+const PAGE: usize = 4096;
+
+/// The byte that fills a tensor in a run, so that stale or missing data is noticed.
+pub(super) fn mark(run: usize, index: usize) -> u8 {
+    1 + ((run + index) % 255) as u8
+}
+
+pub(super) fn pages(bytes: &[u8]) -> impl Iterator<Item = u8> {
+    bytes.iter().step_by(PAGE).copied()
+}
+
+pub(super) struct Producer {
+    workload: Workload,
+    /// Empty when they are written in place.
+    tensors: Vec<Tensor>,
+    draft: Option<Draft>,
+    memory: Gauge,
+}
+
+#[actor]
+impl Producer {
+    pub(super) fn new(workload: Workload, in_place: bool) -> Result<Self> {
+        let memory = Gauge::new()?;
+        store_client()?;
+        let own = if in_place { 0 } else { workload.count };
+        let tensors = (0..own).map(|_| Tensor::zeros(DType::U8, &[workload.bytes]));
+        Ok(Self { workload, tensors: tensors.collect::<Result<_, _>>()?, draft: None, memory })
+    }
+
+    pub(super) fn stamp(&mut self, run: usize) -> Result<()> {
+        let Workload { count, bytes } = self.workload;
+        let mut tensors = &mut self.tensors[..];
+        if tensors.is_empty() {
+            let layout = (0..count).map(|index| (index.to_string(), DType::U8, [bytes]));
+            tensors = self.draft.insert(store_client()?.allocate(layout)?).tensors_mut();
+        }
+        for (index, tensor) in tensors.iter_mut().enumerate() {
+            tensor.as_bytes_mut()?.fill(mark(run, index));
+        }
+        Ok(())
+    }
+
+    pub(super) fn produce(&mut self) -> Result<Tensors> {
+        Ok(self.draft.take().map_or_else(|| Tensors::new(&self.tensors), Tensors::publish)?)
+    }
+
+    pub(super) fn bytes_put(&self) -> Result<u64> {
+        Ok(store_client()?.stats().bytes_put)
+    }
+
+    pub(super) fn watch_memory(&mut self) {
+        self.memory.watch();
+    }
+
+    pub(super) fn extra_memory(&mut self) -> Result<usize> {
+        Ok(self.memory.growth()?.saturating_sub(self.tensors.len() * self.workload.bytes))
+    }
+}
+
+pub(super) struct Consumer {
+    /// Kept, so that their release falls outside the span.
+    tensors: Vec<Tensor>,
+    pages: Vec<u8>,
+    memory: Gauge,
+}
+
+#[actor]
+impl Consumer {
+    pub(super) fn new() -> Result<Self> {
+        let memory = Gauge::new()?;
+        store_client()?;
+        Ok(Self { tensors: Vec::new(), pages: Vec::new(), memory })
+    }
+
+    pub(super) fn consume(&mut self, tensors: Tensors) -> Result<()> {
+        self.tensors = tensors.into_vec();
+        for tensor in &self.tensors {
+            self.pages.extend(pages(tensor.as_bytes()?));
+        }
+        Ok(())
+    }
+
+    /// Checks what was read inside the span, and then every byte.
+    pub(super) fn check_and_release(&mut self, workload: Workload, run: usize) -> Result<bool> {
+        let (tensors, pages) = (mem::take(&mut self.tensors), mem::take(&mut self.pages));
+        let marks = (0..workload.count).map(|index| mark(run, index));
+        let expected =
+            marks.clone().flat_map(|mark| iter::repeat_n(mark, workload.bytes.div_ceil(PAGE)));
+        let mut correct = tensors.len() == workload.count && pages.into_iter().eq(expected);
+        for (tensor, mark) in tensors.iter().zip(marks) {
+            let page = [mark; PAGE];
+            correct &= tensor.byte_len() == workload.bytes
+                && tensor.as_bytes()?.chunks(PAGE).all(|bytes| page.starts_with(bytes));
+        }
+        Ok(correct)
+    }
+
+    pub(super) fn watch_memory(&mut self) {
+        self.memory.watch();
+    }
+
+    pub(super) fn extra_memory(&mut self) -> Result<usize> {
+        self.memory.growth()
+    }
+}
