@@ -14,6 +14,13 @@ const RAY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../ray-actor/src/connect
 #[derive(Debug)]
 pub struct RayInstall(PythonEnv);
 
+/// The Ray of another environment, whose packages its Python workers then have.
+impl From<PythonEnv> for RayInstall {
+    fn from(environment: PythonEnv) -> Self {
+        Self(environment)
+    }
+}
+
 impl RayInstall {
     /// The version that `setup` installs.
     pub fn pinned() -> Self {

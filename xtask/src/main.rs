@@ -2,6 +2,7 @@
 
 mod bindings;
 mod cann;
+mod compare;
 mod interop;
 mod real_model;
 mod shell;
@@ -22,6 +23,8 @@ enum Task {
     Sim(sim::Options),
     /// Check the transport against Python ray-ascend, which this installs with torch
     Interop,
+    /// Time the transport beside Python ray-ascend, Ray's object store and memcpy
+    Compare(compare::Options),
     /// Run the demo on distilgpt2, which this downloads, and check its hashes
     RealModel,
 }
@@ -33,6 +36,7 @@ fn main() -> anyhow::Result<()> {
         Task::Bindings(options) => bindings::run(&options),
         Task::Sim(options) => sim::run(&options),
         Task::Interop => interop::run(),
+        Task::Compare(options) => compare::run(&options),
         Task::RealModel => real_model::run(),
     }
 }
