@@ -1,3 +1,5 @@
+use std::env::consts::ARCH;
+use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader, Write};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver};
@@ -11,7 +13,13 @@ const MARK: &str = "@testkit ";
 
 /// A command that runs the test of this full name again, with `role` as its [`role`].
 pub fn test_as(test: &str, role: &str) -> Command {
-    let mut command = Command::new(env::current_exe().unwrap());
+    // A program of another architecture needs the emulator that Cargo started this one with.
+    let runner = format!("CARGO_TARGET_{}_UNKNOWN_LINUX_GNU_RUNNER", ARCH.to_uppercase());
+    let runner = env::var(runner).unwrap_or_default();
+    let mut words: Vec<OsString> = runner.split_whitespace().map(Into::into).collect();
+    words.push(env::current_exe().unwrap().into());
+    let mut command = Command::new(&words[0]);
+    command.args(&words[1..]);
     command.args([test, "--exact", "--nocapture"]).env(ROLE, role);
     command
 }
