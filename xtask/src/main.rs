@@ -1,5 +1,6 @@
 //! The project's own chores.
 
+mod aarch64;
 mod bindings;
 mod cann;
 mod compare;
@@ -17,6 +18,8 @@ use clap::Parser;
 enum Task {
     /// Install what the tests need, then run the linters and every test
     Test(test::Options),
+    /// From x86_64, check the workspace and the bridges for aarch64, and run some tests under QEMU
+    Aarch64,
     /// Regenerate the committed bindings from the C headers
     Bindings(bindings::Options),
     /// Write the simulator as a CANN folder, and print the variables that select it
@@ -33,6 +36,7 @@ fn main() -> anyhow::Result<()> {
     std::env::set_current_dir(shell::workspace())?;
     match Task::parse() {
         Task::Test(options) => test::run(&options),
+        Task::Aarch64 => aarch64::run(),
         Task::Bindings(options) => bindings::run(&options),
         Task::Sim(options) => sim::run(&options),
         Task::Interop => interop::run(),
