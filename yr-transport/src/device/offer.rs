@@ -6,8 +6,8 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{fmt, mem, thread};
 
 use ascend_tensor::{DType, Device, Tensor};
 use parking_lot::Mutex;
@@ -37,13 +37,15 @@ struct Offer {
     state: Mutex<State>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct State {
     /// Every segment but the table's, until it is withdrawn.
     snapshot: Vec<Tensor>,
     staged: Option<Lease>,
-    /// When staging last failed, or withdrawing first did.
-    failed_at: Option<Instant>,
+    /// Whether the put succeeded, so that readers may have the handle.
+    is_known: bool,
+    staging_last_failed: Option<Instant>,
+    withdrawing_first_failed: Option<Instant>,
     has_turn: bool,
 }
 
@@ -73,6 +75,7 @@ impl Client {
             offered => offered?,
         };
         let lease = self.store.write([packed.key(0)].into(), &table.segments[..1], &pieces[..1])?;
+        offered.0.state.lock().is_known = true;
         Ok(Some(Owner {
             handle: Handle(Place::Packed(packed)),
             lease: Some(lease),
@@ -91,7 +94,7 @@ impl Client {
             device,
             packed: packed.clone(),
             is_disowned: AtomicBool::new(false),
-            state: Mutex::new(State { snapshot, staged: None, failed_at: None, has_turn: false }),
+            state: Mutex::new(State { snapshot, ..State::default() }),
         })?;
         // SAFETY: nothing writes the snapshot. A reader fetches only during its turn and while the
         // object is there unstaged, and `Offer::withdraw` keeps the snapshot until that is over.
@@ -162,11 +165,11 @@ impl Offer {
         let is_needed = is_requested || self.device.has_communicator();
         if is_needed
             && !is_disowned
-            && state.failed_at.is_none_or(|then| then.elapsed() > timeout)
+            && state.staging_last_failed.is_none_or(|then| then.elapsed() > timeout)
             && let Err(error) = self.stage(state)
         {
             tracing::warn!(%error, "an NPU object could not be staged");
-            state.failed_at = Some(Instant::now());
+            state.staging_last_failed = Some(Instant::now());
         }
         (is_disowned || state.staged.is_some()) && self.withdraw(state)
     }
@@ -176,22 +179,26 @@ impl Offer {
             let sizes: Vec<usize> = state.snapshot.iter().map(Tensor::byte_len).collect();
             let pieces = Piece::in_a_row(&state.snapshot, 1);
             let lease = self.store.write(self.packed.keys()[1..].into(), &sizes, &pieces)?;
-            (state.staged, state.failed_at) = (Some(lease.into_part()), None);
+            state.staged = Some(lease.into_part());
         }
         Ok(())
     }
 
-    /// Frees the snapshot once no reader is fetching.
+    /// Frees the snapshot once no reader can fetch it, and leaks it if that can't be made sure.
     fn withdraw(&self, state: &mut State) -> bool {
         let turn = self.store.timeout() * 2;
-        // With the worker out of reach, any reader's turn runs out by itself.
-        let is_over = self
-            .take_last_turn(state, turn)
-            .unwrap_or_else(|_| state.failed_at.get_or_insert_with(Instant::now).elapsed() > turn);
-        if is_over {
-            state.snapshot.clear();
+        match self.take_last_turn(state, turn) {
+            Ok(false) => return false,
+            Ok(true) => state.snapshot.clear(),
+            Err(error) => {
+                if state.withdrawing_first_failed.get_or_insert_with(Instant::now).elapsed() < turn
+                {
+                    return false;
+                }
+                state.abandon_snapshot(error);
+            }
         }
-        is_over
+        true
     }
 
     fn take_last_turn(&self, state: &mut State, turn: Duration) -> Result<bool> {
@@ -202,6 +209,16 @@ impl Offer {
             self.store.request_once("withdrawing", None, move |_| session.delete(&keys))?;
         }
         Ok(state.has_turn)
+    }
+}
+
+impl State {
+    fn abandon_snapshot(&mut self, cause: impl fmt::Display) {
+        let snapshot = mem::take(&mut self.snapshot);
+        if self.is_known {
+            tracing::warn!(%cause, "an NPU object's snapshot may still be read, so it is leaked");
+            mem::forget(snapshot);
+        }
     }
 }
 
