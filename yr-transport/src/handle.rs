@@ -71,6 +71,11 @@ impl Packed {
         self.key("turn")
     }
 
+    /// Stored by a reader before it fetches, and deleted only once the bytes have arrived.
+    pub(crate) fn sending_key(&self) -> String {
+        self.key("sending")
+    }
+
     /// Stored by a reader that needs the segments in the host store.
     pub(crate) fn request_key(&self) -> String {
         self.key("stage")

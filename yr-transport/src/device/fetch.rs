@@ -1,12 +1,14 @@
 //! The reader's side of the direct route.
 //!
 //! The datasystem doesn't tell a sender when it has finished sending. So readers and the sender's
-//! withdrawal take turns, by a key that only one of them can hold.
+//! withdrawal take turns, by a key that only one of them can hold. A turn can run out while a send
+//! is pending, so a reader also leaves a mark, which only a finished fetch clears.
 
 use std::thread;
 use std::time::{Duration, Instant};
 
 use ascend_tensor::{DType, Device, Tensor};
+use uuid::Uuid;
 
 use super::queue::{Queue, Span};
 use super::session::Session;
@@ -18,6 +20,8 @@ use crate::{Client, ErrorKind, Result};
 const POLL: Duration = Duration::from_millis(5);
 /// The datasystem refuses more.
 const LONGEST_WAIT: Duration = Duration::from_secs(1800);
+/// Far beyond HCCL's own timeouts, and yet the mark of a killed reader goes in the end.
+const MARK_SECONDS: u32 = 7 * 24 * 3600;
 /// The device memory that a get needs beyond its targets, unless one tensor is larger.
 const TURN_BYTES: usize = 320 << 20;
 
@@ -83,10 +87,16 @@ impl Client {
         let Some(turn_ends) = self.take_turn(packed, device)? else { return Ok(None) };
 
         let (keys, turn) = (packed.device_keys(segments.iter().copied()), [packed.turn_key()]);
+        let (mark, mine) = (packed.sending_key(), Uuid::new_v4().to_string());
         let wait_ms = self.store.timeout().min(LONGEST_WAIT).as_millis() as i32;
         let fetched = self.store.request_once("fetching", Some(&packed.key('*')), move |host| {
+            if !host.claim(&mark, &mine, MARK_SECONDS)? {
+                // An earlier fetch never finished, and its mark must stay.
+                return host.delete(&turn).map(|()| None);
+            }
             let buffers = session.fetch(&keys, buffers, wait_ms)?;
-            // A process that was frozen past its turn may have read freed memory.
+            host.delete(&[mark])?;
+            // Past the turn, only the mark kept the snapshot, and a worker's death loses that.
             let is_in_time = Instant::now() < turn_ends;
             if is_in_time {
                 host.delete(&turn)?;

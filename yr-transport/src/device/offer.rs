@@ -49,6 +49,14 @@ struct State {
     has_turn: bool,
 }
 
+/// What a withdrawal finds.
+enum Readers {
+    Fetching,
+    Finished,
+    /// One gave up or died, so a send may be pending.
+    Unfinished,
+}
+
 /// An [`Owner`]'s hold on its offer.
 #[derive(Debug)]
 pub(crate) struct Offered(Arc<Offer>);
@@ -96,8 +104,8 @@ impl Client {
             is_disowned: AtomicBool::new(false),
             state: Mutex::new(State { snapshot, ..State::default() }),
         })?;
-        // SAFETY: nothing writes the snapshot. A reader fetches only during its turn and while the
-        // object is there unstaged, and `Offer::withdraw` keeps the snapshot until that is over.
+        // SAFETY: nothing writes the snapshot. `Offer::withdraw` frees it only if the offer is
+        // deleted and no reader's mark is there after that, or if no reader ever had the handle.
         let offer = move |_: &_| unsafe { session.offer(&keys, &buffers) };
         let outcome = self.store.request_once("offering", Some(&packed.key('*')), offer);
         outcome.map(|()| offered).inspect_err(|_| *slot.lock() = None)
@@ -188,8 +196,9 @@ impl Offer {
     fn withdraw(&self, state: &mut State) -> bool {
         let turn = self.store.timeout() * 2;
         match self.take_last_turn(state, turn) {
-            Ok(false) => return false,
-            Ok(true) => state.snapshot.clear(),
+            Ok(Readers::Fetching) => return false,
+            Ok(Readers::Finished) => state.snapshot.clear(),
+            Ok(Readers::Unfinished) => state.abandon_snapshot("a reader did not finish its fetch"),
             Err(error) => {
                 if state.withdrawing_first_failed.get_or_insert_with(Instant::now).elapsed() < turn
                 {
@@ -201,14 +210,17 @@ impl Offer {
         true
     }
 
-    fn take_last_turn(&self, state: &mut State, turn: Duration) -> Result<bool> {
+    fn take_last_turn(&self, state: &mut State, turn: Duration) -> Result<Readers> {
         state.has_turn = state.has_turn || self.store.claim(self.packed.turn_key(), turn)?;
-        if state.has_turn {
-            let (session, keys) =
-                (Arc::clone(&self.session), self.packed.device_keys(1..self.packed.segments));
-            self.store.request_once("withdrawing", None, move |_| session.delete(&keys))?;
+        if !state.has_turn {
+            return Ok(Readers::Fetching);
         }
-        Ok(state.has_turn)
+        let (session, keys) =
+            (Arc::clone(&self.session), self.packed.device_keys(1..self.packed.segments));
+        self.store.request_once("withdrawing", None, move |_| session.delete(&keys))?;
+        // In this order: a reader that leaves its mark from now on finds nothing to fetch.
+        let is_marked = self.store.exist(&[self.packed.sending_key()])?.contains(&true);
+        Ok(if is_marked { Readers::Unfinished } else { Readers::Finished })
     }
 }
 

@@ -152,7 +152,7 @@ impl Session {
     }
 
     /// Whether the key now holds `value`, which it gets only if it was missing.
-    pub(super) fn claim(&self, key: &str, value: &str, ttl_seconds: u32) -> Outcome<bool> {
+    pub(crate) fn claim(&self, key: &str, value: &str, ttl_seconds: u32) -> Outcome<bool> {
         let mut won = false;
         // SAFETY: the client is open, and the texts outlive the call.
         check(self.api, unsafe {

@@ -178,6 +178,28 @@ fn a_sender_killed_mid_transfer_is_an_error_and_the_next_one_works() {
 }
 
 #[test]
+fn a_snapshot_stays_allocated_if_a_reader_died_while_fetching_it() {
+    let is_watching = || {
+        let mut threads = fs::read_dir("/proc/self/task").unwrap().flatten();
+        threads.any(|task| fs::read(task.path().join("comm")).is_ok_and(|is| is == b"yr-offers\n"))
+    };
+    on_plugin(|client| {
+        let owner = client.put(&upload(npu(0), &patterns(9, 2, 4 * MIB))).unwrap();
+        let mut doomed = Peer::command();
+        doomed.env("RAY_ASCEND_SIM_FAULTS", "HcclRecv@2=die");
+        let mut doomed = Process::spawn(doomed);
+        let order = Order::GetDirect(1, owner.handle().clone(), (9, 2, 4 * MIB));
+        doomed.say(serde_json::to_string(&order).unwrap());
+        assert!(!doomed.finish().success() && is_watching());
+
+        owner.release().unwrap();
+        wait_until("the offer is withdrawn", || !is_watching());
+        npu(0).release_cached_memory();
+        assert!(live().device_bytes >= 8 * MIB as u64);
+    });
+}
+
+#[test]
 fn the_first_devices_of_two_hosts_are_not_the_same_device() {
     let (hosts, misuse) = (two_hosts(), tempfile::NamedTempFile::new().unwrap());
     let start = |host: &testkit::Host, options: WorkerOptions| {
