@@ -49,7 +49,7 @@ pub(crate) struct Serve {
     /// The address of this machine to listen on
     #[arg(long, value_name = "IP", default_value = "127.0.0.1")]
     host: IpAddr,
-    /// Join the worker that printed this metastore address
+    /// Join the worker that printed this metastore address; needs --host on another machine
     #[arg(long, value_name = "IP:PORT")]
     join: Option<SocketAddr>,
 }
@@ -100,7 +100,7 @@ fn serve(arguments: &Serve) -> Result<()> {
     let address = worker.address();
     eprintln!("YR_DS_WORKER_HOST={} YR_DS_WORKER_PORT={}", address.ip(), address.port());
     if let Some(metastore) = worker.metastore().filter(|_| !address.ip().is_loopback()) {
-        eprintln!("Other hosts join with --join {metastore}");
+        eprintln!("Other hosts join with --host <their own IP> --join {metastore}");
     }
     writeln!(io::stdout(), "ready")?;
     signals.forever().next();

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
@@ -78,11 +78,11 @@ impl Launch {
                 Some(listen(*metastore_port, other_free)?)
             }
             Cluster::Joiner { metastore } => {
-                probe("the head's metastore", &metastore.to_string())?;
+                probe("the head's metastore", &metastore.to_string(), host)?;
                 Some(*metastore)
             }
             Cluster::Etcd { address } => {
-                probe("etcd", address)?;
+                probe("etcd", address, host)?;
                 set("etcd_address", address);
                 None
             }
@@ -145,12 +145,21 @@ pub(super) fn failed(cause: impl fmt::Display) -> Error {
     ErrorKind::WorkerStart.because(format!("the datasystem worker did not start: {cause}"))
 }
 
-/// One of the comma-separated `addresses` must take a connection.
-fn probe(what: &str, addresses: &str) -> Result<()> {
+/// One of the comma-separated `addresses` must take a connection. Unless that is on loopback, the
+/// cluster may span hosts, which know this worker by `host`.
+fn probe(what: &str, addresses: &str, host: IpAddr) -> Result<()> {
     let mut cause = "it is not host:port".to_owned();
     let resolved = addresses.split(',').flat_map(|address| address.trim().to_socket_addrs());
     for address in resolved.flatten() {
         match TcpStream::connect_timeout(&address, PROBE_TIMEOUT) {
+            Ok(stream) if host.is_loopback() && !address.ip().is_loopback() => {
+                let own = stream.local_addr().map_err(failed)?.ip();
+                return Err(failed(format_args!(
+                    "{what} is at {address}, and other hosts could not reach this worker at \
+                     {host}. Give it this machine's address, {own}, with `WorkerOptions::host` or \
+                     `--host`"
+                )));
+            }
             Ok(_) => return Ok(()),
             Err(error) => cause = error.to_string(),
         }

@@ -72,6 +72,7 @@ impl WorkerOptions {
     }
 
     /// The address of this machine to listen on, by which other hosts' workers reach it.
+    /// The default, loopback, is refused with a metastore or etcd that is not on loopback.
     pub fn host(mut self, host: IpAddr) -> Self {
         self.host = host;
         self

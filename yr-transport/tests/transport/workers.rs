@@ -89,6 +89,18 @@ fn a_worker_that_cannot_start_says_why() {
 }
 
 #[test]
+fn a_worker_on_loopback_does_not_join_other_hosts() {
+    let [head, joiner] = two_hosts();
+    let listener = head.run(|| TcpListener::bind((head.ip(), 0))).unwrap();
+    let (address, fix) = (listener.local_addr().unwrap(), format!("address, {}", joiner.ip()));
+    for options in
+        [WorkerOptions::new().join(address), WorkerOptions::new().etcd(address.to_string())]
+    {
+        assert_fails(joiner.run(|| options.start()), ErrorKind::WorkerStart, &fix);
+    }
+}
+
+#[test]
 fn a_client_without_shared_memory_still_gets_aligned_tensors() {
     let options =
         WorkerOptions::new().size_mib(64).arguments(["--ipc_through_shared_memory=false"]);
