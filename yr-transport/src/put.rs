@@ -10,7 +10,7 @@ use crate::format::packed::{Metadata, Table};
 use crate::format::{ALIGNMENT, upstream};
 use crate::handle::{Packed, Place};
 use crate::names::Names;
-use crate::store::{Keys, Lease, Store};
+use crate::store::{Keys, Lease, Store, Unpublished};
 use crate::{Client, ErrorKind, Owner, Result, Source};
 
 /// Below this, the direct route's extra requests cost more than a copy to the host and back.
@@ -173,9 +173,19 @@ fn pieces<'a>(table: &Table, head: &'a Tensor, tensors: &[&'a Tensor]) -> Vec<Pi
 
 impl Store {
     pub(crate) fn write(&self, keys: Keys, sizes: &[usize], pieces: &[Piece]) -> Result<Lease> {
-        let mut buffers = self.create(&keys, sizes)?;
+        let buffers = self.create_filled(&keys, sizes, pieces)?;
+        self.publish(keys, buffers)
+    }
+
+    pub(crate) fn create_filled(
+        &self,
+        keys: &Keys,
+        sizes: &[usize],
+        pieces: &[Piece],
+    ) -> Result<Vec<Unpublished>> {
+        let mut buffers = self.create(keys, sizes)?;
         let targets = buffers.iter_mut().map(AsMut::as_mut).collect();
         staging::write_out(targets, Memory::Shared, pieces, self.deadline)?;
-        self.publish(keys, buffers)
+        Ok(buffers)
     }
 }

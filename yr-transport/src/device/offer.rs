@@ -18,7 +18,7 @@ use super::staging::{Piece, within};
 use crate::format::packed::Table;
 use crate::handle::{Npu, Packed, Place};
 use crate::store::{Lease, Store};
-use crate::{Client, ErrorKind, Handle, Owner, Result};
+use crate::{Client, Error, ErrorKind, Handle, Owner, Result};
 
 /// How soon a request for staging is noticed.
 const WATCH_PERIOD: Duration = Duration::from_millis(10);
@@ -44,6 +44,8 @@ struct State {
     staged: Option<Lease>,
     /// Whether the put succeeded, so that readers may have the handle.
     is_known: bool,
+    /// Ends staging for good: the failed attempt deletes its keys at some later time.
+    publishing_error: Option<Error>,
     staging_last_failed: Option<Instant>,
     withdrawing_first_failed: Option<Instant>,
     has_turn: bool,
@@ -183,10 +185,16 @@ impl Offer {
     }
 
     fn stage(&self, state: &mut State) -> Result<()> {
+        if let Some(error) = &state.publishing_error {
+            return Err(error.clone());
+        }
         if state.staged.is_none() {
             let sizes: Vec<usize> = state.snapshot.iter().map(Tensor::byte_len).collect();
             let pieces = Piece::in_a_row(&state.snapshot, 1);
-            let lease = self.store.write(self.packed.keys()[1..].into(), &sizes, &pieces)?;
+            let keys = self.packed.keys()[1..].into();
+            let buffers = self.store.create_filled(&keys, &sizes, &pieces)?;
+            let lease = self.store.publish(keys, buffers);
+            let lease = lease.inspect_err(|error| state.publishing_error = Some(error.clone()))?;
             state.staged = Some(lease.into_part());
         }
         Ok(())
