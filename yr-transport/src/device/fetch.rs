@@ -130,10 +130,10 @@ impl Client {
 
 /// Fails if the object is gone.
 fn is_staged(store: &Store, packed: &Packed) -> Result<bool> {
-    // Segments are published in order.
-    let keys = [packed.key(0), packed.key(packed.segments - 1)];
-    match store.exist(&keys)?[..] {
-        [true, is_staged] => Ok(is_staged),
+    // The segments of one request appear in any order.
+    let keys = packed.keys();
+    match store.exist(&keys)?.split_first() {
+        Some((true, payloads)) => Ok(!payloads.contains(&false)),
         _ => Err(store.gone(&keys[0])),
     }
 }
