@@ -44,8 +44,9 @@ impl Owner {
     /// If this fails, the object is deleted.
     pub fn detach(self, ttl: Duration) -> Result<Handle> {
         self.offered.iter().try_for_each(Offered::stage)?;
-        let mut leases = self.lease.into_iter().chain(self.offered.and_then(Offered::end));
-        leases.try_for_each(|lease| lease.detach(ttl))?;
+        // The table last, so that it never stays without its payloads.
+        let leases = self.offered.and_then(Offered::end).into_iter().chain(self.lease);
+        Lease::detach_all(leases.collect(), ttl)?;
         Ok(self.handle)
     }
 }

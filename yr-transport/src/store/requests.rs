@@ -172,12 +172,14 @@ impl Lease {
         Ok(())
     }
 
-    /// Leaves the keys in the store for `ttl` from now.
-    pub(crate) fn detach(mut self, ttl: Duration) -> Result<()> {
-        let (held, keys) = (Arc::clone(&self.store.connection.leases.held), Arc::clone(&self.keys));
-        let set_ttl = move |session: &Arc<Session>| held.set_ttl(session, &keys, ttl);
-        self.store.request("setting the time to live of", self.keys.first(), set_ttl)?;
-        self.keys = Keys::default();
+    /// Leaves the keys of all in the store for `ttl` from now, or deletes them all.
+    pub(crate) fn detach_all(mut leases: Vec<Self>, ttl: Duration) -> Result<()> {
+        for Self { store, keys, .. } in &leases {
+            let (held, owned) = (Arc::clone(&store.connection.leases.held), Arc::clone(keys));
+            let set_ttl = move |session: &Arc<Session>| held.set_ttl(session, &owned, ttl);
+            store.request("setting the time to live of", keys.first(), set_ttl)?;
+        }
+        leases.iter_mut().for_each(|lease| lease.keys = Keys::default());
         Ok(())
     }
 }
