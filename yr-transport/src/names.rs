@@ -25,8 +25,7 @@ impl Names {
             }
             names.ends.push(names.text.len());
         }
-        let mut seen = HashSet::with_capacity(if any_given { names.len() } else { 0 });
-        if any_given && let Some(name) = names.iter().find(|name| !seen.insert(*name)) {
+        if any_given && let Some(name) = first_repeat(names.iter()) {
             let message = format!("the name {name:?} is given twice. Give each tensor its own");
             return Err(ErrorKind::InvalidInput.because(message));
         }
@@ -73,6 +72,15 @@ impl Names {
         };
         wanted.iter().map(|name| self.position(name).ok_or_else(|| lacking(name))).collect()
     }
+}
+
+/// Every get runs this, so it has a quicker hash than the standard one.
+pub(crate) fn first_repeat<'a>(
+    mut texts: impl ExactSizeIterator<Item = &'a str>,
+) -> Option<&'a str> {
+    let mut seen =
+        HashSet::with_capacity_and_hasher(texts.len(), foldhash::fast::RandomState::default());
+    texts.find(|text| !seen.insert(*text))
 }
 
 impl PartialEq for Names {

@@ -7,7 +7,7 @@ use ascend_tensor::DType;
 
 use super::ALIGNMENT;
 use super::cursor::{Cursor, malformed};
-use crate::names::Names;
+use crate::names::{Names, first_repeat};
 use crate::{ErrorKind, Result};
 
 const MAGIC: [u8; 8] = *b"RAYASCND";
@@ -157,6 +157,9 @@ impl Table {
         }
         for _ in 0..tensors {
             table.decode_entry(&mut cursor)?;
+        }
+        if let Some(name) = first_repeat(table.names.iter()) {
+            return Err(malformed(format_args!("it has two tensors named {name:?}")));
         }
         for _ in 0..pairs {
             table.metadata.insert(text(&mut cursor)?.to_owned(), text(&mut cursor)?.to_owned());

@@ -131,6 +131,20 @@ fn what_is_no_handle_is_refused() {
 }
 
 #[test]
+fn repeated_names_and_keys_are_refused() {
+    for keys in [r#"["k", "k"]"#, r#"{"a": "k", "b": "k"}"#, r#"{"k": "a", "k": "b"}"#] {
+        let handle = serde_json::from_str::<Handle>(&format!(r#"{{"keys": {keys}}}"#));
+        assert!(handle.unwrap_err().to_string().contains(r#""k" twice"#), "{keys}");
+    }
+    let mut table = plan(&[(DType::U8, vec![1]), (DType::U8, vec![1])]);
+    table.names = Names::default();
+    (0..2).for_each(|_| table.names.push("k"));
+    let mut bytes = table.encode();
+    bytes.resize(table.segments[0], 0);
+    assert!(Table::decode(&bytes).unwrap_err().to_string().contains(r#"named "k""#));
+}
+
+#[test]
 fn every_cut_of_a_value_is_refused() {
     let packed = golden("packed-v1.bin");
     assert!((0..packed.len()).all(|length| !check_packed(&packed[..length])));

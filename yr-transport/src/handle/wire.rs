@@ -11,7 +11,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{Handle, Npu, Packed, Place};
 use crate::format::packed::MOST_SEGMENTS;
-use crate::names::Names;
+use crate::names::{Names, first_repeat};
 
 const VERSION: u32 = 1;
 
@@ -70,6 +70,13 @@ impl Fields {
     fn into_place(self) -> Result<Place, String> {
         match (self.version, self.inline, self.id.zip(self.segments), self.keys) {
             (None, None, None, Some(NamedKeys(names, keys))) => {
+                let repeat = first_repeat(names.iter())
+                    .or_else(|| first_repeat(keys.iter().map(String::as_str)));
+                if let Some(text) = repeat {
+                    return Err(format!(
+                        "the handle has {text:?} twice. Give each tensor its own name and key"
+                    ));
+                }
                 Ok(Place::Upstream { names: names.into(), keys: keys.into() })
             }
             (Some(VERSION), Some(bytes), None, None) => Ok(Place::Inline(bytes.0)),
