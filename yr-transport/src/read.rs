@@ -9,7 +9,7 @@ use crate::format::packed::{Entry, Table};
 use crate::format::{ALIGNMENT, malformed, upstream};
 use crate::handle::{Packed, Place};
 use crate::names::Names;
-use crate::store::Store;
+use crate::store::{FIRST_STEP_KEYS, STEP_BYTES, Store, steps};
 use crate::{Client, Handle, Result, Tensors};
 
 impl Client {
@@ -37,7 +37,8 @@ pub(crate) struct Opened<'a> {
 impl<'a> Opened<'a> {
     pub(crate) fn new(store: &Store, packed: &'a Packed, wanted: Option<Names>) -> Result<Self> {
         // A get of everything needs no look at the table first, which saves a round trip.
-        let at_once = if wanted.is_none() && packed.npu.is_none() { packed.segments } else { 1 };
+        let at_once = if wanted.is_none() && packed.npu.is_none() { FIRST_STEP_KEYS } else { 1 };
+        let at_once = at_once.min(packed.segments);
         Self::with_segments(packed, get_segments(store, packed, 0..at_once)?, wanted)
     }
 
@@ -73,10 +74,12 @@ impl<'a> Opened<'a> {
         if self.packed.npu.is_some() && !lacking.is_empty() {
             request_staging(store, self.packed, &self.table)?;
         }
-        for (segment, index) in
-            get_segments(store, self.packed, lacking.iter().copied())?.into_iter().zip(lacking)
-        {
-            self.segments[index] = Some(segment);
+        let sizes: Vec<usize> = lacking.iter().map(|&index| self.table.segments[index]).collect();
+        for count in steps(&sizes, STEP_BYTES) {
+            let segments = get_segments(store, self.packed, lacking[..count].iter().copied())?;
+            for (index, segment) in lacking.drain(..count).zip(segments) {
+                self.segments[index] = Some(segment);
+            }
         }
         self.cut()
     }

@@ -11,4 +11,4 @@ pub(crate) use connection::{Store, no_thread};
 pub(crate) use helpers::in_background;
 pub(crate) use leases::Keys;
 pub(crate) use native::{Buffer, Unpublished};
-pub(crate) use requests::{Lease, STEP_BYTES, steps};
+pub(crate) use requests::{FIRST_STEP_KEYS, Lease, STEP_BYTES, steps};

@@ -15,7 +15,7 @@ use crate::{ErrorKind, Result};
 /// About what one request allocates, or brings from another host.
 pub(crate) const STEP_BYTES: usize = 512 << 20;
 /// Keys in a get's first request, when no size is known yet.
-const FIRST_STEP_KEYS: usize = 8;
+pub(crate) const FIRST_STEP_KEYS: usize = 8;
 
 impl Store {
     pub(crate) fn health_check(&self) -> Result<()> {
