@@ -40,6 +40,9 @@ impl Client {
     }
 
     /// Gives writable copies of an object's tensors, which hold nothing in the store.
+    ///
+    /// They are safe from what [`Client::get`] names only once this has returned: a write or a long
+    /// freeze during the call can give wrong bytes, with no error.
     pub fn get_copy(&self, handle: &Handle) -> Result<Tensors> {
         let found = self.find(handle, None, None)?;
         let copies = found.layouts().map(|(dtype, shape)| Tensor::zeros(dtype, shape));
