@@ -30,7 +30,7 @@ impl Owner {
     }
 
     /// Deletes the object, and waits until no reader can get it. If this fails, the object is
-    /// left to its lease.
+    /// left to its lease. An object on an NPU first finishes any staging that is under way.
     pub fn release(self) -> Result<()> {
         self.lease
             .into_iter()
