@@ -8,11 +8,12 @@
 #include "datasystem/kv_client.h"
 #include "guard.h"
 
-// The client's log settings, which no header declares. Its variables would do, but setenv() races
-// with other threads. Weak, so that a version without them is only noisy.
+// The client's settings, which no header declares. Its variables would do for the logs, but setenv()
+// races with other threads. Weak, so that a version without them is only noisier and larger.
 namespace datasystem {
 namespace flS { extern std::string FLAGS_log_dir __attribute__((weak)); }
 namespace flI32 { extern int32_t FLAGS_minloglevel __attribute__((weak)); }
+namespace flI32 { extern int32_t FLAGS_zmq_client_io_context __attribute__((weak)); }
 namespace flB { extern bool FLAGS_log_monitor __attribute__((weak)); }
 }  // namespace datasystem
 
@@ -82,6 +83,12 @@ Status hand_over(Buffers buffers, yr_buffer **out) {
     return Status::OK();
 }
 
+// A process's first client makes this many sets of message queues, of about 9 MiB each. Payloads
+// go through shared memory, so the default of five is never needed.
+void use_fewer_queues() {
+    if (auto *sets = &ds::flI32::FLAGS_zmq_client_io_context) *sets = 2;
+}
+
 template <typename Client>
 yr_status connect(const yr_connect_options &from, Client **out) {
     return guarded([&] {
@@ -111,11 +118,12 @@ yr_status connect(const yr_connect_options &from, Client **out) {
 
 yr_text yr_last_error() { return {last_error.data(), last_error.size()}; }
 
-void yr_quiet_logs(yr_text folder) {
+void yr_configure(yr_text folder) {
     guarded([&] {
         constexpr int32_t fatal = 3;
         set_unless("DATASYSTEM_MIN_LOG_LEVEL", &ds::flI32::FLAGS_minloglevel, fatal);
         set_unless("DATASYSTEM_CLIENT_LOG_DIR", &ds::flS::FLAGS_log_dir, to_string(folder));
+        use_fewer_queues();
         return Status::OK();
     });
 }

@@ -65,8 +65,8 @@ typedef struct yr_connect_options {
 // Valid until this thread's next call.
 yr_text yr_last_error(void);
 // Call once, before any client. Logs go to `folder` and hold only fatal messages, except where
-// the datasystem's own variables say otherwise.
-void yr_quiet_logs(yr_text folder);
+// the datasystem's own variables say otherwise. Clients also get fewer message queues.
+void yr_configure(yr_text folder);
 
 yr_status yr_connect(const yr_connect_options *options, yr_client **client);
 void yr_close(yr_client *client);

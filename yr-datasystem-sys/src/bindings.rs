@@ -102,7 +102,7 @@ const _: () = {
 };
 sdk_loader::function_table! {
     pub fn yr_last_error() -> yr_text;
-    pub fn yr_quiet_logs(folder: yr_text);
+    pub fn yr_configure(folder: yr_text);
     pub fn yr_connect(options: *const yr_connect_options, client: *mut *mut yr_client)
     -> yr_status;
     pub fn yr_close(client: *mut yr_client);

@@ -62,7 +62,7 @@ pub fn functions() -> Result<&'static Functions> {
     let logs = sdk_loader::home()?.join("logs");
     Ok(FUNCTIONS.get_or_init(|| {
         // SAFETY: the text outlives the call, and no client exists yet.
-        unsafe { functions.yr_quiet_logs(logs.to_string_lossy().as_ref().into()) };
+        unsafe { functions.yr_configure(logs.to_string_lossy().as_ref().into()) };
         functions
     }))
 }
