@@ -27,14 +27,13 @@ pub(crate) enum Arguments {
 
 enum Prepared {
     Inline(Vec<u8>),
-    Stored(Arc<Reference>),
+    Stored(Arc<Object>),
 }
 
 /// A call that Ray has taken.
 pub(crate) struct Submitted {
     pub(crate) id: Id,
-    /// The arguments whose data travels outside Ray, and must last until the call has read it.
-    pub(crate) routed: Vec<Arc<Object>>,
+    pub(crate) needs: Vec<Arc<Object>>,
 }
 
 impl Call {
@@ -51,9 +50,9 @@ impl Call {
         reader: Option<&ActorHandle>,
         ticket: &[u8],
     ) -> Result<Arc<Reference>> {
-        let Submitted { id, routed } = self.submit(session, target, reader, ticket)?;
+        let Submitted { id, needs } = self.submit(session, target, reader, ticket)?;
         let result = Reference::new(session, id);
-        routed.iter().for_each(|argument| argument.add_reader(&result));
+        needs.iter().for_each(|argument| argument.add_reader(&result));
         Ok(result)
     }
 
@@ -65,17 +64,11 @@ impl Call {
         ticket: &[u8],
     ) -> Result<Submitted> {
         let Self { callee, arguments } = self;
-        let mut routed = Vec::new();
+        let mut needs = Vec::new();
         let submit = |passed: &[Passed]| session.native.submit(target, &callee, passed);
         let id = match arguments {
-            Arguments::Rust(arguments) => {
-                let ticket = Ok(Prepared::Inline(envelope::seal(Ok(ticket))));
-                let rest =
-                    arguments.into_iter().map(|one| prepare(session, one, reader, &mut routed));
-                let prepared: Result<Vec<_>> = std::iter::once(ticket).chain(rest).collect();
-                prepared
-                    .and_then(|all| submit(&all.iter().map(Prepared::passed).collect::<Vec<_>>()))
-            }
+            Arguments::Rust(arguments) => prepare(session, ticket, arguments, reader, &mut needs)
+                .and_then(|all| submit(&all.iter().map(Prepared::passed).collect::<Vec<_>>())),
             Arguments::Python(values) => values.and_then(|values| {
                 // Python takes a keyword before each argument, and this one stands for none.
                 let keyword = || Passed::Value { bytes: b"__RAY_DUMMY__", metadata: "RAW" };
@@ -85,43 +78,52 @@ impl Call {
                 submit(&pairs.flatten().collect::<Vec<_>>())
             }),
         };
-        Ok(Submitted { id: id.map_err(|error| error.during(&callee.function))?, routed })
+        Ok(Submitted { id: id.map_err(|error| error.during(&callee.function))?, needs })
     }
 }
 
+/// Also adds every argument that is an object to `needs`.
 fn prepare(
     session: &Arc<Session>,
-    argument: Argument,
+    ticket: &[u8],
+    arguments: Vec<Argument>,
     reader: Option<&ActorHandle>,
-    routed: &mut Vec<Arc<Object>>,
-) -> Result<Prepared> {
+    needs: &mut Vec<Arc<Object>>,
+) -> Result<Vec<Prepared>> {
     let failed = |cause: &dyn std::fmt::Display| {
         ErrorKind::ArgumentFailed.because(format!("an argument failed: {cause}"))
     };
-    let object = match argument {
-        Argument::Value(Ok(bytes)) if bytes.len() > LARGEST_INLINE => {
-            return Reference::put(session, &bytes).map(Prepared::Stored);
-        }
-        Argument::Value(bytes) => return bytes.map(Prepared::Inline),
-        Argument::Object(object) => object.map_err(|error| failed(&error))?,
-    };
-    if !Arc::ptr_eq(&object.reference.session, session) {
-        return Err(failed(&"it is a ref of an earlier connection"));
+    let mut prepared = vec![Prepared::Inline(envelope::seal(Ok(ticket)))];
+    for argument in arguments {
+        prepared.push(match argument {
+            Argument::Value(Ok(bytes)) if bytes.len() > LARGEST_INLINE => {
+                Prepared::Stored(Object::new(Reference::put(session, &bytes)?, "put", None, None))
+            }
+            Argument::Value(bytes) => Prepared::Inline(bytes?),
+            Argument::Object(Ok(object)) if Arc::ptr_eq(&object.reference.session, session) => {
+                Prepared::Stored(object)
+            }
+            Argument::Object(Ok(_)) => return Err(failed(&"it is a ref of an earlier connection")),
+            Argument::Object(Err(error)) => return Err(failed(&error)),
+        });
     }
-    let Some(route) = &object.route else {
-        return Ok(Prepared::Stored(Arc::clone(&object.reference)));
-    };
-    let delivered =
-        route.deliver(object.without_route(), reader).map_err(|cause| failed(&cause))?;
-    routed.push(object);
-    Ok(Prepared::Stored(Arc::clone(&delivered.reference)))
+    // Deliveries start only now, so that none is made for a call that is then refused.
+    for argument in &mut prepared {
+        let Prepared::Stored(object) = argument else { continue };
+        needs.push(Arc::clone(object));
+        if let Some(route) = &object.route {
+            *object =
+                route.deliver(object.without_route(), reader).map_err(|cause| failed(&cause))?;
+        }
+    }
+    Ok(prepared)
 }
 
 impl Prepared {
     fn passed(&self) -> Passed<'_> {
         match self {
             Self::Inline(bytes) => Passed::Value { bytes, metadata: "" },
-            Self::Stored(reference) => Passed::Object(&reference.id),
+            Self::Stored(object) => Passed::Object(&object.reference.id),
         }
     }
 }

@@ -40,7 +40,7 @@ pub struct Object {
     call: String,
     actor: Option<ActorId>,
     pub(crate) route: Option<Box<dyn Route>>,
-    /// The results of calls that took this ref, which the route must outlast.
+    /// The results of calls that took this ref, if it must outlast them.
     readers: Mutex<Vec<Arc<Reference>>>,
 }
 
@@ -194,6 +194,10 @@ impl Object {
     }
 
     pub(crate) fn add_reader(&self, result: &Arc<Reference>) {
+        // Ray keeps a plain result alive by itself. A stored value must also stay counted.
+        if self.route.is_none() && self.reference.stored_bytes == 0 {
+            return;
+        }
         let mut readers = self.readers.lock();
         if readers.len() >= 16 && readers.len().is_power_of_two() {
             readers.retain(|reader| !reader.is_ready());
@@ -204,10 +208,11 @@ impl Object {
 
 impl Drop for Object {
     fn drop(&mut self) {
-        if let Some(route) = self.route.take() {
-            let mut awaited = std::mem::take(self.readers.get_mut());
-            awaited.push(Arc::clone(&self.reference));
-            reactor::when_ready(awaited, move || drop(route));
+        let (route, mut awaited) = (self.route.take(), std::mem::take(self.readers.get_mut()));
+        if route.is_some() || !awaited.is_empty() {
+            let own = Arc::clone(&self.reference);
+            awaited.push(Arc::clone(&own));
+            reactor::when_ready(awaited, move || drop((route, own)));
         }
     }
 }

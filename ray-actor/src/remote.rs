@@ -108,7 +108,8 @@ impl<H: Handle> Remote<H> {
     }
 
     /// Constructs it again, up to this many times, when its process dies. Calls that were pending
-    /// then fail, and are not repeated.
+    /// then fail, and are not repeated. Refs and large values among the arguments of `new` are
+    /// kept for that while the returned handle is.
     pub fn max_restarts(mut self, restarts: u32) -> Self {
         self.options.max_restarts = restarts.try_into().unwrap_or(-1);
         self
@@ -119,19 +120,21 @@ impl<H: Handle> Remote<H> {
         self.finish_options(ray).map_err(|error| error.during(&self.call.callee.function))?;
         let (session, name) = (ray.session(), &self.options.name);
         let submitted = self.call.submit(session, Target::NewActor(&self.options), None, &[]);
-        let Submitted { id, routed } = submitted.map_err(|error| match error.kind() {
+        let Submitted { id, needs } = submitted.map_err(|error| match error.kind() {
             ErrorKind::Other if !name.is_empty() => ErrorKind::NameTaken.because(format!(
                 "an actor named {name:?} exists already. Get it with `named_actor`, or choose another name"
             )),
             _ => error,
         })?;
-        let needs = Needs { _arguments: routed, _group: self.bundle.map(|(group, _)| group) };
-        Ok(H::from_untyped(ActorHandle::new(
-            session,
-            ActorId::try_from_bytes(id)?,
-            name.is_empty(),
-            needs,
-        )))
+        let may_restart = self.options.max_restarts != 0;
+        let _arguments = if may_restart { needs.clone() } else { Vec::new() };
+        let kept = Needs { _arguments, _group: self.bundle.map(|(group, _)| group) };
+        let actor = ActorHandle::new(session, ActorId::try_from_bytes(id)?, name.is_empty(), kept);
+        if !needs.is_empty() {
+            let constructed = actor.ready().object?;
+            needs.iter().for_each(|argument| argument.add_reader(&constructed.reference));
+        }
+        Ok(H::from_untyped(actor))
     }
 }
 

@@ -1,7 +1,7 @@
 //! From what the user wrote to a head that answers.
 
 use std::io::{Read, Write};
-use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::net::{SocketAddr, TcpStream, ToSocketAddrs, UdpSocket};
 use std::path::PathBuf;
 use std::sync::mpsc;
 use std::time::Duration;
@@ -40,6 +40,7 @@ fn greet(address: &str, timeout: Duration) -> Result<(SocketAddr, SocketAddr), S
         address.to_socket_addrs().map_err(|error| error.to_string())?.collect();
     candidates.sort_by_key(SocketAddr::is_ipv6);
     let head = *candidates.first().ok_or("the name has no address")?;
+    let head = outward_form(head, timeout).unwrap_or(head);
     let mut stream =
         TcpStream::connect_timeout(&head, timeout).map_err(|error| error.to_string())?;
     let ours = stream.local_addr().map_err(|error| error.to_string())?;
@@ -52,6 +53,16 @@ fn greet(address: &str, timeout: Duration) -> Result<(SocketAddr, SocketAddr), S
             && stream.read_exact(&mut frame).is_ok()
             && frame[3] == SETTINGS_FRAME;
     if is_grpc { Ok((head, ours)) } else { Err("what listens there is not Ray's head".to_owned()) }
+}
+
+/// A head that listens beyond loopback has named its node after the machine's outward address,
+/// and a driver must do the same.
+fn outward_form(head: SocketAddr, timeout: Duration) -> Option<SocketAddr> {
+    let socket = UdpSocket::bind("0.0.0.0:0").ok().filter(|_| head.ip().is_loopback())?;
+    // This only looks up the default route, and sends nothing. The address is for documentation.
+    socket.connect("192.0.2.1:9").ok()?;
+    let outward = SocketAddr::new(socket.local_addr().ok()?.ip(), head.port());
+    TcpStream::connect_timeout(&outward, timeout / 4).ok().map(|_| outward)
 }
 
 /// The address that `ray start` left on this machine.

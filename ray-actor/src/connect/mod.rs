@@ -21,6 +21,7 @@ use crate::{Config, Result};
 /// # Safety
 /// This process must not be connected.
 pub(crate) unsafe fn as_driver(config: &Config) -> Result<(Arc<Session>, Option<LocalCluster>)> {
+    crate::worker::invocation::check_names()?;
     let sdk = ray_sys::SDK.find()?;
     let launch = Launch::of_this_program(&sdk, &config.default_env)?;
     let (cluster, address, node_address) = match config.existing_cluster() {

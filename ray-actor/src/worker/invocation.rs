@@ -1,6 +1,7 @@
 //! One call, as the callee sees it.
 
 use std::any::Any;
+use std::collections::HashSet;
 use std::fmt::Display;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::OnceLock;
@@ -44,6 +45,27 @@ pub struct Invocation<'a> {
     /// What the caller's [`Route`](crate::value::Route) sent ahead. Python sends none.
     ticket: Option<&'a [u8]>,
     arguments: &'a [&'a [u8]],
+}
+
+/// A name is a module's path and an item's own name, which leaves out any function around it.
+pub(crate) fn check_names() -> Result<()> {
+    let mut names = HashSet::new();
+    let Some(twice) = REGISTRY.iter().find(|entry| !names.insert(entry.name)) else {
+        return Ok(());
+    };
+    Err(ErrorKind::InvalidInput
+        .because(format!("this program has two remote items named {}. Rename one", twice.name)))
+}
+
+impl Entry {
+    /// `Class::method`, unless another module has the same.
+    pub(super) fn python_name(&self) -> Option<&'static str> {
+        let short = |name: &'static str| {
+            &name[name.rmatch_indices("::").nth(1).map_or(0, |(at, _)| at + 2)..]
+        };
+        let namesakes = REGISTRY.iter().filter(|entry| short(entry.name) == short(self.name));
+        (namesakes.count() == 1).then(|| short(self.name))
+    }
 }
 
 pub(super) fn refuse_all_if(check: Result<()>) {

@@ -68,24 +68,19 @@ fn serve(launch: Launch) -> Result<()> {
 }
 
 fn register(bridge: &Functions, entry: &'static Entry) -> Result<()> {
-    // Python asks for `Class::new` and `&Class::method`.
-    let last_two = entry.name.rmatch_indices("::").nth(1).map_or(0, |(at, _)| at + 2);
-    let short_name = &entry.name[last_two..];
-    let names = match entry.kind {
-        Kind::Constructor => vec![
-            (entry.name.into(), false, Caller::Rust),
-            (short_name.into(), false, Caller::Python),
-        ],
-        Kind::Method => vec![
-            (entry.name.into(), true, Caller::Rust),
-            (format!("&{short_name}"), true, Caller::Python),
-        ],
-        // A function also runs inside actors.
-        Kind::Function => {
-            vec![(entry.name.into(), false, Caller::Rust), (entry.name.into(), true, Caller::Rust)]
-        }
+    let for_python = match entry.kind {
+        Kind::Constructor => entry.python_name().map(str::to_owned),
+        Kind::Method => entry.python_name().map(|name| format!("&{name}")),
+        Kind::Function => None,
     };
-    for (name, is_method, caller) in names {
+    let is_method = entry.kind == Kind::Method;
+    let names = [
+        Some((entry.name.to_owned(), is_method, Caller::Rust)),
+        // A function also runs inside actors.
+        (entry.kind == Kind::Function).then(|| (entry.name.to_owned(), true, Caller::Rust)),
+        for_python.map(|name| (name, is_method, Caller::Python)),
+    ];
+    for (name, is_method, caller) in names.into_iter().flatten() {
         let context = ptr::from_ref(Box::leak(Box::new((entry, caller)))).cast();
         // SAFETY: Ray has not started, and `handle` expects this context, which lives for good.
         collect(|out| unsafe {
