@@ -18,7 +18,27 @@ pub(crate) use group::check_distinct;
 pub use hccl::{Communicator, ReduceOp};
 pub(crate) use member::{Joined, groups_with};
 pub use member::{Membership, get, join};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::{Result, Tensor};
+
+/// Held while the steps of one transfer or sync are submitted. They are then queued in one order
+/// on every actor, so none waits for a later one, though HCCL buffers nothing.
+pub(crate) static SUBMISSION_ORDER: Mutex<()> = Mutex::new(());
+
+/// HCCL pairs operations by position alone. So each of ours carries its id, and ends here if the
+/// one that arrived was another's.
+pub(crate) fn check_pairing(group: &Communicator, expected: Uuid, arrived: &Tensor) -> Result<()> {
+    if arrived.to_bytes()? != expected.as_bytes() {
+        group.poison(
+            "two transfers were mixed up. Make a group's transfers from one process, between \
+             actors that run one call at a time",
+        );
+    }
+    Ok(group.check()?)
+}
 
 /// The settings of a new group. Give every member the same ones.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -12,6 +12,7 @@ use serde_bytes::ByteBuf;
 use super::watch::Peer;
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+const LIFE_CHECK: Duration = Duration::from_secs(1);
 /// How long a call may take once the time is up, and how long the host waits for its guests.
 const GRACE: Duration = Duration::from_secs(5);
 
@@ -22,6 +23,7 @@ pub(super) struct Board {
     /// The ranks that have left since the meeting began.
     departed: BTreeSet<usize>,
     rounds: Vec<BTreeMap<usize, ByteBuf>>,
+    checked_at: Instant,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -38,35 +40,34 @@ enum Reply {
 #[actor]
 impl Board {
     pub(super) fn new(world_size: usize) -> Self {
-        Self { world_size, seats: BTreeMap::new(), departed: BTreeSet::new(), rounds: Vec::new() }
+        Self {
+            world_size,
+            seats: BTreeMap::new(),
+            departed: BTreeSet::new(),
+            rounds: Vec::new(),
+            checked_at: Instant::now(),
+        }
     }
 
     /// Posts a message, or with the same one asks again.
     fn post(&mut self, seat: Seat, round: usize, message: ByteBuf) -> Result<Reply, String> {
         let Seat { rank, world_size, peer } = seat;
-        match self.seats.get(&rank) {
-            Some(seated) if *seated == peer && !self.departed.contains(&rank) => (),
-            _ if self.has_begun() => return Ok(Reply::Spent),
-            _ if world_size != self.world_size => {
-                let first = self.world_size;
-                return Err(format!(
-                    "rank {rank} gives a world size of {world_size}, but another gave {first}"
-                ));
+        if self.seats.get(&rank) != Some(&peer) || self.departed.contains(&rank) {
+            if self.has_begun() {
+                return Ok(Reply::Spent);
             }
-            Some(other)
-                if Ray::current()
-                    .is_some_and(|ray| other.actor != peer.actor && other.is_alive(&ray)) =>
-            {
-                return Err(format!("two actors claim rank {rank}. Give each its own"));
-            }
-            _ => drop(self.seats.insert(rank, peer)),
+            self.admit(seat)?;
         }
         self.rounds.resize_with(self.rounds.len().max(round + 1), BTreeMap::new);
-        let posted = &mut self.rounds[round];
-        posted.insert(rank, message);
+        self.rounds[round].insert(rank, message);
+        let posted = &self.rounds[round];
         let missing: Vec<_> = (0..world_size).filter(|rank| !posted.contains_key(rank)).collect();
+        if self.has_begun() && self.checked_at.elapsed() > LIFE_CHECK {
+            self.departed.extend(missing.iter().filter(|rank| !is_alive(&self.seats[rank])));
+            self.checked_at = Instant::now();
+        }
         if let Some(rank) = missing.iter().find(|rank| self.departed.contains(rank)) {
-            return Err(format!("rank {rank} gave up; see its own error"));
+            return Err(format!("rank {rank} died or gave up during the meeting. Join again"));
         } else if !missing.is_empty() {
             return Ok(Reply::Missing(missing));
         }
@@ -83,9 +84,7 @@ impl Board {
         if self.has_begun() {
             self.departed.insert(seat.rank);
         } else {
-            // Nobody may later meet a rank that gave up.
-            self.seats.remove(&seat.rank);
-            self.rounds.iter_mut().for_each(|round| drop(round.remove(&seat.rank)));
+            self.unseat(seat.rank);
         }
     }
 
@@ -99,6 +98,35 @@ impl Board {
     fn has_begun(&self) -> bool {
         self.seats.len() == self.world_size
     }
+
+    fn admit(&mut self, Seat { rank, world_size, peer }: Seat) -> Result<(), String> {
+        if world_size != self.world_size {
+            let first = self.world_size;
+            return Err(format!(
+                "rank {rank} gives a world size of {world_size}, but another gave {first}"
+            ));
+        }
+        if self.seats.get(&rank).is_some_and(|other| other.actor != peer.actor && is_alive(other)) {
+            return Err(format!("two actors claim rank {rank}. Give each its own"));
+        }
+        self.seats.insert(rank, peer);
+        if self.has_begun() {
+            let dead = self.seats.iter().filter(|(_, peer)| !is_alive(peer));
+            let dead: Vec<_> = dead.map(|(rank, _)| *rank).collect();
+            dead.into_iter().for_each(|rank| self.unseat(rank));
+        }
+        Ok(())
+    }
+
+    /// Nobody may later meet a rank that is gone.
+    fn unseat(&mut self, rank: usize) {
+        self.seats.remove(&rank);
+        self.rounds.iter_mut().for_each(|round| drop(round.remove(&rank)));
+    }
+}
+
+fn is_alive(peer: &Peer) -> bool {
+    Ray::current().is_some_and(|ray| peer.is_alive(&ray))
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -115,7 +143,8 @@ pub(super) struct Meeting {
     /// The board's name, where the members find or make it themselves.
     name: Option<String>,
     board: Option<BoardHandle>,
-    is_host: bool,
+    /// The board that this rank started, and must end.
+    hosted: Option<BoardHandle>,
     round: usize,
     /// Every rank's actor, after the first round.
     pub(super) peers: Vec<Peer>,
@@ -124,13 +153,13 @@ pub(super) struct Meeting {
 impl Meeting {
     pub(super) fn new(ray: Ray, seat: Seat, group: &str, board: Option<BoardHandle>) -> Self {
         let name = board.is_none().then(|| format!("ray-ascend/rendezvous/{group}"));
-        Self { ray, seat, name, board, is_host: false, round: 0, peers: Vec::new() }
+        Self { ray, seat, name, board, hosted: None, round: 0, peers: Vec::new() }
     }
 
     fn post(&mut self, message: &[u8], timeout: Duration) -> ray_actor::Result<Reply> {
         if let (None, Some(name)) = (&self.board, &self.name) {
             let spawned = Board::remote(self.seat.world_size).name(name).spawn(&self.ray);
-            self.is_host = spawned.is_ok();
+            self.hosted = spawned.as_ref().ok().cloned().or(self.hosted.take());
             self.board = match spawned {
                 Err(error) if error.kind() == ErrorKind::NameTaken => self.ray.named_actor(name)?,
                 spawned => Some(spawned?),
@@ -189,12 +218,13 @@ impl hccl::Rendezvous for Meeting {
 
 impl Drop for Meeting {
     fn drop(&mut self) {
-        let Some(board) = &self.board else { return };
-        let _ = board.leave(self.seat).get_within(GRACE);
-        if self.is_host {
+        if let Some(board) = &self.board {
+            let _ = board.leave(self.seat).get_within(GRACE);
+        }
+        if let Some(board) = &self.hosted {
             let start = Instant::now();
             let has_guests = || board.guests().get_within(GRACE).is_ok_and(|guests| guests > 0);
-            while self.round > 0 && has_guests() && start.elapsed() < GRACE {
+            while has_guests() && start.elapsed() < GRACE {
                 thread::sleep(LONGEST_PAUSE / 10);
             }
             let _ = board.kill();

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use ray_actor::__private::{self, Cause, Object, Route};
 use ray_actor::{ActorHandle, ObjectRef};
 use serde::{Deserialize, Serialize};
@@ -12,6 +11,7 @@ use super::held::release;
 use super::two_sided::{accept, offer, receive, send};
 use super::{Parcel, Transport};
 use crate::Error;
+use crate::collective::SUBMISSION_ORDER;
 
 pub(super) const HCCL: &str = "HCCL";
 
@@ -46,16 +46,12 @@ impl Route for TensorRoute {
         result: Arc<Object>,
         reader: Option<&ActorHandle>,
     ) -> Result<Arc<Object>, Cause> {
-        /// With every transfer queued in one order on both sides, none can wait for a later one.
-        /// So two actors may send to each other, though HCCL buffers nothing.
-        static ORDER: Mutex<()> = Mutex::new(());
-
         if self.ticket.transport == Transport::Yr {
             return Ok(result);
         }
         let reader = reader.ok_or_else(only_to_actors)?;
         let parcel: ObjectRef<Parcel> = __private::typed(Ok(result));
-        let _order = ORDER.lock();
+        let _order = SUBMISSION_ORDER.lock();
         // Each step takes the one before, so nothing is posted unless both sides are ready.
         let offered = offer::remote(parcel, reader.id()).run_in(&self.sender);
         let accepted = accept::remote(offered).run_in(reader);

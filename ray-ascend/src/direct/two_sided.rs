@@ -13,6 +13,8 @@ use crate::{DType, Error, Result, Tensor, job};
 
 /// What Ascend's operators like best.
 const ALIGNMENT: usize = 512;
+/// A buffer starts with its result's id.
+const ID_BYTES: usize = size_of::<Uuid>();
 
 /// Tensors in one device buffer.
 #[derive(Clone)]
@@ -43,7 +45,7 @@ pub(super) struct Offer {
 pub(super) struct Agreement {
     source: Uuid,
     target: Uuid,
-    /// `None` when there is nothing to send.
+    /// `None` when an actor reads its own result.
     link: Option<Link>,
 }
 
@@ -56,7 +58,7 @@ struct Link {
 
 pub(super) fn snapshot(tensors: &Tensors, id: Uuid) -> Result<Parcel> {
     let device = job::device()?;
-    let (mut parts, mut end) = (Vec::new(), 0usize);
+    let (mut parts, mut end) = (Vec::new(), ID_BYTES);
     for (name, tensor) in tensors.iter() {
         if tensor.device() != Some(device) {
             return Err(Error::invalid(format!(
@@ -74,6 +76,7 @@ pub(super) fn snapshot(tensors: &Tensors, id: Uuid) -> Result<Parcel> {
         });
     }
     let mut buffer = device.empty(DType::U8, &[end])?;
+    buffer.slice_mut(..ID_BYTES)?.write_bytes(id.as_bytes())?;
     for (part, tensor) in parts.iter().zip(tensors.as_slice()) {
         let bytes = tensor.view(0, DType::U8, &[tensor.byte_len()])?;
         buffer.slice_mut(part.offset..part.offset + bytes.len())?.copy_from(&bytes)?;
@@ -115,7 +118,7 @@ pub(super) fn accept(offer: Offer) -> Result<Agreement> {
         })?;
         let group = &group.communicator;
         let link = Link { group: group.name().to_owned(), from, to: group.rank() };
-        (group.device().empty(DType::U8, &[bytes])?, Some(link).filter(|_| bytes > 0))
+        (group.device().empty(DType::U8, &[bytes])?, Some(link))
     };
     let target = Uuid::new_v4();
     held::keep(target, Held::OnDevice(Packed { buffer, parts: Arc::new(parts) }));
@@ -133,7 +136,9 @@ pub(super) fn send(agreement: Agreement) -> Result<()> {
 pub(super) fn receive(agreement: Agreement) -> Result<Parcel> {
     let mut packed = take(agreement.target)?;
     if let Some(link) = agreement.link {
-        collective::get(&link.group)?.recv(&mut packed.buffer, link.from)?;
+        let group = collective::get(&link.group)?;
+        group.recv(&mut packed.buffer, link.from)?;
+        collective::check_pairing(&group, agreement.source, &packed.buffer.slice(..ID_BYTES)?)?;
     }
     held::keep(agreement.target, Held::OnDevice(packed));
     Ok(Parcel::Delivered(agreement.target))

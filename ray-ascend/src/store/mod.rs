@@ -2,7 +2,7 @@
 
 mod node;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::env;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::sync::{Arc, Weak};
@@ -13,14 +13,14 @@ pub use node::client;
 pub(crate) use node::with_client;
 use node::{HEAD, StoreNode, StoreNodeHandle, node_name};
 use parking_lot::Mutex;
-use ray_actor::{ActorState, Node, Ray};
+use ray_actor::{ActorState, Ray};
 use yr_transport::{Client, WorkerOptions};
 
 use crate::{Error, Result, calls};
 
 const START_TIMEOUT: Duration = Duration::from_secs(180);
 const STOP_TIMEOUT: Duration = Duration::from_secs(20);
-const NODE_POLL: Duration = Duration::from_secs(1);
+const NODE_POLL: Duration = Duration::from_secs(2);
 
 /// The datasystem workers that the YR transport uses: one on every node, also on later ones.
 ///
@@ -77,7 +77,7 @@ impl Manager {
         let follow_nodes = move || {
             while stopped.recv_timeout(NODE_POLL) == Err(RecvTimeoutError::Timeout) {
                 // A new node's failure is reported to the actors that need its worker.
-                let _ = workers.cover_new_nodes();
+                let _ = workers.cover_nodes();
             }
         };
         let thread = thread::Builder::new().name("store-nodes".to_owned()).spawn(follow_nodes);
@@ -102,47 +102,35 @@ struct Workers {
     options: WorkerOptions,
     head: StoreNodeHandle,
     joiners: BTreeMap<String, StoreNodeHandle>,
-    known_nodes: BTreeSet<String>,
 }
 
 impl Workers {
     fn start(ray: Ray, options: WorkerOptions) -> Result<Self> {
         let here = format!("node:{}", ray.node_address());
         let head = StoreNode::remote(&options).name(HEAD).resource(here, 0.001).spawn(&ray)?;
-        let (joiners, known_nodes) = Default::default();
-        let mut workers = Self { ray, options, head, joiners, known_nodes };
+        let mut workers = Self { ray, options, head, joiners: BTreeMap::new() };
         if let Some(metastore) = workers.head.metastore().get_within(START_TIMEOUT)? {
             workers.options = workers.options.clone().join(metastore);
         }
-        workers.cover_new_nodes()?;
+        workers.cover_nodes()?;
         let started = workers.joiners.values().map(StoreNodeHandle::address).collect();
         calls::all(&workers.ray, started, START_TIMEOUT)?;
         Ok(workers)
     }
 
-    fn cover_new_nodes(&mut self) -> Result<()> {
+    /// Gives a worker to each node that is new, or whose worker's actor has died.
+    fn cover_nodes(&mut self) -> Result<()> {
         for node in self.ray.nodes()? {
-            if !self.known_nodes.contains(&node.id) && self.cover(&node)? {
-                self.known_nodes.insert(node.id);
+            let state =
+                self.joiners.get(&node.address).map(|joiner| joiner.status()).transpose()?;
+            let is_bare = state.is_none_or(|status| status.state == ActorState::Dead);
+            if is_bare && node.address != self.ray.node_address() {
+                let joiner = StoreNode::remote(&self.options).name(node_name(&node.address));
+                let joiner = joiner.on_node(&node).spawn(&self.ray)?;
+                self.joiners.insert(node.address, joiner);
             }
         }
         Ok(())
-    }
-
-    /// Whether the node has its worker now.
-    fn cover(&mut self, node: &Node) -> Result<bool> {
-        if node.address == self.ray.node_address() {
-            return Ok(true);
-        }
-        // A node that comes back at its old address must wait until its old actor counts as dead.
-        if let Some(earlier) = self.joiners.get(&node.address)
-            && earlier.status()?.state != ActorState::Dead
-        {
-            return Ok(false);
-        }
-        let joiner = StoreNode::remote(&self.options).name(node_name(&node.address)).on_node(node);
-        self.joiners.insert(node.address.clone(), joiner.spawn(&self.ray)?);
-        Ok(true)
     }
 }
 

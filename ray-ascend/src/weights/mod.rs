@@ -9,6 +9,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 pub use sync::WeightSync;
+use uuid::Uuid;
 
 use crate::{Error, Result, Tensor};
 
@@ -55,7 +56,9 @@ impl Weights {
             }
             named.insert(key, tensor);
         }
-        let weights = Arc::new(RwLock::new(State { tensors: named, version: None, edits: 0 }));
+        // So that no count of earlier weights of this name can match.
+        let edits = Uuid::new_v4().as_u64_pair().0 / 2;
+        let weights = Arc::new(RwLock::new(State { tensors: named, version: None, edits }));
         registered.insert(name.to_owned(), Arc::downgrade(&weights));
         Ok(Self(weights))
     }

@@ -25,6 +25,7 @@ pub(super) struct Summary {
     pub(super) layout: Vec<(String, DType, Vec<usize>)>,
     /// A tensor that can't be overwritten.
     pub(super) frozen: Option<String>,
+    pub(super) is_on_one_device: bool,
     /// The working groups of just the sync's actors, each with this actor's rank.
     pub(super) groups: Vec<(String, usize)>,
 }
@@ -47,6 +48,7 @@ pub(super) fn summarize(name: &str, actors: &[ActorId]) -> Result<Summary> {
     let frozen =
         tensors.iter().find(|(_, tensor)| !tensor.is_writable()).map(|(name, _)| name.clone());
 
+    let first_device = tensors.values().next().and_then(Tensor::device);
     let on_one_device = |group: &collective::Joined| {
         tensors.values().all(|tensor| tensor.device() == Some(group.communicator.device()))
     };
@@ -63,6 +65,7 @@ pub(super) fn summarize(name: &str, actors: &[ActorId]) -> Result<Summary> {
         edits: *edits,
         layout: layout.collect(),
         frozen,
+        is_on_one_device: tensors.values().all(|tensor| tensor.device() == first_device),
         groups: groups.collect(),
     })
 }
@@ -121,8 +124,13 @@ pub(super) fn commit(name: &str, edits: u64, version: u64, _after: ()) -> Result
 }
 
 #[remote]
-pub(super) fn broadcast(name: &str, edits: u64, group: &str, root: usize) -> Result<()> {
+pub(super) fn broadcast(name: &str, edits: u64, group: &str, root: usize, id: Uuid) -> Result<()> {
     let group = collective::get(group)?;
+    let mut roots_id =
+        group.device().upload(&Tensor::from_slice(id.as_bytes(), &[size_of::<Uuid>()])?)?;
+    group.broadcast(&mut roots_id, root)?;
+    collective::check_pairing(&group, id, &roots_id)?;
+
     let weights = Weights::named(name)?;
     let mut state = weights.0.write();
     // Staying away would leave the others waiting, so this failure is reported afterwards.

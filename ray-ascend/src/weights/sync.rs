@@ -7,7 +7,7 @@ use ray_actor::{ActorHandle, Handle, ObjectRef, Ray};
 use uuid::Uuid;
 
 use super::steps::{Bucket, Summary, broadcast, commit, get_bucket, put_bucket, summarize};
-use crate::collective::check_distinct;
+use crate::collective::{SUBMISSION_ORDER, check_distinct};
 use crate::direct::held::release;
 use crate::{DType, Error, Result, Transport, calls};
 
@@ -102,6 +102,9 @@ impl WeightSync {
     /// The source's version.
     fn check(&self, summaries: &[Summary]) -> Result<u64> {
         let (source, targets) = (&summaries[0], &summaries[1..]);
+        if summaries.iter().any(|summary| !summary.is_on_one_device) {
+            return Err(self.error("an actor's tensors are on more than one device. Register each device's under a name of its own".into()));
+        }
         for (index, target) in targets.iter().enumerate() {
             let differs = |at: &usize| source.layout.get(*at) != target.layout.get(*at);
             if let Some(at) = (0..source.layout.len().max(target.layout.len())).find(differs) {
@@ -160,10 +163,12 @@ impl WeightSync {
         let (group, root) = summaries[0].groups.iter().find(|(group, _)| all_have(group)).ok_or_else(|| {
             self.error("HCCL needs a working group of just the source and the targets, with all the tensors on their NPUs. Create that group, or use `Transport::Yr`".into())
         })?;
-        let steps = parties
-            .iter()
-            .map(|(actor, edits)| broadcast::remote(&self.name, edits, group, root).run_in(*actor));
+        let (order, id) = (SUBMISSION_ORDER.lock(), Uuid::new_v4());
+        let steps = parties.iter().map(|(actor, edits)| {
+            broadcast::remote(&self.name, edits, group, root, id).run_in(*actor)
+        });
         let steps: Vec<_> = steps.collect();
+        drop(order);
         calls::all(ray, steps.clone(), self.timeout)?;
         Ok((1, steps[1..].to_vec()))
     }

@@ -117,3 +117,27 @@ fn a_dead_member_fails_the_others_and_the_group_is_rebuilt() {
     drop(broken);
     assert_eq!(sums(&peers, "mortal"), [3; 2]);
 }
+
+#[test]
+fn a_guest_that_crashes_at_the_rendezvous_can_come_again() {
+    let peers = on_npus::<4>();
+    let join = |rank: usize| peers[rank].join("guest", rank, 4, PATIENCE);
+    let has_board =
+        || ray().named_actor::<ActorHandle>("ray-ascend/rendezvous/guest").unwrap().is_some();
+    let host = join(0);
+    wait_until("the rendezvous is up", has_board);
+    let lost = join(1);
+    let is_seated = || {
+        let refusal = peers[2].join("guest", 2, 4, Duration::from_millis(1)).get().unwrap_err();
+        refusal.to_string().contains("missing ranks [3]")
+    };
+    wait_until("rank 1 is seated", is_seated);
+
+    peers[1].crash().unwrap();
+    wait_until("the restart", || {
+        peers[1].status().unwrap().restarts == 1 && peers[1].ready().get().is_ok()
+    });
+    failure(lost);
+    finish([join(3), join(2), join(1), host]);
+    assert_eq!(sums(&peers, "guest"), [10; 4]);
+}

@@ -76,3 +76,27 @@ fn npu_tensors_arrive_by_either_transport() {
     assert!(value(b.consume(from_a, ())) == (contents(4), true));
     [a, b].iter().for_each(|peer| assert_eq!(value(misuse::remote().run_in(peer)), [""; 0]));
 }
+
+struct Keeper(Tensors);
+
+#[ray_ascend::actor]
+impl Keeper {
+    fn new(tensors: Tensors) -> Self {
+        Self(tensors)
+    }
+
+    fn first(&self) -> Vec<u8> {
+        self.0.as_slice()[0].to_bytes().unwrap()
+    }
+}
+
+#[test]
+fn tensors_for_a_constructor_last_until_it_has_run_and_no_longer() {
+    let sender = Peer::remote().spawn(ray()).unwrap();
+    value(sender.ready());
+    drop(Keeper::remote(sender.produce(8, false)).name("keeper").spawn(ray()).unwrap());
+    let keeper: KeeperHandle = ray().named_actor("keeper").unwrap().unwrap();
+    wait_until("the object is freed", || value(owned_objects::remote().run_in(&sender)) == 0);
+    assert_eq!(value(keeper.first()), contents(8)[0].3);
+    keeper.kill().unwrap();
+}
