@@ -22,6 +22,15 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         test.arg("--workspace");
     }
     test.args(&options.only).env("CARGO_NET_OFFLINE", "true");
+    shell::run(&mut isolated(test))?;
+    if options.only.is_empty() { test_on_older_ray() } else { Ok(()) }
+}
+
+/// The tests that start their cluster in their own process.
+fn test_on_older_ray() -> Result<()> {
+    let mut test = cargo("test --offline --all-features --workspace --test actors --test on_ray");
+    test.args(["--", "--skip", "drivers::", "--skip", "two_nodes::"]);
+    test.env(ray_sys::SDK.variable, tools::older_ray()?);
     shell::run(&mut isolated(test))
 }
 

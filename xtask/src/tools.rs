@@ -55,9 +55,8 @@ pub(crate) fn cann_headers() -> Result<PathBuf> {
 }
 
 /// The oldest tested Ray, which the tests run beside the pinned one.
-pub(crate) fn older_ray() -> Result<()> {
-    sdk_loader::Sdk { pinned: "2.55.1", ..ray_sys::SDK }.install(&progress)?;
-    Ok(())
+pub(crate) fn older_ray() -> Result<PathBuf> {
+    Ok(sdk_loader::Sdk { pinned: "2.55.1", ..ray_sys::SDK }.install(&progress)?.root)
 }
 
 /// What a Python program needs to call Rust actors and read their tensors.
