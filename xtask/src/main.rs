@@ -5,6 +5,7 @@ mod bindings;
 mod cann;
 mod compare;
 mod interop;
+mod package;
 mod real_model;
 mod shell;
 mod sim;
@@ -28,6 +29,8 @@ enum Task {
     Interop,
     /// Time the transport beside Python ray-ascend, Ray's object store and memcpy
     Compare(compare::Options),
+    /// Package the last commit, and use it from a new crate and by `cargo install`
+    Package,
     /// Run the demo on distilgpt2, which this downloads, and check its hashes
     RealModel,
 }
@@ -41,6 +44,7 @@ fn main() -> anyhow::Result<()> {
         Task::Sim(options) => sim::run(&options),
         Task::Interop => interop::run(),
         Task::Compare(options) => compare::run(&options),
+        Task::Package => package::run(),
         Task::RealModel => real_model::run(),
     }
 }

@@ -1,0 +1,136 @@
+//! Uses the last commit as people do from outside the checkout.
+
+use std::fs;
+
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use crate::shell::{self, isolated};
+use crate::tools;
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// A folder with a clone, and with all that is built from it.
+struct Outside(tempfile::TempDir);
+
+pub(crate) fn run() -> Result<()> {
+    yr_datasystem_sys::setup(&tools::progress)?;
+    ray_sys::setup(&tools::progress)?;
+    let outside = Outside::new()?;
+    let crates = outside.published_crates()?;
+    outside.package_and_document(&crates)?;
+    outside.compile_each_half_alone()?;
+    outside.run_the_readme()?;
+    outside.install_from_git()?;
+    outside.install_from_packages(&crates)?;
+
+    fs::remove_dir_all(outside.0.path().join("sources"))?;
+    ["from-git", "from-packages"].into_iter().try_for_each(|prefix| outside.run_the_demo(prefix))
+}
+
+impl Outside {
+    fn new() -> Result<Self> {
+        let outside = Self(tempfile::tempdir()?);
+        let clone = outside.0.path().join("sources/clone");
+        shell::run(Command::new("git").args(["clone", "--quiet", "."]).arg(clone))?;
+        Ok(outside)
+    }
+
+    /// Runs in a folder of `sources`, on a machine that seems to have no SDK.
+    fn cargo(&self, folder: &str, words: &str) -> Command {
+        let (sources, mut cargo) = (self.0.path().join("sources"), shell::cargo(words));
+        cargo.current_dir(sources.join(folder)).env("CARGO_TARGET_DIR", sources.join("target"));
+        cargo.env("RAY_ASCEND_HOME", sources.join("no-home"));
+        cargo.env("CARGO_PROFILE_DEV_DEBUG", "false").env("CARGO_INCREMENTAL", "0");
+        cargo
+    }
+
+    fn url(&self) -> String {
+        format!("file://{}/sources/clone", self.0.path().display())
+    }
+
+    fn published_crates(&self) -> Result<Vec<String>> {
+        let text =
+            shell::output(&mut self.cargo("clone", "metadata --no-deps --format-version 1"))?;
+        let metadata: Value = serde_json::from_str(&text)?;
+        let packages = metadata["packages"].as_array().into_iter().flatten();
+        let published = packages.filter(|package| package["publish"].is_null()).map(|package| {
+            let name = package["name"].as_str().context("a package has no name")?;
+            for key in ["description", "documentation", "license", "readme", "rust_version"] {
+                ensure!(package[key].is_string(), "the manifest of {name} has no {key}");
+            }
+            Ok(name.to_owned())
+        });
+        published.collect()
+    }
+
+    fn package_and_document(&self, crates: &[String]) -> Result<()> {
+        let selection = || crates.iter().flat_map(|name| ["--package", name]);
+        shell::run(self.cargo("clone", "package --quiet --locked").args(selection()))?;
+        let mut doc = self.cargo("clone", "doc --quiet --no-deps --all-features");
+        shell::run(doc.args(selection()).env("RUSTDOCFLAGS", "-D warnings"))
+    }
+
+    fn compile_each_half_alone(&self) -> Result<()> {
+        for (feature, others) in [("hccl", "yr-"), ("yr", "hccl")] {
+            let half = format!("--package ray-ascend --no-default-features --features {feature}");
+            shell::run(&mut self.cargo("clone", &format!("clippy --quiet {half} -- -D warnings")))?;
+            let tree = format!("tree {half} --edges no-dev --prefix none");
+            let unwanted = [others, "ray-actor", "ray-sys", "ascend-sim", "bindgen"];
+            for name in shell::output(&mut self.cargo("clone", &tree))?.lines() {
+                let is_unwanted = unwanted.iter().any(|start| name.starts_with(start));
+                ensure!(!is_unwanted, "the feature `{feature}` alone compiles {name}");
+            }
+        }
+        Ok(())
+    }
+
+    fn run_the_readme(&self) -> Result<()> {
+        let sources = self.0.path().join("sources");
+        let readme = fs::read_to_string(sources.join("clone/README.md"))?;
+        let example = readme.split("```").find_map(|block| block.strip_prefix("rust,no_run\n"));
+        shell::run(&mut self.cargo(".", "new --quiet --vcs none user"))?;
+        fs::write(sources.join("user/src/main.rs"), example.context("the README has no example")?)?;
+        let mut add = self.cargo("user", "add --quiet ray-ascend --features sim --git");
+        shell::run(add.arg(self.url()))?;
+        shell::run(&mut self.cargo("user", "add --quiet anyhow"))?;
+        shell::run(&mut self.cargo("user", "build --quiet"))?;
+
+        // The example asserts its own sums.
+        let mut user = Command::new(sources.join("target/debug/user"));
+        user.env("RAY_ASCEND_SIM", "2");
+        shell::run(&mut isolated(user))
+    }
+
+    fn install(&self, prefix: &str) -> Command {
+        let mut install = self.cargo(".", "install --quiet --debug --root");
+        install.arg(self.0.path().join(prefix));
+        install
+    }
+
+    fn install_from_git(&self) -> Result<()> {
+        shell::run(self.install("from-git").args(["--git", &self.url(), "ray-ascend-cli"]))
+    }
+
+    /// The unpacked archives stand in for the registry.
+    fn install_from_packages(&self, crates: &[String]) -> Result<()> {
+        let (sources, mut install) = (self.0.path().join("sources"), self.install("from-packages"));
+        for name in crates {
+            let archive = format!("target/package/{name}-{VERSION}.crate");
+            shell::run(Command::new("tar").args(["-xzf", &archive]).current_dir(&sources))?;
+            let folder = sources.join(format!("{name}-{VERSION}"));
+            ensure!(folder.join("LICENSE").is_file(), "{archive} has no LICENSE");
+            install.arg(format!("--config=patch.crates-io.{name}.path={folder:?}"));
+        }
+        shell::run(install.arg("--path").arg(format!("ray-ascend-cli-{VERSION}")))
+    }
+
+    /// It fails if a byte differs.
+    fn run_the_demo(&self, prefix: &str) -> Result<()> {
+        let mut demo = Command::new(self.0.path().join(prefix).join("bin/ray-ascend"));
+        demo.arg("demo");
+        shell::run(isolated(demo).current_dir("/"))
+    }
+}
