@@ -2,6 +2,8 @@
 //!
 //! Nothing is linked. [`load`] finds CANN when the program runs, and a function that the installed
 //! version lacks returns [`MissingSymbol`] when it is called.
+//!
+//! This crate serves the other ray-ascend crates. It promises no stable API.
 
 #[allow(missing_docs, non_camel_case_types, non_snake_case, non_upper_case_globals)]
 mod bindings;

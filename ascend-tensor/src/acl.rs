@@ -26,6 +26,7 @@ pub fn is_simulated() -> bool {
 
 /// Whether other native code in the process, such as the datasystem's device plugin, can use our
 /// device addresses. It cannot without CANN, or with the simulator that is linked into the program.
+#[doc(hidden)]
 pub fn is_runtime_shared() -> bool {
     sys::Cann::get().is_ok_and(sys::Cann::is_shared)
 }

@@ -121,11 +121,13 @@ impl Device {
     /// Whether a communicator exists on this device, or is being made, in this process.
     ///
     /// While one does, nothing else may call HCCL on the device: its calls must be serial.
+    #[doc(hidden)]
     pub fn has_communicator(self) -> bool {
         self.0.communicators.load(Ordering::SeqCst) > 0
     }
 
     /// Makes [`has_communicator`](Self::has_communicator) true until the mark is dropped.
+    #[doc(hidden)]
     pub fn mark_communicator(self) -> CommunicatorMark {
         self.0.communicators.fetch_add(1, Ordering::SeqCst);
         CommunicatorMark(self)
@@ -238,6 +240,7 @@ impl Drop for BoundContext {
 
 /// Stands for a live communicator. See [`Device::mark_communicator`].
 #[derive(Debug)]
+#[doc(hidden)]
 pub struct CommunicatorMark(Device);
 
 impl Drop for CommunicatorMark {

@@ -82,7 +82,7 @@ pub enum Error {
     /// Queued work was not done by its deadline, so its stream was aborted.
     #[error("{operation} did not finish within {timeout:?}")]
     #[non_exhaustive]
-    Timeout {
+    TimedOut {
         /// The work that was late.
         operation: &'static str,
         /// The time that it was given.

@@ -89,7 +89,7 @@ impl Stream {
     /// Blocks until all the work queued so far is done.
     pub fn synchronize(&self) -> Result<()> {
         self.last_event().wait()?;
-        self.check()
+        self.health_check()
     }
 
     /// Makes later work on this stream wait for `event`. One of another device is waited for now.
@@ -130,6 +130,7 @@ impl Stream {
     ///
     /// ACL reports a failure only once the stream runs dry; a library may know sooner. `check`
     /// returns the reason to abort the stream, and must not use the stream.
+    #[doc(hidden)]
     pub fn set_health_check(&mut self, check: impl Fn() -> Result<(), String> + Send + 'static) {
         self.queue.set_health_check(Box::new(check));
     }
@@ -138,17 +139,19 @@ impl Stream {
     ///
     /// Without this, work that is first looked at after its deadline may have been given up on, so
     /// it counts as done only once all the later work has ended too.
+    #[doc(hidden)]
     pub fn set_device_timeout(&mut self, timeout: Duration) {
         self.queue.set_device_timeout(timeout);
     }
 
     /// Lets go of finished work, and aborts the stream if any has failed or is overdue.
+    #[doc(hidden)]
     pub fn poll(&self) {
         let _ = self.last_event().is_done();
     }
 
     /// Fails with the reason if the stream has been aborted.
-    pub fn check(&self) -> Result<()> {
+    pub fn health_check(&self) -> Result<()> {
         self.queue.check()
     }
 
@@ -160,6 +163,7 @@ impl Stream {
 
     /// Like [`abort`](Self::abort), for when foreign code may still queue or run the unfinished
     /// work. Its memory and the raw stream are [leaked](crate::MemoryInfo::leaked).
+    #[doc(hidden)]
     pub fn abandon(&self, reason: &str) {
         self.queue.abandon(Error::Aborted(reason.to_owned()));
     }

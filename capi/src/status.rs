@@ -107,7 +107,7 @@ impl From<ascend_tensor::Error> for Error {
                 RAY_ASCEND_ERROR_UNSUPPORTED
             }
             Cause::OutOfMemory { .. } => RAY_ASCEND_ERROR_OUT_OF_MEMORY,
-            Cause::Timeout { .. } => RAY_ASCEND_ERROR_TIMEOUT,
+            Cause::TimedOut { .. } => RAY_ASCEND_ERROR_TIMEOUT,
             Cause::Aborted(_) | Cause::Undefined | Cause::Leaked => RAY_ASCEND_ERROR_POISONED,
             _ => RAY_ASCEND_ERROR_RUNTIME,
         };
@@ -119,10 +119,10 @@ impl From<hccl::Error> for Error {
     fn from(error: hccl::Error) -> Self {
         use hccl::ErrorKind as Kind;
         let status = match error.kind() {
-            Kind::InvalidArgument => RAY_ASCEND_ERROR_INVALID_ARGUMENT,
+            Kind::InvalidInput => RAY_ASCEND_ERROR_INVALID_ARGUMENT,
             Kind::Unsupported => RAY_ASCEND_ERROR_UNSUPPORTED,
             Kind::OutOfMemory => RAY_ASCEND_ERROR_OUT_OF_MEMORY,
-            Kind::Timeout => RAY_ASCEND_ERROR_TIMEOUT,
+            Kind::TimedOut => RAY_ASCEND_ERROR_TIMEOUT,
             Kind::Rendezvous => RAY_ASCEND_ERROR_RENDEZVOUS,
             Kind::Mismatch => RAY_ASCEND_ERROR_MISMATCH,
             Kind::Poisoned => RAY_ASCEND_ERROR_POISONED,

@@ -92,7 +92,7 @@ fn serve(arguments: &Serve) -> Result<()> {
         options = options.metastore_port(0);
     }
     options = arguments.port.into_iter().fold(options, WorkerOptions::port);
-    options = arguments.size_mb.into_iter().fold(options, WorkerOptions::size_mib);
+    options = arguments.size_mb.into_iter().fold(options, WorkerOptions::size_mb);
     options = arguments.join.into_iter().fold(options, WorkerOptions::join);
 
     let worker = options.start()?;

@@ -336,6 +336,6 @@ fn create<T: Send + 'static>(
     })?;
     helper.wait(timeout).unwrap_or_else(|| {
         let message = format!("HCCL was still waiting for the other ranks after {timeout:?}: one is dead, late or out of reach");
-        Err(Error::new(ErrorKind::Timeout, message).advising(RESTART))
+        Err(Error::new(ErrorKind::TimedOut, message).advising(RESTART))
     })
 }

@@ -25,7 +25,7 @@ pub struct Error {
 #[non_exhaustive]
 pub enum ErrorKind {
     /// The call was refused before anything was queued. The communicator is still usable.
-    InvalidArgument,
+    InvalidInput,
     /// This chip or this CANN cannot do it, or there is no CANN or no such device.
     Unsupported,
     /// The device or the host has too little memory.
@@ -33,7 +33,7 @@ pub enum ErrorKind {
     /// The ranks did not all meet, or one of them reported a failure of its own.
     Rendezvous,
     /// The deadline passed: a peer is dead, late, or in another operation.
-    Timeout,
+    TimedOut,
     /// In [check mode](crate::Options::check), two ranks disagree about the call.
     Mismatch,
     /// The communicator has failed earlier, was [poisoned](crate::Communicator::poison), or was
@@ -59,7 +59,7 @@ impl Error {
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
-        Self::new(ErrorKind::InvalidArgument, message)
+        Self::new(ErrorKind::InvalidInput, message)
     }
 
     pub(crate) fn during(self, activity: impl Display) -> Self {
@@ -77,13 +77,13 @@ impl From<ascend_tensor::Error> for Error {
         let new = |kind| Self::new(kind, error.to_string());
         match &error {
             Cause::Invalid { problem, .. } => Self::invalid(problem),
-            Cause::Timeout { .. } => new(ErrorKind::Timeout)
+            Cause::TimedOut { .. } => new(ErrorKind::TimedOut)
                 .advising("A peer is dead, late or in another operation; `Options::check` finds ranks that disagree"),
             Cause::Aborted(reason) => poisoned(reason),
             Cause::Acl { code, .. } => Self { vendor_code: Some(*code), ..new(ErrorKind::Runtime) },
             Cause::OutOfMemory { .. } => new(ErrorKind::OutOfMemory),
             Cause::Unavailable(_) | Cause::MissingSymbol(_) | Cause::VisibleDevices { .. } => new(ErrorKind::Unsupported),
-            _ => new(ErrorKind::InvalidArgument),
+            _ => new(ErrorKind::InvalidInput),
         }
     }
 }
@@ -129,7 +129,7 @@ fn failure(function: &str, code: HcclResult) -> Error {
     let (kind, advice) = match code {
         // A link that timed out is reported as "not found".
         HcclResult::HCCL_E_NOT_FOUND | HcclResult::HCCL_E_TIMEOUT => (
-            ErrorKind::Timeout,
+            ErrorKind::TimedOut,
             "A peer is dead or late. If it is only slow, raise HCCL_CONNECT_TIMEOUT (seconds) on every rank",
         ),
         HcclResult::HCCL_E_UNAVAIL | HcclResult::HCCL_E_TCP_CONNECT => (

@@ -91,7 +91,7 @@ impl Group {
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        self.stream.check().map_err(|cause| match cause {
+        self.stream.health_check().map_err(|cause| match cause {
             ascend_tensor::Error::Aborted(reason) => error::poisoned(reason),
             cause => error::poisoned(cause),
         })
@@ -100,7 +100,7 @@ impl Group {
     /// Says where `error` happened, and whether the communicator outlived it.
     pub(crate) fn explain(&self, operation: &str, error: Error) -> Error {
         let error = error.during(format_args!("{operation} on {}", self.identity));
-        if self.stream.check().is_ok() { error } else { error.advising(REBUILD) }
+        if self.stream.health_check().is_ok() { error } else { error.advising(REBUILD) }
     }
 
     pub(crate) fn poison_with(&self, error: Error) -> Error {
@@ -124,7 +124,7 @@ impl Group {
             let message = format!(
                 "another thread's call on this communicator was still waiting for a peer after {timeout:?}"
             );
-            return Err(self.poison_with(Error::new(ErrorKind::Timeout, message)));
+            return Err(self.poison_with(Error::new(ErrorKind::TimedOut, message)));
         };
         let Desk { program, warm } = &mut *desk;
         let mut plan = Plan::new(self, submission, program, self.is_checked.then_some(operation));
@@ -186,7 +186,7 @@ impl Group {
                      operation, or an earlier HCCL call on this device has not returned",
                     start.elapsed()
                 );
-                break self.poison_with(Error::new(ErrorKind::Timeout, message));
+                break self.poison_with(Error::new(ErrorKind::TimedOut, message));
             }
         };
         self.handle.cancel();
@@ -205,7 +205,7 @@ impl Group {
     pub(crate) fn close(&self) -> Result<()> {
         // Whoever holds the desk gives it up by its own deadline.
         let _desk = self.desk.lock();
-        let drained = self.stream.check().map_or(Ok(()), |()| self.stream.synchronize());
+        let drained = self.stream.health_check().map_or(Ok(()), |()| self.stream.synchronize());
         self.stream.abort("it was destroyed");
         // HCCL runs parts of an operation on streams of its own, which only this stops.
         let destroyed =

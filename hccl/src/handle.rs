@@ -36,7 +36,7 @@ impl Turns {
         self.creating.try_lock_until(deadline).ok_or_else(|| {
             let message =
                 "an earlier call that makes a communicator on this device has not returned";
-            Error::new(ErrorKind::Timeout, message).advising(RESTART)
+            Error::new(ErrorKind::TimedOut, message).advising(RESTART)
         })
     }
 }
@@ -120,7 +120,7 @@ impl Handle {
         let handle = Arc::clone(self);
         let mut helper = Helper::spawn(self.device, move || handle.destroy_here(BUSY_TIMEOUT))?;
         helper.wait(DESTROY_TIMEOUT).unwrap_or_else(|| {
-            Err(Error::new(ErrorKind::Timeout, "HcclCommDestroy has not returned")
+            Err(Error::new(ErrorKind::TimedOut, "HcclCommDestroy has not returned")
                 .advising(RESTART))
         })
     }
@@ -128,7 +128,7 @@ impl Handle {
     fn destroy_here(&self, patience: Duration) -> Result<()> {
         let start = Instant::now();
         let mut mark = self.mark.try_lock_for(patience).ok_or_else(|| {
-            Error::new(ErrorKind::Timeout, "an earlier call on the communicator has not returned")
+            Error::new(ErrorKind::TimedOut, "an earlier call on the communicator has not returned")
                 .advising(RESTART)
         })?;
         while mark.is_some() {

@@ -31,15 +31,16 @@ mod ops;
 mod options;
 mod plan;
 mod program;
+mod reduce_op;
 mod rendezvous;
 mod work;
 
 pub use ascend_tensor;
-pub use chip::ReduceOp;
 pub use communicator::Communicator;
 pub use create::RootInfo;
 pub use error::{Error, ErrorKind, Result};
 pub use ops::Transfer;
 pub use options::Options;
+pub use reduce_op::ReduceOp;
 pub use rendezvous::{Rendezvous, RendezvousError, TcpRendezvous};
 pub use work::{Blocking, Mode, Queued, Work};

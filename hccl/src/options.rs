@@ -13,8 +13,6 @@ pub struct Options {
     pub(crate) check: bool,
     buffer_size_mb: Option<u32>,
     deterministic: Option<bool>,
-    traffic_class: Option<u8>,
-    service_level: Option<u8>,
 }
 
 impl Default for Options {
@@ -32,8 +30,6 @@ impl Options {
             check: false,
             buffer_size_mb: None,
             deterministic: None,
-            traffic_class: None,
-            service_level: None,
         }
     }
 
@@ -67,16 +63,6 @@ impl Options {
         Self { deterministic: Some(deterministic), ..self }
     }
 
-    /// Replaces `HCCL_RDMA_TC`.
-    pub fn rdma_traffic_class(self, class: u8) -> Self {
-        Self { traffic_class: Some(class), ..self }
-    }
-
-    /// Replaces `HCCL_RDMA_SL`.
-    pub fn rdma_service_level(self, level: u8) -> Self {
-        Self { service_level: Some(level), ..self }
-    }
-
     /// `None` if HCCL needs no configuration, which an older CANN cannot take.
     pub(crate) fn config(&self) -> Option<HcclCommConfig> {
         let mut config = HcclCommConfig::default();
@@ -84,8 +70,6 @@ impl Options {
         for (field, value) in [
             (&mut config.hcclBufferSize, self.buffer_size_mb),
             (&mut config.hcclDeterministic, self.deterministic.map(u32::from)),
-            (&mut config.hcclRdmaTrafficClass, self.traffic_class.map(u32::from)),
-            (&mut config.hcclRdmaServiceLevel, self.service_level.map(u32::from)),
         ] {
             *field = value.unwrap_or(*field);
             is_needed |= value.is_some();

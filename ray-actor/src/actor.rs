@@ -41,7 +41,7 @@ pub(crate) struct Needs {
 }
 
 /// A typed handle, as [`macro@crate::actor`] generates them, or the untyped one.
-pub trait Handle: Clone {
+pub trait TypedHandle: Clone {
     /// Wraps a handle. Calls fail if the actor is of another type.
     fn from_untyped(actor: ActorHandle) -> Self;
 
@@ -49,7 +49,7 @@ pub trait Handle: Clone {
     fn untyped(&self) -> &ActorHandle;
 }
 
-impl Handle for ActorHandle {
+impl TypedHandle for ActorHandle {
     fn from_untyped(actor: ActorHandle) -> Self {
         actor
     }
@@ -113,7 +113,7 @@ fn nothing() {}
 
 impl Ray {
     /// The actor of this name in the job's namespace.
-    pub fn named_actor<H: Handle>(&self, name: &str) -> Result<Option<H>> {
+    pub fn named_actor<H: TypedHandle>(&self, name: &str) -> Result<Option<H>> {
         let session = self.session();
         let id = session.native.find_actor(name)?;
         Ok(id.map(|id| H::from_untyped(ActorHandle::new(session, id, false, Needs::default()))))

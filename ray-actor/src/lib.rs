@@ -53,9 +53,10 @@ mod session;
 mod value;
 mod worker;
 
-pub use actor::{ActorHandle, Handle};
+pub use actor::{ActorHandle, TypedHandle};
 pub use cluster::{ActorId, ActorState, ActorStatus, Node};
 pub use config::Config;
+#[doc(hidden)]
 pub use connect::{Probe, probe};
 pub use context::Context;
 pub use error::{Error, ErrorKind, Result};

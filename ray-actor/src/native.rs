@@ -77,7 +77,10 @@ impl Native {
     }
 
     pub(crate) fn serve(&self) -> Result<()> {
-        call!(self.rb_serve()).map(drop)
+        let outcome = call!(self.rb_serve()).map(drop);
+        // Ray has shut itself down.
+        self.is_closed.store(true, Ordering::SeqCst);
+        outcome
     }
 
     /// Refuses new calls, waits for running ones, and disconnects.

@@ -54,11 +54,11 @@ pub(crate) struct Reference {
 impl<T: Value> ObjectRef<T> {
     /// Waits for the value, for up to 30 minutes.
     pub fn get(&self) -> Result<T> {
-        self.get_within(DEFAULT_TIMEOUT)
+        self.get_timeout(DEFAULT_TIMEOUT)
     }
 
     /// Waits for the value, for up to `timeout`.
-    pub fn get_within(&self, timeout: Duration) -> Result<T> {
+    pub fn get_timeout(&self, timeout: Duration) -> Result<T> {
         let object = untyped(self)?;
         let bytes = object.fetch(timeout)?;
         let payload = envelope::open(&bytes).map_err(|error| match error.kind() {

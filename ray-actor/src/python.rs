@@ -11,7 +11,7 @@ use serde_json::json;
 use crate::call::{Arguments, Call};
 use crate::native::Callee;
 use crate::object::{DEFAULT_TIMEOUT, untyped};
-use crate::{ActorHandle, ErrorKind, Handle, ObjectRef, Ray, Remote, Result, envelope};
+use crate::{ActorHandle, ErrorKind, ObjectRef, Ray, Remote, Result, TypedHandle, envelope};
 
 /// A cross-language value starts with its length, as msgpack padded to this many bytes.
 const HEADER: usize = 9;
@@ -85,7 +85,7 @@ impl PythonActor {
     }
 }
 
-impl Handle for PythonActor {
+impl TypedHandle for PythonActor {
     fn from_untyped(actor: ActorHandle) -> Self {
         Self(actor)
     }
@@ -98,11 +98,11 @@ impl Handle for PythonActor {
 impl<T: DeserializeOwned> PythonRef<T> {
     /// Waits for the value, for up to 30 minutes.
     pub fn get(&self) -> Result<T> {
-        self.get_within(DEFAULT_TIMEOUT)
+        self.get_timeout(DEFAULT_TIMEOUT)
     }
 
     /// Waits for the value, for up to `timeout`.
-    pub fn get_within(&self, timeout: Duration) -> Result<T> {
+    pub fn get_timeout(&self, timeout: Duration) -> Result<T> {
         let object = untyped(&self.0)?;
         let bytes = object.fetch(timeout)?;
         // Only `bytes`, which msgpack marks with 0xc4 to 0xc6, comes without the header.

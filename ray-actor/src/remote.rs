@@ -11,8 +11,8 @@ use crate::native::{Options, Target};
 use crate::object::{Object, typed};
 use crate::value::Argument;
 use crate::{
-    ActorHandle, ActorId, ErrorKind, Handle, Node, ObjectRef, PlacementGroup, Ray, Result, Value,
-    resources,
+    ActorHandle, ActorId, ErrorKind, Node, ObjectRef, PlacementGroup, Ray, Result, TypedHandle,
+    Value, resources,
 };
 
 /// An actor to [spawn](Self::spawn), or a function call to [submit](Self::submit).
@@ -100,7 +100,7 @@ impl<T> Remote<T> {
     }
 }
 
-impl<H: Handle> Remote<H> {
+impl<H: TypedHandle> Remote<H> {
     /// Lets [`Ray::named_actor`] find it.
     pub fn name(mut self, name: impl Into<String>) -> Self {
         self.options.name = name.into();
@@ -150,7 +150,7 @@ impl<T: Value> Remote<ObjectRef<T>> {
     }
 
     /// Runs the function in an actor's process, in turn with its methods. Options have no effect.
-    pub fn run_in(self, actor: &impl Handle) -> ObjectRef<T> {
+    pub fn run_in(self, actor: &impl TypedHandle) -> ObjectRef<T> {
         actor.untyped().call(self.call)
     }
 }

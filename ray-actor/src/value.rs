@@ -13,6 +13,7 @@ use crate::{ActorHandle, ObjectRef, Result, envelope};
 pub type Cause = Box<dyn std::error::Error + Send + Sync>;
 
 /// A parameter or result of remote code: any type that serde can write and read.
+/// Implement serde's traits, not this one.
 pub trait Value: Sized + 'static {
     /// `ticket` is that of the caller's route, empty without a route, and `None` for Python.
     #[doc(hidden)]

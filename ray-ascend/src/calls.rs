@@ -19,7 +19,7 @@ pub(crate) fn all<T: Value>(
         let ready = ray.wait(&calls, done + 1, timeout.saturating_sub(start.elapsed()))?;
         if ready.len() == done {
             let late: Vec<_> = (0..calls.len()).filter(|&index| results[index].is_none()).collect();
-            return Err(Error::invalid(format!(
+            return Err(Error::TimedOut(format!(
                 "actors {late:?} of the list did not answer within {timeout:?}. They may wait for \
                  resources, or be busy with an earlier call"
             )));

@@ -17,14 +17,23 @@ pub enum Error {
     /// A tensor or a device refused.
     #[error(transparent)]
     Tensor(#[from] ascend_tensor::Error),
+    /// This machine's accelerators could not be counted.
+    #[error(transparent)]
+    Accelerators(#[from] crate::accelerators::Error),
+    /// Some actors did not answer in time.
+    #[error("{0}")]
+    TimedOut(String),
+    /// The operating system refused, or some of several actors failed.
+    #[error("{0}")]
+    Other(String),
     /// The call does not suit its arguments, or the state of this actor.
     #[error("{0}")]
-    Invalid(String),
+    InvalidInput(String),
 }
 
 impl Error {
     pub(crate) fn invalid(problem: impl ToString) -> Self {
-        Self::Invalid(problem.to_string())
+        Self::InvalidInput(problem.to_string())
     }
 }
 

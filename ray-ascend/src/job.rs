@@ -30,7 +30,7 @@ pub fn init() -> Result<Ray> {
 pub fn config() -> Result<Config> {
     let mut config = Config::new();
     if config.is_local() {
-        for (kind, count) in Inventory::detect().map_err(Error::invalid)?.iter() {
+        for (kind, count) in Inventory::detect()?.iter() {
             config = config.local_resource(kind.resource(), count.into());
         }
     }

@@ -6,7 +6,7 @@ use std::ops::Deref;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use ray_actor::{Handle, Ray, Remote, Strategy, remote};
+use ray_actor::{Ray, Remote, Strategy, TypedHandle, remote};
 use serde::{Deserialize, Serialize};
 
 use crate::accelerators::Accelerator;
@@ -95,7 +95,7 @@ impl Scaling {
     }
 }
 
-impl<H: Handle> WorkerGroup<H> {
+impl<H: TypedHandle> WorkerGroup<H> {
     /// Starts the actors that `worker` prepares in a placement group, and joins them by HCCL.
     ///
     /// Their methods, though not their `new`, have a [`TrainContext`]. Their child processes get
@@ -194,7 +194,7 @@ fn locate(resource: &str) -> Result<Site> {
     let listener =
         std::net::TcpListener::bind((host, 0)).and_then(|listener| listener.local_addr());
     let free_port = listener
-        .map_err(|error| Error::invalid(format!("cannot find a free port on {node}: {error}")))?
+        .map_err(|error| Error::Other(format!("cannot find a free port on {node}: {error}")))?
         .port();
     Ok(Site { node, device: (device.len(), device), free_port })
 }

@@ -2,6 +2,8 @@
 //!
 //! This crate embeds a C bridge to Ray's C++ API, compiles it against the installed [`SDK`] on
 //! first use, and opens the result. `bridge/bridge.h` states each function's contract.
+//!
+//! This crate serves the other ray-ascend crates. It promises no stable API.
 
 use std::sync::OnceLock;
 

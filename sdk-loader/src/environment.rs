@@ -1,10 +1,27 @@
 use std::ffi::{CStr, CString, c_char};
-use std::ptr;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicPtr, Ordering};
+use std::{env, fs, ptr};
 
 unsafe extern "C" {
     static mut environ: *mut *mut c_char;
+}
+
+/// A variable's trimmed value. An empty one counts as unset.
+pub fn variable(name: &str) -> Option<String> {
+    let value = env::var_os(name)?.to_string_lossy().trim().to_owned();
+    (!value.is_empty()).then_some(value)
+}
+
+/// The bytes of the machine's memory, or the container's limit if that is less.
+pub fn memory_limit() -> u64 {
+    let first_number = |file| {
+        let text = fs::read_to_string(file).ok()?;
+        text.split_whitespace().find_map(|word| word.parse::<u64>().ok())
+    };
+    let machine = first_number("/proc/meminfo").map_or(u64::MAX, |kib| kib << 10);
+    let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
+    limits.into_iter().filter_map(first_number).fold(machine, u64::min)
 }
 
 /// Sets a variable of this process, for an SDK that takes a setting in no other way.

@@ -3,7 +3,7 @@
 //! An [`Sdk`] is found or installed, a [`Bridge`] to it is compiled once and cached, the result is
 //! opened as a [`Library`], and a [`function_table!`] resolves its functions.
 //!
-//! This crate serves the other ray-ascend crates. Programs have no need to depend on it.
+//! This crate serves the other ray-ascend crates. It promises no stable API.
 
 mod bridge;
 mod environment;
@@ -16,7 +16,7 @@ mod sdk;
 mod table;
 
 pub use bridge::{Bridge, compiler_version};
-pub use environment::set_variable;
+pub use environment::{memory_limit, set_variable, variable};
 pub use error::{Error, MissingSymbol, Result};
 pub use home::home;
 pub use library::{Library, Symbol};

@@ -29,7 +29,8 @@ macro_rules! function_table {
                 lookup: impl Fn(&::core::ffi::CStr) -> Option<$crate::Symbol>,
             ) -> Result<Self, $crate::MissingSymbol> {
                 Ok(Self {
-                    $($name: $crate::lookup_function!(lookup, $name)
+                    // SAFETY: the caller's promise.
+                    $($name: unsafe { $crate::lookup_function!(lookup, $name) }
                         .ok_or($crate::MissingSymbol(stringify!($name)))?,)*
                 })
             }
@@ -76,7 +77,8 @@ macro_rules! optional_function_table {
             pub unsafe fn resolve(
                 lookup: impl Fn(&::core::ffi::CStr) -> Option<$crate::Symbol>,
             ) -> Self {
-                Self { $($name: $crate::lookup_function!(lookup, $name),)* }
+                // SAFETY: the caller's promise.
+                unsafe { Self { $($name: $crate::lookup_function!(lookup, $name),)* } }
             }
 
             $(#[inline]
@@ -99,7 +101,6 @@ macro_rules! lookup_function {
         ::core::ffi::CStr::from_bytes_with_nul(concat!(stringify!($name), "\0").as_bytes())
             .ok()
             .and_then(&$lookup)
-            // SAFETY: whoever calls `resolve` vouches for the signature.
-            .map(|address| unsafe { ::core::mem::transmute_copy(&address) })
+            .map(|address| ::core::mem::transmute_copy(&address))
     };
 }

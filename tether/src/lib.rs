@@ -3,7 +3,7 @@
 //! A [`Tether`] holds a scratch folder and one server, with all that the server starts. A small
 //! shell watchdog removes both when the tether is dropped or its process dies, even by `kill -9`.
 //!
-//! This crate serves the other ray-ascend crates. Programs have no need to depend on it.
+//! This crate serves the other ray-ascend crates. It promises no stable API.
 
 mod ports;
 mod server;

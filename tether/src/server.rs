@@ -95,15 +95,6 @@ impl Tether {
         Err(io::Error::new(kind, format!("{what}. Its last output:\n{}", self.log_tail())))
     }
 
-    /// Asks the server to end, and gives it this long. Dropping the tether kills what is left.
-    pub fn terminate(&self, grace: Duration) {
-        self.server.iter().for_each(|server| server.signal(libc::SIGTERM));
-        let start = Instant::now();
-        while self.is_running() && start.elapsed() < grace {
-            thread::sleep(POLL);
-        }
-    }
-
     /// The end of what the server has printed.
     pub fn log_tail(&self) -> String {
         let read = || -> io::Result<_> {

@@ -3,6 +3,8 @@
 //! The datasystem ships a C++ API only. This crate embeds a C bridge to it, compiles that against
 //! the installed [`SDK`] on first use, and opens the result. `bridge/bridge.h` states each
 //! function's contract.
+//!
+//! This crate serves the other ray-ascend crates. It promises no stable API.
 
 use std::path::PathBuf;
 use std::sync::OnceLock;

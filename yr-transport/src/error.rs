@@ -75,14 +75,14 @@ impl From<sdk_loader::Error> for Error {
 impl From<ascend_tensor::Error> for Error {
     fn from(error: ascend_tensor::Error) -> Self {
         use ascend_tensor::Error::{
-            Invalid, OutOfMemory, ReadOnly, Shared, Timeout, TooLarge, UnknownDType,
+            Invalid, OutOfMemory, ReadOnly, Shared, TimedOut, TooLarge, UnknownDType,
         };
         let kind = match error {
             Invalid { .. } | UnknownDType(_) | TooLarge { .. } | ReadOnly | Shared => {
                 ErrorKind::InvalidInput
             }
             OutOfMemory { .. } => ErrorKind::OutOfMemory,
-            Timeout { .. } => ErrorKind::TimedOut,
+            TimedOut { .. } => ErrorKind::TimedOut,
             _ => ErrorKind::Device,
         };
         kind.because(error.to_string())

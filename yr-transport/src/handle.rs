@@ -83,11 +83,6 @@ impl Packed {
 }
 
 impl Handle {
-    /// Whether the object is inside the handle. It then needs no owner, and never expires.
-    pub fn is_inline(&self) -> bool {
-        matches!(self.0, Place::Inline(_))
-    }
-
     pub(crate) fn keys(&self) -> Keys {
         match &self.0 {
             Place::Inline(_) => Keys::default(),

@@ -76,8 +76,9 @@ impl fmt::Debug for Tensors {
 }
 
 /// A tensor to put, with or without a name: the item of a borrowed list, map or list of pairs.
+/// Only this crate implements it.
 pub trait Source<'a> {
-    /// The name, if any, and the tensor.
+    #[doc(hidden)]
     fn into_source(self) -> (Option<&'a str>, &'a Tensor);
 }
 
@@ -101,7 +102,7 @@ impl<'a, N: AsRef<str>> Source<'a> for &'a (N, Tensor) {
 
 /// A tensor to get into: as [`Source`], but borrowed mutably.
 pub trait Target<'a> {
-    /// The name, if any, and the tensor.
+    #[doc(hidden)]
     fn into_target(self) -> (Option<&'a str>, &'a mut Tensor);
 }
 

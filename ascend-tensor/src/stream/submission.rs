@@ -50,7 +50,7 @@ impl<'a> Submission<'a> {
         timeout: Duration,
     ) -> Result<Self> {
         stream.queue.advance();
-        stream.check()?;
+        stream.health_check()?;
         let (work, backlog) = stream.queue.blank_work(operation, timeout)?;
         Ok(Self { stream, work: ManuallyDrop::new(work), backlog })
     }

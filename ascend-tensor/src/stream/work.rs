@@ -31,7 +31,7 @@ pub(super) struct Access {
 
 impl Work {
     pub(super) fn timed_out(&self) -> Error {
-        Error::Timeout { operation: self.operation, timeout: self.timeout }
+        Error::TimedOut { operation: self.operation, timeout: self.timeout }
     }
 }
 

@@ -42,6 +42,7 @@ impl Tensor {
     }
 
     /// Equal for live tensors that lie in one allocation, so that one raw copy may span them.
+    #[doc(hidden)]
     pub fn allocation_id(&self) -> usize {
         Arc::as_ptr(self.memory()).addr()
     }

@@ -92,8 +92,8 @@ fn sync_weights(
         let trainer = Trainer::remote().resource(here, 0.001).spawn(ray)?;
         let workers = (0..WORKERS).map(|_| Worker::remote().resource("NPU", 1).spawn(ray));
         let workers = workers.collect::<Result<Vec<_>, _>>()?;
-        trainer.ready().get_within(START_TIMEOUT)?;
-        let devices = workers.iter().map(|worker| worker.describe().get_within(START_TIMEOUT));
+        trainer.ready().get_timeout(START_TIMEOUT)?;
+        let devices = workers.iter().map(|worker| worker.describe().get_timeout(START_TIMEOUT));
         let devices = devices.collect::<Result<Vec<_>, _>>()?;
         Ok((trainer, workers, devices))
     })?;

@@ -21,6 +21,7 @@ const RECV: HcclSendRecvType = HcclSendRecvType::HCCL_RECV;
 /// }
 /// ```
 #[derive(Debug)]
+#[non_exhaustive]
 pub enum Transfer<'a> {
     /// Sends the tensor to this rank.
     Send(&'a Tensor, usize),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ascend_tensor::{DType, Error as TensorError, Stream};
 use hccl::Communicator;
-use hccl::ErrorKind::{InvalidArgument, OutOfMemory, Poisoned, Rendezvous, Runtime, Timeout};
+use hccl::ErrorKind::{InvalidInput, OutOfMemory, Poisoned, Rendezvous, Runtime, TimedOut};
 use hccl::ReduceOp::{Max, Sum};
 use testkit::wait_until;
 
@@ -39,7 +39,7 @@ fn the_survivors_of_a_killed_rank_time_out_and_rebuild() {
         let place = format!("all_reduce on rank {} of 3 in group \"default\"", rank.rank);
         assert_fails(
             group.with_timeout(SHORT).all_reduce(&mut data, Sum),
-            Timeout,
+            TimedOut,
             &[&place, "within 300ms", "make a new one"],
         );
         assert_fails(group.barrier(), Poisoned, &["all_reduce did not finish"]);
@@ -49,7 +49,7 @@ fn the_survivors_of_a_killed_rank_time_out_and_rebuild() {
         let group =
             Communicator::new(rank.device(), &mut rank.aside(29500, rank.rank, 2), &options())
                 .unwrap();
-        assert_fails(group.all_reduce(&mut data, Sum), InvalidArgument, &["undefined"]);
+        assert_fails(group.all_reduce(&mut data, Sum), InvalidInput, &["undefined"]);
         if rank.rank == 0 {
             data.write_bytes(&[7; 16]).unwrap();
         }
@@ -65,7 +65,7 @@ fn a_first_use_without_its_peer_is_interrupted_at_the_deadline() {
         if rank.rank == 0 {
             assert_fails(
                 group.with_timeout(SHORT).broadcast(&mut weights, 0),
-                Timeout,
+                TimedOut,
                 &["broadcast on rank 0", "dead, late"],
             );
             assert_eq!((weights.to_vec::<i32>().unwrap(), leaked(rank)), (vec![5; 4], 0));
@@ -90,7 +90,7 @@ fn poison_from_another_thread_ends_a_blocked_call() {
                     group.poison("rank 1 died");
                     assert_fails(blocked.join().unwrap(), Poisoned, &["all_reduce", "rank 1 died"]);
                 });
-                assert_fails(group.check(), Poisoned, &["rank 1 died"]);
+                assert_fails(group.health_check(), Poisoned, &["rank 1 died"]);
             }
             rank.meet();
         }
@@ -138,7 +138,7 @@ fn work_that_hccl_gave_up_on_is_not_taken_for_done_behind_later_work() {
         group.queued().all_reduce(&mut second, Sum).unwrap();
         // By now the first has ended without a result, as if its peer had never come.
         thread::sleep(Duration::from_secs(3));
-        assert_fails(work.wait(), Timeout, &["within 3s"]);
+        assert_fails(work.wait(), TimedOut, &["within 3s"]);
         assert!(matches!(first.to_vec::<i32>(), Err(TensorError::Undefined)));
     });
 }
@@ -201,7 +201,7 @@ fn a_call_that_never_returns_is_left_behind_with_its_buffers() {
         ascend_sim::inject("HcclAllReduce=hang,HcclCommDestroy=20").unwrap();
         assert_fails(
             group.with_timeout(10 * SHORT).all_reduce(&mut data, Sum),
-            Timeout,
+            TimedOut,
             &["restart this process"],
         );
         assert!(matches!(data.write_bytes(&[0; 16]), Err(TensorError::Leaked)));
@@ -216,9 +216,9 @@ fn an_init_that_is_stuck_is_left_behind_and_cleaned_up_if_it_returns() {
     Job::simulated(1).run(|rank| {
         ascend_sim::inject("HcclCommInitRootInfo=hang").unwrap();
         let hasty = options().timeout(SHORT);
-        assert_fails(rank.try_join(rank.device(), &hasty), Timeout, &["restart this process"]);
+        assert_fails(rank.try_join(rank.device(), &hasty), TimedOut, &["restart this process"]);
         wait_until("HCCL is called", || ascend_sim::calls("HcclCommInitRootInfo") == 1);
-        assert_fails(rank.try_join(rank.device(), &hasty), Timeout, &["has not returned"]);
+        assert_fails(rank.try_join(rank.device(), &hasty), TimedOut, &["has not returned"]);
         ascend_sim::clear_faults();
         wait_until("the late communicator is destroyed", || !rank.device().has_communicator());
         assert_eq!(ascend_sim::live().communicators, 0);
@@ -232,12 +232,12 @@ fn a_rank_that_cannot_join_tells_the_others() {
         let first = ascend_tensor::Device::open(ascend_tensor::DeviceIndex(0)).unwrap();
         assert_fails(
             rank.try_join(first, &options()),
-            InvalidArgument,
+            InvalidInput,
             &["ranks 0 and 1 both use NPU 0"],
         );
         assert_fails(
             rank.try_join(rank.device(), &options().check(rank.rank == 1)),
-            InvalidArgument,
+            InvalidInput,
             &["check mode"],
         );
         if rank.rank == 1 {

@@ -5,7 +5,7 @@ use std::{mem, thread};
 use ascend_sim::Limit;
 use ascend_sim_cdylib::{Layout, Toolkit};
 use ascend_tensor::DType;
-use hccl::ErrorKind::{Mismatch, Rendezvous, Runtime, Timeout, Unsupported};
+use hccl::ErrorKind::{Mismatch, Rendezvous, Runtime, TimedOut, Unsupported};
 use hccl::ReduceOp::Sum;
 use hccl::{Communicator, RootInfo, Transfer};
 
@@ -110,7 +110,7 @@ fn a_rank_that_is_late_for_the_first_all_reduce_is_a_timeout_though_its_code_is_
             assert_eq!(result.as_ref().unwrap_err().vendor_code(), Some(6));
             assert_fails(
                 result,
-                Timeout,
+                TimedOut,
                 &["all_reduce on rank 0", "EI0006", "HCCL_CONNECT_TIMEOUT"],
             );
         }
@@ -161,7 +161,7 @@ fn sending_to_each_other_times_out_and_an_exchange_does_not() {
             .exchange([Transfer::Send(&own, other), Transfer::Recv(&mut received, other)])
             .unwrap();
         assert_eq!(received.to_vec::<i32>().unwrap(), [other as i32; 4]);
-        assert_fails(group.with_timeout(SHORT).send(&own, other), Timeout, &["send on rank"]);
+        assert_fails(group.with_timeout(SHORT).send(&own, other), TimedOut, &["send on rank"]);
         rank.meet();
     });
 }

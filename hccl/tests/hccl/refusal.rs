@@ -1,7 +1,7 @@
 //! Bad calls are refused in words, before anything is queued.
 
 use ascend_tensor::{DType, Device, DeviceIndex, Tensor};
-use hccl::ErrorKind::{InvalidArgument, Mismatch, Unsupported};
+use hccl::ErrorKind::{InvalidInput, Mismatch, Unsupported};
 use hccl::ReduceOp::{Product, Sum};
 use hccl::{Communicator, RootInfo, Transfer};
 
@@ -29,13 +29,13 @@ fn the_wrong_device() {
         let mut elsewhere = upload(Device::open(DeviceIndex(3)).unwrap(), &[1.0f32; 4]);
         assert_fails(
             group.all_reduce(&mut elsewhere, Sum),
-            InvalidArgument,
+            InvalidInput,
             &[phrase, "npu:3", "npu:0", "all_reduce on rank 0 of 2"],
         );
         let mut on_host = group.device().pinned(DType::F32, &[4]).unwrap();
         assert_fails(
             group.broadcast_many([data, &mut on_host], 1),
-            InvalidArgument,
+            InvalidInput,
             &[phrase, "the CPU"],
         );
     });
@@ -46,7 +46,7 @@ fn wrong_lengths_and_dtypes() {
     harmless(Job::simulated(2), |group, data| {
         let (mut odd, mut whole) =
             (upload(group.device(), &[0.0f32; 7]), upload(group.device(), &[0i32; 8]));
-        let refused = |result, phrase| assert_fails(result, InvalidArgument, &[phrase]);
+        let refused = |result, phrase| assert_fails(result, InvalidInput, &[phrase]);
         refused(group.all_gather(data, &mut odd), "output is float32 x 7, but must be float32 x 8");
         refused(group.all_gather(data, &mut whole), "output is int32 x 8");
         refused(
@@ -73,7 +73,7 @@ fn wrong_lengths_and_dtypes() {
 #[test]
 fn wrong_ranks() {
     harmless(Job::simulated(2), |group, data| {
-        let refused = |result, phrase| assert_fails(result, InvalidArgument, &[phrase]);
+        let refused = |result, phrase| assert_fails(result, InvalidInput, &[phrase]);
         refused(group.broadcast(data, 2), "root 2 is not in the group, whose ranks are 0 to 1");
         refused(group.reduce(data, Sum, 1 << 32), "root 4294967296");
         refused(group.send(data, 5), "destination 5");
@@ -101,11 +101,7 @@ fn wrong_ranks() {
 #[test]
 fn shared_overlapping_and_misaligned_buffers() {
     harmless(Job::simulated(2), |group, data| {
-        assert_fails(
-            group.all_to_all(&data.clone(), data),
-            InvalidArgument,
-            &["shares its memory"],
-        );
+        assert_fails(group.all_to_all(&data.clone(), data), InvalidInput, &["shares its memory"]);
         let foreign = |offset: usize, len: usize| {
             let address = data.as_ptr().cast_mut().wrapping_add(offset);
             // SAFETY: the memory is `data`'s, and every call that it is given to is refused.
@@ -114,16 +110,16 @@ fn shared_overlapping_and_misaligned_buffers() {
         };
         assert_fails(
             group.all_to_all(&foreign(0, 2), &mut foreign(4, 2)),
-            InvalidArgument,
+            InvalidInput,
             &["overlap"],
         );
         assert_fails(
             group.all_reduce_many([&mut foreign(0, 4), &mut foreign(8, 1)], Sum),
-            InvalidArgument,
+            InvalidInput,
             &["overlap"],
         );
-        assert_fails(group.all_reduce(&mut foreign(1, 2), Sum), InvalidArgument, &["aligned"]);
-        assert_fails(group.send(&foreign(0, 1 << 35), 1), InvalidArgument, &["slice the tensor"]);
+        assert_fails(group.all_reduce(&mut foreign(1, 2), Sum), InvalidInput, &["aligned"]);
+        assert_fails(group.send(&foreign(0, 1 << 35), 1), InvalidInput, &["slice the tensor"]);
     });
 }
 

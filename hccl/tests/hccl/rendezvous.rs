@@ -71,8 +71,8 @@ fn a_bad_variable_is_named() {
         ("WORLD_SIZE", "0", "world of size 0"),
         ("WORLD_SIZE", "4000000000", "at most 1048576 ranks"),
     ] {
-        Job::plain(1).env(name, value).run(|_| {
-            assert_fails(TcpRendezvous::from_env(), ErrorKind::InvalidArgument, &[phrase])
-        });
+        Job::plain(1)
+            .env(name, value)
+            .run(|_| assert_fails(TcpRendezvous::from_env(), ErrorKind::InvalidInput, &[phrase]));
     }
 }

@@ -69,7 +69,7 @@ impl Actor<'_> {
             #[derive(Clone, Debug)]
             pub struct #handle(#ray::ActorHandle);
 
-            impl #ray::Handle for #handle {
+            impl #ray::TypedHandle for #handle {
                 fn from_untyped(actor: #ray::ActorHandle) -> Self {
                     Self(actor)
                 }

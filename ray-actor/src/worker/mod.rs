@@ -60,11 +60,7 @@ fn serve(launch: Launch) -> Result<()> {
     invocation::refuse_all_if(launch.check_own_build());
     let session =
         Session::new(native, launch, flag("--ray_address="), flag("--ray_node_ip_address="));
-    let ray = Ray::in_worker(session);
-    let outcome = ray.session().native.serve();
-    // Ray has shut itself down by now.
-    std::mem::forget(ray);
-    outcome
+    Ray::in_worker(session).session().native.serve()
 }
 
 fn register(bridge: &Functions, entry: &'static Entry) -> Result<()> {

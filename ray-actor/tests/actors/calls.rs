@@ -38,7 +38,7 @@ fn calls_run_in_order_and_can_be_waited_for() {
 
     assert!(!refs[100].is_ready());
     assert_eq!(
-        refs[100].get_within(Duration::from_millis(50)).unwrap_err().kind(),
+        refs[100].get_timeout(Duration::from_millis(50)).unwrap_err().kind(),
         ErrorKind::TimedOut
     );
     assert_eq!(ray().wait(&refs[100..101], 1, Duration::from_millis(50)).unwrap(), [0; 0]);
@@ -101,5 +101,5 @@ impl Meeting {
 fn a_concurrent_actor_runs_calls_at_once() {
     let meeting = Meeting::remote().spawn(ray()).unwrap();
     let calls = [(); 4].map(|()| meeting.attend());
-    assert_eq!(calls.iter().filter(|call| call.get_within(PATIENCE).unwrap()).count(), 1);
+    assert_eq!(calls.iter().filter(|call| call.get_timeout(PATIENCE).unwrap()).count(), 1);
 }

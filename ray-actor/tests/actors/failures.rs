@@ -5,7 +5,7 @@ use crate::support::{Counter, ray};
 
 #[track_caller]
 fn assert_fails(result: &ObjectRef<i64>, kind: ErrorKind, text: &str) {
-    let error: Error = result.get_within(PATIENCE).unwrap_err();
+    let error: Error = result.get_timeout(PATIENCE).unwrap_err();
     let message = error.to_string();
     assert!(error.kind() == kind && message.contains(text), "{error:?}");
     assert!(

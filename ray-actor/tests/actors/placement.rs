@@ -67,8 +67,8 @@ fn an_actor_waits_for_a_resource_until_its_holder_ends() {
     let holder = spawn();
     holder.ready().get().unwrap();
     let result = spawn().add(1);
-    let error = result.get_within(Duration::from_millis(300)).unwrap_err();
+    let error = result.get_timeout(Duration::from_millis(300)).unwrap_err();
     assert!(error.to_string().contains("waits for resources"), "{error}");
     drop(holder);
-    assert_eq!(result.get_within(PATIENCE).unwrap(), 2);
+    assert_eq!(result.get_timeout(PATIENCE).unwrap(), 2);
 }

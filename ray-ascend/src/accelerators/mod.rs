@@ -42,7 +42,7 @@ impl Accelerator {
     }
 
     /// The variable that lists the devices which a process may see.
-    pub fn visible_variable(self) -> &'static str {
+    pub(crate) fn visible_variable(self) -> &'static str {
         match self {
             Self::Npu => VisibleDevices::VARIABLE,
             Self::Dcu | Self::Rocm => "HIP_VISIBLE_DEVICES",
@@ -50,6 +50,7 @@ impl Accelerator {
     }
 
     /// The arguments of Ray Train's `TorchTrainer`, in Python, that give each worker one device.
+    #[doc(hidden)]
     pub fn ray_train_arguments(self, workers: u32) -> [String; 2] {
         // A DCU runs PyTorch's ROCm build, in which `nccl` means RCCL.
         let (backend, devices) = match self {
@@ -83,6 +84,7 @@ pub enum Error {
     VisibleList(String),
     /// The folder of device nodes cannot be listed.
     #[error("cannot list {}: {cause}. The root must be a folder that holds `dev`", path.display())]
+    #[non_exhaustive]
     Unreadable {
         /// The folder.
         path: PathBuf,

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use ray_actor::{ActorHandle, Handle, ObjectRef, Ray, remote};
+use ray_actor::{ActorHandle, ObjectRef, Ray, TypedHandle, remote};
 use uuid::Uuid;
 
 use super::rendezvous::{Board, BoardHandle};
@@ -22,7 +22,7 @@ pub struct Group {
 
 impl Group {
     /// Makes a group of actors that each hold an NPU. Their ranks are their places in the list.
-    pub fn create<'a, H: Handle + 'a>(
+    pub fn create<'a, H: TypedHandle + 'a>(
         ray: &Ray,
         name: &str,
         actors: impl IntoIterator<Item = &'a H>,
@@ -31,7 +31,7 @@ impl Group {
     }
 
     /// Like [`Group::create`], with options.
-    pub fn create_with<'a, H: Handle + 'a>(
+    pub fn create_with<'a, H: TypedHandle + 'a>(
         ray: &Ray,
         name: &str,
         actors: impl IntoIterator<Item = &'a H>,
@@ -66,7 +66,7 @@ impl Group {
     /// Destroys the group once the members' earlier calls have run, and waits for that.
     pub fn destroy(mut self) -> Result<()> {
         for left in self.dismiss() {
-            match left.get_within(self.timeout) {
+            match left.get_timeout(self.timeout) {
                 Err(error) if error.kind() != ray_actor::ErrorKind::ActorDied => {
                     return Err(error.into());
                 }

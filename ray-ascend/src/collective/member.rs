@@ -69,7 +69,7 @@ pub(super) fn enter(
     let earlier = GROUPS.lock().get(name).cloned();
     if let Some(earlier) = earlier {
         earlier.check_ranks(&ray, 0..earlier.peers.len());
-        if earlier.communicator.check().is_ok() {
+        if earlier.communicator.health_check().is_ok() {
             return Err(Error::invalid(format!(
                 "this actor is already in a working group named {name:?}. Drop that one first, \
                  or choose another name"
@@ -100,7 +100,7 @@ pub(super) fn leave(name: &str, incarnation: Uuid) -> Result<()> {
 /// The working groups that hold both this actor and `other`, by name, each with its rank there.
 pub(crate) fn groups_with(other: ActorId) -> Vec<(Arc<Joined>, usize)> {
     let groups: Vec<_> = GROUPS.lock().values().cloned().collect();
-    let working = groups.into_iter().filter(|joined| joined.communicator.check().is_ok());
+    let working = groups.into_iter().filter(|joined| joined.communicator.health_check().is_ok());
     let with_rank = |joined: Arc<Joined>| {
         let rank = joined.peers.iter().position(|peer| peer.actor == other)?;
         Some((joined, rank))

@@ -37,10 +37,11 @@ pub(crate) fn check_pairing(group: &Communicator, expected: Uuid, arrived: &Tens
              actors that run one call at a time",
         );
     }
-    Ok(group.check()?)
+    Ok(group.health_check()?)
 }
 
-/// The settings of a new group. Give every member the same ones.
+/// The settings of a new group. Give every member the same ones. They serialize, for other
+/// processes of the same build.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[must_use]
 pub struct GroupOptions {

@@ -166,7 +166,7 @@ impl Meeting {
             };
         }
         let Some(board) = &self.board else { return Ok(Reply::Spent) };
-        board.post(self.seat, self.round, ByteBuf::from(message)).get_within(timeout)
+        board.post(self.seat, self.round, ByteBuf::from(message)).get_timeout(timeout)
     }
 }
 
@@ -219,11 +219,11 @@ impl hccl::Rendezvous for Meeting {
 impl Drop for Meeting {
     fn drop(&mut self) {
         if let Some(board) = &self.board {
-            let _ = board.leave(self.seat).get_within(GRACE);
+            let _ = board.leave(self.seat).get_timeout(GRACE);
         }
         if let Some(board) = &self.hosted {
             let start = Instant::now();
-            let has_guests = || board.guests().get_within(GRACE).is_ok_and(|guests| guests > 0);
+            let has_guests = || board.guests().get_timeout(GRACE).is_ok_and(|guests| guests > 0);
             while has_guests() && start.elapsed() < GRACE {
                 thread::sleep(LONGEST_PAUSE / 10);
             }

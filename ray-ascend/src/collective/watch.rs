@@ -47,7 +47,7 @@ pub(super) fn start(ray: Ray, joined: &Arc<Joined>) -> Result<()> {
     let joined: Weak<_> = Arc::downgrade(joined);
     let watch = move || {
         while let Some(joined) =
-            joined.upgrade().filter(|joined| joined.communicator.check().is_ok())
+            joined.upgrade().filter(|joined| joined.communicator.health_check().is_ok())
         {
             joined.check_ranks(&ray, others.by_ref().take(PEERS_PER_INTERVAL.min(world_size - 1)));
             drop(joined);
@@ -55,5 +55,5 @@ pub(super) fn start(ray: Ray, joined: &Arc<Joined>) -> Result<()> {
         }
     };
     let spawned = thread::Builder::new().name("group-watch".to_owned()).spawn(watch);
-    spawned.map(drop).map_err(|error| Error::invalid(format!("cannot start a thread: {error}")))
+    spawned.map(drop).map_err(|error| Error::Other(format!("cannot start a thread: {error}")))
 }

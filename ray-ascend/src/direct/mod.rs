@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ray_actor::__private::{self, Cause, Route};
-use ray_actor::{ActorHandle, Handle, ObjectRef, Value, remote};
+use ray_actor::{ActorHandle, ObjectRef, TypedHandle, Value, remote};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 use yr_transport::{Draft, Format, Owner, PutOptions, Source};
@@ -36,7 +36,7 @@ pub enum Transport {
 }
 
 /// Picks the [`Transport`] of an actor's results.
-pub trait Via: Handle {
+pub trait Via: TypedHandle {
     /// A handle whose calls return their [`Tensors`] by `transport`.
     #[must_use]
     fn via(&self, transport: Transport) -> Self {
@@ -45,7 +45,7 @@ pub trait Via: Handle {
     }
 }
 
-impl<H: Handle> Via for H {}
+impl<H: TypedHandle> Via for H {}
 
 /// Named tensors that an actor's method returns, and that another's takes as a parameter.
 ///
@@ -165,7 +165,10 @@ impl Value for Tensors {
 
 /// Whether an actor can send and receive by `transport` now: its node's datasystem worker answers,
 /// or it is in a working HCCL group. Ordinary calls make no such check.
-pub fn actor_has_tensor_transport(actor: &impl Handle, transport: Transport) -> ObjectRef<bool> {
+pub fn actor_has_tensor_transport(
+    actor: &impl TypedHandle,
+    transport: Transport,
+) -> ObjectRef<bool> {
     has_transport::remote(transport).run_in(actor)
 }
 

@@ -1,6 +1,6 @@
 //! Shared memory. Ray's object store lives in `/dev/shm`; the datasystem's counts as plain memory.
 
-use std::{fs, io, mem};
+use std::{io, mem};
 
 use super::{Context, Outcome, failed, ok, variable, warning};
 
@@ -10,7 +10,7 @@ const MOUNT_MORE: &str =
     "Start the container with `--shm-size=2g` or more, or mount a Memory emptyDir at /dev/shm";
 
 pub(super) fn shared_memory(_: Context) -> Result<Outcome, Outcome> {
-    let memory_mib = memory_limit() >> 20;
+    let memory_mib = sdk_loader::memory_limit() >> 20;
     if let Some(store_mib) = store_mib().filter(|&store_mib| store_mib >= memory_mib) {
         return Err(failed(
             format!(
@@ -34,17 +34,6 @@ fn store_mib() -> Option<u64> {
     let flags = variable("YR_DS_WORKER_ARGS")?;
     let (_, rest) = flags.rsplit_once("shared_memory_size_mb")?;
     rest.trim_start_matches('=').split_whitespace().next()?.parse().ok()
-}
-
-/// The machine's memory, or the container's limit if that is less.
-fn memory_limit() -> u64 {
-    let first_number = |file| {
-        let text = fs::read_to_string(file).ok()?;
-        text.split_whitespace().find_map(|word| word.parse::<u64>().ok())
-    };
-    let machine = first_number("/proc/meminfo").map_or(u64::MAX, |kib| kib << 10);
-    let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
-    limits.into_iter().filter_map(first_number).fold(machine, u64::min)
 }
 
 fn free_in_shm() -> io::Result<u64> {

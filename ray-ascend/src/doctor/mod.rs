@@ -16,10 +16,12 @@ mod software;
 
 use std::fmt::Display;
 use std::sync::mpsc;
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{env, thread};
 
 use serde::Serialize;
+
+use sdk_loader::variable;
 
 use crate::accelerators::{Accelerator, Inventory};
 
@@ -180,10 +182,4 @@ impl<E: Display> From<E> for Outcome {
             None => failed(message, "Remove that cause, and run `ray-ascend doctor` again"),
         }
     }
-}
-
-/// An empty variable counts as unset.
-fn variable(name: &str) -> Option<String> {
-    let value = env::var_os(name)?.to_string_lossy().trim().to_owned();
-    (!value.is_empty()).then_some(value)
 }

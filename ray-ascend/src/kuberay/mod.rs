@@ -41,6 +41,7 @@ pub enum Error {
     Read(io::Error),
     /// The input is not YAML or JSON, or its aliases expand without measure.
     #[error("line {line}, column {column}: {problem}")]
+    #[non_exhaustive]
     Syntax {
         /// The line, from 1.
         line: usize,

@@ -82,7 +82,7 @@ impl Manager {
         };
         let thread = thread::Builder::new().name("store-nodes".to_owned()).spawn(follow_nodes);
         let thread =
-            thread.map_err(|error| Error::invalid(format!("cannot start a thread: {error}")))?;
+            thread.map_err(|error| Error::Other(format!("cannot start a thread: {error}")))?;
         Ok(Self(Some((stop, thread))))
     }
 }
@@ -109,7 +109,7 @@ impl Workers {
         let here = format!("node:{}", ray.node_address());
         let head = StoreNode::remote(&options).name(HEAD).resource(here, 0.001).spawn(&ray)?;
         let mut workers = Self { ray, options, head, joiners: BTreeMap::new() };
-        if let Some(metastore) = workers.head.metastore().get_within(START_TIMEOUT)? {
+        if let Some(metastore) = workers.head.metastore().get_timeout(START_TIMEOUT)? {
             workers.options = workers.options.clone().join(metastore);
         }
         workers.cover_nodes()?;

@@ -1,11 +1,12 @@
 //! The actor that holds one node's worker, and how its neighbours find it.
 
 use std::net::SocketAddr;
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{env, thread};
 
 use parking_lot::Mutex;
 use ray_actor::{ActorState, Ray, actor};
+use sdk_loader::variable;
 use yr_transport::{Client, ErrorKind, Worker, WorkerOptions};
 
 use super::START_TIMEOUT;
@@ -46,7 +47,7 @@ impl StoreNode {
 }
 
 pub(super) fn is_external() -> bool {
-    env::var_os("YR_DS_WORKER_HOST").is_some_and(|host| !host.is_empty())
+    variable("YR_DS_WORKER_HOST").is_some()
 }
 
 pub(super) fn is_running(ray: &Ray, name: &str) -> Result<bool> {
@@ -100,7 +101,7 @@ fn local_worker() -> Result<Option<SocketAddr>> {
     let ray = Ray::current().ok_or_else(not_started)?;
     let address_of = |name: &str| -> Result<_> {
         let node = ray.named_actor::<StoreNodeHandle>(name)?;
-        Ok(node.map(|node| node.address().get_within(START_TIMEOUT)).transpose()?.flatten())
+        Ok(node.map(|node| node.address().get_timeout(START_TIMEOUT)).transpose()?.flatten())
     };
     let head = address_of(HEAD)?.ok_or_else(not_started)?;
     if head.ip().to_string() == ray.node_address() {

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use ray_actor::{ActorHandle, Handle, ObjectRef, Ray};
+use ray_actor::{ActorHandle, ObjectRef, Ray, TypedHandle};
 use uuid::Uuid;
 
 use super::steps::{Bucket, Summary, broadcast, commit, get_bucket, put_bucket, summarize};
@@ -59,10 +59,10 @@ impl WeightSync {
     /// Nothing is written unless all have the same names, dtypes and shapes. The source may be any
     /// actor that has a version, so a late joiner can catch up from another worker. By YR, a target
     /// that fails midway doesn't keep the others from finishing.
-    pub fn send<'a, H: Handle + 'a>(
+    pub fn send<'a, H: TypedHandle + 'a>(
         &self,
         ray: &Ray,
-        source: &impl Handle,
+        source: &impl TypedHandle,
         targets: impl IntoIterator<Item = &'a H>,
     ) -> Result<u64> {
         let targets = targets.into_iter().map(|target| target.untyped().clone());
@@ -89,21 +89,26 @@ impl WeightSync {
             commit::remote(&self.name, edits + edits_made, version, received).run_in(*target)
         });
         let outcomes =
-            commits.collect::<Vec<_>>().into_iter().map(|commit| commit.get_within(self.timeout));
+            commits.collect::<Vec<_>>().into_iter().map(|commit| commit.get_timeout(self.timeout));
         let failures: Vec<_> = outcomes
             .enumerate()
             .filter_map(|(index, outcome)| Some((index, outcome.err()?)))
             .collect();
         let Some((_, first)) = failures.first() else { return Ok(version) };
         let failed: Vec<_> = failures.iter().map(|(index, _)| index).collect();
-        Err(self.error(format!("targets {failed:?} did not get version {version}: {first}")))
+        let problem = format!("targets {failed:?} did not get version {version}: {first}");
+        Err(self.error(Error::Other, &problem))
     }
 
     /// The source's version.
     fn check(&self, summaries: &[Summary]) -> Result<u64> {
         let (source, targets) = (&summaries[0], &summaries[1..]);
+        let refuse = |problem: &str| Err(self.error(Error::InvalidInput, problem));
         if summaries.iter().any(|summary| !summary.is_on_one_device) {
-            return Err(self.error("an actor's tensors are on more than one device. Register each device's under a name of its own".into()));
+            return refuse(
+                "an actor's tensors are on more than one device. Register each device's under a \
+                 name of its own",
+            );
         }
         for (index, target) in targets.iter().enumerate() {
             let differs = |at: &usize| source.layout.get(*at) != target.layout.get(*at);
@@ -112,15 +117,20 @@ impl WeightSync {
                     Some((name, dtype, shape)) => format!("{name:?} as {dtype}{shape:?}"),
                     None => "no more tensors".to_owned(),
                 });
-                return Err(self.error(format!("the source has {sent} where target {index} has {held}. Register the same model in both")));
+                return refuse(&format!(
+                    "the source has {sent} where target {index} has {held}. Register the same \
+                     model in both"
+                ));
             }
             if let Some(name) = &target.frozen {
-                return Err(self.error(format!("target {index} can't overwrite {name:?}, which is read-only or has a clone. Drop the clone, or register a `duplicate`")));
+                return refuse(&format!(
+                    "target {index} can't overwrite {name:?}, which is read-only or has a clone. \
+                     Drop the clone, or register a `duplicate`"
+                ));
             }
         }
-        source.version.ok_or_else(|| {
-            self.error("the source has no version. Give it one with `Weights::update`".into())
-        })
+        let unversioned = "the source has no version. Give it one with `Weights::update`";
+        source.version.map_or_else(|| refuse(unversioned), Ok)
     }
 
     /// The edits made to each target, and each one's last step.
@@ -160,9 +170,12 @@ impl WeightSync {
         let all_have = |name: &str| {
             summaries.iter().all(|one| one.groups.iter().any(|(group, _)| group == name))
         };
-        let (group, root) = summaries[0].groups.iter().find(|(group, _)| all_have(group)).ok_or_else(|| {
-            self.error("HCCL needs a working group of just the source and the targets, with all the tensors on their NPUs. Create that group, or use `Transport::Yr`".into())
-        })?;
+        let Some((group, root)) = summaries[0].groups.iter().find(|(group, _)| all_have(group))
+        else {
+            let problem = "HCCL needs a working group of just the source and the targets, with all \
+                           the tensors on their NPUs. Create that group, or use `Transport::Yr`";
+            return Err(self.error(Error::InvalidInput, problem));
+        };
         let (order, id) = (SUBMISSION_ORDER.lock(), Uuid::new_v4());
         let steps = parties.iter().map(|(actor, edits)| {
             broadcast::remote(&self.name, edits, group, root, id).run_in(*actor)
@@ -173,8 +186,8 @@ impl WeightSync {
         Ok((1, steps[1..].to_vec()))
     }
 
-    fn error(&self, problem: String) -> Error {
-        Error::invalid(format!("cannot sync the weights {:?}: {problem}", self.name))
+    fn error(&self, kind: fn(String) -> Error, problem: &str) -> Error {
+        kind(format!("cannot sync the weights {:?}: {problem}", self.name))
     }
 }
 
@@ -189,13 +202,17 @@ struct InFlight<'a> {
 impl InFlight<'_> {
     /// Waits for the reads. One that failed fails its target's later steps.
     fn finish(self, ray: &Ray, sync: &WeightSync) -> Result<()> {
-        self.put.get_within(sync.timeout)?;
+        self.put.get_timeout(sync.timeout)?;
         let ready = ray.wait(&self.reads, self.reads.len(), sync.timeout)?;
         let late: Vec<_> = (0..self.reads.len()).filter(|index| !ready.contains(index)).collect();
         if late.is_empty() {
             return Ok(());
         }
-        Err(sync.error(format!("targets {late:?} did not read a bucket within {:?}. They may be busy with another call", sync.timeout)))
+        let problem = format!(
+            "targets {late:?} did not read a bucket within {:?}. They may be busy with another call",
+            sync.timeout
+        );
+        Err(sync.error(Error::TimedOut, &problem))
     }
 }
 

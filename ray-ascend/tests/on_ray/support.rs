@@ -24,7 +24,7 @@ pub(crate) fn on_npus<const N: usize>() -> [PeerHandle; N] {
 
 #[track_caller]
 pub(crate) fn value<T: Value>(call: ObjectRef<T>) -> T {
-    call.get_within(PATIENCE).unwrap()
+    call.get_timeout(PATIENCE).unwrap()
 }
 
 pub(crate) fn finish(calls: impl IntoIterator<Item = ObjectRef<()>>) {
@@ -39,7 +39,7 @@ pub(crate) fn assert_says(error: impl ToString, text: &str) {
 
 #[track_caller]
 pub(crate) fn failure<T: Value + std::fmt::Debug>(call: ObjectRef<T>) -> Error {
-    call.get_within(PATIENCE).unwrap_err()
+    call.get_timeout(PATIENCE).unwrap_err()
 }
 
 /// Each rank adds its number plus one.

@@ -1,8 +1,10 @@
+use std::fmt;
 use std::net::SocketAddr;
 use std::time::Duration;
-use std::{env, fmt};
 
 use yr_datasystem_sys::yr_connect_options;
+
+use sdk_loader::variable;
 
 use crate::{Client, ErrorKind, Result};
 
@@ -145,12 +147,6 @@ impl ClientOptions {
 /// A time to live as the datasystem takes it. Never 0, which it reads as "for ever".
 pub(super) fn whole_seconds(time: Duration) -> u32 {
     u32::try_from(time.as_nanos().div_ceil(1_000_000_000)).unwrap_or(u32::MAX).max(1)
-}
-
-/// An empty variable counts as unset.
-pub(crate) fn variable(name: &str) -> Option<String> {
-    let value = env::var_os(name)?.to_string_lossy().trim().to_owned();
-    (!value.is_empty()).then_some(value)
 }
 
 pub(crate) fn parse_port(name: &str, value: &str) -> Result<u16> {

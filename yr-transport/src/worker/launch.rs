@@ -10,7 +10,6 @@ use std::{fmt, io};
 
 use tether::Tether;
 
-use super::memory::default_size_mib;
 use super::options::{Cluster, WorkerOptions};
 use crate::{Error, ErrorKind, Result};
 
@@ -67,7 +66,8 @@ impl Launch {
             set(name, &value);
         }
         set("worker_address", &address);
-        set("shared_memory_size_mb", &options.size_mib.unwrap_or_else(default_size_mib));
+        let default_size_mb = || (sdk_loader::memory_limit() >> 20) * 3 / 10;
+        set("shared_memory_size_mb", &options.size_mb.unwrap_or_else(default_size_mb));
         // One mapping, whose freed memory is reused with its pages still in place.
         set("arena_per_tenant", &1);
         // Clients take the pages in bulk and on several threads, while the worker would use one.

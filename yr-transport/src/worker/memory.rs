@@ -41,14 +41,3 @@ pub(super) fn prefault(pid: u32, bytes: usize, go_on: impl Fn() -> bool) {
         }
     }
 }
-
-/// 30% of what this process may use.
-pub(super) fn default_size_mib() -> u64 {
-    // SAFETY: `sysconf` has no preconditions.
-    let machine =
-        unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) * libc::sysconf(libc::_SC_PAGESIZE) };
-    let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
-    let limits =
-        limits.iter().filter_map(|file| fs::read_to_string(file).ok()?.trim().parse().ok());
-    (limits.fold(machine.unsigned_abs(), u64::min) >> 20) * 3 / 10
-}

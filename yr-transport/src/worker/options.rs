@@ -1,9 +1,11 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
-use crate::store::options::{parse_port, variable};
+use sdk_loader::variable;
+
+use crate::store::options::parse_port;
 use crate::{ErrorKind, Result, Worker};
 
-/// How to start a [`Worker`]. It serializes, so that a driver can send it to each node.
+/// How to start a [`Worker`]. It serializes, for other processes of the same build.
 ///
 /// Workers form a cluster in one of two ways. In *metastore* mode the first worker is the head,
 /// and the others [`join`](Self::join) it. In *etcd* mode all name the same [`etcd`](Self::etcd).
@@ -13,7 +15,7 @@ pub struct WorkerOptions {
     pub(super) host: IpAddr,
     pub(super) port: u16,
     pub(super) cluster: Cluster,
-    pub(super) size_mib: Option<u64>,
+    pub(super) size_mb: Option<u64>,
     pub(super) arguments: Vec<String>,
 }
 
@@ -30,7 +32,7 @@ impl Default for WorkerOptions {
             host: Ipv4Addr::LOCALHOST.into(),
             port: 0,
             cluster: Cluster::Head { metastore_port: 0 },
-            size_mib: None,
+            size_mb: None,
             arguments: Vec::new(),
         }
     }
@@ -106,8 +108,8 @@ impl WorkerOptions {
 
     /// The store's size in MiB. The default is 30% of the memory that this process may use.
     /// A quarter of it, up to 512 MiB, is taken at once, and the rest as objects need it.
-    pub fn size_mib(mut self, mebibytes: u64) -> Self {
-        self.size_mib = Some(mebibytes);
+    pub fn size_mb(mut self, mebibytes: u64) -> Self {
+        self.size_mb = Some(mebibytes);
         self
     }
 

@@ -203,7 +203,7 @@ fn a_snapshot_stays_allocated_if_a_reader_died_while_fetching_it() {
 fn the_first_devices_of_two_hosts_are_not_the_same_device() {
     let (hosts, misuse) = (two_hosts(), tempfile::NamedTempFile::new().unwrap());
     let start = |host: &testkit::Host, options: WorkerOptions| {
-        let worker = host.run(|| options.host(host.ip()).size_mib(64).start()).unwrap();
+        let worker = host.run(|| options.host(host.ip()).size_mb(64).start()).unwrap();
         let command = with_plugin(connect_to(Peer::command(), worker.address()), misuse.path());
         (Peer(Process::spawn(host.adopt(command))), worker)
     };

@@ -144,7 +144,7 @@ fn a_wrong_environment_names_its_variable() {
 #[test]
 fn a_worker_with_keys_serves_only_those_who_have_them() {
     let keys = ["--system_access_key=visitor", "--system_secret_key=open-sesame"];
-    let worker = WorkerOptions::new().size_mib(64).arguments(keys).start().unwrap();
+    let worker = WorkerOptions::new().size_mb(64).arguments(keys).start().unwrap();
     let options = patient(&worker).access_keys("visitor", "open-sesame");
     let client = options.connect().unwrap();
     let owner = client.put(&patterns(1, 1, MIB)).unwrap();

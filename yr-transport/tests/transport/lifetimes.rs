@@ -103,7 +103,7 @@ fn a_held_tensor_outlasts_its_object_its_client_and_its_worker() {
 
 #[test]
 fn a_sender_and_a_reader_killed_mid_transfer_leave_the_store_empty() {
-    let options = WorkerOptions::new().size_mib(128).arguments(["--client_dead_timeout_s", "8"]);
+    let options = WorkerOptions::new().size_mb(128).arguments(["--client_dead_timeout_s", "8"]);
     let worker = options.start().unwrap();
     let [mut sender, mut reader] = [(); 2].map(|()| Peer::start(worker.address()));
     let handle = sender.put((7, 6, 4 * MIB));

@@ -16,8 +16,8 @@ pub(crate) const TIMEOUT: Duration = Duration::from_secs(5);
 /// For the tests that leave their worker well and nearly empty.
 pub(crate) static SHARED: LazyLock<Worker> = LazyLock::new(|| worker(8192));
 
-pub(crate) fn worker(size_mib: u64) -> Worker {
-    WorkerOptions::new().size_mib(size_mib).start().unwrap()
+pub(crate) fn worker(size_mb: u64) -> Worker {
+    WorkerOptions::new().size_mb(size_mb).start().unwrap()
 }
 
 pub(crate) fn wait_for_restart(worker: &Worker, restarts: u64) {

@@ -102,8 +102,7 @@ fn a_worker_on_loopback_does_not_join_other_hosts() {
 
 #[test]
 fn a_client_without_shared_memory_still_gets_aligned_tensors() {
-    let options =
-        WorkerOptions::new().size_mib(64).arguments(["--ipc_through_shared_memory=false"]);
+    let options = WorkerOptions::new().size_mb(64).arguments(["--ipc_through_shared_memory=false"]);
     let worker = options.start().unwrap();
     let (client, tensors) = (patient(&worker).connect().unwrap(), patterns(1, 3, MIB + 1));
     let owner = client.put(&tensors).unwrap();
@@ -120,7 +119,7 @@ struct Node {
 
 impl Node {
     fn start(host: &Host, options: WorkerOptions) -> Self {
-        let worker = host.run(|| options.host(host.ip()).size_mib(512).start()).unwrap();
+        let worker = host.run(|| options.host(host.ip()).size_mb(512).start()).unwrap();
         Self { peer: peer_on(host, &worker), worker }
     }
 
