@@ -161,7 +161,8 @@ typedef struct {
 // In check mode, two ranks disagree about a call.
 #define RAY_ASCEND_ERROR_MISMATCH 8
 
-// The group failed earlier, or failed work was writing the tensor.
+// The group failed earlier, or a `ray_ascend_tensor_` call found that failed work was writing its
+// tensor.
 #define RAY_ASCEND_ERROR_POISONED 9
 
 // The datasystem worker is dead, frozen or out of reach.
@@ -265,8 +266,11 @@ ray_ascend_status ray_ascend_tensor_zeros(ray_ascend_device device,
 // A tensor over the caller's writable memory on `device`, without a copy.
 //
 // `release(context)` is called once, on any thread, when the tensor is freed and no queued work
-// uses the memory, or at once if this call fails. It must not call this library. If it is NULL,
-// the caller keeps the memory valid for that long.
+// uses the memory, or at once if this call fails. Of this library it may call only
+// `ray_ascend_tensor_free`. If it is NULL, the caller keeps the memory valid for that long.
+//
+// After a group has failed, only `release` tells that its work is over. That waits for the group to
+// be freed, and never comes if the device may still use the memory.
 ray_ascend_status ray_ascend_tensor_wrap(ray_ascend_device device,
                                          ray_ascend_dtype dtype,
                                          const int64_t *shape,
@@ -492,6 +496,9 @@ ray_ascend_status ray_ascend_put(const ray_ascend_client *client,
 
 // An object's tensors: on `RAY_ASCEND_CPU` as read-only views of the store's shared memory, and on
 // an NPU as writable copies. They stay valid after the object's release.
+//
+// A view changes if a foreign client writes to the store, or if this process is frozen for longer
+// than the worker's `client_dead_timeout_s`. `ray_ascend_get_into` makes a copy instead.
 ray_ascend_status ray_ascend_get(const ray_ascend_client *client,
                                  const char *handle,
                                  ray_ascend_device device,

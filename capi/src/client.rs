@@ -134,6 +134,9 @@ pub unsafe extern "C" fn ray_ascend_put(
 
 /// An object's tensors: on `RAY_ASCEND_CPU` as read-only views of the store's shared memory, and on
 /// an NPU as writable copies. They stay valid after the object's release.
+///
+/// A view changes if a foreign client writes to the store, or if this process is frozen for longer
+/// than the worker's `client_dead_timeout_s`. `ray_ascend_get_into` makes a copy instead.
 #[unsafe(no_mangle)]
 pub extern "C" fn ray_ascend_get(
     client: Option<&ray_ascend_client>,

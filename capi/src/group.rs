@@ -86,6 +86,8 @@ pub(crate) fn run(
         if stream.0.is_null() {
             return Ok(queue(group)?.wait()?);
         }
+        // Or the stream would repeat its first failure.
+        group.health_check()?;
         // SAFETY: only C makes a `ray_ascend_stream`, and promises that it is in this context.
         unsafe {
             group.stream().wait_for_raw(stream.0)?;

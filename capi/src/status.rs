@@ -26,7 +26,8 @@ pub const RAY_ASCEND_ERROR_INTERNAL: ray_ascend_status = 6;
 pub const RAY_ASCEND_ERROR_RENDEZVOUS: ray_ascend_status = 7;
 /// In check mode, two ranks disagree about a call.
 pub const RAY_ASCEND_ERROR_MISMATCH: ray_ascend_status = 8;
-/// The group failed earlier, or failed work was writing the tensor.
+/// The group failed earlier, or a `ray_ascend_tensor_` call found that failed work was writing its
+/// tensor.
 pub const RAY_ASCEND_ERROR_POISONED: ray_ascend_status = 9;
 /// The datasystem worker is dead, frozen or out of reach.
 pub const RAY_ASCEND_ERROR_WORKER_UNAVAILABLE: ray_ascend_status = 10;

@@ -102,7 +102,19 @@ pub(crate) fn write_all<'a: 'b, 'b>(
     name: &str,
     tensors: impl IntoIterator<Item = &'b Target<'a>>,
 ) -> Result<Vec<RwLockWriteGuard<'a, Tensor>>> {
-    tensors.into_iter().map(|tensor| tensor.write(name)).collect()
+    let tensors: Vec<_> = tensors.into_iter().map(|one| one.write(name)).collect::<Result<_>>()?;
+    // Wrapped tensors can share memory without sharing a lock.
+    let filled = tensors.iter().filter(|tensor| !tensor.is_empty());
+    let mut spans: Vec<_> = filled
+        .map(|tensor| {
+            (device::to_number(tensor.device()), tensor.as_ptr().addr(), tensor.byte_len())
+        })
+        .collect();
+    spans.sort_unstable();
+    if spans.iter().zip(spans.iter().skip(1)).any(|(a, b)| a.0 == b.0 && a.1 + a.2 > b.1) {
+        return Err(Error::invalid(format!("two of `{name}` overlap: give each its own memory")));
+    }
+    Ok(tensors)
 }
 
 fn in_use(name: &str) -> Error {
@@ -160,8 +172,11 @@ pub unsafe extern "C" fn ray_ascend_tensor_zeros(
 /// A tensor over the caller's writable memory on `device`, without a copy.
 ///
 /// `release(context)` is called once, on any thread, when the tensor is freed and no queued work
-/// uses the memory, or at once if this call fails. It must not call this library. If it is NULL,
-/// the caller keeps the memory valid for that long.
+/// uses the memory, or at once if this call fails. Of this library it may call only
+/// `ray_ascend_tensor_free`. If it is NULL, the caller keeps the memory valid for that long.
+///
+/// After a group has failed, only `release` tells that its work is over. That waits for the group to
+/// be freed, and never comes if the device may still use the memory.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ray_ascend_tensor_wrap(
     device: ray_ascend_device,

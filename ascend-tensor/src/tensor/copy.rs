@@ -23,6 +23,9 @@ impl Tensor {
     /// Overwrites this tensor with `source`, which has the same dtype and shape, on any device.
     pub fn copy_from(&mut self, source: &Self) -> Result<()> {
         self.check_same_layout("copy_from", source)?;
+        if self.device() == source.device() && overlap(&self.addresses(), &source.addresses()) {
+            return Err(Error::invalid("copy_from", OVERLAP));
+        }
         match (self.device(), source.device()) {
             (_, None) => self.write_bytes(source.as_bytes()?),
             (None, Some(_)) => {
@@ -33,9 +36,6 @@ impl Tensor {
             // A direct copy would need peer access, which not every pair of devices has.
             (Some(to), Some(from)) if to != from => self.write_bytes(&source.to_bytes()?),
             (Some(device), Some(_)) => {
-                if overlap(&self.addresses(), &source.addresses()) {
-                    return Err(Error::invalid("copy_from", OVERLAP));
-                }
                 let (from, to) = (source.ptr_for_reading()?, self.ptr_for_writing()?);
                 // SAFETY: both are idle, disjoint tensors of this size on this device.
                 unsafe {

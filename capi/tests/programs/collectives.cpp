@@ -125,6 +125,22 @@ static void another_thread_ends_a_wait(const Group& group, const Group& spare) {
   spare.barrier();
 }
 
+// Rank 1 is there for the first sum alone.
+static void a_missed_deadline_on_own_stream(const Group& spare, void* stream) {
+  GroupOptions options;
+  options.timeout_ms = 5000;
+  Group group = Group::join(rank, options);
+  Tensor tensor = own();
+  group.all_reduce(tensor, tensor, RAY_ASCEND_SUM);
+  if (rank == 0) {
+    group.all_reduce(tensor, tensor, RAY_ASCEND_SUM, stream);
+    THROWS(TIMEOUT, "within 5s", group.synchronize());
+    THROWS(POISONED, "no longer usable", group.all_reduce(tensor, tensor, RAY_ASCEND_SUM, stream));
+    acl("aclrtStreamAbort", stream);
+  }
+  spare.barrier();
+}
+
 int main(int, char** argv) {
   rank = atoi(argv[1]);
   Group group = Group::join(rank);
@@ -139,6 +155,7 @@ int main(int, char** argv) {
     transfers(group, stream);
   }
   own_memory_on_own_stream(group, own_stream);
+  a_missed_deadline_on_own_stream(group, own_stream);
   acl("aclrtDestroyStream", own_stream);
   check_mode_finds_a_mismatch();
   another_thread_ends_a_wait(group, Group::join(rank));

@@ -65,6 +65,17 @@ static void wrapped_memory_is_given_back_once() {
   EXPECT(memory.use_count() == 1);
 }
 
+static void a_part_keeps_its_parent_and_overlap_is_refused() {
+  auto whole = std::make_shared<Tensor>(Tensor::from_vector(RAY_ASCEND_CPU, Floats{1, 2, 3}));
+  auto part = [&](size_t start) {
+    return Tensor::wrap(RAY_ASCEND_CPU, RAY_ASCEND_FLOAT32, {2}, whole->mutable_data<float>() + start, whole);
+  };
+  Tensor first = part(0), second = part(1);
+  whole.reset();
+  THROWS(INVALID_ARGUMENT, "overlap", first.copy_from(second));
+  EXPECT(second.to_vector<float>() == Floats{2, 3});
+}
+
 static void dlpack_shares_memory_both_ways() {
   auto tensor = Tensor::from_vector(2, Floats{1, 2, 3});
   DLManagedTensorVersioned* managed = tensor.to_dlpack();
@@ -104,6 +115,7 @@ int main() {
   devices_are_described();
   bytes_cross_devices();
   wrapped_memory_is_given_back_once();
+  a_part_keeps_its_parent_and_overlap_is_refused();
   dlpack_shares_memory_both_ways();
   at_exit.tensor = Tensor::from_vector(RAY_ASCEND_CPU, Floats{1});
   puts("passed");

@@ -68,6 +68,9 @@ static void bad_arguments_are_refused(const Client& client) {
   THROWS(INVALID_ARGUMENT, "same", client.put({tiny, tiny}, {"same", "same"}));
   THROWS(INVALID_ARGUMENT, "is NULL", check(ray_ascend_delete(client.raw(), nullptr)));
 
+  Tensor alias = Tensor::from_dlpack(tiny.to_dlpack());
+  THROWS(INVALID_ARGUMENT, "overlap", client.get_into(client.put({tiny, tiny}).handle(), {tiny, alias}));
+
   ray_ascend_tensors* list;
   const char* name;
   check(ray_ascend_get(client.raw(), client.put({tiny}).handle().c_str(), RAY_ASCEND_CPU, &list));
