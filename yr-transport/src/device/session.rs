@@ -29,6 +29,7 @@ impl Sessions {
         // The datasystem's plugin calls HCCL from its own threads, and HCCL's calls must be serial.
         !device.has_communicator()
             && self.failures.load(Ordering::Relaxed) < MOST_FAILURES
+            && ascend_tensor::is_runtime_shared()
             && has_device_files()
     }
 

@@ -20,6 +20,8 @@ use crate::{Client, Result};
 
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 const WATCH_PERIOD: Duration = Duration::from_millis(100);
+/// Clients that wait for a dead worker must find its port closed, or they would blame a full store.
+const DOWNTIME: Duration = Duration::from_millis(750);
 /// Keeps a worker that can't start from spinning.
 const LEAST_BETWEEN_RESTARTS: Duration = Duration::from_secs(2);
 const MOST_PREFAULTED: usize = 512 << 20;
@@ -134,13 +136,17 @@ fn supervise(launch: &Launch, process: &Mutex<Process>, stopped: &Receiver<()>) 
         memory::prefault(pid, bytes, || stopped.try_recv() == Err(TryRecvError::Empty))
     });
 
-    let mut not_before = Instant::now();
+    let (mut not_before, mut seen_alive) = (Instant::now(), Instant::now());
     while stopped.recv_timeout(WATCH_PERIOD) == Err(RecvTimeoutError::Timeout) {
         let Process { tether, restarts } = &mut *process.lock();
-        if tether.is_running() || Instant::now() < not_before {
+        if tether.is_running() {
+            seen_alive = Instant::now();
+        }
+        if Instant::now() < not_before.max(seen_alive + DOWNTIME) {
             continue;
         }
-        tracing::warn!(address = %launch.address, output = tether.log_tail(), "restarting a dead datasystem worker");
+        let output = tether.log_tail();
+        tracing::warn!(address = %launch.address, output, "restarting a dead datasystem worker");
         not_before = Instant::now() + LEAST_BETWEEN_RESTARTS;
         match launch.spawn(tether) {
             Ok(()) => *restarts += 1,

@@ -64,7 +64,25 @@ fn the_headline_workload_takes_a_handful_of_calls() {
         );
         assert!(stats.requests <= 5, "{stats:?}");
         assert!(sender.0.finish().success());
+
+        let _owner = client.put(received.iter()).unwrap();
+        assert!(client.stats().requests - stats.requests <= 5, "{:?}", client.stats());
     });
+}
+
+#[test]
+fn tensors_arrive_when_cann_is_not_on_the_loaders_path() {
+    if testkit::role().is_none() {
+        let (test, misuse) =
+            (connect_to(this_test(), SHARED.address()), tempfile::NamedTempFile::new().unwrap());
+        let mut test = with_plugin(test, misuse.path());
+        test.env_remove("LD_LIBRARY_PATH");
+        return assert_passes(test);
+    }
+    let mut sender = peer();
+    let handle = sender.ask(Order::PutFromNpu(0, (7, 2, 3 * MIB))).unwrap().unwrap();
+    let received = patient_from_env().get_on(&handle, npu(1)).unwrap();
+    assert_same(received.as_slice(), &patterns(7, 2, 3 * MIB));
 }
 
 #[test]

@@ -2,8 +2,8 @@
 
 use std::net::TcpListener;
 use std::process::Command;
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{fs, thread};
 
 use testkit::{Process, signal, wait_until};
 use yr_transport::{Client, ClientOptions, ErrorKind, Format, Handle, PutOptions, WorkerOptions};
@@ -157,6 +157,34 @@ fn a_worker_with_keys_serves_only_those_who_have_them() {
         ErrorKind::NotAuthorized,
         "keys",
     );
+}
+
+#[test]
+fn a_worker_that_encrypts_serves_only_those_with_its_curve_keys() {
+    // The sample keys of ZeroMQ's manual.
+    let [client_public, client_private, public, private] = [
+        "Yne@$w-vo<fVvi]a<NY6T1ed:M$fCG*[IaLV{hID",
+        "D:)Q[IlAW!ahhC2ac:9*A}h:p?([4%wOTJ%JR%cs",
+        "rq:rM>}U?@Lns47E1%kR.o@n%FcmmsL/@{H8]yf7",
+        "JTKVSB%%)wK0E.X)V>+}o?pNmC{O&4W4b!Ni{Lh6",
+    ];
+    let folder = tempfile::tempdir().unwrap();
+    fs::create_dir(folder.path().join("worker_authorized_clients")).unwrap();
+    for (file, key) in [
+        ("worker.key", public),
+        ("worker.key_secret", private),
+        ("worker_authorized_clients/worker.key", public),
+        ("worker_authorized_clients/client.key", client_public),
+    ] {
+        fs::write(folder.path().join(file), key).unwrap();
+    }
+    let flags = ["--enable_curve_zmq", &format!("--curve_key_dir={}", folder.path().display())];
+    let worker = WorkerOptions::new().size_mb(64).arguments(flags).start().unwrap();
+    let client =
+        patient(&worker).curve_keys(client_public, client_private, public).connect().unwrap();
+    let owner = client.put(&patterns(1, 1, MIB)).unwrap();
+    assert_same(client.get(owner.handle()).unwrap().as_slice(), &patterns(1, 1, MIB));
+    assert!(ClientOptions::new(worker.address()).timeout(TIMEOUT).connect().is_err());
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::fs;
 use std::time::{Duration, Instant};
 
 use testkit::{signal, wait_until};
-use yr_transport::{Client, ErrorKind, Handle, Worker, WorkerOptions};
+use yr_transport::{Client, ErrorKind, Format, Handle, PutOptions, Worker, WorkerOptions};
 
 use crate::peer::{LEASE, Order, Peer};
 use crate::support::*;
@@ -50,6 +50,12 @@ fn an_object_that_lost_a_part_is_not_given_in_part() {
 
     assert!(!client.contains(owner.handle()).unwrap());
     assert_fails(client.get(owner.handle()), ErrorKind::Expired, &format!("{id}-2"));
+
+    let options = PutOptions::new().format(Format::Upstream);
+    let owner = client.put_with(&patterns(2, 3, 9), &options).unwrap();
+    let key = serde_json::to_value(owner.handle()).unwrap()["keys"]["1"].take();
+    client.delete(&serde_json::from_value(serde_json::json!({ "keys": [key] })).unwrap()).unwrap();
+    assert_fails(client.get(owner.handle()), ErrorKind::Expired, key.as_str().unwrap());
 }
 
 #[test]

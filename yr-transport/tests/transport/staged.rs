@@ -21,7 +21,8 @@ fn on_simulator(body: impl FnOnce(&Client)) {
     if testkit::role().is_none() {
         let mut command = connect_to(this_test(), SHARED.address());
         command.env("RAY_ASCEND_SIM", "2");
-        return assert_passes(command);
+        // The files that make the datasystem load its plugin, which can't reach this simulator.
+        return assert_passes(testkit::with_npu_files(&command, 2));
     }
     body(&patient_from_env());
     assert_eq!(take_misuse(), [""; 0]);
@@ -64,6 +65,18 @@ fn tensors_of_any_size_cross_two_small_pinned_buffers_by_queued_copies() {
         assert!(live().pinned_bytes <= 32 << 20, "{:?}", live());
         assert_eq!(client.stats().requests, 3);
         assert_same(&targets, &tensors);
+    });
+}
+
+#[test]
+fn the_next_copy_is_queued_before_the_last_is_waited_for() {
+    on_simulator(|client| {
+        let tensors = upload(npu(0), &patterns(6, 1, 40 * MIB));
+        let before = calls("aclrtMemcpyAsync");
+        inject("aclrtMemcpyAsync@1=stall").unwrap();
+        let soon = client.with_deadline(Instant::now() + Duration::from_secs(5));
+        assert_fails(soon.put(&tensors), ErrorKind::TimedOut, "");
+        assert_eq!(calls("aclrtMemcpyAsync") - before, 2);
     });
 }
 

@@ -208,3 +208,17 @@ fn two_hosts_share_objects_through_etcd() {
     let start = |host| Node::start(host, WorkerOptions::new().etcd(address.to_string()));
     two_nodes_share_objects(&hosts, start(&hosts[0]), start(&hosts[1]));
 }
+
+#[test]
+fn a_temporary_folder_too_long_for_a_socket_is_not_used() {
+    if testkit::role().is_none() {
+        let folder = tempfile::Builder::new().prefix(&"long".repeat(25)).tempdir().unwrap();
+        let mut test = this_test();
+        test.env("TMPDIR", folder.path());
+        return assert_passes(test);
+    }
+    let worker = worker(64);
+    let client = patient(&worker).connect().unwrap();
+    let owner = client.put(&patterns(1, 1, MIB)).unwrap();
+    assert_same(client.get(owner.handle()).unwrap().as_slice(), &patterns(1, 1, MIB));
+}
