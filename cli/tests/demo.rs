@@ -11,7 +11,7 @@ use ray_ascend::yr;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
-use testkit::{RayInstall, signal, wait_until};
+use testkit::{RayInstall, signal, wait_until, with_npu_files};
 
 /// A run whose processes carry a mark, and whose temporary files are in a folder of its own.
 struct Demo {
@@ -105,6 +105,8 @@ fn an_existing_cluster_and_store_are_used_and_left_running() {
         .env("YR_DS_WORKER_HOST", "127.0.0.1")
         .env("YR_DS_WORKER_PORT", store.address().port().to_string());
     assert_eq!(demo.report(&safetensors(&json!({}), &[])), expected(0, &[]));
+    // Nor does a private cluster's end touch them.
+    Demo::new().report(&safetensors(&json!({}), &[]));
     assert!(head.is_running());
     store.connect().unwrap().health_check().unwrap();
 }
@@ -121,6 +123,26 @@ fn nothing_outlives_ctrl_c_or_a_kill() {
         assert!(!child.wait().unwrap().success());
         wait_until("everything is gone", || demo.has_left_nothing());
     }
+}
+
+#[test]
+fn nothing_outlives_a_panic() {
+    let mut demo = Demo::new();
+    let mut child = demo.command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    // Printing the next line to the closed pipe panics.
+    let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+    assert!(lines.any(|line| line.unwrap().starts_with("reach the datasystem")));
+    drop(lines);
+    assert_eq!(child.wait().unwrap().code(), Some(101));
+    wait_until("everything is gone", || demo.has_left_nothing());
+}
+
+#[test]
+fn npus_without_cann_are_not_simulated() {
+    let mut demo = Demo::new();
+    demo.command = with_npu_files(&demo.command, 2);
+    demo.command.env_remove("RAY_ADDRESS").env_remove("RAY_ASCEND_SIM");
+    demo.assert_fails("CANN was not found", "set_env.sh");
 }
 
 #[test]
