@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use ray_ascend::ray::PythonActor;
+use serde_bytes::ByteBuf;
 
 fn main() -> Result<()> {
     let ray = ray_ascend::init()?;
@@ -11,6 +12,8 @@ fn main() -> Result<()> {
 
     let ids: Vec<u32> = tokenizer.call("encode", ("to be or",)).get()?;
     println!("{ids:?}");
+    let packed: ByteBuf = tokenizer.call("pack", ("or to",)).get()?;
+    println!("{packed:?}");
     let unknown = tokenizer.call::<Vec<u32>>("encode", ("not",)).get().unwrap_err();
     println!("{:?}: {}", unknown.kind(), unknown.to_string().lines().last().unwrap_or_default());
     Ok(())

@@ -28,10 +28,12 @@ def main(address: str, job_config: str) -> None:
     print(ray.get(squares.total.remote(handle)))
     store.delete([key])
 
-    try:
-        ray.get(squares.up_to.remote(-1))
-    except ray.exceptions.RayError as error:
-        print(str(error).rpartition("RayException: ")[2])
+    failed = squares.up_to.remote(-1)
+    for result in (failed, squares.up_to.remote(failed)):
+        try:
+            ray.get(result)
+        except ray.exceptions.RayError as error:
+            print(str(error).partition("RayException: ")[2])
 
 
 main(*sys.argv[1:])

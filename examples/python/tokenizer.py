@@ -10,3 +10,6 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         return [self.ids[word] for word in text.split()]
+
+    def pack(self, text: str) -> bytes:
+        return bytes(self.encode(text))

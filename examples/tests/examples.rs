@@ -39,8 +39,13 @@ macro_rules! examples {
 }
 
 examples! {
-    call_python => ["[0, 1, 2]", "Failed: KeyError: 'not'"],
-    called_by_python => ["[0, 1, 4, 9, 16]", "30", "called_by_python::Squares::up_to: -1 is negative"],
+    call_python => ["[0, 1, 2]", "[2, 0]", "Failed: KeyError: 'not'"],
+    called_by_python => [
+        "[0, 1, 4, 9, 16]",
+        "30",
+        "called_by_python::Squares::up_to: -1 is negative",
+        "called_by_python::Squares::up_to: argument 1 failed: called_by_python::Squares::up_to: -1 is negative"
+    ],
     collectives => ["[3.0, 3.0, 3.0, 3.0]", "[3.0, 3.0, 3.0, 3.0]"],
     data_parallel => ["every worker found y = 3.000x + 1.000"],
     load_and_broadcast => ["worker 0 holds 262144 correct bytes", "worker 1 holds 262144 correct bytes"],

@@ -1,4 +1,4 @@
-//! What the cluster knows of its nodes and actors, and its own error messages.
+//! What the cluster knows of its nodes and actors.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -7,7 +7,7 @@ use prost::Message;
 use serde::{Deserialize, Serialize};
 
 use crate::native::Native;
-use crate::{Error, ErrorKind, Ray, Result};
+use crate::{ErrorKind, Ray, Result};
 
 /// A live node.
 #[derive(Clone, Debug)]
@@ -82,20 +82,6 @@ struct HandleRecord {
     id: Vec<u8>,
 }
 
-/// The same of `RayErrorInfo`.
-#[derive(Message)]
-struct ErrorRecord {
-    #[prost(string, tag = "5")]
-    message: String,
-}
-
-/// The same of `RayException`.
-#[derive(Message)]
-struct ExceptionRecord {
-    #[prost(string, tag = "3")]
-    traceback: String,
-}
-
 impl Ray {
     /// The cluster's live nodes, by address.
     pub fn nodes(&self) -> Result<Vec<Node>> {
@@ -143,21 +129,6 @@ pub(crate) fn check_exported_handle(bytes: &[u8]) -> Result<()> {
 fn read<T: Message + Default>(bytes: &[u8]) -> Result<T> {
     T::decode(bytes)
         .map_err(|error| ErrorKind::Other.because(format!("unreadable record: {error}")))
-}
-
-/// An error from what Ray says: plain text, or a nine-byte header and a protobuf inside msgpack.
-pub(crate) fn failure(kind: ErrorKind, bytes: &[u8]) -> Error {
-    let record =
-        bytes.get(9..).and_then(|rest| rmp_serde::from_slice::<&serde_bytes::Bytes>(rest).ok());
-    let text = record.and_then(|record| match kind {
-        ErrorKind::Failed => Some(ExceptionRecord::decode(&**record).ok()?.traceback),
-        _ => Some(ErrorRecord::decode(&**record).ok()?.message),
-    });
-    let printable = |c: char| c != char::REPLACEMENT_CHARACTER && (c == '\n' || !c.is_control());
-    let text = text.filter(|text| !text.is_empty());
-    let text =
-        text.unwrap_or_else(|| String::from_utf8_lossy(bytes).replace(|c| !printable(c), ""));
-    kind.because(text.trim())
 }
 
 pub(crate) fn hex(bytes: &[u8]) -> String {

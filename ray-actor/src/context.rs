@@ -1,12 +1,12 @@
 //! What a running actor or function knows of itself.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::env;
 use std::path::Path;
 use std::sync::LazyLock;
 
 use crate::resources::{DCU, NUMBERS_DCUS};
-use crate::{ActorId, ErrorKind, Ray, Result};
+use crate::{ActorId, ErrorKind, Ray, Result, cards};
 
 /// Each accelerator's resource, the variable that lists the devices which a process may use, and
 /// that list as it was before any narrowing.
@@ -43,17 +43,21 @@ impl Context {
     /// `new` runs, that list is narrowed to them, as it is in Python.
     pub fn accelerator_ids(&self, resource: &str) -> Result<Vec<String>> {
         let held = self.0.session().native.own_resources()?;
-        let units = |resource: &str| -> BTreeSet<usize> {
+        let units = |resource: &str| -> BTreeMap<usize, f64> {
             // In a placement group the name has a suffix.
             let in_group = format!("{resource}_group_");
             let held =
-                held.iter().filter(|(name, _)| name == resource || name.starts_with(&in_group));
-            held.map(|(_, index)| *index).collect()
+                held.iter().filter(|(name, ..)| name == resource || name.starts_with(&in_group));
+            held.map(|(_, index, amount)| (*index, *amount)).collect()
         };
-        let mut indices = units(resource);
-        if resource == DCU && !indices.is_empty() {
-            indices = units(NUMBERS_DCUS);
-        }
+        let (own, gpus) = (units(resource), units(NUMBERS_DCUS));
+        let indices = if resource != DCU || own.is_empty() {
+            own.into_keys().collect()
+        } else if gpus.is_empty() {
+            cards::claim(self, own.values().sum())?
+        } else {
+            gpus.into_keys().collect()
+        };
 
         let list = VISIBLE_LISTS.iter().find(|(name, ..)| *name == resource);
         let Some((_, variable, Some(list))) = list else {

@@ -4,10 +4,10 @@
 //! receiver. So every value and failure of ours starts with a mark.
 
 use serde::Serialize;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 
 use crate::value::Cause;
-use crate::{Error, ErrorKind, Result, cluster};
+use crate::{Error, ErrorKind, Result, failure};
 
 /// 0xc1 occurs in neither msgpack nor UTF-8, which is what Ray's texts start with.
 const VALUE: &[u8] = b"\xc1rs1+";
@@ -41,5 +41,15 @@ pub(crate) fn open(bytes: &[u8]) -> Result<&[u8]> {
         return Ok(payload);
     }
     let failure = bytes.strip_prefix(FAILURE).and_then(|failure| decode(failure).ok());
-    Err(failure.unwrap_or_else(|| cluster::failure(ErrorKind::ActorDied, bytes)))
+    Err(failure.unwrap_or_else(|| failure::read(ErrorKind::ActorDied, bytes)))
+}
+
+/// Python's values have no mark. Ray's errors are no single msgpack value, but for those of
+/// a Rust call, which come as bytes.
+pub(crate) fn open_bare(bytes: &[u8]) -> Result<&[u8]> {
+    let mut rest = bytes;
+    match rmp_serde::from_read(&mut rest) {
+        Ok(IgnoredAny) if rest.is_empty() => failure::of_rust_call(bytes).map_or(Ok(bytes), Err),
+        _ => Err(failure::read(ErrorKind::Failed, bytes)),
+    }
 }

@@ -33,7 +33,8 @@ pub enum ErrorKind {
     Panicked,
     /// A ref that was passed as an argument had failed, so the remote code did not run.
     ArgumentFailed,
-    /// The actor died or was killed before it replied. A restartable one may be back by now.
+    /// The actor, or a function's process, died before it replied. A restartable actor may be back
+    /// by now.
     ActorDied,
     /// The deadline passed. The call goes on, and can be waited for again.
     TimedOut,

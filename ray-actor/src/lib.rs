@@ -34,12 +34,15 @@ extern crate self as ray_actor;
 
 mod actor;
 mod call;
+mod cards;
 mod cluster;
 mod config;
 mod connect;
 mod context;
 mod envelope;
 mod error;
+mod exit;
+mod failure;
 mod future;
 mod launch;
 mod native;
@@ -62,7 +65,7 @@ pub use context::Context;
 pub use error::{Error, ErrorKind, Result};
 pub use future::GetFuture;
 pub use object::ObjectRef;
-pub use placement::{PlacementGroup, Strategy};
+pub use placement::{PlacementGroup, Reservation, Strategy};
 pub use python::{PythonActor, PythonArgs, PythonRef};
 /// Makes an `impl` block an actor.
 ///

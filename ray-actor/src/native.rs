@@ -10,8 +10,8 @@ use ray_sys::{
     Functions, rb_argument, rb_bytes, rb_call, rb_options, rb_resource, rb_sink, rb_status,
 };
 
-use crate::cluster::{self, ActorId};
-use crate::{ErrorKind, Result};
+use crate::cluster::ActorId;
+use crate::{ErrorKind, Result, failure};
 
 pub(crate) type Id = Vec<u8>;
 
@@ -183,12 +183,13 @@ impl Native {
         Ok(id.0.iter().any(|&byte| byte != 0xff).then_some(id))
     }
 
-    /// A name and an index for each unit of a resource that this worker holds.
-    pub(crate) fn own_resources(&self) -> Result<Vec<(String, usize)>> {
-        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-        let items = call!(self.rb_own_resources())?;
-        let units = items.chunks_exact(2);
-        Ok(units.filter_map(|unit| Some((text(&unit[0]), text(&unit[1]).parse().ok()?))).collect())
+    /// A name, an index and an amount for each unit of a resource that this worker holds.
+    pub(crate) fn own_resources(&self) -> Result<Vec<(String, usize, f64)>> {
+        let unit = |items: &[Vec<u8>; 3]| {
+            let [name, index, parts] = items.each_ref().map(|item| String::from_utf8_lossy(item));
+            Some((name.into_owned(), index.parse().ok()?, parts.parse::<f64>().ok()? / 1e4))
+        };
+        Ok(call!(self.rb_own_resources())?.as_chunks().0.iter().filter_map(unit).collect())
     }
 
     pub(crate) fn nodes(&self) -> Result<Vec<Vec<u8>>> {
@@ -272,7 +273,7 @@ pub(crate) fn collect(call: impl FnOnce(rb_sink) -> rb_status) -> Result<Vec<Vec
         rb_status::RB_TASK_FAILED => ErrorKind::Failed,
         _ => ErrorKind::Other,
     };
-    Err(cluster::failure(kind, &only(items)))
+    Err(failure::read(kind, &only(items)))
 }
 
 /// # Safety

@@ -184,7 +184,7 @@ impl Object {
         let text = error.to_string();
         let is_rust = self.call.contains("::");
         if is_rust
-            && ["creation task", "Executable function not found"]
+            && ["creation task", "initialization method", "Executable function not found"]
                 .iter()
                 .any(|sign| text.contains(sign))
         {

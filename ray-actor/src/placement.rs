@@ -37,25 +37,46 @@ struct Reserved {
     bundles: Vec<Request>,
 }
 
-impl Ray {
-    /// Reserves bundles, such as `[[("NPU", 1.0)]; 8]`, and waits until it has them all.
-    pub fn placement_group<N: Into<String>>(
-        &self,
-        bundles: impl IntoIterator<Item: IntoIterator<Item = (N, f64)>>,
-        strategy: Strategy,
-        timeout: Duration,
-    ) -> Result<PlacementGroup> {
-        let bundles = bundles
-            .into_iter()
-            .map(|bundle| bundle.into_iter().map(|(name, amount)| (name.into(), amount)));
-        let mut bundles: Vec<Request> = bundles.map(Iterator::collect).collect();
+/// A [`PlacementGroup`] to [reserve](Self::reserve).
+#[derive(Clone, Debug)]
+#[must_use = "nothing is reserved until `reserve`"]
+pub struct Reservation {
+    bundles: Vec<Request>,
+    strategy: Strategy,
+    timeout: Duration,
+    waits_for_nodes: bool,
+}
+
+impl Reservation {
+    /// [`Strategy::Pack`] by default.
+    pub fn strategy(self, strategy: Strategy) -> Self {
+        Self { strategy, ..self }
+    }
+
+    /// How long to wait for room: five minutes by default.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Waits for nodes that have the resources, instead of failing when there are too few yet.
+    pub fn wait_for_nodes(self) -> Self {
+        Self { waits_for_nodes: true, ..self }
+    }
+
+    /// Waits until every bundle is reserved.
+    pub fn reserve(self, ray: &Ray) -> Result<PlacementGroup> {
+        let Self { mut bundles, strategy, timeout, waits_for_nodes } = self;
         if bundles.is_empty() || bundles.iter().any(Vec::is_empty) {
             let problem = "a placement group needs a bundle, and each bundle a resource";
             return Err(ErrorKind::InvalidInput.because(problem));
         }
-        bundles.iter_mut().try_for_each(resources::complete)?;
+        bundles.iter_mut().try_for_each(|bundle| ray.complete(bundle))?;
+        if !waits_for_nodes {
+            bundles.iter().try_for_each(|bundle| ray.check_feasible(bundle))?;
+            resources::check_total(&bundles, &ray.nodes()?)?;
+        }
 
-        let session = Arc::clone(self.session());
+        let session = Arc::clone(ray.session());
         let id = session.native.create_placement_group(&bundles, strategy as c_int)?;
         let group = Reserved { session, id, bundles };
         let start = Instant::now();
@@ -65,12 +86,11 @@ impl Ray {
                 outcome => return outcome.map(|()| PlacementGroup(Arc::new(group))),
             }
             if start.elapsed() >= timeout {
-                group.bundles.iter().try_for_each(|bundle| self.check_feasible(bundle))?;
                 return Err(ErrorKind::TimedOut.because(format!(
                     "no room for {} bundles ({strategy:?}) after {timeout:?}. {}. End the actors \
                      that hold those, or add nodes",
                     group.bundles.len(),
-                    resources::declared(&self.nodes()?),
+                    resources::declared(&ray.nodes()?),
                 )));
             }
         }
@@ -78,6 +98,21 @@ impl Ray {
 }
 
 impl PlacementGroup {
+    /// Prepares a group of these bundles, such as `[[("NPU", 1.0)]; 8]`.
+    pub fn of<N: Into<String>>(
+        bundles: impl IntoIterator<Item: IntoIterator<Item = (N, f64)>>,
+    ) -> Reservation {
+        let bundles = bundles
+            .into_iter()
+            .map(|bundle| bundle.into_iter().map(|(name, amount)| (name.into(), amount)).collect());
+        Reservation {
+            bundles: bundles.collect(),
+            strategy: Strategy::Pack,
+            timeout: Duration::from_secs(300),
+            waits_for_nodes: false,
+        }
+    }
+
     /// Ray's name for the bundle, once it is known to hold `request`.
     pub(crate) fn place(&self, index: usize, request: &Request) -> Result<(Id, c_int)> {
         let Reserved { id, bundles, .. } = &*self.0;

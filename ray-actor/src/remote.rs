@@ -12,7 +12,7 @@ use crate::object::{Object, typed};
 use crate::value::Argument;
 use crate::{
     ActorHandle, ActorId, ErrorKind, Node, ObjectRef, PlacementGroup, Ray, Result, TypedHandle,
-    Value, resources,
+    Value,
 };
 
 /// An actor to [spawn](Self::spawn), or a function call to [submit](Self::submit).
@@ -83,7 +83,7 @@ impl<T> Remote<T> {
     }
 
     fn finish_options(&mut self, ray: &Ray) -> Result<()> {
-        resources::complete(&mut self.options.resources)?;
+        ray.complete(&mut self.options.resources)?;
         let request = &self.options.resources;
         if let Some((group, index)) = &self.bundle {
             self.options.bundle = Some(group.place(*index, request)?);

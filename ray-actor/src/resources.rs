@@ -1,23 +1,19 @@
 //! Checks on requests for resources, which Ray would leave waiting for good or die of.
 
-use crate::{ErrorKind, Node, Result};
+use std::collections::BTreeMap;
+
+use crate::{Error, ErrorKind, Node, Result};
 
 pub(crate) type Request = Vec<(String, f64)>;
 
 const SMALLEST: f64 = 0.0001;
 
 pub(crate) const DCU: &str = "DCU";
-/// Ray numbers only the devices that it knows, so a DCU is declared and held as one of these too.
+/// Ray numbers only the devices that it knows, so a DCU is best declared as one of these too.
 pub(crate) const NUMBERS_DCUS: &str = "GPU";
 
-/// Checks the amounts, and adds what a DCU needs.
-pub(crate) fn complete(request: &mut Request) -> Result<()> {
-    let amount =
-        |wanted: &str| request.iter().find(|(name, _)| name == wanted).map(|(_, amount)| *amount);
-    if let (Some(cards), None) = (amount(DCU), amount(NUMBERS_DCUS)) {
-        request.push((NUMBERS_DCUS.to_owned(), cards));
-    }
-    for (name, amount) in &*request {
+fn check_amounts(request: &Request) -> Result<()> {
+    for (name, amount) in request {
         let is_valid =
             (SMALLEST..=1.0).contains(amount) || (*amount > 1.0 && amount.fract() == 0.0);
         if name.is_empty() || !is_valid {
@@ -40,12 +36,32 @@ fn check_feasible(request: &Request, nodes: &[Node]) -> Result<()> {
     if nodes.iter().any(fits) {
         return Ok(());
     }
-    Err(ErrorKind::Infeasible.because(format!(
-        "no node has {}. {}. Ask for less, or declare it with the flags that `ray-ascend resources` prints. On a \
-         cluster that autoscales, use `wait_for_nodes`",
-        list(request.iter().map(|(name, amount)| (name, amount))),
+    Err(infeasible("no node has", request.iter().map(|(name, amount)| (name, amount)), nodes))
+}
+
+/// Fails unless the nodes together declare all of `bundles`.
+pub(crate) fn check_total(bundles: &[Request], nodes: &[Node]) -> Result<()> {
+    let mut total = BTreeMap::<_, f64>::new();
+    bundles.iter().flatten().for_each(|(name, amount)| *total.entry(name).or_default() += amount);
+    let declared = |name| nodes.iter().filter_map(|node| node.resources.get(name)).sum::<f64>();
+    if total.iter().all(|(&name, amount)| amount - SMALLEST / 2.0 <= declared(name)) {
+        return Ok(());
+    }
+    let total = total.iter().map(|(&name, amount)| (name, amount));
+    Err(infeasible("the nodes together don't have", total, nodes))
+}
+
+fn infeasible<'a>(
+    lack: &str,
+    request: impl Iterator<Item = (&'a String, &'a f64)>,
+    nodes: &[Node],
+) -> Error {
+    ErrorKind::Infeasible.because(format!(
+        "{lack} {}. {}. Ask for less, or declare it with the flags that `ray-ascend resources` \
+         prints. On a cluster that autoscales, use `wait_for_nodes`",
+        list(request),
         declared(nodes),
-    )))
+    ))
 }
 
 /// A sentence with what the nodes have.
@@ -71,6 +87,20 @@ fn list<'a>(resources: impl Iterator<Item = (&'a String, &'a f64)>) -> String {
 }
 
 impl crate::Ray {
+    /// Checks the amounts, and holds a DCU as a GPU too where the cluster declares it as both.
+    pub(crate) fn complete(&self, request: &mut Request) -> Result<()> {
+        check_amounts(request)?;
+        let amount = |wanted| request.iter().find(|(name, _)| name == wanted).map(|found| found.1);
+        let has_both =
+            |node: &Node| [DCU, NUMBERS_DCUS].iter().all(|name| node.resources.contains_key(*name));
+        if let (Some(cards), None) = (amount(DCU), amount(NUMBERS_DCUS))
+            && self.nodes()?.iter().any(has_both)
+        {
+            request.push((NUMBERS_DCUS.to_owned(), cards));
+        }
+        Ok(())
+    }
+
     /// Asks the cluster only about requests that have not fitted before.
     pub(crate) fn check_feasible(&self, request: &Request) -> Result<()> {
         let mut known = self.session().known_nodes.lock();

@@ -104,6 +104,11 @@ impl Ray {
         &self.session().node_address
     }
 
+    /// Like [`Ray::current`], but does not wait for a connection that is being made.
+    pub(crate) fn current_unless_busy() -> Option<Self> {
+        CURRENT.try_lock()?.as_ref()?.upgrade().map(Self)
+    }
+
     pub(crate) fn session(&self) -> &Arc<Session> {
         &self.0.session
     }

@@ -6,7 +6,7 @@ use std::ops::Deref;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use ray_actor::{Ray, Remote, Strategy, TypedHandle, remote};
+use ray_actor::{PlacementGroup, Ray, Remote, Strategy, TypedHandle, remote};
 use serde::{Deserialize, Serialize};
 
 use crate::accelerators::Accelerator;
@@ -25,6 +25,7 @@ pub struct Scaling {
     accelerator: Accelerator,
     strategy: Strategy,
     timeout: Duration,
+    waits_for_nodes: bool,
     group: GroupOptions,
 }
 
@@ -70,6 +71,7 @@ impl Scaling {
             accelerator,
             strategy,
             timeout: Duration::from_secs(300),
+            waits_for_nodes: false,
             group: GroupOptions::new(),
         }
     }
@@ -87,6 +89,11 @@ impl Scaling {
     /// The time allowed for finding the devices, and for the workers' `new`: five minutes by default.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
+    }
+
+    /// Waits for an autoscaler's nodes, instead of failing when there are too few devices yet.
+    pub fn wait_for_nodes(self) -> Self {
+        Self { waits_for_nodes: true, ..self }
     }
 
     /// The settings of the HCCL group.
@@ -108,7 +115,9 @@ impl<H: TypedHandle> WorkerGroup<H> {
     ) -> Result<Self> {
         let Scaling { workers: count, accelerator, strategy, timeout, .. } = *scaling;
         let (resource, is_npu) = (accelerator.resource(), accelerator == Accelerator::Npu);
-        let reserved = ray.placement_group(vec![[(resource, 1.0)]; count], strategy, timeout)?;
+        let wanted = PlacementGroup::of(vec![[(resource, 1.0)]; count]);
+        let wanted = if scaling.waits_for_nodes { wanted.wait_for_nodes() } else { wanted };
+        let reserved = wanted.strategy(strategy).timeout(timeout).reserve(ray)?;
         let spawn = |index| worker().resource(resource, 1).bundle(&reserved, index).spawn(ray);
         let workers = (0..count).map(spawn).collect::<Result<Vec<_>, _>>()?;
 
@@ -173,7 +182,12 @@ impl<H> Deref for WorkerGroup<H> {
 impl TrainContext {
     /// This worker's context.
     pub fn current() -> Result<&'static Self> {
-        CONTEXT.get().ok_or_else(|| Error::invalid("there is no training context here. Ask in a method, not the `new`, of an actor that a `WorkerGroup` started"))
+        CONTEXT.get().ok_or_else(|| {
+            Error::invalid(
+                "there is no training context here. Ask in a method, not the `new`, of an actor \
+                 that a `WorkerGroup` started",
+            )
+        })
     }
 
     /// The HCCL group of all the workers, in which this one has [`rank`](Self::rank).

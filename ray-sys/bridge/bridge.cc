@@ -2,6 +2,8 @@
 
 #include <signal.h>
 
+#include <cmath>
+
 #include "unpublished.h"
 
 using namespace ray::internal;
@@ -32,6 +34,8 @@ rb_status guarded(rb_sink out, Work work) {
   } catch (const RayTimeoutException &error) {
     return fail(RB_TIMEOUT, error.msg_);
   } catch (const RayActorException &error) {
+    return fail(RB_ACTOR_DIED, error.msg_);
+  } catch (const RayWorkerException &error) {
     return fail(RB_ACTOR_DIED, error.msg_);
   } catch (const RayTaskException &error) {
     return fail(RB_TASK_FAILED, error.msg_);
@@ -251,6 +255,7 @@ rb_status rb_own_resources(rb_sink out) {
       for (const auto &unit : units) {
         push(out, name);
         push(out, std::to_string(unit.first));
+        push(out, std::to_string(std::llround(unit.second * 10000)));
       }
     }
   });

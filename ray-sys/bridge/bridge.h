@@ -94,7 +94,8 @@ rb_status rb_remove_placement_group(rb_bytes group, rb_sink out);
 
 // Pushes this worker's actor id, which is all ones outside an actor.
 rb_status rb_own_actor(rb_sink out);
-// Pushes a name and a decimal id for each unit of a resource that this worker holds.
+// Pushes a name, a decimal id and decimal ten-thousandths for each unit of a resource that this
+// worker holds.
 rb_status rb_own_resources(rb_sink out);
 // Push `GcsNodeInfo` messages, an `ActorTableData` message, and a value of the internal store.
 rb_status rb_nodes(rb_sink out);

@@ -125,10 +125,9 @@ impl Invocation<'_> {
         let failed = |cause: &dyn Display| {
             ErrorKind::ArgumentFailed.because(format!("argument {} failed: {cause}", index + 1))
         };
-        let mut payload = self.arguments.get(index).copied().unwrap_or_default();
-        if self.ticket.is_some() {
-            payload = envelope::open(payload).map_err(|error| failed(&error))?;
-        }
+        let payload = self.arguments.get(index).copied().unwrap_or_default();
+        let open = if self.ticket.is_some() { envelope::open } else { envelope::open_bare };
+        let payload = open(payload).map_err(|error| failed(&error))?;
         T::decode(payload).map_err(|cause| failed(&cause))
     }
 

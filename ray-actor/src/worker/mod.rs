@@ -13,7 +13,7 @@ use self::invocation::{Caller, Entry, Kind, REGISTRY};
 use crate::launch::Launch;
 use crate::native::{Native, borrow, collect};
 use crate::session::Session;
-use crate::{ErrorKind, Ray, Result, connect};
+use crate::{ErrorKind, Ray, Result, connect, exit};
 
 /// Runs before `main`, which a worker never enters. So neither the program's own argument parser
 /// nor a test harness sees Ray's flags.
@@ -29,7 +29,7 @@ extern "C" fn take_over() {
     } else if let Some(launch) = is_worker().then(Launch::inherited).flatten() {
         serve(launch)
     } else {
-        return;
+        return exit::disconnect_when_this_thread_exits();
     };
     // This process exists for that one job.
     process::exit(outcome.map_err(|error| eprintln!("{error}")).map_or(1, |()| 0));
@@ -37,6 +37,12 @@ extern "C" fn take_over() {
 
 pub(crate) fn is_worker() -> bool {
     env::args_os().next().is_some_and(|program| Path::new(&program).ends_with("cpp/default_worker"))
+}
+
+/// The value of one of the flags that Ray gave this worker.
+pub(crate) fn flag(name: &str) -> String {
+    let mut flags = env::args_os().flat_map(OsString::into_string);
+    flags.find_map(|flag| Some(flag.strip_prefix(name)?.to_owned())).unwrap_or_default()
 }
 
 fn serve(launch: Launch) -> Result<()> {
@@ -52,8 +58,6 @@ fn serve(launch: Launch) -> Result<()> {
 
     let mut flags: Vec<_> = arguments.flat_map(OsString::into_string).collect();
     flags.push(format!("--ray_code_search_path={}", sdk.root.join(ray_sys::SDK.marker).display()));
-    let flag =
-        |name| flags.iter().find_map(|flag| flag.strip_prefix(name)).unwrap_or("").to_owned();
     // SAFETY: nothing has run yet, so there is no connection.
     let native = unsafe { Native::connect(bridge, &flags, true) }?;
 

@@ -4,12 +4,13 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::net::{Ipv4Addr, TcpListener};
 use std::process::{Command, Stdio};
-use std::{env, mem, ptr};
+use std::{env, io, mem, ptr, thread};
 
 use ray_actor::{Config, ErrorKind, Ray, remote};
 use testkit::{RayInstall, role, test_as};
 
-use crate::support::{Counter, accelerators};
+use crate::placement::device;
+use crate::support::{Counter, accelerators, ray};
 
 /// Runs a driver to a successful end, and gives its standard error.
 fn succeed(driver: &mut Command) -> String {
@@ -68,6 +69,7 @@ fn an_existing_cluster_checks_its_drivers_and_outlives_them() {
         driver
     };
     succeed(driver("token").env("RAY_AUTH_TOKEN", "another"));
+    succeed(driver("token").env_remove("RAY_AUTH_TOKEN"));
     succeed(driver("version").env("RAY_ASCEND_RAY_DIR", RayInstall::oldest().root()));
     for fault in ["missing", "rebuilt"] {
         let (original, copy) = (driver(fault), head.folder().join("a $program"));
@@ -93,6 +95,51 @@ fn break_own_program(fault: &str) {
     let error = count(&ray).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::WrongProgram, "{error}");
     assert!(error.to_string().contains("a $program"), "{error}");
+}
+
+#[test]
+fn actors_share_out_dcus_that_ray_does_not_number() {
+    if role().is_none() {
+        let [port] = tether::free_ports(Ipv4Addr::LOCALHOST.into()).unwrap();
+        let flags = ["--head", &format!("--port={port}"), r#"--resources={"DCU": 3}"#];
+        let _head = RayInstall::pinned().start(None, &flags, &[("HIP_VISIBLE_DEVICES", "4,5,6")]);
+        let mut driver =
+            test_as("drivers::actors_share_out_dcus_that_ray_does_not_number", "driver");
+        RayInstall::pinned().configure(&mut driver).env("RAY_ADDRESS", format!("127.0.0.1:{port}"));
+        succeed(&mut driver);
+        return;
+    }
+    let ray = Ray::init().unwrap();
+    let holding = |cards: f64| Counter::remote(0).resource("DCU", cards).spawn(&ray).unwrap();
+    let card = |actor| device(actor, "DCU", "HIP_VISIBLE_DEVICES");
+    let (first, pair) = (holding(1.0), holding(2.0));
+    let mut all = accelerators::remote("DCU").run_in(&pair).get().unwrap();
+    let freed = card(&first);
+    all.push(freed.clone());
+    all.sort();
+    assert_eq!(all, ["4", "5", "6"]);
+
+    first.kill().unwrap();
+    let next = holding(1.0);
+    assert_eq!(card(&next), freed);
+    next.kill().unwrap();
+    let error = holding(0.5).ready().get().unwrap_err();
+    assert!(error.to_string().contains("--num-gpus"), "{error}");
+}
+
+#[test]
+fn a_driver_that_exits_is_disconnected_before_any_exit_handler() {
+    extern "C" fn report() {
+        let nodes = thread::spawn(|| ray().nodes().map_err(|error| error.kind())).join().unwrap();
+        io::stderr().write_all(format!("{:?}", nodes.err()).as_bytes()).unwrap();
+    }
+    if role().is_none() {
+        let name = "drivers::a_driver_that_exits_is_disconnected_before_any_exit_handler";
+        return assert_eq!(succeed(&mut test_as(name, "driver")), "Some(Connection)");
+    }
+    assert_eq!(count(ray()).unwrap(), 2);
+    // SAFETY: the handler is a function of this program.
+    unsafe { libc::atexit(report) };
 }
 
 #[remote]

@@ -1,4 +1,9 @@
-use ray_actor::{ActorHandle, Error, ErrorKind, ObjectRef};
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::Path;
+use std::process;
+
+use ray_actor::{ActorHandle, Error, ErrorKind, ObjectRef, remote};
 use testkit::{PATIENCE, wait_until};
 
 use crate::support::{Counter, ray};
@@ -42,6 +47,20 @@ fn a_dead_actor_fails_its_calls_and_those_that_take_them() {
     assert_eq!(other.add(1).get().unwrap(), 2);
 }
 
+#[remote]
+fn die(runs: &Path) -> i64 {
+    File::options().append(true).open(runs).unwrap().write_all(b"x").unwrap();
+    testkit::signal(process::id(), libc::SIGKILL);
+    unreachable!()
+}
+
+#[test]
+fn a_function_whose_process_dies_is_tried_once_more() {
+    let runs = tempfile::NamedTempFile::new().unwrap();
+    assert_fails(&die::remote(runs.path()).submit(ray()), ErrorKind::ActorDied, "die");
+    assert_eq!(fs::read(runs).unwrap(), b"xx");
+}
+
 #[test]
 fn a_call_in_flight_fails_when_its_actor_restarts() {
     let counter = Counter::remote(5).max_restarts(1).spawn(ray()).unwrap();
@@ -66,6 +85,10 @@ fn a_full_store_refuses_a_put_and_dropped_refs_make_room() {
     drop(held);
     for _ in 0..8 {
         assert!(ray().put(&value).unwrap().get().unwrap() == value);
+    }
+    let counter = Counter::remote(0).spawn(ray()).unwrap();
+    for _ in 0..8 {
+        assert!(counter.repeat("x", value.len()).get_timeout(PATIENCE).unwrap() == value);
     }
 }
 

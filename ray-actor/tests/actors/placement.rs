@@ -1,13 +1,13 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use ray_actor::{ErrorKind, Strategy};
+use ray_actor::{ErrorKind, PlacementGroup, Strategy};
 use testkit::PATIENCE;
 
 use crate::support::{Counter, CounterHandle, accelerators, ray, variable};
 
 /// The actor's one device, which must also be all that it can see.
-fn device(actor: &CounterHandle, resource: &str, list: &str) -> String {
+pub(crate) fn device(actor: &CounterHandle, resource: &str, list: &str) -> String {
     let ids = accelerators::remote(resource).run_in(actor).get().unwrap();
     assert_eq!(ids, [variable::remote(list).run_in(actor).get().unwrap().unwrap()]);
     ids[0].clone()
@@ -16,7 +16,7 @@ fn device(actor: &CounterHandle, resource: &str, list: &str) -> String {
 #[test]
 fn actors_get_distinct_devices_of_the_nodes_visible_list() {
     const LIST: &str = "ASCEND_RT_VISIBLE_DEVICES";
-    let group = ray().placement_group([[("NPU", 1.0)]; 2], Strategy::Pack, PATIENCE).unwrap();
+    let group = PlacementGroup::of([[("NPU", 1.0)]; 2]).reserve(ray()).unwrap();
     let on_npu = || Counter::remote(0).resource("NPU", 1).env(LIST, "4,5,6,7");
     let actors = [on_npu(), on_npu().bundle(&group, 0), on_npu().bundle(&group, 1)];
     let actors = actors.map(|actor| actor.spawn(ray()).unwrap());
@@ -53,8 +53,18 @@ fn a_request_that_no_node_can_meet_says_what_there_is() {
     assert_eq!(error.kind(), ErrorKind::Infeasible);
     assert!(text.contains(r#"no node has {"XPU": 1}"#) && text.contains(r#""DCU": 2"#), "{text}");
 
-    let group = ray().placement_group([[("XPU", 1.0)]], Strategy::Pack, Duration::ZERO);
-    assert_eq!(group.unwrap_err().kind(), ErrorKind::Infeasible);
+    let group = |name, count| PlacementGroup::of(vec![[(name, 1.0)]; count]);
+    for (group, kind) in [
+        (group("XPU", 1), ErrorKind::Infeasible),
+        (group("NPU", 5), ErrorKind::Infeasible),
+        (group("XPU", 1).wait_for_nodes().timeout(Duration::ZERO), ErrorKind::TimedOut),
+        (
+            group("CPU", 2).strategy(Strategy::StrictSpread).timeout(Duration::ZERO),
+            ErrorKind::TimedOut,
+        ),
+    ] {
+        assert_eq!(group.reserve(ray()).unwrap_err().kind(), kind);
+    }
     for amount in [-1.0, 1.5, 1e-9, f64::NAN, f64::INFINITY] {
         let error = Counter::remote(0).resource("NPU", amount).spawn(ray()).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::InvalidInput);

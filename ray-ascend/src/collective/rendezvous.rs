@@ -199,7 +199,13 @@ impl hccl::Rendezvous for Meeting {
                     self.round += 1;
                     return Ok(messages.into_iter().map(ByteBuf::into_vec).collect());
                 }
-                Ok(Reply::Missing(ranks)) => missing = ranks,
+                // Those that never came are the cause, rather than those that gave up on them.
+                Ok(Reply::Missing(ranks)) => {
+                    missing.retain(|rank| ranks.binary_search(rank).is_ok());
+                    if missing.is_empty() {
+                        missing = ranks;
+                    }
+                }
                 Ok(Reply::Spent) if may_move => self.board = None,
                 Ok(Reply::Spent) => {
                     return Err(RendezvousError::Failed("another actor took this rank".into()));

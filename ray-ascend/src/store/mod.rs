@@ -1,25 +1,25 @@
 //! A datasystem worker on every node.
 
 mod node;
+mod workers;
 
-use std::collections::BTreeMap;
-use std::env;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use node::HEAD;
 pub use node::client;
 pub(crate) use node::with_client;
-use node::{HEAD, StoreNode, StoreNodeHandle, node_name};
 use parking_lot::Mutex;
-use ray_actor::{ActorState, Ray};
+use ray_actor::Ray;
+use sdk_loader::variable;
+use workers::Workers;
 use yr_transport::{Client, WorkerOptions};
 
-use crate::{Error, Result, calls};
+use crate::{Error, Result};
 
 const START_TIMEOUT: Duration = Duration::from_secs(180);
-const STOP_TIMEOUT: Duration = Duration::from_secs(20);
 const NODE_POLL: Duration = Duration::from_secs(2);
 
 /// The datasystem workers that the YR transport uses: one on every node, also on later ones.
@@ -39,17 +39,20 @@ struct Manager(Option<(Sender<()>, JoinHandle<()>)>);
 impl Store {
     /// Starts the workers, unless the job has them already, and waits until they are ready.
     ///
-    /// They take free ports, unless a variable of [`WorkerOptions::from_env`] is set.
+    /// They follow [`WorkerOptions::from_env`], but take free ports where no variable gives one.
     pub fn start(ray: &Ray) -> Result<Self> {
-        let is_ours = |name: &str| name.starts_with("YR_DS_") && name != "YR_DS_TOKEN";
-        let is_configured = env::vars_os().any(|(name, _)| name.to_str().is_some_and(is_ours));
-        Self::start_with(
-            ray,
-            &if is_configured { WorkerOptions::from_env()? } else { WorkerOptions::new() },
-        )
+        let mut options = WorkerOptions::from_env()?;
+        if variable("YR_DS_WORKER_PORT").is_none() {
+            options = options.port(0);
+        }
+        if variable("YR_DS_METASTORE_PORT").is_none() {
+            options = options.metastore_port(0);
+        }
+        Self::start_with(ray, &options)
     }
 
-    /// Like [`Store::start`], with options. Each worker's host is its node's address.
+    /// Like [`Store::start`], with options. Each worker's host is its node's address, and its
+    /// node's own `YR_DS_WORKER_ARGS` override the options.
     pub fn start_with(ray: &Ray, options: &WorkerOptions) -> Result<Self> {
         static CURRENT: Mutex<Weak<Manager>> = Mutex::new(Weak::new());
         if node::is_external() {
@@ -93,56 +96,5 @@ impl Drop for Manager {
             drop(stop);
             let _ = thread.join();
         }
-    }
-}
-
-struct Workers {
-    ray: Ray,
-    /// Those of the workers that join the head.
-    options: WorkerOptions,
-    head: StoreNodeHandle,
-    joiners: BTreeMap<String, StoreNodeHandle>,
-}
-
-impl Workers {
-    fn start(ray: Ray, options: WorkerOptions) -> Result<Self> {
-        let here = format!("node:{}", ray.node_address());
-        let head = StoreNode::remote(&options).name(HEAD).resource(here, 0.001).spawn(&ray)?;
-        let mut workers = Self { ray, options, head, joiners: BTreeMap::new() };
-        if let Some(metastore) = workers.head.metastore().get_timeout(START_TIMEOUT)? {
-            workers.options = workers.options.clone().join(metastore);
-        }
-        workers.cover_nodes()?;
-        let started = workers.joiners.values().map(StoreNodeHandle::address).collect();
-        calls::all(&workers.ray, started, START_TIMEOUT)?;
-        Ok(workers)
-    }
-
-    /// Gives a worker to each node that is new, or whose worker's actor has died.
-    fn cover_nodes(&mut self) -> Result<()> {
-        for node in self.ray.nodes()? {
-            let state =
-                self.joiners.get(&node.address).map(|joiner| joiner.status()).transpose()?;
-            let is_bare = state.is_none_or(|status| status.state == ActorState::Dead);
-            if is_bare && node.address != self.ray.node_address() {
-                let joiner = StoreNode::remote(&self.options).name(node_name(&node.address));
-                let joiner = joiner.on_node(&node).spawn(&self.ray)?;
-                self.joiners.insert(node.address, joiner);
-            }
-        }
-        Ok(())
-    }
-}
-
-impl Drop for Workers {
-    fn drop(&mut self) {
-        let stop = |workers: Vec<&StoreNodeHandle>| {
-            let stops: Vec<_> = workers.iter().map(|worker| worker.stop()).collect();
-            let _ = self.ray.wait(&stops, stops.len(), STOP_TIMEOUT);
-            workers.iter().for_each(|worker| drop(worker.kill()));
-        };
-        // The others can't end in order without the head.
-        stop(self.joiners.values().collect());
-        stop(vec![&self.head]);
     }
 }

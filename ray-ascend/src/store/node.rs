@@ -30,7 +30,8 @@ impl StoreNode {
         let host = host.map_err(|_| {
             Error::invalid("the node's address is no IP address. Start it with --node-ip-address")
         })?;
-        Ok(Self(Some(options.host(host).start()?)))
+        let own = variable("YR_DS_WORKER_ARGS").unwrap_or_default();
+        Ok(Self(Some(options.host(host).arguments(own.split_whitespace()).start()?)))
     }
 
     fn address(&self) -> Option<SocketAddr> {

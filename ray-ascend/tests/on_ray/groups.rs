@@ -1,12 +1,15 @@
+use std::fs;
 use std::time::Duration;
 
 use ray_ascend::Group;
+use ray_ascend::collective::GroupOptions;
 use ray_ascend::ray::ActorHandle;
 use testkit::{PATIENCE, wait_until};
 
 use crate::support::{
     Peer, assert_says, failure, finish, inject, misuse, on_npus, ray, sums, value,
 };
+use crate::transport::wait_for_file;
 
 fn wait_for_no_rendezvous(group: &str) {
     let name = format!("ray-ascend/rendezvous/{group}");
@@ -140,4 +143,18 @@ fn a_guest_that_crashes_at_the_rendezvous_can_come_again() {
     failure(lost);
     finish([join(3), join(2), join(1), host]);
     assert_eq!(sums(&peers, "guest"), [10; 4]);
+}
+
+#[test]
+fn a_group_made_by_the_driver_names_a_busy_member() {
+    let (peers, folder) = (on_npus::<2>(), tempfile::tempdir().unwrap());
+    peers.iter().for_each(|peer| value(peer.ready()));
+    let busy = wait_for_file::remote(folder.path().join("go")).run_in(&peers[1]);
+    let hasty = GroupOptions::new().timeout(Duration::from_secs(5));
+    assert_says(Group::create_with(ray(), "busy", &peers, &hasty).unwrap_err(), "[1]");
+
+    fs::write(folder.path().join("go"), "").unwrap();
+    value(busy);
+    let _group = Group::create(ray(), "busy", &peers).unwrap();
+    assert_eq!(sums(&peers, "busy"), [3; 2]);
 }

@@ -1,5 +1,6 @@
 //! Groups, transport and weight sync on real Ray and the real datasystem, with simulated NPUs.
 
+mod device_route;
 mod groups;
 mod support;
 mod training;

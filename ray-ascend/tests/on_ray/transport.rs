@@ -9,7 +9,7 @@ use crate::support::{
 };
 
 #[remote]
-fn wait_for_file(path: PathBuf) {
+pub(crate) fn wait_for_file(path: PathBuf) {
     wait_until("the file", || path.exists());
 }
 
@@ -38,6 +38,31 @@ fn cpu_tensors_are_a_snapshot_that_lasts_until_the_last_reader_is_done() {
     wait_until("the second object is freed", || owned() == 0);
 
     assert_says(failure(without_an_owner::remote().submit(ray())), "from an actor's method");
+}
+
+#[remote]
+fn device_bytes() -> anyhow::Result<u64> {
+    ray_ascend::device()?.release_cached_memory();
+    Ok(ascend_sim::live().device_bytes)
+}
+
+#[test]
+fn an_hccl_result_is_freed_on_both_sides_with_its_last_ref() {
+    let peers @ [sender, reader] = &on_npus();
+    let _group = Group::create(ray(), "freed", peers).unwrap();
+    let in_use = || peers.each_ref().map(|peer| value(device_bytes::remote().run_in(peer)));
+    let transfer = || {
+        let sent = sender.via(Transport::Hccl).produce(1, true);
+        assert!(value(reader.consume(&sent, ())) == (contents(1), true));
+        sent
+    };
+    // The sender keeps its latest tensors, which this makes a first time.
+    value(reader.consume(sender.produce(1, true), ()));
+    let before = in_use();
+    let held: Vec<_> = (0..20).map(|_| transfer()).collect();
+    assert!(in_use()[0] > before[0]);
+    drop(held);
+    wait_until("both devices are as before", || in_use() == before);
 }
 
 #[test]

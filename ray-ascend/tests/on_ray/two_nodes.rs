@@ -17,31 +17,46 @@ fn a_job_spans_two_nodes_one_of_which_joins_late() {
     }
     let ([first, second], ray) = (two_hosts(), RayInstall::pinned());
     let (address, npus) = (format!("{}:6379", first.ip()), r#"--resources={"NPU": 2}"#);
+    // With a default route, a head that is given as 127.0.0.1 is known by its outward address.
+    let route = ["route", "add", "default", "dev", "eth0"];
+    assert!(first.command("ip").args(route).status().unwrap().success());
     let _head = ray.start(Some(&first), &["--head", npus], &[("RAY_ASCEND_SIM", "2")]);
 
     let mut driver =
         first.adopt(test_as("two_nodes::a_job_spans_two_nodes_one_of_which_joins_late", "driver"));
-    ray.configure(&mut driver).env("RAY_ADDRESS", &address);
+    ray.configure(&mut driver).env("RAY_ADDRESS", "127.0.0.1:6379");
     let mut driver = Process::spawn(driver);
     assert_eq!(driver.hear(), "the store is up");
-    let variables = [("RAY_ASCEND_SIM", "8"), ("ASCEND_RT_VISIBLE_DEVICES", "4,5")];
+    let variables = [
+        ("RAY_ASCEND_SIM", "8"),
+        ("ASCEND_RT_VISIBLE_DEVICES", "4,5"),
+        ("YR_DS_WORKER_ARGS", "--shared_memory_size_mb 64"),
+    ];
     let _node = ray.start(Some(&second), &["--address", &address, npus], &variables);
     driver.say("the second node is up");
-    for step in ["moved", "survived", "trained", "stopped"] {
+    for step in ["moved", "survived", "mended", "trained", "stopped"] {
         assert_eq!(driver.hear(), step);
     }
     assert!(driver.finish().success());
 }
 
 #[remote]
-fn device_id() -> anyhow::Result<u32> {
-    Ok(ray_ascend::device()?.physical_id().0)
+fn device_numbers() -> anyhow::Result<(u32, u32)> {
+    let device = ray_ascend::device()?;
+    Ok((device.physical_id().0, device.index().0))
+}
+
+#[remote]
+fn has_room(bytes: usize) -> anyhow::Result<bool> {
+    Ok(ray_ascend::store_client()?.warm_up(bytes).is_ok())
 }
 
 fn drive() {
     let ray = ray_ascend::init().unwrap();
     let store = Store::start(&ray).unwrap();
     drop(Store::start(&ray).unwrap());
+    let early =
+        Peer::remote().resource("node:10.77.0.2", 0.001).wait_for_nodes().spawn(&ray).unwrap();
     say("the store is up");
     hear().unwrap();
 
@@ -50,12 +65,27 @@ fn drive() {
     let on_node =
         |node| Peer::remote().resource("NPU", 1).on_node(node).max_restarts(1).spawn(&ray).unwrap();
     let peers = [on_node(&nodes[0]), on_node(&nodes[1])];
-    assert!([4, 5].contains(&value(device_id::remote().run_in(&peers[1]))));
+    let narrowed = value(device_numbers::remote().run_in(&peers[1]));
+    let unnarrowed = Peer::remote().resource("NPU", 1).on_node(&nodes[1]);
+    let unnarrowed = unnarrowed.env("RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES", "1");
+    let unnarrowed = value(device_numbers::remote().run_in(&unnarrowed.spawn(&ray).unwrap()));
+    assert_eq!([narrowed, unnarrowed], [(4, 0), (5, 1)]);
+    let room = [&peers[0], &early].map(|peer| value(has_room::remote(100 << 20).run_in(peer)));
+    assert_eq!(room, [true, false]);
 
     let group = move_tensors(&ray, &peers);
     say("moved");
     survive_a_death(&ray, &peers, group);
     say("survived");
+    for (seed, node) in [(8, &*nodes[1].address), (9, "head")] {
+        let name = format!("ray-ascend/store/{node}");
+        ray.named_actor::<ActorHandle>(&name).unwrap().unwrap().kill().unwrap();
+        wait_until("the store works again", || {
+            let read = peers[1].consume(peers[0].produce(seed, false), ()).get();
+            read.is_ok_and(|read| read == (contents(seed), false))
+        });
+    }
+    say("mended");
     peers.iter().for_each(|peer| peer.kill().unwrap());
 
     let workers = WorkerGroup::start(&ray, &Scaling::new(4), Peer::remote).unwrap();
@@ -72,6 +102,8 @@ fn drive() {
         });
     }
     assert_says(failure(workers[3].produce(1, false)), "YuanRong datasystem worker env not set");
+    let _store = Store::start(&ray).unwrap();
+    assert!(value(workers[0].consume(workers[3].produce(1, false), ())) == (contents(1), false));
     say("stopped");
 }
 

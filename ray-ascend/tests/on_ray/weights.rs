@@ -1,4 +1,7 @@
-use ray_ascend::{Group, Transport, WeightSync};
+use std::thread;
+use std::time::Duration;
+
+use ray_ascend::{Error, Group, Transport, WeightSync};
 use testkit::wait_until;
 
 use crate::support::{
@@ -67,4 +70,41 @@ fn a_lost_bucket_leaves_its_target_without_a_version_and_spares_the_others() {
     );
     assert!(value(healthy.weights()).0 == (Some(2), contents(2)));
     assert_eq!(value(unlucky.version()), None);
+}
+
+#[test]
+fn a_stalled_target_is_named_at_the_deadline_and_holds_up_only_two_buckets() {
+    let (trainer, [target]) = (Peer::remote().spawn(ray()).unwrap(), on_npus());
+    finish([trainer.register(0, false, ALL), target.register(0, true, ALL), trainer.train(1)]);
+    let sync = WeightSync::new("model").bucket_bytes(50_000);
+    sync.send(ray(), &trainer, [&target]).unwrap();
+
+    value(inject::remote("aclrtMemcpy=hang,aclrtMemcpyAsync=hang").run_in(&target));
+    let sync = sync.timeout(Duration::from_secs(10));
+    let (mut most, owned) = (0, || value(owned_objects::remote().run_in(&trainer)));
+    wait_until("the first sync's buckets are freed", || owned() == 0);
+    let error = thread::scope(|scope| {
+        let sending = scope.spawn(|| sync.send(ray(), &trainer, [&target]));
+        wait_until("the deadline", || {
+            most = owned().max(most);
+            sending.is_finished()
+        });
+        sending.join().unwrap().unwrap_err()
+    });
+    assert!(matches!(error, Error::TimedOut(_)) && (1..=2).contains(&most), "{most}: {error}");
+    assert_says(error, "targets [0] did not read a bucket");
+    wait_until("the buckets are freed", || owned() == 0);
+    target.kill().unwrap();
+}
+
+#[test]
+fn a_target_that_dies_in_a_broadcast_fails_the_sync() {
+    let peers @ [trainer, target] = &on_npus();
+    finish([trainer.register(0, true, ALL), target.register(0, true, ALL), trainer.train(1)]);
+    let _group = Group::create(ray(), "doomed", peers).unwrap();
+    value(inject::remote("HcclBroadcast@2=die").run_in(target));
+    let sync = WeightSync::new("model").via(Transport::Hccl);
+    let error = sync.send(ray(), trainer, [target]).unwrap_err().to_string();
+    assert!(["died", "unavailable"].iter().any(|word| error.contains(word)), "{error}");
+    assert!(value(trainer.weights()).0 == (Some(1), contents(1)));
 }

@@ -1,0 +1,56 @@
+//! Which DCUs an actor gets on a node that does not also declare them as `GPU`s.
+//!
+//! Ray then counts the cards but does not number them. So each actor takes its numbers by locking
+//! files beside the node's raylet socket, which are free again when its process ends.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use crate::resources::DCU;
+use crate::{Context, ErrorKind, Result, worker};
+
+/// Ray can hand a dead actor's share on before its process has ended.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+pub(crate) fn claim(context: &Context, amount: f64) -> Result<BTreeSet<usize>> {
+    static CLAIMED: Mutex<BTreeMap<usize, File>> = Mutex::new(BTreeMap::new());
+    let refuse = |problem: &str| {
+        ErrorKind::Setup.because(format!(
+            "cannot tell which DCU to use: {problem}. Declare the node's cards with --num-gpus too, \
+             as `ray-ascend resources` does"
+        ))
+    };
+    let mut claimed = CLAIMED.lock();
+    if claimed.len() as f64 == amount {
+        return Ok(claimed.keys().copied().collect());
+    }
+    let ray = context.ray();
+    let nodes = ray.nodes()?.into_iter().filter(|node| node.address == ray.node_address());
+    let cards = nodes.filter_map(|node| node.resources.get(DCU).copied()).fold(0.0, f64::max);
+    if cards <= 1.0 {
+        return Ok([0].into());
+    } else if amount < 1.0 || context.actor_id()?.is_none() {
+        return Err(refuse("Ray does not number them for fractions or for functions"));
+    }
+
+    let (socket, start) = (worker::flag("--ray_raylet_socket_name="), Instant::now());
+    for card in (0..cards as usize).cycle() {
+        let path = format!("{socket}.dcu{card}");
+        let file = File::create(&path).map_err(|error| refuse(&format!("{path}: {error}")))?;
+        if file.try_lock().is_ok() {
+            claimed.insert(card, file);
+        }
+        if claimed.len() as f64 == amount {
+            break;
+        } else if start.elapsed() > PATIENCE {
+            claimed.clear();
+            return Err(refuse("other processes still hold them"));
+        }
+        thread::sleep(Duration::from_millis(1));
+    }
+    Ok(claimed.keys().copied().collect())
+}

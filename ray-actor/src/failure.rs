@@ -1,0 +1,41 @@
+//! Reads the errors that Ray itself reports.
+
+use prost::Message;
+
+use crate::{Error, ErrorKind};
+
+/// The field that we read of Ray's `RayErrorInfo`.
+#[derive(Message)]
+struct ErrorRecord {
+    #[prost(string, tag = "5")]
+    message: String,
+}
+
+/// The same of `RayException`.
+#[derive(Message)]
+struct ExceptionRecord {
+    #[prost(string, tag = "3")]
+    traceback: String,
+}
+
+/// An error from what Ray says: plain text, or a nine-byte header and a protobuf inside msgpack.
+pub(crate) fn read(kind: ErrorKind, bytes: &[u8]) -> Error {
+    let record =
+        bytes.get(9..).and_then(|rest| rmp_serde::from_slice::<&serde_bytes::Bytes>(rest).ok());
+    let text = record.and_then(|record| match kind {
+        ErrorKind::Failed => Some(ExceptionRecord::decode(&**record).ok()?.traceback),
+        _ => Some(ErrorRecord::decode(&**record).ok()?.message),
+    });
+    let printable = |c: char| c != char::REPLACEMENT_CHARACTER && (c == '\n' || !c.is_control());
+    let text = text.filter(|text| !text.is_empty());
+    let text =
+        text.unwrap_or_else(|| String::from_utf8_lossy(bytes).replace(|c| !printable(c), ""));
+    kind.because(text.trim())
+}
+
+/// The error in `bytes`, if they are the result of a Rust call that Python made and that failed.
+pub(crate) fn of_rust_call(bytes: &[u8]) -> Option<Error> {
+    let record = rmp_serde::from_slice::<&serde_bytes::Bytes>(bytes).ok()?;
+    let traceback = ExceptionRecord::decode(&**record).ok()?.traceback;
+    Some(ErrorKind::Failed.because(traceback.split_once("RayException: ")?.1))
+}
