@@ -118,7 +118,9 @@ def main(head: str, peers: str, *workloads: str) -> None:
         # New actors, since a direct transfer changes how a process pickles tensors.
         first, last = (
             ray.remote(
-                resources={f"node:{node}": 0.001}, enable_tensor_transport=peer == "upstream"
+                num_cpus=0,
+                resources={f"node:{node}": 0.001},
+                enable_tensor_transport=peer == "upstream",
             )
             for node in (nodes[0], nodes[-1])
         )
