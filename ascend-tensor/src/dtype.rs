@@ -61,6 +61,7 @@ impl DType {
     ///
     /// # Errors
     /// [`Error::TooLarge`] if the non-zero dimensions come to more than `isize::MAX` bytes.
+    #[inline]
     pub fn byte_len(self, shape: &[usize]) -> Result<usize> {
         // Zeros are left out so that no product of some of the dimensions can overflow later.
         let bytes = shape

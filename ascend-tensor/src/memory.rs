@@ -97,6 +97,7 @@ impl Share {
 }
 
 impl Clone for Share {
+    #[inline]
     fn clone(&self) -> Self {
         // `Arc` aborts on overflow, and its count is never below ours.
         let regions = Arc::clone(&self.regions);
@@ -106,6 +107,7 @@ impl Clone for Share {
 }
 
 impl Drop for Share {
+    #[inline]
     fn drop(&mut self) {
         self.holders().fetch_sub(1, Ordering::Release);
     }

@@ -48,6 +48,8 @@ pub struct Tensor {
     share: Share,
     layout: Layout,
     writable: bool,
+    /// What the memory says too, but without a cache miss for each tensor of a long list.
+    is_cpu: bool,
 }
 
 /// Where a tensor lies in its memory. It is always inside the region of the tensor's share.
@@ -60,6 +62,7 @@ struct Layout {
 }
 
 impl Layout {
+    #[inline]
     fn new(dtype: DType, shape: &[usize]) -> Result<Self> {
         let byte_len = dtype.byte_len(shape)?;
         Ok(Self { offset: 0, byte_len, dtype, shape: SmallVec::from_slice(shape) })
@@ -95,7 +98,8 @@ impl fmt::Display for Layout {
 impl Tensor {
     /// The first tensor over `memory`, which must hold all of `layout`.
     fn over(memory: Memory, layout: Layout) -> Self {
-        Self { share: Share::new(memory), layout, writable: true }
+        let is_cpu = !matches!(memory.place, Place::Npu(_));
+        Self { share: Share::new(memory), layout, writable: true, is_cpu }
     }
 
     /// A `uint8` tensor over all of `memory`.
@@ -131,11 +135,15 @@ impl Tensor {
 
     /// Whether the elements are in host memory.
     pub fn is_cpu(&self) -> bool {
-        self.device().is_none()
+        self.is_cpu
     }
 
     /// The NPU that holds the elements, or `None` for a CPU tensor.
+    #[inline]
     pub fn device(&self) -> Option<Device> {
+        if self.is_cpu {
+            return None;
+        }
         match self.memory().place {
             Place::Npu(device) => Some(device),
             Place::Host | Place::Pinned(_) => None,
@@ -143,6 +151,7 @@ impl Tensor {
     }
 
     /// Whether a write would be accepted now: the tensor is neither read-only nor shared.
+    #[inline]
     pub fn is_writable(&self) -> bool {
         self.check_writable().is_ok()
     }
@@ -172,6 +181,7 @@ impl Tensor {
         self.share.memory()
     }
 
+    #[inline]
     pub(crate) fn check_writable(&self) -> Result<()> {
         if self.is_empty() {
             Ok(())

@@ -19,7 +19,8 @@ pub(crate) fn overlap(left: &Range<usize>, right: &Range<usize>) -> bool {
 #[derive(Default)]
 pub(crate) struct Usage {
     /// For each stream, its last work that only reads the memory and its last that writes it.
-    users: Mutex<SmallVec<[User; 2]>>,
+    /// Unset until some work is queued, so that most host memory is used without a lock.
+    users: OnceLock<Mutex<SmallVec<[User; 2]>>>,
     /// Unset until some work fails, so that checking sound memory takes no lock.
     damage: OnceLock<Mutex<Damage>>,
 }
@@ -39,12 +40,13 @@ struct User {
 impl Usage {
     /// Visits the work that must end before a read, or before a write.
     pub(crate) fn conflicts(&self, writing: bool, visit: impl FnMut(&Event)) {
-        let mut users = self.users.lock();
+        let Some(mut users) = self.users.get().map(Mutex::lock) else { return };
         users.retain(|user| !user.event.is_settled());
         let conflicting = users.iter().filter(|user| writing || user.writes);
         conflicting.map(|user| &user.event).for_each(visit);
     }
 
+    #[inline]
     pub(crate) fn wait_for_conflicts(&self, writing: bool) {
         let mut events = SmallVec::<[Event; 2]>::new();
         self.conflicts(writing, |event| events.push(event.clone()));
@@ -55,13 +57,14 @@ impl Usage {
     }
 
     pub(crate) fn add(&self, event: &Event, writes: bool) {
-        let mut users = self.users.lock();
+        let mut users = self.users.get_or_init(Mutex::default).lock();
         match users.iter_mut().find(|user| user.writes == writes && user.event.same_stream(event)) {
             Some(user) => user.event.advance_to(event),
             None => users.push(User { event: event.clone(), writes }),
         }
     }
 
+    #[inline]
     pub(crate) fn check_readable(&self, addresses: &Range<usize>) -> Result<()> {
         let Some(damage) = self.damage.get() else { return Ok(()) };
         let undefined = damage.lock().undefined.iter().any(|range| overlap(range, addresses));

@@ -1,18 +1,16 @@
 //! Objects that are written in place.
 
-use std::sync::Arc;
+use std::mem;
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
 
 use ascend_tensor::{DType, Tensor};
-use parking_lot::Mutex;
 
 use crate::format::packed::{Metadata, Table};
 use crate::handle::{Packed, Place};
 use crate::names::Names;
-use crate::store::{Store, Unpublished};
-use crate::{Client, ErrorKind, Owner, Result, Tensors, copy};
-
-/// Where each segment's buffer returns to once no tensor can reach it.
-type Shelf = Arc<Mutex<Vec<Option<Unpublished>>>>;
+use crate::store::{Buffer, Store, Unpublished};
+use crate::{Client, ErrorKind, Owner, Result, Tensors, copy, read};
 
 /// CPU tensors inside the store, to be filled and then published with no copy.
 ///
@@ -23,8 +21,11 @@ pub struct Draft {
     store: Store,
     packed: Packed,
     contents: Tensors,
-    addresses: Vec<usize>,
-    shelf: Shelf,
+    /// Where each tensor must still lie.
+    places: Vec<Range<usize>>,
+    buffers: Vec<Unpublished>,
+    /// What keeps the memory in place once it is published.
+    pins: Arc<OnceLock<Vec<Buffer>>>,
 }
 
 impl Client {
@@ -52,20 +53,21 @@ impl Draft {
         let head = table.encode();
         buffers[0].as_mut()[..head.len()].copy_from_slice(&head);
 
-        let shelf: Shelf = Arc::new(Mutex::new(buffers.iter().map(|_| None).collect()));
+        let pins = Arc::default();
         let mut tensors = Vec::with_capacity(table.entries.len());
         let mut entries = &table.entries[..];
-        for (segment, buffer) in buffers.into_iter().enumerate() {
+        for (segment, buffer) in buffers.iter_mut().enumerate() {
             let (own, later) =
                 entries.split_at(entries.partition_point(|entry| entry.segment == segment));
             let parts = own.iter().map(|entry| (entry.offset, entry.dtype, table.shape(entry)));
-            let loan = Loan { buffer: Some(buffer), segment, shelf: Arc::clone(&shelf) };
-            tensors.extend(Tensor::from_owner_mut(loan).split(parts)?);
+            // SAFETY: the buffer is not written otherwise from here on. Before it is published, each
+            // part is proven to be ours alone, and it is then dropped, or pinned and read-only.
+            tensors.extend(unsafe { buffer.lend(Arc::clone(&pins)) }?.split(parts)?);
             entries = later;
         }
-        let addresses = tensors.iter().map(|tensor| tensor.as_ptr().addr()).collect();
+        let places = tensors.iter().map(place).collect();
         let contents = Tensors { names: table.names, tensors, metadata: table.metadata };
-        Ok(Self { store: store.clone(), packed, contents, addresses, shelf })
+        Ok(Self { store: store.clone(), packed, contents, places, buffers, pins })
     }
 
     /// The tensors to fill, in the order given. Write into them; don't replace them.
@@ -80,45 +82,50 @@ impl Draft {
 
     /// Makes the tensors an object, once queued work has written them. It fails if one was
     /// replaced, or if a clone or view of one is still alive.
-    pub fn publish(self) -> Result<Owner> {
-        let Self { store, packed, contents, addresses, shelf } = self;
-        for ((name, tensor), address) in contents.iter().zip(addresses) {
-            if tensor.as_ptr().addr() != address {
-                return Err(ErrorKind::InvalidInput.because(format!(
-                    "tensor {name:?} of the draft was replaced. Write into it, as with `copy_from`"
-                )));
-            }
-            tensor.as_bytes()?;
+    pub fn publish(mut self) -> Result<Owner> {
+        self.seal()
+    }
+
+    /// Like [`Draft::publish`] and then [`Client::get`], but quicker for many tensors.
+    pub fn publish_and_keep(mut self) -> Result<(Owner, Tensors)> {
+        let starts: Vec<_> = self.buffers.iter().map(Unpublished::address).collect();
+        let owner = self.seal()?;
+        // Publishing gave up our hold on the memory, and a get takes a new one.
+        let pins = self.store.get(&self.packed.keys())?;
+        let mut contents = self.contents;
+        if !pins.iter().map(|pin| pin.as_ref().as_ptr().addr()).eq(starts) {
+            // A small object is written outside the store.
+            return Ok((owner, read::whole(&self.packed, pins)?));
         }
-        let bytes = contents.byte_len();
-        drop(contents);
-        let buffers = shelf.lock().iter_mut().map(Option::take).collect::<Option<_>>();
-        let buffers = buffers.ok_or_else(|| {
-            ErrorKind::InvalidInput.because(
-                "a clone or view of a draft's tensor is still alive. Drop it before publishing",
-            )
-        })?;
-        let lease = store.publish(packed.keys(), buffers)?;
-        store.counters().puts.add(bytes);
-        Ok(Owner::new(Place::Packed(packed), Some(lease)))
+        self.pins.get_or_init(|| pins);
+        contents.tensors = contents.tensors.into_iter().map(Tensor::into_read_only).collect();
+        Ok((owner, contents))
+    }
+
+    /// The tensors must not be used after this, unless they are pinned.
+    fn seal(&mut self) -> Result<Owner> {
+        let Tensors { names, tensors, .. } = &mut self.contents;
+        for (index, (tensor, given)) in tensors.iter_mut().zip(&self.places).enumerate() {
+            let refuse = |problem| {
+                let problem = format!("tensor {:?} of the draft {problem}", names.at(index));
+                Err(ErrorKind::InvalidInput.because(problem))
+            };
+            // Together these show that no other tensor can reach its place.
+            if !tensor.is_cpu() || place(tensor) != *given {
+                return refuse("was replaced. Write into it, as with `copy_from`");
+            } else if !tensor.is_writable() {
+                return refuse("has a clone or view that is still alive. Drop that first");
+            }
+            // The first finds what failed work left, and the second waits for queued reads too.
+            tensor.as_bytes()?;
+            tensor.as_bytes_mut()?;
+        }
+        let lease = self.store.publish(self.packed.keys(), mem::take(&mut self.buffers))?;
+        self.store.counters().puts.add(self.contents.byte_len());
+        Ok(Owner::new(Place::Packed(self.packed.clone()), Some(lease)))
     }
 }
 
-/// A buffer on loan to the tensors that are cut from it.
-struct Loan {
-    buffer: Option<Unpublished>,
-    segment: usize,
-    shelf: Shelf,
-}
-
-impl AsMut<[u8]> for Loan {
-    fn as_mut(&mut self) -> &mut [u8] {
-        self.buffer.as_mut().map_or(&mut [], AsMut::as_mut)
-    }
-}
-
-impl Drop for Loan {
-    fn drop(&mut self) {
-        self.shelf.lock()[self.segment] = self.buffer.take();
-    }
+fn place(tensor: &Tensor) -> Range<usize> {
+    tensor.as_ptr().addr()..tensor.as_ptr().addr() + tensor.byte_len()
 }

@@ -1,5 +1,4 @@
 use std::collections::HashSet;
-use std::fmt::Write;
 use std::sync::OnceLock;
 
 use crate::{ErrorKind, Result};
@@ -17,12 +16,10 @@ impl Names {
     /// A tensor without a name is called by its position.
     pub(crate) fn unique<'a>(given: impl Iterator<Item = Option<&'a str>>) -> Result<Self> {
         let (mut names, mut any_given) = (Self::default(), false);
+        names.ends.reserve(given.size_hint().0);
         for (index, name) in given.enumerate() {
             any_given |= name.is_some();
-            match name {
-                Some(name) => names.text.push_str(name),
-                None => drop(write!(names.text, "{index}")),
-            }
+            names.text.push_str(name.unwrap_or(itoa::Buffer::new().format(index)));
             names.ends.push(names.text.len());
         }
         if any_given && let Some(name) = first_repeat(names.iter()) {
@@ -30,6 +27,13 @@ impl Names {
             return Err(ErrorKind::InvalidInput.because(message));
         }
         Ok(names)
+    }
+
+    /// Names that lie end to end in `bytes`, unless one is not UTF-8.
+    pub(crate) fn from_bytes(bytes: Vec<u8>, ends: Vec<usize>) -> Option<Self> {
+        let text = String::from_utf8(bytes).ok()?;
+        let is_cut_well = ends.iter().all(|&end| text.is_char_boundary(end));
+        is_cut_well.then(|| Self { text, ends, sorted: OnceLock::new() })
     }
 
     pub(crate) fn push(&mut self, name: &str) {
@@ -42,12 +46,17 @@ impl Names {
         self.ends.len()
     }
 
+    pub(crate) fn byte_len(&self) -> usize {
+        self.text.len()
+    }
+
+    #[inline]
     pub(crate) fn at(&self, index: usize) -> &str {
         let start = index.checked_sub(1).map_or(0, |previous| self.ends[previous]);
         &self.text[start..self.ends[index]]
     }
 
-    pub(crate) fn iter(&self) -> impl ExactSizeIterator<Item = &str> {
+    pub(crate) fn iter(&self) -> impl ExactSizeIterator<Item = &str> + Clone {
         (0..self.len()).map(|index| self.at(index))
     }
 
@@ -74,10 +83,16 @@ impl Names {
     }
 }
 
-/// Every get runs this, so it has a quicker hash than the standard one.
+/// Every get runs this, so it hashes quickly, and not at all for the names of a list or a sorted map.
 pub(crate) fn first_repeat<'a>(
-    mut texts: impl ExactSizeIterator<Item = &'a str>,
+    mut texts: impl ExactSizeIterator<Item = &'a str> + Clone,
 ) -> Option<&'a str> {
+    // Names are short, so this is quicker than a call of `memcmp`.
+    let is_less = |a: &&str, b: &&str| a.bytes().lt(b.bytes());
+    let counts_up = |a: &&str, b: &&str| a.len() < b.len() || a.len() == b.len() && is_less(a, b);
+    if texts.clone().is_sorted_by(counts_up) || texts.clone().is_sorted_by(is_less) {
+        return None;
+    }
     let mut seen =
         HashSet::with_capacity_and_hasher(texts.len(), foldhash::fast::RandomState::default());
     texts.find(|text| !seen.insert(*text))
@@ -90,3 +105,33 @@ impl PartialEq for Names {
 }
 
 impl Eq for Names {}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::seeded;
+
+    proptest! {
+        #![proptest_config(seeded(512))]
+
+        #[test]
+        fn a_repeat_is_found_in_any_order(mut names in vec("[ab]{0,3}", 0..6), order in 0..3) {
+            match order {
+                0 => names.sort(),
+                1 => names.sort_by(|a, b| (a.len(), a).cmp(&(b.len(), b))),
+                _ => (),
+            }
+            let are_distinct = names.iter().collect::<HashSet<_>>().len() == names.len();
+            assert_eq!(first_repeat(names.iter().map(String::as_str)).is_none(), are_distinct);
+        }
+    }
+
+    #[test]
+    fn a_character_may_not_span_two_names() {
+        assert!(Names::from_bytes("é".into(), vec![0, 2]).is_some());
+        assert!(Names::from_bytes("é".into(), vec![1, 2]).is_none());
+    }
+}

@@ -11,6 +11,7 @@ use crate::format::{ALIGNMENT, upstream};
 use crate::handle::{Packed, Place};
 use crate::names::Names;
 use crate::store::{Keys, Lease, Store, Unpublished};
+use crate::tensors::unzip;
 use crate::{Client, ErrorKind, Owner, Result, Source};
 
 /// Below this, the direct route's extra requests cost more than a copy to the host and back.
@@ -85,8 +86,8 @@ impl PutOptions {
 impl Client {
     /// Stores a snapshot of a list or a named map of tensors, as one object.
     ///
-    /// They must all be on the CPU, or all on one NPU. Any number of readers can get it while the [`Owner`] lives. If this fails, nothing is left
-    /// in the store.
+    /// They must all be on the CPU, or all on one NPU. Any number of readers can get it while
+    /// the [`Owner`] lives. If this fails, nothing is left in the store.
     pub fn put<'a>(&self, tensors: impl IntoIterator<Item: Source<'a>>) -> Result<Owner> {
         self.put_with(tensors, &PutOptions::new())
     }
@@ -97,9 +98,7 @@ impl Client {
         tensors: impl IntoIterator<Item: Source<'a>>,
         options: &PutOptions,
     ) -> Result<Owner> {
-        let (names, tensors): (Vec<_>, Vec<_>) =
-            tensors.into_iter().map(Source::into_source).unzip();
-        let names = Names::unique(names.into_iter())?;
+        let (names, tensors) = unzip(tensors, |tensor| tensor)?;
         let device = device::common(tensors.iter().copied())?;
         let owner = match options.format {
             Format::Packed => self.put_packed(names, &tensors, device, options),

@@ -9,7 +9,7 @@ use crate::format::packed::{Entry, Table};
 use crate::format::{ALIGNMENT, malformed, upstream};
 use crate::handle::{Packed, Place};
 use crate::names::Names;
-use crate::store::{FIRST_STEP_KEYS, STEP_BYTES, Store, steps};
+use crate::store::{Buffer, FIRST_STEP_KEYS, STEP_BYTES, Store, steps};
 use crate::{Client, Handle, Result, Tensors};
 
 impl Client {
@@ -112,7 +112,16 @@ fn get_segments(
     indices: impl Iterator<Item = usize>,
 ) -> Result<Vec<Tensor>> {
     let keys: Vec<String> = indices.map(|index| packed.key(index)).collect();
-    store.get(&keys)?.into_iter().map(|buffer| aligned(Tensor::from_owner(buffer))).collect()
+    as_segments(store.get(&keys)?)
+}
+
+fn as_segments(buffers: Vec<Buffer>) -> Result<Vec<Tensor>> {
+    buffers.into_iter().map(|buffer| aligned(Tensor::from_owner(buffer))).collect()
+}
+
+/// The tensors of an object, from all of its buffers.
+pub(crate) fn whole(packed: &Packed, buffers: Vec<Buffer>) -> Result<Tensors> {
+    Opened::with_segments(packed, as_segments(buffers)?, None)?.cut()
 }
 
 /// Shared memory is aligned already. A handle's bytes, and those of a distant worker, may not be.

@@ -17,9 +17,7 @@ pub struct Tensors {
 impl Tensors {
     /// Collects a list or a named map of tensors, which share their memory with the result.
     pub fn new<'a>(tensors: impl IntoIterator<Item: Source<'a>>) -> Result<Self> {
-        let sources: Vec<_> = tensors.into_iter().map(Source::into_source).collect();
-        let names = Names::unique(sources.iter().map(|(name, _)| *name))?;
-        let tensors = sources.into_iter().map(|(_, tensor)| tensor.clone()).collect();
+        let (names, tensors) = unzip(tensors, Tensor::clone)?;
         Ok(Self { names, tensors, metadata: BTreeMap::new() })
     }
 
@@ -67,6 +65,20 @@ impl Tensors {
     pub fn metadata(&self) -> &BTreeMap<String, String> {
         &self.metadata
     }
+}
+
+/// The names of `sources`, and what `keep` makes of each tensor.
+pub(crate) fn unzip<'a, T>(
+    sources: impl IntoIterator<Item: Source<'a>>,
+    keep: impl Fn(&'a Tensor) -> T,
+) -> Result<(Names, Vec<T>)> {
+    let sources = sources.into_iter().map(Source::into_source);
+    let mut kept = Vec::with_capacity(sources.size_hint().0);
+    let names = Names::unique(sources.map(|(name, tensor)| {
+        kept.push(keep(tensor));
+        name
+    }))?;
+    Ok((names, kept))
 }
 
 impl fmt::Debug for Tensors {

@@ -69,6 +69,7 @@ impl Tensor {
     }
 
     /// The bytes of a CPU tensor, once queued work has finished writing them.
+    #[inline]
     pub fn as_bytes(&self) -> Result<&[u8]> {
         self.check_cpu()?;
         let address = self.ptr_for_reading()?;
@@ -78,6 +79,7 @@ impl Tensor {
     }
 
     /// The bytes of a [writable](Self::is_writable) CPU tensor, once no queued work uses them.
+    #[inline]
     pub fn as_bytes_mut(&mut self) -> Result<&mut [u8]> {
         self.check_cpu()?;
         let address = self.ptr_for_writing()?;
@@ -119,6 +121,7 @@ impl Tensor {
         self.view(0, DType::U8, &[self.byte_len()])?.to_vec()
     }
 
+    #[inline]
     fn check_cpu(&self) -> Result<()> {
         let Some(device) = self.device() else { return Ok(()) };
         let problem = format!("the tensor is on {device}: copy it with `to_vec` or `to_cpu`");

@@ -50,6 +50,7 @@ impl Tensor {
     /// The tensor's address, once queued work has finished writing it.
     ///
     /// Foreign code may read there while this tensor is borrowed, or while a clone of it is kept.
+    #[inline]
     pub fn ptr_for_reading(&self) -> Result<*const u8> {
         if !self.is_empty() {
             let usage = &self.memory().usage;
@@ -62,6 +63,7 @@ impl Tensor {
     /// The address of a [writable](Self::is_writable) tensor, once no queued work uses it.
     ///
     /// Foreign code may write there, and must finish before the tensor is used or dropped.
+    #[inline]
     pub fn ptr_for_writing(&mut self) -> Result<*mut u8> {
         self.check_writable()?;
         if !self.is_empty() {

@@ -16,6 +16,7 @@ impl Tensor {
     }
 
     /// A tensor of any dtype and shape that shares this one's bytes from `byte_offset` on.
+    #[inline]
     pub fn view(&self, byte_offset: usize, dtype: DType, shape: &[usize]) -> Result<Self> {
         Ok(self.with_layout(self.part("view", byte_offset, dtype, shape)?))
     }
@@ -75,15 +76,20 @@ impl Tensor {
             }
             layouts.push(layout);
         }
-        let writable = self.writable;
+        let Self { writable, is_cpu, .. } = self;
         let shares = self.share.divide(layouts.len());
-        Ok(shares.zip(layouts).map(|(share, layout)| Self { share, layout, writable }).collect())
+        Ok(shares
+            .zip(layouts)
+            .map(|(share, layout)| Self { share, layout, writable, is_cpu })
+            .collect())
     }
 
+    #[inline]
     fn with_layout(&self, layout: Layout) -> Self {
-        Self { share: self.share.clone(), layout, writable: self.writable }
+        Self { share: self.share.clone(), layout, ..*self }
     }
 
+    #[inline]
     fn part(
         &self,
         operation: &'static str,

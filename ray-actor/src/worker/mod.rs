@@ -5,7 +5,7 @@ pub(crate) mod invocation;
 
 use std::ffi::{OsString, c_void};
 use std::path::Path;
-use std::{env, process, ptr, slice};
+use std::{env, hint, process, ptr, slice};
 
 use ray_sys::{Functions, rb_bytes, rb_sink};
 
@@ -48,6 +48,9 @@ pub(crate) fn flag(name: &str) -> String {
 fn serve(launch: Launch) -> Result<()> {
     // SAFETY: Rust's runtime does the same before `main`.
     unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
+    // glibc keeps freed memory up to twice the largest block that it has seen freed. Without this,
+    // each call with thousands of values spends milliseconds faulting its scratch memory in again.
+    drop(hint::black_box(Vec::<u8>::with_capacity(4 << 20)));
 
     let mut arguments = env::args_os();
     let worker = arguments.next().unwrap_or_default();

@@ -16,7 +16,7 @@ use yr_transport::{Draft, Format, Owner, PutOptions, Source};
 
 use self::held::Held;
 use self::route::{TensorRoute, Ticket};
-use crate::store::{self, with_client};
+use crate::store::with_client;
 use crate::{Error, Result, Tensor, job};
 
 /// Python can't tell us when it is done with a result.
@@ -81,8 +81,7 @@ impl Tensors {
     /// Publishes tensors that were [allocated](yr_transport::Client::allocate) in the store of
     /// [`store_client`](crate::store_client). Returning these copies nothing, however often.
     pub fn publish(draft: Draft) -> Result<Self> {
-        let owner = draft.publish()?;
-        let tensors = store::client()?.get(owner.handle())?;
+        let (owner, tensors) = draft.publish_and_keep()?;
         Ok(Self { tensors, published: Some(Arc::new(owner)) })
     }
 

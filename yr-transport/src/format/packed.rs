@@ -50,8 +50,9 @@ impl Table {
         layouts: impl Iterator<Item = (DType, &'a [usize])>,
         metadata: Metadata,
     ) -> Result<Self> {
-        let entries = Vec::with_capacity(names.len());
-        let mut table = Self { names, entries, metadata, ..Self::default() };
+        let (entries, dimensions) =
+            (Vec::with_capacity(names.len()), Vec::with_capacity(names.len()));
+        let mut table = Self { names, entries, dimensions, metadata, ..Self::default() };
         table.segments.push(0);
         let (mut filled, mut total) = (0, 0);
         for (dtype, shape) in layouts {
@@ -72,8 +73,8 @@ impl Table {
         }
         table.segments.push(filled);
         // Then every count and length in it fits in 32 bits too.
-        u32::try_from(table.encoded_len()).map_err(|_| too_large())?;
-        table.segments[0] = table.encoded_len().next_multiple_of(ALIGNMENT);
+        let length = u32::try_from(table.encoded_len()).map_err(|_| too_large())?;
+        table.segments[0] = (length as usize).next_multiple_of(ALIGNMENT);
         Ok(table)
     }
 
@@ -107,10 +108,9 @@ impl Table {
 
     fn encoded_len(&self) -> usize {
         let dtypes = self.entries.iter().map(|entry| ENTRY_BYTES + entry.dtype.name().len());
-        let names = self.names.iter().map(str::len);
         let metadata = self.metadata.iter().map(|(key, value)| 8 + key.len() + value.len());
         let numbers = self.segments.len() + self.dimensions.len();
-        HEADER_BYTES + 8 * numbers + dtypes.chain(names).chain(metadata).sum::<usize>()
+        HEADER_BYTES + 8 * numbers + self.names.byte_len() + dtypes.chain(metadata).sum::<usize>()
     }
 
     pub(crate) fn encode(&self) -> Vec<u8> {
@@ -151,13 +151,10 @@ impl Table {
         let (segments, tensors, pairs) = (cursor.u32()?, cursor.u32()?, cursor.u32()?);
 
         let mut table = Self::default();
-        table.entries.reserve(tensors.min(cursor.0.len() / ENTRY_BYTES));
         for _ in 0..segments {
             table.segments.push(cursor.u64()?);
         }
-        for _ in 0..tensors {
-            table.decode_entry(&mut cursor)?;
-        }
+        table.decode_entries(&mut cursor, tensors)?;
         if let Some(name) = first_repeat(table.names.iter()) {
             return Err(malformed(format_args!("it has two tensors named {name:?}")));
         }
@@ -168,17 +165,31 @@ impl Table {
         Ok(table)
     }
 
-    fn decode_entry(&mut self, cursor: &mut Cursor) -> Result<()> {
-        self.names.push(text(cursor)?);
-        let dtype: DType = text(cursor)?.parse().map_err(malformed)?;
-        let first = self.dimensions.len();
-        for _ in 0..cursor.u32()? {
-            self.dimensions.push(cursor.u64()?);
+    fn decode_entries(&mut self, cursor: &mut Cursor, count: usize) -> Result<()> {
+        let room = count.min(cursor.0.len() / ENTRY_BYTES);
+        let (mut names, mut ends) = (Vec::new(), Vec::with_capacity(room));
+        self.entries.reserve(room);
+        self.dimensions.reserve(room);
+        let mut dtype = DType::U8;
+        for _ in 0..count {
+            names.extend_from_slice(counted(cursor)?);
+            ends.push(names.len());
+            // Most tensors have the dtype of the one before.
+            let spelling = counted(cursor)?;
+            if spelling != dtype.name().as_bytes() {
+                dtype = String::from_utf8_lossy(spelling).parse().map_err(malformed)?;
+            }
+            let first = self.dimensions.len();
+            for _ in 0..cursor.u32()? {
+                self.dimensions.push(cursor.u64()?);
+            }
+            let shape = first..self.dimensions.len();
+            let length = dtype.byte_len(&self.dimensions[first..]).map_err(malformed)?;
+            let (segment, offset) = (cursor.u32()?, cursor.u64()?);
+            self.entries.push(Entry { dtype, shape, segment, offset, length });
         }
-        let shape = first..self.dimensions.len();
-        let length = dtype.byte_len(&self.dimensions[first..]).map_err(malformed)?;
-        let (segment, offset) = (cursor.u32()?, cursor.u64()?);
-        self.entries.push(Entry { dtype, shape, segment, offset, length });
+        self.names =
+            Names::from_bytes(names, ends).ok_or_else(|| malformed("a name is not UTF-8"))?;
         Ok(())
     }
 
@@ -189,11 +200,12 @@ impl Table {
             return Err(malformed("its size is not the one that it states"));
         }
         let mut free_from = (0, table_bytes);
-        for (name, entry) in self.names.iter().zip(&self.entries) {
+        for (index, entry) in self.entries.iter().enumerate() {
             let end = entry.offset.saturating_add(entry.length);
             let is_inside = self.segments.get(entry.segment).is_some_and(|&size| end <= size);
             let is_aligned = entry.offset.is_multiple_of(ALIGNMENT);
             if !is_inside || !is_aligned || (entry.segment, entry.offset) < free_from {
+                let name = self.names.at(index);
                 return Err(malformed(format_args!("tensor {name:?} is out of place")));
             }
             free_from = (entry.segment, end);
@@ -209,9 +221,13 @@ fn too_large() -> crate::Error {
     )
 }
 
-fn text<'a>(cursor: &mut Cursor<'a>) -> Result<&'a str> {
+fn counted<'a>(cursor: &mut Cursor<'a>) -> Result<&'a [u8]> {
     let length = cursor.u32()?;
-    cursor.text(length)
+    cursor.bytes(length)
+}
+
+fn text<'a>(cursor: &mut Cursor<'a>) -> Result<&'a str> {
+    str::from_utf8(counted(cursor)?).map_err(malformed)
 }
 
 struct Writer(Vec<u8>);

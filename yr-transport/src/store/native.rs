@@ -4,6 +4,7 @@ use std::ptr::{self, NonNull};
 use std::slice;
 use std::sync::Arc;
 
+use ascend_tensor::{DType, Tensor};
 use yr_datasystem_sys::{Functions, yr_buffer, yr_client, yr_connect_options, yr_status, yr_text};
 
 use super::helpers::in_background;
@@ -99,13 +100,13 @@ impl Session {
             let (keys, sizes, buffers) = (keys.as_ptr(), sizes.as_ptr(), buffers.as_mut_ptr());
             self.api.yr_create(client, keys, sizes, count, ttl_seconds, buffers)
         })?;
-        Ok(self.adopt(buffers).flatten().map(Unpublished).collect())
+        Ok(self.adopt(buffers).flatten().map(Arc::new).map(Unpublished).collect())
     }
 
     /// Takes the buffers of one [`Session::create`]. On failure, some may have been published.
     pub(super) fn publish(&self, buffers: Vec<Unpublished>) -> Outcome<()> {
         let raw: Vec<_> = buffers.iter().map(|buffer| buffer.0.buffer.get()).collect();
-        // SAFETY: the client is open, and the buffers are live and are only freed next.
+        // SAFETY: the client is open, and the buffers are live.
         check(self.api, unsafe { self.api.yr_publish(self.client.get(), raw.as_ptr(), raw.len()) })
     }
 
@@ -218,11 +219,29 @@ impl Drop for Buffer {
 
 /// Room for a value, which no reader can see yet. It starts out with the bytes of earlier values.
 #[derive(Debug)]
-pub(crate) struct Unpublished(Buffer);
+pub(crate) struct Unpublished(Arc<Buffer>);
 
 impl Unpublished {
     pub(super) fn len(&self) -> usize {
         self.0.length
+    }
+
+    pub(crate) fn address(&self) -> usize {
+        self.0.data.get().addr()
+    }
+
+    /// A writable tensor over the room, which also keeps `pin`.
+    ///
+    /// # Safety
+    /// After this, only that tensor may write the room. Publishing lets the worker reuse the memory,
+    /// so from then on the tensor may only be read, and only if `pin` holds a get of that memory.
+    pub(crate) unsafe fn lend(
+        &mut self,
+        pin: impl Send + Sync + 'static,
+    ) -> ascend_tensor::Result<Tensor> {
+        let (data, owner) = (self.0.data.get(), (Arc::clone(&self.0), pin));
+        // SAFETY: the owner keeps the memory mapped and writable. The rest is the caller's promise.
+        unsafe { Tensor::from_raw_parts(data, DType::U8, &[self.len()], None, owner) }
     }
 }
 

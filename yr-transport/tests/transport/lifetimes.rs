@@ -96,6 +96,19 @@ fn a_held_tensor_outlasts_its_object_its_client_and_its_worker() {
     let owner = sender.put(&tensors).unwrap();
     let held = patient(&worker).connect().unwrap().get(owner.handle()).unwrap().into_vec();
     owner.release().unwrap();
+    // A small draft lies in the client's heap, and a large one in the store.
+    let drafted = [patterns(7, 1, 2 * MIB), patterns(8, 1, 1000)].concat();
+    let kept = drafted.iter().flat_map(|source| {
+        let client = patient(&worker).connect().unwrap();
+        let mut draft = client.allocate([("0", source.dtype(), source.shape())]).unwrap();
+        draft.tensors_mut()[0].copy_from(source).unwrap();
+        let (owner, kept) = draft.publish_and_keep().unwrap();
+        owner.release().unwrap();
+        kept.into_vec()
+    });
+    let held: Vec<_> = held.into_iter().chain(kept).collect();
+    let tensors = [tensors, drafted].concat();
+    assert!(!held.iter().any(|tensor| tensor.is_writable()));
     churn(&sender);
     assert_same(&held, &tensors);
 

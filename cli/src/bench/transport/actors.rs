@@ -94,11 +94,11 @@ impl Consumer {
 
     /// Checks what was read inside the span, and then every byte.
     pub(super) fn check_and_release(&mut self, workload: Workload, run: usize) -> Result<bool> {
-        let (tensors, pages) = (mem::take(&mut self.tensors), mem::take(&mut self.pages));
+        let (tensors, pages) = (mem::take(&mut self.tensors), self.pages.drain(..));
         let marks = (0..workload.count).map(|index| mark(run, index));
         let expected =
             marks.clone().flat_map(|mark| iter::repeat_n(mark, workload.bytes.div_ceil(PAGE)));
-        let mut correct = tensors.len() == workload.count && pages.into_iter().eq(expected);
+        let mut correct = pages.eq(expected) && tensors.len() == workload.count;
         for (tensor, mark) in tensors.iter().zip(marks) {
             let page = [mark; PAGE];
             correct &= tensor.byte_len() == workload.bytes
