@@ -13,7 +13,7 @@ use ray_ascend::Store;
 use ray_ascend::ray::{ObjectRef, Ray, Value};
 use serde::Serialize;
 
-use self::actors::{Consumer, ConsumerHandle, Producer, ProducerHandle, mark, pages};
+use self::actors::{Consumer, ConsumerHandle, Producer, ProducerHandle, mark, page_sum};
 use self::workload::Workload;
 
 const WARM_UPS: usize = 3;
@@ -148,7 +148,7 @@ fn time_memcpy(workload: Workload, runs: usize) -> f64 {
         source.fill(mark(run, 0));
         let start = Instant::now();
         target.copy_from_slice(hint::black_box(&source));
-        hint::black_box(pages(&target).fold(0, |all, byte| all | byte));
+        hint::black_box(page_sum(&target));
         start.elapsed()
     };
     median((0..WARM_UPS + runs).map(time).collect())

@@ -1,6 +1,6 @@
 //! The two ends of a timed transfer.
 
-use std::{iter, mem};
+use std::mem;
 
 use anyhow::Result;
 use ray_ascend::yr::Draft;
@@ -17,8 +17,8 @@ pub(super) fn mark(run: usize, index: usize) -> u8 {
     1 + ((run + index) % 255) as u8
 }
 
-pub(super) fn pages(bytes: &[u8]) -> impl Iterator<Item = u8> {
-    bytes.iter().step_by(PAGE).copied()
+pub(super) fn page_sum(bytes: &[u8]) -> usize {
+    bytes.iter().step_by(PAGE).map(|&byte| usize::from(byte)).sum()
 }
 
 pub(super) struct Producer {
@@ -72,7 +72,7 @@ impl Producer {
 pub(super) struct Consumer {
     /// Kept, so that their release falls outside the span.
     tensors: Vec<Tensor>,
-    pages: Vec<u8>,
+    page_sums: Vec<usize>,
     memory: Gauge,
 }
 
@@ -81,24 +81,23 @@ impl Consumer {
     pub(super) fn new() -> Result<Self> {
         let memory = Gauge::new()?;
         store_client()?;
-        Ok(Self { tensors: Vec::new(), pages: Vec::new(), memory })
+        Ok(Self { tensors: Vec::new(), page_sums: Vec::new(), memory })
     }
 
     pub(super) fn consume(&mut self, tensors: Tensors) -> Result<()> {
         self.tensors = tensors.into_vec();
         for tensor in &self.tensors {
-            self.pages.extend(pages(tensor.as_bytes()?));
+            self.page_sums.push(page_sum(tensor.as_bytes()?));
         }
         Ok(())
     }
 
     /// Checks what was read inside the span, and then every byte.
     pub(super) fn check_and_release(&mut self, workload: Workload, run: usize) -> Result<bool> {
-        let (tensors, pages) = (mem::take(&mut self.tensors), self.pages.drain(..));
+        let (tensors, sums) = (mem::take(&mut self.tensors), self.page_sums.drain(..));
         let marks = (0..workload.count).map(|index| mark(run, index));
-        let expected =
-            marks.clone().flat_map(|mark| iter::repeat_n(mark, workload.bytes.div_ceil(PAGE)));
-        let mut correct = pages.eq(expected) && tensors.len() == workload.count;
+        let expected = marks.clone().map(|mark| usize::from(mark) * workload.bytes.div_ceil(PAGE));
+        let mut correct = sums.eq(expected) && tensors.len() == workload.count;
         for (tensor, mark) in tensors.iter().zip(marks) {
             let page = [mark; PAGE];
             correct &= tensor.byte_len() == workload.bytes
