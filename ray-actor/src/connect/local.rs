@@ -19,6 +19,13 @@ const HOST: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 /// Only small values belong in Ray's store, and its memory is taken as it is used.
 const OBJECT_STORE_BYTES: u64 = 1 << 30;
+/// With no dashboard nobody reads Ray's statistics, and they take a fifth of a small call's time.
+const QUIET: [(&str, &str); 4] = [
+    ("RAY_BACKEND_LOG_LEVEL", "error"),
+    ("RAY_task_events_report_interval_ms", "0"),
+    ("RAY_enable_metrics_collection", "0"),
+    ("RAY_event_stats", "0"),
+];
 
 /// Ray's library reads the token once, so every cluster of this process has the same one.
 static TOKEN: LazyLock<String> = LazyLock::new(|| random_name() + &random_name());
@@ -77,9 +84,7 @@ impl LocalCluster {
             ("RAY_enable_worker_prestart", "0"),
             ("RAY_prestart_worker_first_driver", "0"),
         ]);
-        if env::var_os("RAY_BACKEND_LOG_LEVEL").is_none() {
-            ray.env("RAY_BACKEND_LOG_LEVEL", "error");
-        }
+        ray.envs(QUIET.into_iter().filter(|(name, _)| env::var_os(name).is_none()));
         // Actors then resolve relative paths as the driver does.
         if let Ok(folder) = env::current_dir() {
             ray.current_dir(folder);
