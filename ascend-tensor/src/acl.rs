@@ -88,7 +88,8 @@ fn failure(function: &'static str, code: sys::aclError) -> Error {
     let advice = match code {
         sys::ACL_ERROR_RT_MEMORY_ALLOCATION => "Free some tensors",
         sys::ACL_ERROR_RT_NO_STREAM_RESOURCE | sys::ACL_ERROR_RT_NO_EVENT_RESOURCE => {
-            "The device has run out of streams or events: drop the streams and communicators that are not in use"
+            "The device has run out of streams or events: drop the streams and communicators \
+             that are not in use"
         }
         _ => "Check the device with `npu-smi info`, and CANN's log under ~/ascend/log",
     };

@@ -78,7 +78,8 @@ impl Device {
         match &runtime.visible {
             Some(visible) => Self::open(visible.index_of(id).ok_or_else(|| {
                 Error::Unavailable(format!(
-                    "NPU {id} is hidden by ASCEND_RT_VISIBLE_DEVICES={visible}: add it to that list before the process starts"
+                    "NPU {id} is hidden by ASCEND_RT_VISIBLE_DEVICES={visible}: add it to that \
+                     list before the process starts"
                 ))
             })?),
             None if id.0 < count => Self::open(DeviceIndex(id.0)),

@@ -73,7 +73,8 @@ impl VisibleDevices {
     pub(crate) fn check_all_found(&self, found: u32) -> Result<()> {
         let Some(id) = self.0.get(found as usize) else { return Ok(()) };
         let problem = format!(
-            "entry \"{id}\" is not a device of this machine, and CANN ignores it and all that follow. Remove it"
+            "entry \"{id}\" is not a device of this machine, and CANN ignores it and all that \
+             follow. Remove it"
         );
         Err(Error::VisibleDevices { list: self.to_string(), problem })
     }
@@ -95,7 +96,8 @@ impl FromStr for VisibleDevices {
             let is_digits = entry.bytes().all(|byte| byte.is_ascii_digit());
             let Some(id) = entry.parse().ok().filter(|_| is_digits).map(PhysicalId) else {
                 return refuse(format!(
-                    "entry {entry:?} is not a device id, and CANN ignores it and all that follow. Use digits and commas only"
+                    "entry {entry:?} is not a device id, and CANN ignores it and all that \
+                     follow. Use digits and commas only"
                 ));
             };
             if ids.contains(&id) {
@@ -105,7 +107,8 @@ impl FromStr for VisibleDevices {
             }
             if ids.last().is_some_and(|&last| last > id) {
                 return refuse(format!(
-                    "entry {entry:?} follows a larger id, so CANN finds no device. List the ids in ascending order"
+                    "entry {entry:?} follows a larger id, so CANN finds no device. List the \
+                     ids in ascending order"
                 ));
             }
             ids.push(id);

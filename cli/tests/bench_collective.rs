@@ -18,7 +18,8 @@ fn rows(output: &Output) -> Vec<Value> {
 
 #[test]
 fn every_collective_is_timed_and_checked() {
-    let ops = "all-reduce broadcast reduce all-gather all-gather-v reduce-scatter reduce-scatter-v scatter gather all-to-all all-to-all-v send-recv";
+    let ops = "all-reduce broadcast reduce all-gather all-gather-v reduce-scatter reduce-scatter-v \
+         scatter gather all-to-all all-to-all-v send-recv";
     let variants = ["-d fp32", "-d int8 -o max", "-d bfp16 -o min", "-d fp16 -o prod", "-d int32"];
     for (op, variant) in ops.split(' ').zip(variants.iter().cycle()) {
         let output =

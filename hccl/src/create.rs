@@ -215,7 +215,8 @@ impl Communicator {
     fn divide(&self, ranks: &[usize], options: &Options) -> Result<Option<Self>> {
         self.group().check()?;
         if self.owner.parent.is_some() || self.group().chip == Chip::Ascend310P {
-            let message = "unsupported: HCCL divides no sub-communicator, and nothing on 310P. Use `Communicator::new`";
+            let message = "unsupported: HCCL divides no sub-communicator, and nothing on 310P. Use \
+                 `Communicator::new`";
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
         let distinct: BTreeSet<_> =
@@ -335,7 +336,10 @@ fn create<T: Send + 'static>(
         init(hccl)
     })?;
     helper.wait(timeout).unwrap_or_else(|| {
-        let message = format!("HCCL was still waiting for the other ranks after {timeout:?}: one is dead, late or out of reach");
+        let message = format!(
+            "HCCL was still waiting for the other ranks after {timeout:?}: one is dead, late \
+             or out of reach"
+        );
         Err(Error::new(ErrorKind::TimedOut, message).advising(RESTART))
     })
 }

@@ -77,12 +77,16 @@ impl From<ascend_tensor::Error> for Error {
         let new = |kind| Self::new(kind, error.to_string());
         match &error {
             Cause::Invalid { problem, .. } => Self::invalid(problem),
-            Cause::TimedOut { .. } => new(ErrorKind::TimedOut)
-                .advising("A peer is dead, late or in another operation; `Options::check` finds ranks that disagree"),
+            Cause::TimedOut { .. } => new(ErrorKind::TimedOut).advising(
+                "A peer is dead, late or in another operation; `Options::check` finds \
+                     ranks that disagree",
+            ),
             Cause::Aborted(reason) => poisoned(reason),
             Cause::Acl { code, .. } => Self { vendor_code: Some(*code), ..new(ErrorKind::Runtime) },
             Cause::OutOfMemory { .. } => new(ErrorKind::OutOfMemory),
-            Cause::Unavailable(_) | Cause::MissingSymbol(_) | Cause::VisibleDevices { .. } => new(ErrorKind::Unsupported),
+            Cause::Unavailable(_) | Cause::MissingSymbol(_) | Cause::VisibleDevices { .. } => {
+                new(ErrorKind::Unsupported)
+            }
             _ => new(ErrorKind::InvalidInput),
         }
     }
@@ -130,7 +134,8 @@ fn failure(function: &str, code: HcclResult) -> Error {
         // A link that timed out is reported as "not found".
         HcclResult::HCCL_E_NOT_FOUND | HcclResult::HCCL_E_TIMEOUT => (
             ErrorKind::TimedOut,
-            "A peer is dead or late. If it is only slow, raise HCCL_CONNECT_TIMEOUT (seconds) on every rank",
+            "A peer is dead or late. If it is only slow, raise HCCL_CONNECT_TIMEOUT (seconds) \
+             on every rank",
         ),
         HcclResult::HCCL_E_UNAVAIL | HcclResult::HCCL_E_TCP_CONNECT => (
             ErrorKind::Runtime,
@@ -140,7 +145,8 @@ fn failure(function: &str, code: HcclResult) -> Error {
         ),
         HcclResult::HCCL_E_MEMORY | HcclResult::HCCL_E_OOM => (
             ErrorKind::OutOfMemory,
-            "A communicator takes twice HCCL_BUFFSIZE (200 MB by default): lower that, or free device memory",
+            "A communicator takes twice HCCL_BUFFSIZE (200 MB by default): lower that, or free \
+             device memory",
         ),
         HcclResult::HCCL_E_NOT_SUPPORT => {
             (ErrorKind::Unsupported, "Use another dtype or operation on this chip")

@@ -122,7 +122,8 @@ impl Group {
         let Some(mut desk) = self.desk.try_lock().or_else(|| self.desk.try_lock_until(deadline))
         else {
             let message = format!(
-                "another thread's call on this communicator was still waiting for a peer after {timeout:?}"
+                "another thread's call on this communicator was still waiting for a peer after \
+                 {timeout:?}"
             );
             return Err(self.poison_with(Error::new(ErrorKind::TimedOut, message)));
         };

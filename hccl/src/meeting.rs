@@ -82,7 +82,8 @@ fn check_presences(presences: &[Vec<u8>]) -> Result<()> {
             let device = String::from_utf8_lossy(device);
             let id = device.rsplit(' ').next().unwrap_or_default();
             return Err(Error::invalid(format!(
-                "ranks {other} and {rank} both use NPU {id} of one machine: give each rank a device of its own"
+                "ranks {other} and {rank} both use NPU {id} of one machine: give each rank a \
+                 device of its own"
             )));
         }
     }

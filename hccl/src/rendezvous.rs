@@ -36,7 +36,8 @@ pub trait Rendezvous {
 pub enum RendezvousError {
     /// These ranks had not come when the time was up.
     #[error(
-        "missing ranks {0:?}. Check that they are running and use the same address or group name, or raise the timeout"
+        "missing ranks {0:?}. Check that they are running and use the same address or group \
+         name, or raise the timeout"
     )]
     Missing(Vec<usize>),
     /// Anything else: the cause, and what to do next.

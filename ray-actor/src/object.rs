@@ -164,7 +164,8 @@ impl Object {
             self.actor.and_then(|actor| cluster::actor_status(&session.native, &actor).ok());
         let hint = match state.map(|status| status.state) {
             Some(ActorState::Starting) => {
-                "Its actor has not started: it waits for resources that others hold, or its `new` still runs"
+                "Its actor has not started: it waits for resources that others hold, or its \
+                 `new` still runs"
             }
             Some(ActorState::Restarting) => "Its actor is restarting",
             _ => {

@@ -122,7 +122,8 @@ impl<H: TypedHandle> Remote<H> {
         let submitted = self.call.submit(session, Target::NewActor(&self.options), None, &[]);
         let Submitted { id, needs } = submitted.map_err(|error| match error.kind() {
             ErrorKind::Other if !name.is_empty() => ErrorKind::NameTaken.because(format!(
-                "an actor named {name:?} exists already. Get it with `named_actor`, or choose another name"
+                "an actor named {name:?} exists already. Get it with `named_actor`, or choose \
+                 another name"
             )),
             _ => error,
         })?;

@@ -13,7 +13,8 @@ pub enum Error {
     NoHome,
 
     #[error(
-        "{sdk} is not installed. Looked in:\n  {}\nRun `ray-ascend setup`, or set {variable} to its folder",
+        "{sdk} is not installed. Looked in:\n  {}\nRun `ray-ascend setup`, or set {variable} \
+         to its folder",
         looked.join("\n  ")
     )]
     NotInstalled { sdk: &'static str, variable: &'static str, looked: Vec<String> },

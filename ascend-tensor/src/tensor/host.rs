@@ -134,7 +134,8 @@ impl Tensor {
         }
         let (actual, asked) = (self.dtype(), T::DTYPE);
         let problem = format!(
-            "the tensor holds {actual}, not {asked}: ask for its own type, or reinterpret it with `view`"
+            "the tensor holds {actual}, not {asked}: ask for its own type, or reinterpret it \
+             with `view`"
         );
         Err(Error::invalid(operation, problem))
     }

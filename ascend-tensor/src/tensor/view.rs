@@ -68,7 +68,8 @@ impl Tensor {
             if layout.byte_len > 0 {
                 if offset < end {
                     let problem = format!(
-                        "part {index} starts at byte {offset}, before an earlier part ends at {end}: give disjoint parts in address order"
+                        "part {index} starts at byte {offset}, before an earlier part ends at \
+                         {end}: give disjoint parts in address order"
                     );
                     return Err(Error::invalid("split", problem));
                 }

@@ -167,7 +167,8 @@ impl fmt::Display for Row {
         let verdict = if self.correct { "correct" } else { "WRONG BYTES" };
         write!(
             f,
-            "{:<12} median {median:8.2} ms ({:.2} x memcpy), first {first:8.2} ms, memcpy {memcpy:8.3} ms, {verdict}",
+            "{:<12} median {median:8.2} ms ({:.2} x memcpy), first {first:8.2} ms, memcpy \
+             {memcpy:8.3} ms, {verdict}",
             self.workload,
             median / memcpy
         )

@@ -85,10 +85,14 @@ impl<M: Mode> Communicator<M> {
             let own = |direction| {
                 let items = plan.program.transfers.iter().map(|(_, item)| item);
                 let own = items.filter(|item| item.remoteRank as usize == plan.rank);
-                own.filter(move |item| item.sendRecvType == direction).map(|item| (item.dataType, item.count))
+                own.filter(move |item| item.sendRecvType == direction)
+                    .map(|item| (item.dataType, item.count))
             };
             if !own(SEND).eq(own(RECV)) {
-                return Err(Error::invalid("this rank's sends to itself must match its receives from itself, in order, dtype and length"));
+                return Err(Error::invalid(
+                    "this rank's sends to itself must match its receives from itself, in \
+                     order, dtype and length",
+                ));
             }
             plan.finish_batch()
         })

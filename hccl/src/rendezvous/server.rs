@@ -125,12 +125,14 @@ fn roll_call<'a>(
     {
         if claimed != world_size || rank >= world_size {
             return Err(format!(
-                "rank {rank} has a world size of {claimed}, but rank 0 has {world_size}. Give every rank the same WORLD_SIZE"
+                "rank {rank} has a world size of {claimed}, but rank 0 has {world_size}. Give \
+                 every rank the same WORLD_SIZE"
             ));
         }
         if messages.insert(rank, message).is_some() {
             return Err(format!(
-                "two processes are rank {rank}. Give each its own RANK, and each job its own MASTER_PORT"
+                "two processes are rank {rank}. Give each its own RANK, and each job its own \
+                 MASTER_PORT"
             ));
         }
     }

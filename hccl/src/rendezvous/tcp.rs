@@ -131,7 +131,8 @@ impl TcpRendezvous {
             .filter(|error| missing == [0] && error.kind() != ErrorKind::ConnectionRefused)
         {
             Some(cause) => Err(RendezvousError::Failed(format!(
-                "missing ranks [0]: cannot reach {host}:{port} ({cause}). Check MASTER_ADDR, and that rank 0 is running"
+                "missing ranks [0]: cannot reach {host}:{port} ({cause}). Check MASTER_ADDR, \
+                 and that rank 0 is running"
             ))),
             None => Err(RendezvousError::Missing(missing)),
         }
@@ -166,7 +167,11 @@ impl Rendezvous for TcpRendezvous {
             return self.visit(message, deadline);
         }
         let listener = self.listener.take().map_or_else(|| self.listen(), Ok).map_err(|cause| {
-            RendezvousError::Failed(format!("rank 0 cannot listen on port {}: {cause}. Choose a MASTER_PORT that is free; torchrun keeps its own", self.port))
+            RendezvousError::Failed(format!(
+                "rank 0 cannot listen on port {}: {cause}. Choose a MASTER_PORT that is free; \
+                 torchrun keeps its own",
+                self.port
+            ))
         })?;
         server::gather(self.listener.insert(listener), self.world_size, message, deadline)
     }

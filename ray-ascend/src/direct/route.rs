@@ -68,6 +68,7 @@ impl Drop for TensorRoute {
 
 pub(super) fn only_to_actors() -> Error {
     Error::invalid(
-        "tensors that travel by HCCL can only be passed to a method of a group's actor. Use `Transport::Yr` for other readers",
+        "tensors that travel by HCCL can only be passed to a method of a group's actor. Use \
+         `Transport::Yr` for other readers",
     )
 }

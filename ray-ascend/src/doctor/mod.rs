@@ -138,10 +138,14 @@ pub fn examine(timeout: Duration) -> Report {
 
     let failures = checks.iter().filter(|check| check.status == Status::Failed).count();
     let summary = match failures {
-        0 if context.is_simulated => "Healthy for CPU transport, and for collectives on simulated NPUs.".to_owned(),
+        0 if context.is_simulated => {
+            "Healthy for CPU transport, and for collectives on simulated NPUs.".to_owned()
+        }
         0 if context.npus > 0 => "Healthy for collectives and transport on Ascend NPUs.".to_owned(),
         0 if node.count(Accelerator::Dcu) > 0 => {
-            "Healthy for CPU transport. This machine has DCUs and no NPU, and HCCL is for Ascend only.".to_owned()
+            "Healthy for CPU transport. This machine has DCUs and no NPU, and HCCL is for \
+             Ascend only."
+                .to_owned()
         }
         0 => "Healthy for CPU transport. This machine has no NPU.".to_owned(),
         _ => format!("{failures} of {} checks failed.", checks.len()),

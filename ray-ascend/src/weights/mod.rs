@@ -88,7 +88,10 @@ impl Weights {
 
     fn named(name: &str) -> Result<Self> {
         REGISTERED.lock().get(name).and_then(Weak::upgrade).map(Self).ok_or_else(|| {
-            Error::invalid(format!("this actor has no weights named {name:?}. Keep the result of `Weights::register` in it"))
+            Error::invalid(format!(
+                "this actor has no weights named {name:?}. Keep the result of \
+                 `Weights::register` in it"
+            ))
         })
     }
 }
