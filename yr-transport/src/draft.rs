@@ -1,7 +1,6 @@
 //! Objects that are written in place.
 
 use std::mem;
-use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use ascend_tensor::{DType, Tensor};
@@ -21,8 +20,9 @@ pub struct Draft {
     store: Store,
     packed: Packed,
     contents: Tensors,
-    /// Where each tensor must still lie.
-    places: Vec<Range<usize>>,
+    /// What each tensor must still be, and where. Its names have moved to `contents`.
+    table: Table,
+    addresses: Vec<usize>,
     buffers: Vec<Unpublished>,
     /// What keeps the memory in place once it is published.
     pins: Arc<OnceLock<Vec<Buffer>>>,
@@ -46,7 +46,7 @@ impl Client {
 }
 
 impl Draft {
-    fn new(store: &Store, table: Table) -> Result<Self> {
+    fn new(store: &Store, mut table: Table) -> Result<Self> {
         let packed = Packed::new(table.segments.len());
         let mut buffers = store.create(&packed.keys(), &table.segments)?;
         copy::map_ahead(buffers.iter_mut().map(AsMut::as_mut).collect());
@@ -65,9 +65,10 @@ impl Draft {
             tensors.extend(unsafe { buffer.lend(Arc::clone(&pins)) }?.split(parts)?);
             entries = later;
         }
-        let places = tensors.iter().map(place).collect();
-        let contents = Tensors { names: table.names, tensors, metadata: table.metadata };
-        Ok(Self { store: store.clone(), packed, contents, places, buffers, pins })
+        let addresses = tensors.iter().map(|tensor| tensor.as_ptr().addr()).collect();
+        let contents =
+            Tensors { names: mem::take(&mut table.names), tensors, ..Tensors::default() };
+        Ok(Self { store: store.clone(), packed, contents, table, addresses, buffers, pins })
     }
 
     /// The tensors to fill, in the order given. Write into them; don't replace them.
@@ -105,13 +106,17 @@ impl Draft {
     /// The tensors must not be used after this, unless they are pinned.
     fn seal(&mut self) -> Result<Owner> {
         let Tensors { names, tensors, .. } = &mut self.contents;
-        for (index, (tensor, given)) in tensors.iter_mut().zip(&self.places).enumerate() {
+        for (index, (tensor, entry)) in tensors.iter_mut().zip(&self.table.entries).enumerate() {
             let refuse = |problem| {
                 let problem = format!("tensor {:?} of the draft {problem}", names.at(index));
                 Err(ErrorKind::InvalidInput.because(problem))
             };
+            let is_same = tensor.is_cpu()
+                && tensor.as_ptr().addr() == self.addresses[index]
+                && tensor.dtype() == entry.dtype
+                && tensor.shape().iter().eq(self.table.shape(entry));
             // Together these show that no other tensor can reach its place.
-            if !tensor.is_cpu() || place(tensor) != *given {
+            if !is_same {
                 return refuse("was replaced. Write into it, as with `copy_from`");
             } else if !tensor.is_writable() {
                 return refuse("has a clone or view that is still alive. Drop that first");
@@ -124,8 +129,4 @@ impl Draft {
         self.store.counters().puts.add(self.contents.byte_len());
         Ok(Owner::new(Place::Packed(self.packed.clone()), Some(lease)))
     }
-}
-
-fn place(tensor: &Tensor) -> Range<usize> {
-    tensor.as_ptr().addr()..tensor.as_ptr().addr() + tensor.byte_len()
 }

@@ -210,6 +210,11 @@ fn a_draft_that_could_still_be_written_is_not_published() {
     let mut swapped = draft();
     swapped.tensors_mut()[0] = pattern(0, DType::U8, &[MIB]);
     assert_fails(swapped.publish(), ErrorKind::InvalidInput, "replaced");
+
+    let mut reshaped = draft();
+    let tensor = &mut reshaped.tensors_mut()[0];
+    *tensor = tensor.clone().reshape(&[2, MIB / 2]).unwrap();
+    assert_fails(reshaped.publish_and_keep(), ErrorKind::InvalidInput, "replaced");
     assert_fails(
         client.allocate([("a", DType::U8, [1 << 60])]),
         ErrorKind::InvalidInput,
