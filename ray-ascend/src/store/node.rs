@@ -13,6 +13,7 @@ use super::START_TIMEOUT;
 use crate::{Error, Result, job};
 
 pub(super) const HEAD: &str = "ray-ascend/store/head";
+const CHECK_PERIOD: Duration = Duration::from_secs(5);
 
 /// This process's client, with its worker's address.
 static CLIENT: Mutex<Option<(Option<SocketAddr>, Client)>> = Mutex::new(None);
@@ -60,7 +61,18 @@ pub(super) fn is_running(ray: &Ray, name: &str) -> Result<bool> {
 }
 
 /// This process's client of its node's datasystem worker. The first call connects.
+///
+/// Ask again rather than keep it, since a worker that is replaced has another address.
 pub fn client() -> Result<Client> {
+    static CHECKED: Mutex<Option<Instant>> = Mutex::new(None);
+    if CHECKED.lock().is_none_or(|checked| checked.elapsed() > CHECK_PERIOD) {
+        with_client(Client::health_check)?;
+        *CHECKED.lock() = Some(Instant::now());
+    }
+    cached_client()
+}
+
+fn cached_client() -> Result<Client> {
     let mut cached = CLIENT.lock();
     if let Some((_, client)) = &*cached {
         return Ok(client.clone());
@@ -74,14 +86,14 @@ pub fn client() -> Result<Client> {
 pub(crate) fn with_client<T>(
     mut work: impl FnMut(&Client) -> yr_transport::Result<T>,
 ) -> Result<T> {
-    match work(&client()?) {
+    match work(&cached_client()?) {
         Err(error) if error.kind() == ErrorKind::WorkerUnavailable => {
             let address = local_worker()?;
             match CLIENT.lock().take_if(|(connected, _)| *connected != address) {
                 Some(_) => (),
                 None => return Err(error.into()),
             }
-            Ok(work(&client()?)?)
+            Ok(work(&cached_client()?)?)
         }
         outcome => Ok(outcome?),
     }

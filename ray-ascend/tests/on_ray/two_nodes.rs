@@ -85,6 +85,9 @@ fn drive() {
             read.is_ok_and(|read| read == (contents(seed), false))
         });
     }
+    wait_until("a client that only asks has the new worker", || {
+        has_room::remote(1 << 20).run_in(&early).get().unwrap_or(false)
+    });
     say("mended");
     peers.iter().for_each(|peer| peer.kill().unwrap());
 
