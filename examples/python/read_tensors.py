@@ -15,6 +15,11 @@ def tensor_bytes(value: bytes) -> bytes:
     return value[offset : offset + length]
 
 
+@ray.remote
+def choose_end() -> int:
+    raise ValueError("no end")
+
+
 def main(address: str, job_config: str) -> None:
     job = ray.job_config.JobConfig(**json.loads(job_config))
     ray.init(address, job_config=job, logging_level="error")
@@ -28,12 +33,11 @@ def main(address: str, job_config: str) -> None:
     print(ray.get(squares.total.remote(handle)))
     store.delete([key])
 
-    failed = squares.up_to.remote(-1)
-    for result in (failed, squares.up_to.remote(failed)):
+    for end in (-1, squares.up_to.remote(-2), choose_end.remote()):
         try:
-            ray.get(result)
+            ray.get(squares.up_to.remote(end))
         except ray.exceptions.RayError as error:
-            print(str(error).partition("RayException: ")[2])
+            print(str(error).partition("RayException: ")[2].splitlines()[-1])
 
 
 main(*sys.argv[1:])

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::resources::DCU;
+use crate::resources::{DCU, NUMBERS_DCUS};
 use crate::{Context, ErrorKind, Result, worker};
 
 /// Ray can hand a dead actor's share on before its process has ended.
@@ -29,10 +29,18 @@ pub(crate) fn claim(context: &Context, amount: f64) -> Result<BTreeSet<usize>> {
         return Ok(claimed.keys().copied().collect());
     }
     let ray = context.ray();
-    let nodes = ray.nodes()?.into_iter().filter(|node| node.address == ray.node_address());
-    let cards = nodes.filter_map(|node| node.resources.get(DCU).copied()).fold(0.0, f64::max);
+    let mut nodes = ray.nodes()?;
+    nodes.retain(|node| node.address == ray.node_address());
+    let declared = |name| {
+        nodes.iter().filter_map(|node| node.resources.get(name).copied()).fold(0.0, f64::max)
+    };
+    let cards = declared(DCU);
     if cards <= 1.0 {
         return Ok([0].into());
+    } else if declared(NUMBERS_DCUS) > 0.0 {
+        let problem =
+            "this node numbers its DCUs as GPUs, but the actor holds none. Ask for as many";
+        return Err(ErrorKind::InvalidInput.because(problem));
     } else if amount < 1.0 || context.actor_id()?.is_none() {
         return Err(refuse("Ray does not number them for fractions or for functions"));
     }

@@ -44,12 +44,11 @@ pub(crate) fn open(bytes: &[u8]) -> Result<&[u8]> {
     Err(failure.unwrap_or_else(|| failure::read(ErrorKind::ActorDied, bytes)))
 }
 
-/// Python's values have no mark. Ray's errors are no single msgpack value, but for those of
-/// a Rust call, which come as bytes.
+/// Python's values have no mark, so Ray's errors can only be told by their looks.
 pub(crate) fn open_bare(bytes: &[u8]) -> Result<&[u8]> {
     let mut rest = bytes;
     match rmp_serde::from_read(&mut rest) {
-        Ok(IgnoredAny) if rest.is_empty() => failure::of_rust_call(bytes).map_or(Ok(bytes), Err),
+        Ok(IgnoredAny) if rest.is_empty() => failure::among_values(bytes).map_or(Ok(bytes), Err),
         _ => Err(failure::read(ErrorKind::Failed, bytes)),
     }
 }

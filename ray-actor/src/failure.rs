@@ -14,6 +14,8 @@ struct ErrorRecord {
 /// The same of `RayException`.
 #[derive(Message)]
 struct ExceptionRecord {
+    #[prost(bytes, tag = "2")]
+    pickle: Vec<u8>,
     #[prost(string, tag = "3")]
     traceback: String,
 }
@@ -33,9 +35,17 @@ pub(crate) fn read(kind: ErrorKind, bytes: &[u8]) -> Error {
     kind.because(text.trim())
 }
 
-/// The error in `bytes`, if they are the result of a Rust call that Python made and that failed.
-pub(crate) fn of_rust_call(bytes: &[u8]) -> Option<Error> {
-    let record = rmp_serde::from_slice::<&serde_bytes::Bytes>(bytes).ok()?;
-    let traceback = ExceptionRecord::decode(&**record).ok()?.traceback;
-    Some(ErrorKind::Failed.because(traceback.split_once("RayException: ")?.1))
+/// The error that a Python caller passed on as if it were a value, which Ray sends as bytes.
+pub(crate) fn among_values(bytes: &[u8]) -> Option<Error> {
+    const PICKLE: u8 = 0x80;
+    let record = &**rmp_serde::from_slice::<&serde_bytes::Bytes>(bytes).ok()?;
+    let exception = ExceptionRecord::decode(record).unwrap_or_default();
+    let death = ErrorRecord::decode(record).unwrap_or_default().message;
+    if let Some((_, from_rust)) = exception.traceback.split_once("RayException: ") {
+        Some(ErrorKind::Failed.because(from_rust))
+    } else if exception.pickle.starts_with(&[PICKLE]) && !exception.traceback.is_empty() {
+        Some(ErrorKind::Failed.because(exception.traceback.trim()))
+    } else {
+        death.starts_with("The actor ").then(|| ErrorKind::ActorDied.because(death))
+    }
 }

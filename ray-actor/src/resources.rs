@@ -87,16 +87,19 @@ fn list<'a>(resources: impl Iterator<Item = (&'a String, &'a f64)>) -> String {
 }
 
 impl crate::Ray {
-    /// Checks the amounts, and holds a DCU as a GPU too where the cluster declares it as both.
+    /// Checks the amounts, and holds a DCU as a GPU too, unless the cluster's DCUs are no GPUs.
     pub(crate) fn complete(&self, request: &mut Request) -> Result<()> {
         check_amounts(request)?;
         let amount = |wanted| request.iter().find(|(name, _)| name == wanted).map(|found| found.1);
-        let has_both =
-            |node: &Node| [DCU, NUMBERS_DCUS].iter().all(|name| node.resources.contains_key(*name));
-        if let (Some(cards), None) = (amount(DCU), amount(NUMBERS_DCUS))
-            && self.nodes()?.iter().any(has_both)
-        {
-            request.push((NUMBERS_DCUS.to_owned(), cards));
+        if let (Some(cards), None) = (amount(DCU), amount(NUMBERS_DCUS)) {
+            let mut nodes = self.nodes()?;
+            nodes.retain(|node| node.resources.contains_key(DCU));
+            // Nodes that are still to come are taken to declare both, as ours do.
+            if nodes.is_empty()
+                || nodes.iter().any(|node| node.resources.contains_key(NUMBERS_DCUS))
+            {
+                request.push((NUMBERS_DCUS.to_owned(), cards));
+            }
         }
         Ok(())
     }
