@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use ray_ascend::{Device, ReduceOp, Tensor, Tensors, actor, collective};
+use ray_ascend::{Device, ReduceOp, Tensor, Tensors, actor, collective, store_client};
 
 use super::model::{self, Fingerprint, Layout, Model};
 use crate::simulation;
@@ -15,8 +15,10 @@ pub(super) struct Trainer(Model);
 
 #[actor]
 impl Trainer {
-    fn new() -> Self {
-        Self(Model::new())
+    fn new() -> Result<Self> {
+        // Connecting takes a moment, which should not count as the put's.
+        store_client()?;
+        Ok(Self(Model::new()))
     }
 
     fn load(&mut self, file: Option<PathBuf>) -> Result<usize> {
@@ -39,6 +41,7 @@ impl Worker {
     fn new() -> Result<Self> {
         // Each node decides, since a cluster's driver often runs on one without NPUs.
         simulation::unless_there_is_an_npu(simulation::MOST_DEVICES);
+        store_client()?;
         Ok(Self { device: ray_ascend::device()?, weights: Model::new() })
     }
 
