@@ -115,6 +115,14 @@ fn an_existing_cluster_and_store_are_used_and_left_running() {
 fn nothing_outlives_ctrl_c_or_a_kill() {
     for number in [libc::SIGINT, libc::SIGKILL] {
         let mut demo = Demo::new();
+        let hear_ctrl_c = || {
+            // SAFETY: restoring a default has no preconditions.
+            unsafe { libc::signal(libc::SIGINT, libc::SIG_DFL) };
+            Ok(())
+        };
+        // A shell's background jobs, as these tests may be, inherit that it is ignored.
+        // SAFETY: the closure makes one async-signal-safe call.
+        unsafe { demo.command.pre_exec(hear_ctrl_c) };
         let mut child = demo.command.process_group(0).stdout(Stdio::piped()).spawn().unwrap();
         let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
         assert!(lines.any(|line| line.unwrap().starts_with("start the actors")));

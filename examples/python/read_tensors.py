@@ -22,7 +22,8 @@ def choose_end() -> int:
 
 def main(address: str, job_config: str) -> None:
     job = ray.job_config.JobConfig(**json.loads(job_config))
-    ray.init(address, job_config=job, logging_level="error")
+    node = address.rpartition(":")[0]
+    ray.init(address, job_config=job, logging_level="error", _node_ip_address=node)
     store = KVClient(os.environ["YR_DS_WORKER_HOST"], int(os.environ["YR_DS_WORKER_PORT"]))
     store.init()
 
@@ -40,4 +41,5 @@ def main(address: str, job_config: str) -> None:
             print(str(error).partition("RayException: ")[2].splitlines()[-1])
 
 
-main(*sys.argv[1:])
+if __name__ == "__main__":
+    main(*sys.argv[1:])
