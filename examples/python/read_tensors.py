@@ -6,6 +6,7 @@ import struct
 import sys
 
 import ray
+from tokenizer import Tokenizer
 from yr.datasystem import KVClient
 
 
@@ -15,15 +16,9 @@ def tensor_bytes(value: bytes) -> bytes:
     return value[offset : offset + length]
 
 
-@ray.remote
-def choose_end() -> int:
-    raise ValueError("no end")
-
-
 def main(address: str, job_config: str) -> None:
     job = ray.job_config.JobConfig(**json.loads(job_config))
-    node = address.rpartition(":")[0]
-    ray.init(address, job_config=job, logging_level="error", _node_ip_address=node)
+    ray.init(address, job_config=job, logging_level="error")
     store = KVClient(os.environ["YR_DS_WORKER_HOST"], int(os.environ["YR_DS_WORKER_PORT"]))
     store.init()
 
@@ -34,7 +29,10 @@ def main(address: str, job_config: str) -> None:
     print(ray.get(squares.total.remote(handle)))
     store.delete([key])
 
-    for end in (-1, squares.up_to.remote(-2), choose_end.remote()):
+    # A failure in Rust or in Python fails the calls that take its result.
+    importable = {"env_vars": {"PYTHONPATH": os.path.dirname(__file__)}}
+    tokenizer = Tokenizer.options(runtime_env=importable).remote([])  # type: ignore[attr-defined]
+    for end in (-1, squares.up_to.remote(-2), tokenizer.encode.remote("end")):
         try:
             ray.get(squares.up_to.remote(end))
         except ray.exceptions.RayError as error:

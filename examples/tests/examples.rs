@@ -45,7 +45,7 @@ examples! {
         "30",
         "called_by_python::Squares::up_to: -1 is negative",
         "called_by_python::Squares::up_to: argument 1 failed: called_by_python::Squares::up_to: -2 is negative",
-        "ValueError: no end"
+        "KeyError: 'end'"
     ],
     collectives => ["[3.0, 3.0, 3.0, 3.0]", "[3.0, 3.0, 3.0, 3.0]"],
     data_parallel => ["every worker found y = 3.000x + 1.000"],
