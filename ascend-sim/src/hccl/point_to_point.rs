@@ -1,5 +1,6 @@
 //! Send, receive, and batches of them. They pair up in order, with no tags and no buffering.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::dtype::Dtype;
@@ -67,6 +68,12 @@ pub(crate) fn batch(items: In<Item>, count: u32, target: Target) -> Result {
     let launch = Launch::begin(target)?;
     require!(count > 0, hccl::PARA, "the batch is empty");
     let items = items.to_vec(count as usize)?;
+    let mut lanes = HashSet::new();
+    require!(
+        items.iter().all(|item| lanes.insert((item.kind, item.peer))),
+        hccl::PARA,
+        "the batch has two sends to one rank, or two receives from it"
+    );
     let items = items.iter().filter(|item| item.count > 0).map(|item| item.check(&launch));
     submit(&launch, items.collect::<Result<_>>()?)
 }

@@ -117,11 +117,14 @@ fn a_batch_passes_data_round_a_ring() {
         let (send, recv) = (upload(&values(id, 900_000)), allocate(3_600_000));
         let items = [
             Item(0, send, 1, I32, next as u32),
-            Item(0, send + 4, 899_999, I32, next as u32),
             Item(1, recv, 1, I32, previous as u32),
+            Item(0, send + 4, 899_999, I32, next as u32),
             Item(1, recv + 4, 899_999, I32, previous as u32),
         ];
-        ok!(HcclBatchSendRecv(items.as_ptr(), 4, comm, stream));
+        misused!(1, "two sends to one rank", HcclBatchSendRecv(items.as_ptr(), 4, comm, stream));
+        for pair in items.chunks(2) {
+            ok!(HcclBatchSendRecv(pair.as_ptr(), 2, comm, stream));
+        }
         assert!(group.read::<i32>(recv, 900_000) == values(previous, 900_000));
     });
 }
