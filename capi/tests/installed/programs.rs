@@ -3,9 +3,9 @@
 use std::process::Command;
 
 use ascend_tensor::DType;
-use yr_transport::{Handle, Worker};
+use yr_transport::{Handle, Worker, WorkerOptions};
 
-use crate::prefix::{client_of, compile, simulate, two_ranks};
+use crate::prefix::{client_of, compile, free_port, simulate, two_ranks};
 
 #[test]
 fn the_abi_is_as_released_and_refuses_bad_arguments() {
@@ -31,4 +31,14 @@ fn objects_are_put_got_and_ended_and_rust_reads_one() {
     let counts = left.get("counts").unwrap();
     assert_eq!((counts.dtype(), counts.shape()), (DType::I32, &[100_000][..]));
     assert!(counts.as_slice::<i32>().unwrap().iter().copied().eq(0..100_000));
+}
+
+#[test]
+fn each_failure_of_a_worker_has_its_own_status() {
+    let small = WorkerOptions::new().size_mb(64).start().unwrap();
+    let keys = ["--system_access_key=visitor", "--system_secret_key=open-sesame"];
+    let locked = WorkerOptions::new().size_mb(64).arguments(keys).start().unwrap();
+    let mut program = client_of(&small, &compile("tests/programs/failures.cpp"));
+    program.args([locked.address().to_string(), format!("127.0.0.1:{}", free_port())]);
+    assert_eq!(simulate(&mut program), "passed\n");
 }
