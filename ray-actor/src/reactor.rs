@@ -1,5 +1,6 @@
 //! Runs callbacks when objects become ready. Its thread lives while any is pending.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, thread};
@@ -43,9 +44,10 @@ pub(crate) fn when_ready(awaited: Vec<Arc<Reference>>, then: impl FnOnce() + Sen
                     .awaited
                     .retain(|one| ready.as_ref().is_ok_and(|ready| !ready.contains(&one.id)));
             }
+            // A callback may run the caller's code, whose panic must not strand the others.
             pending
                 .extract_if(.., |entry| entry.awaited.is_empty())
-                .for_each(|entry| (entry.then)());
+                .for_each(|entry| drop(catch_unwind(AssertUnwindSafe(entry.then))));
         }
     };
     if thread::Builder::new().name("ray-refs".to_owned()).spawn(watch.clone()).is_err() {

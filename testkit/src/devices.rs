@@ -1,5 +1,7 @@
 use std::process::Command;
 
+use crate::wrap;
+
 /// Builds a small `/dev` beside the real one, and then mounts it over that.
 const SCRIPT: &str = r#"set -e
 mount -t tmpfs none /dev/shm && cd /dev/shm && mkdir shm && ln -s /proc/self/fd fd
@@ -10,9 +12,7 @@ mount --rbind /dev/shm /dev && cd "$OLDPWD" && exec "$@""#;
 /// `command`'s program, arguments and variables, in a private mount namespace whose `/dev` has
 /// `count` files named like NPUs. Ray and the datasystem's device plugin look for those.
 pub fn with_npu_files(command: &Command, count: u32) -> Command {
-    let mut wrapped = Command::new("unshare");
-    wrapped.args(["--mount", "sh", "-c", SCRIPT, &count.to_string()]);
-    wrapped.arg(command.get_program()).args(command.get_args());
-    wrapped.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
-    wrapped
+    let mut unshare = Command::new("unshare");
+    unshare.args(["--mount", "sh", "-c", SCRIPT, &count.to_string()]);
+    wrap(unshare, command)
 }

@@ -5,6 +5,7 @@ mod hosts;
 mod idle_cann;
 mod process;
 mod ray;
+mod waker;
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -12,8 +13,9 @@ use std::time::{Duration, Instant};
 pub use devices::with_npu_files;
 pub use hosts::{Host, two_hosts};
 pub use idle_cann::install_idle_cann;
-pub use process::{Process, hear, role, say, signal, test_as};
+pub use process::{Process, hear, role, say, signal, test_as, wrap};
 pub use ray::RayInstall;
+pub use waker::PanickingWaker;
 
 /// How long a test waits for what should happen at once, since the machine may be loaded.
 pub const PATIENCE: Duration = Duration::from_secs(90);

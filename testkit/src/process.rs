@@ -24,6 +24,13 @@ pub fn test_as(test: &str, role: &str) -> Command {
     command
 }
 
+/// `wrapper`, with `command`'s program and arguments at its end, and with `command`'s variables.
+pub fn wrap(mut wrapper: Command, command: &Command) -> Command {
+    wrapper.arg(command.get_program()).args(command.get_args());
+    wrapper.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    wrapper
+}
+
 /// What this process was started as by [`test_as`], if it was.
 pub fn role() -> Option<String> {
     env::var(ROLE).ok()

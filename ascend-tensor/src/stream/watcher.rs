@@ -1,5 +1,6 @@
 //! Wakes the tasks that await events, from one thread that lives only while there are any.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::task::Waker;
 use std::thread;
 use std::time::Instant;
@@ -46,7 +47,8 @@ fn watch() {
             }
         }
         let settled = watched.extract_if(.., |(event, _)| !matches!(event.is_done(), Ok(false)));
-        settled.for_each(|(_, waker)| waker.wake());
+        // A waker is the caller's code, and its panic must not strand the other tasks.
+        settled.for_each(|(_, waker)| drop(catch_unwind(AssertUnwindSafe(|| waker.wake()))));
         pause(last_request.elapsed());
     }
 }

@@ -4,7 +4,7 @@ use std::{mem, ptr};
 
 use ascend_acl_sys::aclrtMemcpyKind;
 use ascend_tensor::{DType, Error, Stream, Tensor};
-use testkit::wait_until;
+use testkit::{PanickingWaker, wait_until};
 
 use crate::{filled, simulated};
 
@@ -84,6 +84,20 @@ fn a_dropped_stream_finishes_its_work_and_then_lets_go_of_foreign_memory() {
         wait_until("all is released", || {
             is_gone(ascend_sim::live()) && Arc::strong_count(&memory) == 1
         });
+    });
+}
+
+#[test]
+fn a_waker_that_panics_strands_no_other_task() {
+    simulated(|device| {
+        let (stream, mut target) = (Stream::new(device).unwrap(), filled(device, 0));
+        let source = filled(device, 1);
+        ascend_sim::inject("aclrtMemcpyAsync=stall").unwrap();
+        let mut event = stream.copy(&mut target, &source).unwrap();
+        let wakers = [(); 2].map(|()| PanickingWaker::given_to(&mut event));
+        ascend_sim::clear_faults();
+        wait_until("both are woken", || wakers.iter().all(|waker| waker.was_woken()));
+        assert_eq!(target.to_bytes().unwrap(), [1; 256]);
     });
 }
 

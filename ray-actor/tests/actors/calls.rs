@@ -2,7 +2,7 @@ use std::sync::Barrier;
 use std::time::Duration;
 
 use ray_actor::{ActorId, Context, ErrorKind, actor, remote};
-use testkit::PATIENCE;
+use testkit::{PATIENCE, PanickingWaker, wait_until};
 
 use crate::support::{Counter, CounterHandle, Record, ray, variable};
 
@@ -43,6 +43,15 @@ fn calls_run_in_order_and_can_be_waited_for() {
     );
     assert_eq!(ray().wait(&refs[100..101], 1, Duration::from_millis(50)).unwrap(), [0; 0]);
     counter.kill().unwrap();
+}
+
+#[test]
+fn a_waker_that_panics_strands_no_other_task() {
+    let counter = Counter::remote(0).spawn(ray()).unwrap();
+    let mut futures = [(); 2].map(|()| counter.sleep(PATIENCE).into_future());
+    let wakers = futures.each_mut().map(PanickingWaker::given_to);
+    counter.kill().unwrap();
+    wait_until("both are woken", || wakers.iter().all(|waker| waker.was_woken()));
 }
 
 #[remote]
