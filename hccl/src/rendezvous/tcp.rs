@@ -1,8 +1,9 @@
 //! A rendezvous that needs only a TCP port on rank 0's machine.
 
 use std::io::{self, BufReader, ErrorKind, Write};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::str::FromStr;
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
@@ -70,29 +71,30 @@ impl TcpRendezvous {
         listener.set_nonblocking(true).map(|()| listener)
     }
 
-    fn connect(&self, deadline: Instant) -> io::Result<TcpStream> {
-        let mut failure = ErrorKind::NotFound.into();
-        for address in (&*self.host, self.port).to_socket_addrs()? {
-            match TcpStream::connect_timeout(&address, time_left(deadline)?.min(CONNECT_TIMEOUT)) {
-                // With nobody listening, a socket that is given this very port connects to itself.
-                Ok(socket) if socket.local_addr()? == address => {
-                    failure = ErrorKind::ConnectionRefused.into()
-                }
-                Ok(socket) => return Ok(socket),
-                Err(error) => failure = error,
-            }
+    /// Rank 0's addresses, or `None` if the name lookup is still silent after `timeout`.
+    fn resolve(&self, timeout: Duration) -> Option<io::Result<Vec<SocketAddr>>> {
+        if let Ok(ip) = self.host.parse() {
+            return Some(Ok(vec![SocketAddr::new(ip, self.port)]));
         }
-        Err(failure)
+        // A lookup takes no timeout, so it gets a thread that can be left behind.
+        let (sender, answer) = mpsc::channel();
+        let name = (self.host.clone(), self.port);
+        let lookup = move || drop(sender.send(name.to_socket_addrs().map(Vec::from_iter)));
+        match thread::Builder::new().name("hccl-lookup".to_owned()).spawn(lookup) {
+            Ok(_) => answer.recv_timeout(timeout).ok(),
+            Err(error) => Some(Err(error)),
+        }
     }
 
     /// Returns rank 0's last word, and keeps `missing` up to date until then.
     fn ask(
         &self,
+        addresses: &[SocketAddr],
         message: &[u8],
         deadline: Instant,
         missing: &mut Vec<usize>,
     ) -> io::Result<Reply> {
-        let mut socket = self.connect(deadline)?;
+        let mut socket = connect(addresses, deadline)?;
         socket.set_write_timeout(Some(time_left(deadline)?))?;
         socket.write_all(
             &Request { rank: self.rank, world_size: self.world_size, message }.encode(),
@@ -110,8 +112,12 @@ impl TcpRendezvous {
     fn visit(&self, message: &[u8], deadline: Instant) -> Result<Vec<Vec<u8>>, RendezvousError> {
         let (host, port) = (&self.host, self.port);
         let (mut missing, mut unreachable) = (vec![0], None);
-        while time_left(deadline).is_ok() {
-            match self.ask(message, deadline, &mut missing) {
+        while let Ok(left) = time_left(deadline) {
+            let Some(addresses) = self.resolve(left) else {
+                unreachable.get_or_insert(io::Error::other("the name server did not answer"));
+                break;
+            };
+            match addresses.and_then(|found| self.ask(&found, message, deadline, &mut missing)) {
                 Ok(reply) => return reply.into(),
                 Err(error) if error.kind() == ErrorKind::InvalidData => {
                     return Err(RendezvousError::Failed(format!(
@@ -175,6 +181,21 @@ impl Rendezvous for TcpRendezvous {
         })?;
         server::gather(self.listener.insert(listener), self.world_size, message, deadline)
     }
+}
+
+fn connect(addresses: &[SocketAddr], deadline: Instant) -> io::Result<TcpStream> {
+    let mut failure = ErrorKind::NotFound.into();
+    for address in addresses {
+        match TcpStream::connect_timeout(address, time_left(deadline)?.min(CONNECT_TIMEOUT)) {
+            // With nobody listening, a socket that is given this very port connects to itself.
+            Ok(socket) if socket.local_addr()? == *address => {
+                failure = ErrorKind::ConnectionRefused.into()
+            }
+            Ok(socket) => return Ok(socket),
+            Err(error) => failure = error,
+        }
+    }
+    Err(failure)
 }
 
 fn time_left(deadline: Instant) -> io::Result<Duration> {

@@ -1,12 +1,13 @@
 //! The TCP rendezvous on its own, between threads.
 
 use std::io::Write;
-use std::net::{TcpListener, TcpStream};
+use std::net::{TcpListener, TcpStream, UdpSocket};
+use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
 use hccl::{ErrorKind, Rendezvous, RendezvousError, TcpRendezvous};
-use testkit::{PATIENCE, wait_until};
+use testkit::{PATIENCE, Process, wait_until};
 
 use crate::job::{Job, SHORT, assert_fails, own_address};
 
@@ -62,6 +63,33 @@ fn a_port_that_another_program_has_is_named() {
     let (mut socket, _) = other.accept().unwrap();
     socket.write_all(b"HTTP/1.1 400 Bad Request\r\n\r\n").unwrap();
     assert!(failure(visitor).contains("another program is listening"));
+}
+
+#[test]
+fn a_silent_name_server_does_not_outlast_the_deadline() {
+    /// A network of the child's own, whose resolver waits for longer than a test's patience.
+    const SCRIPT: &str = r#"set -e
+ip link set lo up && mount -t tmpfs none /dev/shm
+printf 'nameserver 127.0.0.1\noptions timeout:30 attempts:5\n' > /dev/shm/resolv.conf
+mount --bind /dev/shm/resolv.conf /etc/resolv.conf && exec "$0" "$@""#;
+
+    if testkit::role().is_some() {
+        let _silent = UdpSocket::bind("127.0.0.1:53").unwrap();
+        return testkit::say(failure(arrive("head.invalid", 1, 2, SHORT)));
+    }
+    let child = testkit::test_as(thread::current().name().unwrap(), "visitor");
+    let mut command = Command::new("unshare");
+    command.args(["--net", "--mount", "sh", "-c", SCRIPT]);
+    let said = Process::spawn(testkit::wrap(command, &child)).hear();
+    assert!(said.contains("head.invalid:29500 (the name server did not answer)"), "{said}");
+}
+
+#[test]
+fn rank_0_is_found_by_its_name() {
+    let [host, _] = testkit::two_hosts();
+    for member in host.run(|| [1, 0].map(|rank| arrive("localhost", rank, 2, PATIENCE))) {
+        assert_eq!(member.join().unwrap().unwrap(), [[0], [1]]);
+    }
 }
 
 #[test]
