@@ -57,8 +57,5 @@ pub(crate) fn isolated(command: Command) -> Command {
         eprintln!("warning: this machine allows no private network namespace; running without");
         return command;
     };
-    let mut isolated = unshare(way);
-    isolated.arg(command.get_program()).args(command.get_args());
-    isolated.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
-    isolated
+    testkit::wrap(unshare(way), &command)
 }
