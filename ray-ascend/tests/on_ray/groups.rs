@@ -7,14 +7,25 @@ use ray_ascend::ray::ActorHandle;
 use testkit::{PATIENCE, wait_until};
 
 use crate::support::{
-    Peer, assert_says, failure, finish, inject, misuse, on_npus, ray, sums, value,
+    Peer, PeerHandle, assert_says, failure, finish, inject, misuse, on_npus, ray, sums, value,
 };
 use crate::transport::wait_for_file;
 
-fn wait_for_no_rendezvous(group: &str) {
+fn has_rendezvous(group: &str) -> bool {
     let name = format!("ray-ascend/rendezvous/{group}");
-    wait_until("the rendezvous is gone", || {
-        ray().named_actor::<ActorHandle>(&name).unwrap().is_none()
+    ray().named_actor::<ActorHandle>(&name).unwrap().is_some()
+}
+
+fn wait_for_no_rendezvous(group: &str) {
+    wait_until("the rendezvous is gone", || !has_rendezvous(group));
+}
+
+/// Waits until all ranks but the last two have their seats, by having `visitor` try the next one.
+fn wait_for_seats(visitor: &PeerHandle, group: &str, world_size: usize) {
+    let last = world_size - 1;
+    wait_until("the first ranks are seated", || {
+        let refusal = failure(visitor.join(group, last - 1, world_size, Duration::from_millis(1)));
+        refusal.to_string().contains(&format!("missing ranks [{last}]"))
     });
 }
 
@@ -86,21 +97,21 @@ fn actors_join_by_themselves_and_learn_who_is_missing() {
 
 #[test]
 fn ranks_that_disagree_are_told_and_a_crashed_run_leaves_nothing_stale() {
-    let [crashed, first, second] = on_npus();
-    let waiting = crashed.join("again", 0, 2, PATIENCE);
-    let has_board =
-        || ray().named_actor::<ActorHandle>("ray-ascend/rendezvous/again").unwrap().is_some();
-    wait_until("the rendezvous is up", has_board);
+    let ([crashed], peers) = (on_npus(), on_npus::<3>());
+    let join = |rank: usize| peers[rank].join("again", rank, 3, PATIENCE);
+    let waiting = crashed.join("again", 0, 3, PATIENCE);
+    wait_until("the rendezvous is up", || has_rendezvous("again"));
+    wait_for_seats(&peers[1], "again", 3);
     assert_says(
-        failure(first.join("again", 1, 3, PATIENCE)),
-        "world size of 3, but another gave 2",
+        failure(peers[1].join("again", 1, 4, PATIENCE)),
+        "world size of 4, but another gave 3",
     );
-    assert_says(failure(first.join("again", 0, 2, PATIENCE)), "two actors claim rank 0");
+    assert_says(failure(join(0)), "two actors claim rank 0");
 
     crashed.kill().unwrap();
     failure(waiting);
-    finish([first.join("again", 0, 2, PATIENCE), second.join("again", 1, 2, PATIENCE)]);
-    assert_eq!(sums(&[first, second], "again"), [3; 2]);
+    finish([0, 1, 2].map(join));
+    assert_eq!(sums(&peers, "again"), [6; 3]);
     wait_for_no_rendezvous("again");
 }
 
@@ -125,16 +136,10 @@ fn a_dead_member_fails_the_others_and_the_group_is_rebuilt() {
 fn a_guest_that_crashes_at_the_rendezvous_can_come_again() {
     let peers = on_npus::<4>();
     let join = |rank: usize| peers[rank].join("guest", rank, 4, PATIENCE);
-    let has_board =
-        || ray().named_actor::<ActorHandle>("ray-ascend/rendezvous/guest").unwrap().is_some();
     let host = join(0);
-    wait_until("the rendezvous is up", has_board);
+    wait_until("the rendezvous is up", || has_rendezvous("guest"));
     let lost = join(1);
-    let is_seated = || {
-        let refusal = peers[2].join("guest", 2, 4, Duration::from_millis(1)).get().unwrap_err();
-        refusal.to_string().contains("missing ranks [3]")
-    };
-    wait_until("rank 1 is seated", is_seated);
+    wait_for_seats(&peers[2], "guest", 4);
 
     peers[1].crash().unwrap();
     wait_until("the restart", || {
