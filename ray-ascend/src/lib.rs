@@ -9,21 +9,16 @@
 //! | Train on several NPUs | [`train`] |
 //! | Do without Ray | [`hccl`] and [`yr`], each a feature of its own |
 
-pub mod accelerators;
 #[cfg(feature = "ray")]
 mod calls;
 #[cfg(feature = "ray")]
 pub mod collective;
 #[cfg(feature = "ray")]
 mod direct;
-#[cfg(feature = "doctor")]
-pub mod doctor;
 #[cfg(feature = "ray")]
 mod error;
 #[cfg(feature = "ray")]
 mod job;
-#[cfg(feature = "kuberay")]
-pub mod kuberay;
 #[cfg(feature = "safetensors")]
 pub mod safetensors;
 #[cfg(feature = "ray")]
@@ -36,6 +31,14 @@ mod weights;
 pub use ascend_tensor::{self as tensor, DType, Device, Tensor};
 #[cfg(feature = "hccl")]
 pub use hccl::{self, ReduceOp};
+#[doc(inline)]
+pub use ray_ascend_cluster::accelerators;
+#[cfg(feature = "doctor")]
+#[doc(inline)]
+pub use ray_ascend_cluster::doctor;
+#[cfg(feature = "kuberay")]
+#[doc(inline)]
+pub use ray_ascend_cluster::kuberay;
 #[cfg(feature = "yr")]
 pub use yr_transport as yr;
 

@@ -1,0 +1,61 @@
+//! Running other programs.
+
+use std::ffi::OsStr;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+pub(crate) fn workspace() -> &'static Path {
+    Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../.."))
+}
+
+/// A cargo command, from its words.
+pub(crate) fn cargo(words: &str) -> Command {
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.args(words.split_whitespace());
+    cargo
+}
+
+pub(crate) fn run(command: &mut Command) -> Result<()> {
+    let words = command.get_args().map(OsStr::to_string_lossy).collect::<Vec<_>>().join(" ");
+    let line = format!("{} {words}", command.get_program().display());
+    eprintln!("$ {line}");
+    let status = command.status().with_context(|| format!("cannot run `{line}`"))?;
+    ensure!(status.success(), "`{line}` ended with {status}");
+    Ok(())
+}
+
+pub(crate) fn output(command: &mut Command) -> Result<String> {
+    let output = command.stderr(Stdio::inherit()).output();
+    let output = output.with_context(|| format!("cannot run {command:?}"))?;
+    ensure!(output.status.success(), "{command:?} ended with {}", output.status);
+    Ok(String::from_utf8(output.stdout)?.trim().to_owned())
+}
+
+pub(crate) fn succeeds(command: &mut Command) -> bool {
+    command.output().is_ok_and(|output| output.status.success())
+}
+
+/// The command in private network, mount and PID namespaces: it reaches only loopback, and
+/// nothing that it starts outlives it. Where the machine forbids that, the command itself.
+pub(crate) fn isolated(command: Command) -> Command {
+    let unshare = |user_flags: &[&str]| {
+        let mut unshare = Command::new("unshare");
+        unshare.args(user_flags).args(["--net", "--pid", "--fork", "--kill-child", "--mount-proc"]);
+        // The shell stays as process 1, to reap orphans, and gives servers' watchdogs a moment.
+        unshare.args([
+            "bash",
+            "-c",
+            r#"ip link set lo up && "$@"; s=$?; sleep 2; exit $s"#,
+            "isolated",
+        ]);
+        unshare
+    };
+    let ways: [&[&str]; 2] = [&[], &["--map-root-user"]];
+    let Some(way) = ways.into_iter().find(|way| succeeds(unshare(way).arg("true"))) else {
+        eprintln!("warning: this machine allows no private network namespace; running without");
+        return command;
+    };
+    testkit::wrap(unshare(way), &command)
+}
