@@ -27,8 +27,10 @@ fn main() {
     let mut criterion = Criterion::default().configure_from_args();
     let mut group = criterion.benchmark_group("queued all-reduce");
     group.bench_function("raw", |bencher| {
-        let (hccl, data, none) =
-            (hccl_sys::load().unwrap(), tensor.as_ptr().cast_mut().cast(), ptr::null_mut());
+        let library = cann::Cann::get().unwrap().libraries.open_hccl().unwrap();
+        // SAFETY: the stand-in has HCCL's signatures, and is never unloaded.
+        let hccl = unsafe { hccl_sys::Functions::resolve(|name| library.symbol(name)) };
+        let (data, none) = (tensor.as_ptr().cast_mut().cast(), ptr::null_mut());
         let (dtype, op) = (HcclDataType::HCCL_DATA_TYPE_FP32, HcclReduceOp::HCCL_REDUCE_SUM);
         // SAFETY: this library looks at none of its arguments.
         bencher.iter(|| unsafe {

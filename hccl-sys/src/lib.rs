@@ -1,7 +1,7 @@
-//! Raw bindings to HCCL, the collective library of Huawei's CANN. `hccl` is their safe face.
+//! Raw bindings to HCCL, the collective library of Huawei's CANN. Programs use `hccl` instead.
 //!
-//! Nothing is linked. [`load`] opens HCCL from the same CANN as ACL, and a function that the
-//! installed version lacks returns [`MissingSymbol`] when it is called.
+//! Nothing is linked. [`Functions::resolve`] fills a table from a library that the caller has
+//! opened, and a function that the library lacks returns [`MissingSymbol`] when it is called.
 //!
 //! This crate serves the other ray-ascend crates. It promises no stable API.
 
@@ -9,23 +9,9 @@
 mod bindings;
 
 use std::ffi::c_char;
-use std::sync::OnceLock;
 
-use ascend_acl_sys::Cann;
-pub use ascend_acl_sys::{LoadError, MissingSymbol, aclrtStream, recent_error_text};
+pub use ascend_acl_sys::{MissingSymbol, aclrtStream};
 pub use bindings::*;
-
-/// HCCL's functions.
-pub fn load() -> Result<&'static Functions, LoadError> {
-    static FUNCTIONS: OnceLock<Functions> = OnceLock::new();
-    if let Some(functions) = FUNCTIONS.get() {
-        return Ok(functions);
-    }
-    // From CANN 8.5 on, communicators are made in libhcomm and used in libhccl.
-    let hccl = Cann::get()?.open_beside("libhccl.so", &["libhcomm.so"])?;
-    // SAFETY: the signatures are generated from CANN's headers, and CANN is never unloaded.
-    Ok(FUNCTIONS.get_or_init(|| unsafe { Functions::resolve(|name| hccl.symbol(name)) }))
-}
 
 /// The configuration with nothing set, as the header's inline `HcclCommConfigInit` makes it.
 impl Default for HcclCommConfig {

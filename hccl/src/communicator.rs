@@ -130,8 +130,7 @@ impl<M: Mode> Communicator<M> {
 
     /// Fails with the cause if the communicator is poisoned or destroyed.
     pub fn health_check(&self) -> Result<()> {
-        self.stream().poll();
-        self.group().check().map_err(|error| self.group().explain("health_check", error))
+        self.group().poll().map_err(|error| self.group().explain("health_check", error))
     }
 
     /// Blocks until all queued operations are done.

@@ -9,13 +9,15 @@ use std::time::Duration;
 use std::{fmt, fs, ptr};
 
 use ascend_tensor::Device;
+use cann::HcclReservation;
 use hccl_sys::{Functions, HcclComm, HcclRootInfo};
 
+use crate::background::BackgroundCall;
 use crate::chip::Chip;
 use crate::error::{RESTART, call};
 use crate::group::{Group, Identity};
-use crate::handle::{Handle, Turns};
-use crate::helper::{Helper, deadline_after};
+use crate::handle::Handle;
+use crate::library::{self, DeviceLocks};
 use crate::program::Function;
 use crate::{Communicator, Error, ErrorKind, Options, Rendezvous, Result, meeting};
 
@@ -34,7 +36,7 @@ pub struct RootInfo(Box<[u8; ROOT_INFO_BYTES]>);
 impl RootInfo {
     /// Starts listening on a host port. This process must live until all ranks have joined.
     pub fn generate(device: Device) -> Result<Self> {
-        let (hccl, _context) = (hccl_sys::load()?, device.bind()?);
+        let (hccl, _context) = (library::load()?, device.bind()?);
         let mut bytes = Box::new([0u8; ROOT_INFO_BYTES]);
         // SAFETY: the struct is an array of this many bytes.
         unsafe { call!(hccl, HcclGetRootInfo(bytes.as_mut_ptr().cast())) }?;
@@ -320,7 +322,7 @@ fn create<T: Send + 'static>(
     timeout: Duration,
     init: impl FnOnce(&'static Functions) -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    let (hccl, deadline, first) = (hccl_sys::load()?, deadline_after(timeout), devices[0]);
+    let (hccl, deadline, first) = (library::load()?, deadline::after(timeout), devices[0]);
     devices.sort_by_key(|device| device.index());
     for device in &devices {
         // HCCL cannot reach our cache, and an init that runs out of memory cannot be repeated.
@@ -328,10 +330,13 @@ fn create<T: Send + 'static>(
             device.release_cached_memory();
         }
     }
-    let mut helper = Helper::spawn(first, move || {
-        let held = devices
-            .iter()
-            .map(|&device| Ok((Turns::of(device).create(deadline)?, device.mark_communicator())));
+    let mut helper = BackgroundCall::start(first, move || {
+        let held = devices.iter().map(|&device| {
+            Ok((
+                DeviceLocks::of(device).lock_creating(deadline)?,
+                HcclReservation::new(device.index().0),
+            ))
+        });
         let _held = held.collect::<Result<Vec<_>>>()?;
         init(hccl)
     })?;

@@ -2,7 +2,8 @@
 
 use std::fmt::Display;
 
-use hccl_sys::{HcclResult, LoadError, MissingSymbol};
+use cann::LoadError;
+use hccl_sys::{HcclResult, MissingSymbol};
 
 /// The result of this crate's calls.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -158,7 +159,7 @@ fn failure(function: &str, code: HcclResult) -> Error {
         ),
         _ => (ErrorKind::Runtime, "See CANN's log under ~/ascend/log"),
     };
-    let text = hccl_sys::recent_error_text().map(|text| format!(" ({text})")).unwrap_or_default();
+    let text = cann::recent_error_text().map(|text| format!(" ({text})")).unwrap_or_default();
     let message = format!("{function} failed with HCCL error {}{text}. {advice}", code.0);
     Error { kind, vendor_code: Some(code.0.cast_signed()), message }
 }

@@ -9,10 +9,10 @@ use std::{env, fmt, mem};
 use ascend_tensor::{Device, Event, Stream};
 use parking_lot::Mutex;
 
+use crate::background::{BackgroundCall, POLL};
 use crate::chip::Chip;
 use crate::error::{self, REBUILD, RESTART};
 use crate::handle::Handle;
-use crate::helper::{Helper, POLL};
 use crate::plan::Plan;
 use crate::program::Program;
 use crate::{Error, ErrorKind, Result};
@@ -69,16 +69,16 @@ impl Group {
         is_checked: bool,
     ) -> Result<Self> {
         let (handle, chip) = (Arc::new(handle), Chip::of(device));
-        let mut stream = Stream::new(device)?;
-        if chip != Chip::Ascend950 {
-            let handle = Arc::clone(&handle);
-            stream.set_health_check(move || {
-                handle.check_transfers().map_err(|error| error.to_string())
-            });
-        }
-        let (identity, longest_timeout) =
-            (Arc::new(identity), hccl_exec_timeout(chip, |name| env::var(name).ok()));
-        stream.set_device_timeout(longest_timeout);
+        let longest_timeout = hccl_exec_timeout(chip, |name| env::var(name).ok());
+        // The 950 has no `HcclGetCommAsyncError` to ask.
+        let asked = (chip != Chip::Ascend950).then(|| Arc::clone(&handle));
+        let stream = Stream::for_library(device, longest_timeout, move || {
+            asked
+                .iter()
+                .try_for_each(|raw| raw.check_transfers())
+                .map_err(|error| error.to_string())
+        })?;
+        let identity = Arc::new(identity);
         Ok(Self {
             identity,
             chip,
@@ -95,6 +95,12 @@ impl Group {
             ascend_tensor::Error::Aborted(reason) => error::poisoned(reason),
             cause => error::poisoned(cause),
         })
+    }
+
+    /// Like `check`, but first looks whether any queued work has failed or is overdue.
+    pub(crate) fn poll(&self) -> Result<()> {
+        let _ = self.stream.last_event().is_done();
+        self.check()
     }
 
     /// Says where `error` happened, and whether the communicator outlived it.
@@ -166,7 +172,7 @@ impl Group {
     ) -> Result<Program> {
         let (handle, stream) = (Arc::clone(&self.handle), stream.expose_provenance());
         let start = Instant::now();
-        let mut helper = Helper::spawn(self.stream.device(), move || {
+        let mut helper = BackgroundCall::start(self.stream.device(), move || {
             let _turn = handle.turn()?;
             // SAFETY: the launch lasts until this returns, or else the stream is abandoned, which
             // keeps it and the buffers alive for good.
@@ -177,8 +183,7 @@ impl Group {
             if let Some(result) = helper.wait(POLL) {
                 return result;
             }
-            self.stream.poll();
-            if let Err(error) = self.check() {
+            if let Err(error) = self.poll() {
                 break error;
             }
             if Instant::now() >= deadline {

@@ -1,17 +1,18 @@
 //! The raw communicator, and the locks that keep HCCL's calls serial on each device.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
-use ascend_tensor::{CommunicatorMark, Device, DeviceIndex};
+use ascend_tensor::Device;
+use cann::HcclReservation;
 use hccl_sys::{Functions, HcclComm, HcclResult};
 use parking_lot::{Mutex, MutexGuard};
 
+use crate::background::{BackgroundCall, POLL};
 use crate::error::{self, RESTART, call};
-use crate::helper::{Helper, POLL};
+use crate::library::DeviceLocks;
 use crate::{Error, ErrorKind, Result};
 
 /// How long a destruction is retried while HCCL says that the communicator is busy.
@@ -19,39 +20,17 @@ const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
 /// A destruction waits for no peer, so one that takes this long is stuck.
 const DESTROY_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// HCCL wants one thread at a time on a device, across all communicators.
-#[derive(Default)]
-pub(crate) struct Turns {
-    creating: Mutex<()>,
-    queuing: Mutex<()>,
-}
-
-impl Turns {
-    pub(crate) fn of(device: Device) -> &'static Self {
-        static TURNS: Mutex<BTreeMap<DeviceIndex, &Turns>> = Mutex::new(BTreeMap::new());
-        TURNS.lock().entry(device.index()).or_insert_with(|| Box::leak(Box::default()))
-    }
-
-    pub(crate) fn create(&self, deadline: Instant) -> Result<MutexGuard<'_, ()>> {
-        self.creating.try_lock_until(deadline).ok_or_else(|| {
-            let message =
-                "an earlier call that makes a communicator on this device has not returned";
-            Error::new(ErrorKind::TimedOut, message).advising(RESTART)
-        })
-    }
-}
-
 pub(crate) struct Handle {
     pub(crate) hccl: &'static Functions,
     device: Device,
-    turns: &'static Turns,
+    turns: &'static DeviceLocks,
     comm: HcclComm,
     cancelled: AtomicBool,
     /// `None` once the communicator is destroyed.
-    mark: Mutex<Option<CommunicatorMark>>,
+    mark: Mutex<Option<HcclReservation>>,
 }
 
-// SAFETY: a communicator may be used by any thread with its context, and `Turns` orders them.
+// SAFETY: a communicator may be used by any thread with its context, and `DeviceLocks` orders them.
 unsafe impl Send for Handle {}
 // SAFETY: as above.
 unsafe impl Sync for Handle {}
@@ -60,11 +39,11 @@ impl Handle {
     /// # Safety
     /// `comm` is a new communicator of `device`'s context, and nothing else owns it.
     pub(crate) unsafe fn new(hccl: &'static Functions, device: Device, comm: HcclComm) -> Self {
-        let mark = Mutex::new(Some(device.mark_communicator()));
+        let mark = Mutex::new(Some(HcclReservation::new(device.index().0)));
         Self {
             hccl,
             device,
-            turns: Turns::of(device),
+            turns: DeviceLocks::of(device),
             comm,
             cancelled: AtomicBool::new(false),
             mark,
@@ -118,7 +97,8 @@ impl Handle {
     pub(crate) fn destroy(self: &Arc<Self>) -> Result<()> {
         self.cancel();
         let handle = Arc::clone(self);
-        let mut helper = Helper::spawn(self.device, move || handle.destroy_here(BUSY_TIMEOUT))?;
+        let mut helper =
+            BackgroundCall::start(self.device, move || handle.destroy_here(BUSY_TIMEOUT))?;
         helper.wait(DESTROY_TIMEOUT).unwrap_or_else(|| {
             Err(Error::new(ErrorKind::TimedOut, "HcclCommDestroy has not returned")
                 .advising(RESTART))

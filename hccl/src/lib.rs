@@ -18,6 +18,7 @@
 //! Arguments are checked before anything is queued, every wait has a deadline, and a buffer stays
 //! alive for as long as the device may use it. [`Communicator`] has the rules.
 
+mod background;
 mod check;
 mod chip;
 mod communicator;
@@ -25,7 +26,7 @@ mod create;
 mod error;
 mod group;
 mod handle;
-mod helper;
+mod library;
 mod meeting;
 mod ops;
 mod options;

@@ -10,8 +10,7 @@ use std::time::Duration;
 use ascend_tensor::Device;
 
 use crate::create::{check_options, check_rank};
-use crate::handle::Turns;
-use crate::helper::deadline_after;
+use crate::library::{self, DeviceLocks};
 use crate::{Communicator, Error, ErrorKind, Options, Rendezvous, Result, RootInfo};
 
 /// How long a rank whose init has failed tries to tell the others, who may be stuck in theirs.
@@ -54,9 +53,9 @@ pub(crate) fn join(
 
 /// Whether this rank is in check mode, and then its device, if it is able to join.
 fn presence(device: Device, options: &Options) -> Result<Vec<u8>> {
-    hccl_sys::load()?;
+    library::load()?;
     check_options(device, options)?;
-    drop(Turns::of(device).create(deadline_after(options.timeout))?);
+    drop(DeviceLocks::of(device).lock_creating(deadline::after(options.timeout))?);
     // Containers may number one machine's devices differently, so only ranks in the same
     // namespaces are compared. HCCL catches the rest.
     let machine = || {

@@ -4,12 +4,12 @@ use std::ffi::c_void;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ptr;
 
-use ascend_acl_sys::aclrtMemcpyKind;
+use cann::CopyKind;
 use hccl_sys::{Functions, HcclDataType, HcclReduceOp, HcclSendRecvItem, MissingSymbol};
 
+use crate::Result;
 use crate::error::call;
 use crate::handle::Handle;
-use crate::{Error, ErrorKind, Result};
 
 /// More steps than this could fill the device's queue, which blocks the calling thread.
 const MAX_DIRECT_STEPS: usize = 64;
@@ -116,13 +116,16 @@ impl Program {
     pub(crate) unsafe fn run(&mut self, handle: &Handle, stream: *mut c_void) -> Result<()> {
         for index in 0..self.steps.len() {
             let comm = handle.raw()?;
-            // SAFETY: the caller's promise.
-            unsafe {
-                match self.steps[index] {
-                    Step::Copy { to, from, bytes } => copy(to, from, bytes, stream),
-                    Step::Call(call) => self.call(call, handle.hccl, comm, stream),
+            match self.steps[index] {
+                Step::Copy { to, from, bytes } => {
+                    let kind = CopyKind::ACL_MEMCPY_DEVICE_TO_DEVICE;
+                    // SAFETY: the caller's promise. Both ranges are device memory of the plan.
+                    unsafe { cann::queue_copy(to, from, bytes, kind, stream) }
+                        .map_err(ascend_tensor::Error::from)?;
                 }
-            }?;
+                // SAFETY: the caller's promise.
+                Step::Call(call) => unsafe { self.call(call, handle.hccl, comm, stream) }?,
+            }
         }
         Ok(())
     }
@@ -201,24 +204,6 @@ impl Program {
                     call!(hccl, HcclBatchSendRecv(items, count as u32, comm, stream))
                 }
             }
-        }
-    }
-}
-
-/// # Safety
-/// Both ranges are device memory that `stream` holds.
-unsafe fn copy(to: *mut u8, from: *mut u8, bytes: usize, stream: *mut c_void) -> Result<()> {
-    let kind = aclrtMemcpyKind::ACL_MEMCPY_DEVICE_TO_DEVICE;
-    let acl = ascend_acl_sys::load()?;
-    // SAFETY: the caller's promise.
-    match unsafe { acl.aclrtMemcpyAsync(to.cast(), bytes, from.cast(), bytes, kind, stream) }? {
-        ascend_acl_sys::ACL_SUCCESS => Ok(()),
-        code => {
-            let text = ascend_acl_sys::recent_error_text().unwrap_or_default();
-            Err(Error::new(
-                ErrorKind::Runtime,
-                format!("aclrtMemcpyAsync failed with ACL error {code} ({text})"),
-            ))
         }
     }
 }

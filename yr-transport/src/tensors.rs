@@ -88,9 +88,8 @@ impl fmt::Debug for Tensors {
 }
 
 /// A tensor to put, with or without a name: the item of a borrowed list, map or list of pairs.
-/// Only this crate implements it.
 pub trait Source<'a> {
-    #[doc(hidden)]
+    /// The name, if there is one, and the tensor.
     fn into_source(self) -> (Option<&'a str>, &'a Tensor);
 }
 
@@ -114,7 +113,7 @@ impl<'a, N: AsRef<str>> Source<'a> for &'a (N, Tensor) {
 
 /// A tensor to get into: as [`Source`], but borrowed mutably.
 pub trait Target<'a> {
-    #[doc(hidden)]
+    /// The name, if there is one, and the tensor.
     fn into_target(self) -> (Option<&'a str>, &'a mut Tensor);
 }
 

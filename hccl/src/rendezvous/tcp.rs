@@ -3,14 +3,12 @@
 use std::io::{self, BufReader, ErrorKind, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::str::FromStr;
-use std::sync::mpsc;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use super::wire::{MAX_MESSAGE_BYTES, Reply, Request};
 use super::{Rendezvous, RendezvousError, server};
 use crate::create::check_rank;
-use crate::helper::deadline_after;
 use crate::{Error, Result};
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(20);
@@ -76,13 +74,11 @@ impl TcpRendezvous {
         if let Ok(ip) = self.host.parse() {
             return Some(Ok(vec![SocketAddr::new(ip, self.port)]));
         }
-        // A lookup takes no timeout, so it gets a thread that can be left behind.
-        let (sender, answer) = mpsc::channel();
         let name = (self.host.clone(), self.port);
-        let lookup = move || drop(sender.send(name.to_socket_addrs().map(Vec::from_iter)));
-        match thread::Builder::new().name("hccl-lookup".to_owned()).spawn(lookup) {
-            Ok(_) => answer.recv_timeout(timeout).ok(),
-            Err(error) => Some(Err(error)),
+        let lookup = move || name.to_socket_addrs().map(Vec::from_iter);
+        match deadline::run("hccl-lookup", timeout, lookup) {
+            Err(deadline::Error::NoThread(error)) => Some(Err(error)),
+            answer => answer.ok(),
         }
     }
 
@@ -159,7 +155,7 @@ impl Rendezvous for TcpRendezvous {
         message: &[u8],
         timeout: Duration,
     ) -> Result<Vec<Vec<u8>>, RendezvousError> {
-        let deadline = deadline_after(timeout);
+        let deadline = deadline::after(timeout);
         if message.len() > MAX_MESSAGE_BYTES {
             return Err(RendezvousError::Failed(format!(
                 "a message may have {MAX_MESSAGE_BYTES} bytes, not {}",

@@ -151,7 +151,9 @@ fn dropping_a_communicator_waits_for_no_peer_and_its_work_still_runs() {
             group.queued().all_reduce(&mut data, Sum).unwrap();
             drop(group);
             rank.meet();
-            wait_until("it is destroyed", || !rank.device().has_communicator());
+            wait_until("it is destroyed", || {
+                !cann::HcclReservation::exists(rank.device().index().0)
+            });
         } else {
             rank.meet();
             group.all_reduce(&mut data, Sum).unwrap();
@@ -220,7 +222,9 @@ fn an_init_that_is_stuck_is_left_behind_and_cleaned_up_if_it_returns() {
         wait_until("HCCL is called", || ascend_sim::calls("HcclCommInitRootInfo") == 1);
         assert_fails(rank.try_join(rank.device(), &hasty), TimedOut, &["has not returned"]);
         ascend_sim::clear_faults();
-        wait_until("the late communicator is destroyed", || !rank.device().has_communicator());
+        wait_until("the late communicator is destroyed", || {
+            !cann::HcclReservation::exists(rank.device().index().0)
+        });
         assert_eq!(ascend_sim::live().communicators, 0);
         assert_works(&rank.join());
     });
@@ -277,7 +281,7 @@ fn destroy_drains_retries_and_may_be_repeated() {
             (data.to_vec::<i32>().unwrap(), ascend_sim::calls("HcclCommDestroy")),
             (vec![4; 4], 2)
         );
-        assert!(!rank.device().has_communicator());
+        assert!(!cann::HcclReservation::exists(rank.device().index().0));
         assert_fails(group.barrier(), Poisoned, &["destroyed"]);
     });
 }

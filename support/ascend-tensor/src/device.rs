@@ -14,11 +14,11 @@ use parking_lot::Mutex;
 pub use allocate::MemoryInfo;
 use pool::Pool;
 
-use crate::acl::{Runtime, call};
+use crate::runtime::{Runtime, call};
 use crate::stream::Queue;
 use crate::{DeviceIndex, Error, PhysicalId, Result};
 
-/// One NPU. It is a cheap handle that any thread may use.
+/// One NPU. It is cheap to copy, and any thread may use it.
 ///
 /// A device stays open until the process ends: a reset would also destroy what others in the
 /// process, such as torch_npu, keep on it.
@@ -26,15 +26,15 @@ use crate::{DeviceIndex, Error, PhysicalId, Result};
 pub struct Device(&'static State);
 
 struct State {
-    acl: &'static Functions,
+    runtime: &'static Runtime,
     index: DeviceIndex,
     physical_id: PhysicalId,
     chip_name: String,
     context: Context,
     npu_pool: Pool,
     pinned_pool: Pool,
+    /// The device's streams, which an allocation asks for the memory of their finished work.
     queues: Mutex<Vec<Weak<Queue>>>,
-    communicators: AtomicUsize,
     leaked_bytes: AtomicUsize,
 }
 
@@ -53,7 +53,6 @@ impl Device {
 
     /// Opens the device at a position among the visible ones.
     pub fn open(index: DeviceIndex) -> Result<Self> {
-        static OPEN: Mutex<Vec<Device>> = Mutex::new(Vec::new());
         let runtime = Runtime::get()?;
         if index.0 >= runtime.device_count {
             let count = runtime.device_count;
@@ -62,7 +61,7 @@ impl Device {
                  Open an id that Ray assigned with `Device::open_physical`"
             )));
         }
-        let mut open = OPEN.lock();
+        let mut open = runtime.open_devices.lock();
         if let Some(&device) = open.iter().find(|device| device.index() == index) {
             return Ok(device);
         }
@@ -113,29 +112,18 @@ impl Device {
         if guard.previous == context {
             guard.previous = ptr::null_mut();
         } else {
-            // SAFETY: our reference to the device is never given up, so its context lives.
+            // SAFETY: we never reset the device, so its context lives.
             unsafe { call!(acl, aclrtSetCurrentContext(context)) }?;
         }
         Ok(guard)
     }
 
-    /// Whether a communicator exists on this device, or is being made, in this process.
-    ///
-    /// While one does, nothing else may call HCCL on the device: its calls must be serial.
-    #[doc(hidden)]
-    pub fn has_communicator(self) -> bool {
-        self.0.communicators.load(Ordering::SeqCst) > 0
-    }
-
-    /// Makes [`has_communicator`](Self::has_communicator) true until the mark is dropped.
-    #[doc(hidden)]
-    pub fn mark_communicator(self) -> CommunicatorMark {
-        self.0.communicators.fetch_add(1, Ordering::SeqCst);
-        CommunicatorMark(self)
+    pub(crate) fn runtime(self) -> &'static Runtime {
+        self.0.runtime
     }
 
     pub(crate) fn acl(self) -> &'static Functions {
-        self.0.acl
+        self.0.runtime.acl
     }
 
     pub(crate) fn add_queue(self, queue: &Arc<Queue>) {
@@ -156,7 +144,7 @@ impl Device {
 }
 
 impl State {
-    fn open(runtime: &Runtime, index: DeviceIndex) -> Result<Self> {
+    fn open(runtime: &'static Runtime, index: DeviceIndex) -> Result<Self> {
         let acl = runtime.acl;
         let _restore = BoundContext::save(acl);
         let mut context = ptr::null_mut();
@@ -171,7 +159,7 @@ impl State {
         let listed =
             runtime.visible.as_ref().and_then(|visible| visible.ids().get(index.0 as usize));
         Ok(Self {
-            acl,
+            runtime,
             index,
             physical_id: listed.copied().unwrap_or(PhysicalId(index.0)),
             chip_name: chip_name.to_string_lossy().into_owned(),
@@ -179,7 +167,6 @@ impl State {
             npu_pool: Pool::default(),
             pinned_pool: Pool::default(),
             queues: Mutex::default(),
-            communicators: AtomicUsize::new(0),
             leaked_bytes: AtomicUsize::new(0),
         })
     }
@@ -236,16 +223,5 @@ impl Drop for BoundContext {
             // SAFETY: this context was current on this thread when the guard was made.
             let _ = unsafe { self.acl.aclrtSetCurrentContext(self.previous) };
         }
-    }
-}
-
-/// Stands for a live communicator. See [`Device::mark_communicator`].
-#[derive(Debug)]
-#[doc(hidden)]
-pub struct CommunicatorMark(Device);
-
-impl Drop for CommunicatorMark {
-    fn drop(&mut self) {
-        self.0.0.communicators.fetch_sub(1, Ordering::SeqCst);
     }
 }

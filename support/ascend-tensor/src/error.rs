@@ -2,6 +2,9 @@
 
 use std::time::Duration;
 
+use ascend_acl_sys as sys;
+use cann::CallError;
+
 use crate::DType;
 
 /// The result of this crate's calls.
@@ -105,9 +108,29 @@ pub enum Error {
     Leaked,
 }
 
-impl From<ascend_acl_sys::MissingSymbol> for Error {
-    fn from(missing: ascend_acl_sys::MissingSymbol) -> Self {
+impl From<sys::MissingSymbol> for Error {
+    fn from(missing: sys::MissingSymbol) -> Self {
         Self::MissingSymbol(missing.0)
+    }
+}
+
+impl From<CallError> for Error {
+    #[cold]
+    fn from(error: CallError) -> Self {
+        let (function, code, text) = match error {
+            CallError::Missing(missing) => return missing.into(),
+            CallError::Failed(function, code, text) => (function, code, text),
+        };
+        let advice = match code {
+            sys::ACL_ERROR_RT_MEMORY_ALLOCATION => "Free some tensors",
+            sys::ACL_ERROR_RT_NO_STREAM_RESOURCE | sys::ACL_ERROR_RT_NO_EVENT_RESOURCE => {
+                "The device has run out of streams or events: drop the streams and communicators \
+                 that are not in use"
+            }
+            _ => "Check the device with `npu-smi info`, and CANN's log under ~/ascend/log",
+        };
+        let text = text.map(|text| format!(" ({text})")).unwrap_or_default();
+        Self::Acl { function, code, detail: format!("{text}. {advice}") }
     }
 }
 

@@ -24,24 +24,24 @@
 //! # Ok::<(), ascend_tensor::Error>(())
 //! ```
 
-mod acl;
 mod device;
 pub mod dlpack;
 mod dtype;
 mod element;
 mod error;
 mod memory;
+mod runtime;
 mod stream;
 mod tensor;
 mod usage;
 mod visible;
 
-pub use acl::{is_runtime_shared, is_simulated};
-pub use device::{BoundContext, CommunicatorMark, Device, MemoryInfo};
+pub use device::{BoundContext, Device, MemoryInfo};
 pub use dtype::DType;
 pub use element::Element;
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
+pub use runtime::is_simulated;
 pub use stream::{Event, Stream, Submission};
 pub use tensor::{SliceMut, Tensor};
 pub use visible::{DeviceIndex, PhysicalId, VisibleDevices};

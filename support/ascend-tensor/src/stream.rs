@@ -11,16 +11,17 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, thread};
 
-use ascend_acl_sys::aclrtMemcpyKind as Kind;
+use cann::CopyKind as Kind;
 use parking_lot::Mutex;
 
 pub use event::Event;
 pub(crate) use queue::Queue;
 pub use submission::Submission;
+pub(crate) use watcher::Watcher;
 use work::RawEvent;
 
-use crate::acl::call;
 use crate::memory::Place;
+use crate::runtime::call;
 use crate::{Device, Error, Result, Tensor};
 
 /// The time given to a stream's own work, which may be queued behind a collective. It is above
@@ -43,7 +44,22 @@ pub struct Stream {
 impl Stream {
     /// A new stream on `device`.
     pub fn new(device: Device) -> Result<Self> {
-        let queue = Arc::new(Queue::new(device)?);
+        Self::for_library(device, Duration::ZERO, || Ok(()))
+    }
+
+    /// A new stream for the work of a library that detects failures and timeouts by itself.
+    ///
+    /// ACL reports a failure only once the stream is empty. While later work keeps it busy, work
+    /// that has ended counts as a success if `check` passes, and if the library cannot yet have
+    /// given up on it. The library promises not to do that within `library_timeout`.
+    ///
+    /// `check` returns the reason to abort the stream. It must not use the stream.
+    pub fn for_library(
+        device: Device,
+        library_timeout: Duration,
+        check: impl Fn() -> Result<(), String> + Send + 'static,
+    ) -> Result<Self> {
+        let queue = Arc::new(Queue::new(device, library_timeout, Box::new(check))?);
         device.add_queue(&queue);
         Ok(Self { queue, scratch: Mutex::new(None) })
     }
@@ -73,12 +89,9 @@ impl Stream {
             }
         };
         let mut submission = self.begin("copy", TIMEOUT)?;
-        let (from, to) = (submission.read(source)?.cast(), submission.write(target)?.cast());
-        let acl = self.device().acl();
+        let (from, to) = (submission.read(source)?, submission.write(target)?);
         // SAFETY: both tensors have `len` bytes where `kind` says, and the submission holds them.
-        submission.launch(|stream| unsafe {
-            call!(acl, aclrtMemcpyAsync(to, len, from, len, kind, stream))
-        })
+        submission.launch(|stream| Ok(unsafe { cann::queue_copy(to, from, len, kind, stream) }?))
     }
 
     /// The event that is done once all the work queued so far is.
@@ -126,30 +139,6 @@ impl Stream {
         Submission::new(self, operation, timeout)
     }
 
-    /// Sets a question to ask, before work is taken to have succeeded while the stream is busy.
-    ///
-    /// ACL reports a failure only once the stream runs dry; a library may know sooner. `check`
-    /// returns the reason to abort the stream, and must not use the stream.
-    #[doc(hidden)]
-    pub fn set_health_check(&mut self, check: impl Fn() -> Result<(), String> + Send + 'static) {
-        self.queue.set_health_check(Box::new(check));
-    }
-
-    /// States that the device waits at least this long before it gives up on a piece of work.
-    ///
-    /// Without this, work that is first looked at after its deadline may have been given up on, so
-    /// it counts as done only once all the later work has ended too.
-    #[doc(hidden)]
-    pub fn set_device_timeout(&mut self, timeout: Duration) {
-        self.queue.set_device_timeout(timeout);
-    }
-
-    /// Lets go of finished work, and aborts the stream if any has failed or is overdue.
-    #[doc(hidden)]
-    pub fn poll(&self) {
-        let _ = self.last_event().is_done();
-    }
-
     /// Fails with the reason if the stream has been aborted.
     pub fn health_check(&self) -> Result<()> {
         self.queue.check()
@@ -162,8 +151,10 @@ impl Stream {
     }
 
     /// Like [`abort`](Self::abort), for when foreign code may still queue or run the unfinished
-    /// work. Its memory and the raw stream are [leaked](crate::MemoryInfo::leaked).
-    #[doc(hidden)]
+    /// work, as a library call that never returned may.
+    ///
+    /// That work's memory and the raw stream are [leaked](crate::MemoryInfo::leaked), so that such
+    /// code cannot touch anything that has been reused.
     pub fn abandon(&self, reason: &str) {
         self.queue.abandon(Error::Aborted(reason.to_owned()));
     }

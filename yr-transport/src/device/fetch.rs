@@ -115,7 +115,7 @@ impl Client {
     fn take_turn(&self, packed: &Packed, device: Device) -> Result<Option<Instant>> {
         let (give_up, length) = (self.store.give_up_at(1), self.store.timeout() * 2);
         while !is_staged(&self.store, packed)?
-            && !device.has_communicator()
+            && !super::has_communicator(device)
             && Instant::now() < give_up
         {
             let ends = Instant::now() + length;

@@ -24,3 +24,9 @@ pub(crate) fn common<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Resul
         name(other)
     )))
 }
+
+/// Whether this process has a communicator on `device`, or is making one. The direct route must not
+/// use such a device: the datasystem would call HCCL at the same time, which HCCL forbids.
+fn has_communicator(device: Device) -> bool {
+    cann::HcclReservation::exists(device.index().0)
+}

@@ -172,7 +172,7 @@ impl Offer {
     fn tend(&self, is_requested: bool) -> bool {
         let (state, timeout) = (&mut *self.state.lock(), self.store.timeout());
         let is_disowned = self.is_disowned.load(Ordering::Relaxed);
-        let is_needed = is_requested || self.device.has_communicator();
+        let is_needed = is_requested || super::has_communicator(self.device);
         if is_needed
             && !is_disowned
             && state.staging_last_failed.is_none_or(|then| then.elapsed() > timeout)

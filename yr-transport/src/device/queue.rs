@@ -3,10 +3,10 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use ascend_acl_sys::{ACL_SUCCESS, aclrtMemcpyKind as Kind};
 use ascend_tensor::{Device, Event, Stream, Submission, Tensor};
+use cann::CopyKind as Kind;
 
-use crate::{Error, ErrorKind, Result};
+use crate::Result;
 
 /// A copy may wait behind a collective, whose own deadline should be the one that counts.
 const PATIENCE: Duration = Duration::from_secs(3600);
@@ -105,24 +105,11 @@ unsafe fn launch(
     copies: &[(*mut u8, *const u8, usize)],
     kind: Kind,
 ) -> Result<Event> {
-    let failed = |cause: String| {
-        ErrorKind::Device.because(format!(
-            "aclrtMemcpyAsync failed: {cause}. Check the device with `npu-smi info`"
-        ))
-    };
-    let acl = ascend_acl_sys::load().map_err(|error| failed(error.to_string()))?;
-    work.launch::<Error>(|stream| {
+    Ok(work.launch(|stream| {
         for &(to, from, length) in copies {
             // SAFETY: the caller's promise.
-            let code = unsafe {
-                acl.aclrtMemcpyAsync(to.cast(), length, from.cast(), length, kind, stream)
-            };
-            let code = code.map_err(|missing| failed(missing.to_string()))?;
-            if code != ACL_SUCCESS {
-                let text = ascend_acl_sys::recent_error_text().unwrap_or_default();
-                return Err(failed(format!("ACL error {code} ({text})")));
-            }
+            unsafe { cann::queue_copy(to, from, length, kind, stream) }?;
         }
-        Ok(())
-    })
+        Ok::<_, ascend_tensor::Error>(())
+    })?)
 }

@@ -8,8 +8,8 @@ use ascend_tensor::{Device, Tensor};
 use parking_lot::Mutex;
 use yr_datasystem_sys::{Functions, yr_device_client, yr_span, yr_status};
 
-use crate::store::native::{Failure, Outcome, Shared, check, texts};
-use crate::store::{Store, in_background};
+use crate::store::Store;
+use crate::store::native::{Failure, Outcome, Shared, check, close_in_background, texts};
 use crate::{Error, Result};
 
 /// A failed transfer leaks its buffers, so a client gives the direct route up after this many.
@@ -26,10 +26,9 @@ pub(crate) struct Sessions {
 impl Sessions {
     /// Whether to try the direct route.
     pub(crate) fn can_serve(&self, device: Device) -> bool {
-        // The datasystem's plugin calls HCCL from its own threads, and HCCL's calls must be serial.
-        !device.has_communicator()
+        !super::has_communicator(device)
             && self.failures.load(Ordering::Relaxed) < MOST_FAILURES
-            && ascend_tensor::is_runtime_shared()
+            && cann::Cann::get().is_ok_and(|cann| cann.libraries.is_shared())
             && has_device_files()
     }
 
@@ -163,7 +162,7 @@ impl Session {
 impl Drop for Session {
     fn drop(&mut self) {
         let (api, client, device) = (self.api, self.client.take(), self.device);
-        in_background("yr-close", move || {
+        close_in_background(move || {
             let _context = device.bind();
             // SAFETY: this was the only pointer to the client.
             unsafe { api.yr_device_close(client.get()) }

@@ -8,7 +8,6 @@ use std::{io, process, thread};
 
 use yr_datasystem_sys::yr_status;
 
-use super::helpers::Helpers;
 use super::leases::Leases;
 use super::native::{Failure, Outcome, Session};
 use super::options::ClientOptions;
@@ -16,6 +15,8 @@ use crate::stats::Counters;
 use crate::{Error, ErrorKind, Result};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
+/// How often a caller whose request is slow looks whether the worker still listens.
+const PROBE_PERIOD: Duration = Duration::from_millis(250);
 
 /// A connection, and the deadline of the calls made through this copy of it.
 #[derive(Clone, Debug)]
@@ -31,7 +32,8 @@ pub(super) struct Connection {
     session: Arc<Session>,
     /// After the session, so that a last deletion is waited for before the session closes.
     pub(super) leases: Leases,
-    helpers: Helpers,
+    /// The datasystem's calls cannot be cancelled, so they run on threads that can be abandoned.
+    threads: deadline::Pool,
     counters: Counters,
     process: u32,
 }
@@ -39,7 +41,7 @@ pub(super) struct Connection {
 impl Store {
     pub(crate) fn connect(options: &ClientOptions) -> Result<Self> {
         let api = yr_datasystem_sys::functions()?;
-        let helpers = Helpers::default();
+        let threads = deadline::Pool::new("yr-request");
         let job = {
             let options = options.clone();
             move || {
@@ -52,7 +54,7 @@ impl Store {
             }
         };
         let session =
-            helpers.run(Instant::now() + options.timeout, job, || ()).map_err(no_thread)?;
+            unless_late(threads.run(deadline::after(options.timeout), job, PROBE_PERIOD, || ()))?;
         let operation = "Failed to initialize YuanRong Datasystem client: connecting";
         let session = session.unwrap_or_else(|| Err(Failure::silence(options.timeout)));
         let (session, address) = session.map_err(|failure| failure.explain(operation, options))?;
@@ -60,7 +62,7 @@ impl Store {
         let leases = Leases::start(&session, options.lease).map_err(no_thread)?;
         let (options, counters, process) = (options.clone(), Counters::default(), process::id());
         let connection =
-            Connection { options, address, session, leases, helpers, counters, process };
+            Connection { options, address, session, leases, threads, counters, process };
         Ok(Self { connection: Arc::new(connection), deadline: None })
     }
 
@@ -117,7 +119,7 @@ impl Store {
         key: Option<&String>,
         call: impl FnOnce(&Arc<Session>) -> Outcome<T> + Send + 'static,
     ) -> Result<T> {
-        let Connection { options, session, helpers, counters, .. } = &*self.connection;
+        let Connection { options, session, threads, counters, .. } = &*self.connection;
         let describe =
             || key.map_or_else(|| operation.to_owned(), |key| format!("{operation} {key}"));
         if self.connection.process != process::id() {
@@ -130,7 +132,8 @@ impl Store {
         let (session, deadline) = (Arc::clone(session), self.give_up_at(1));
         let mut was_down = false;
         let watch = || was_down = was_down || is_down(self.address());
-        let outcome = helpers.run(deadline, move || call(&session), watch).map_err(no_thread)?;
+        let outcome =
+            unless_late(threads.run(deadline, move || call(&session), PROBE_PERIOD, watch))?;
         let failure = match outcome {
             Some(Ok(value)) => return Ok(value),
             // Its silence would otherwise pass for a full store, once it has restarted.
@@ -172,6 +175,14 @@ fn probe(options: &ClientOptions) -> io::Result<SocketAddr> {
 fn is_down(address: SocketAddr) -> bool {
     let probe = TcpStream::connect_timeout(&address, RETRY_PAUSE);
     probe.is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+}
+
+/// `None` if a call gave no answer by its deadline.
+fn unless_late<T>(result: Result<T, deadline::Error>) -> Result<Option<T>> {
+    match result {
+        Err(deadline::Error::NoThread(error)) => Err(no_thread(error)),
+        answer => Ok(answer.ok()),
+    }
 }
 
 pub(crate) fn no_thread(error: io::Error) -> Error {

@@ -9,7 +9,7 @@ use std::{io, thread};
 
 use parking_lot::Mutex;
 
-use super::helpers::MOMENT;
+use super::DROP_TIMEOUT;
 use super::native::{Outcome, Session};
 use super::options::whole_seconds;
 
@@ -67,7 +67,7 @@ struct Threads(Mutex<Receiver<()>>);
 
 impl Drop for Threads {
     fn drop(&mut self) {
-        let _ = self.0.get_mut().recv_timeout(MOMENT);
+        let _ = self.0.get_mut().recv_timeout(DROP_TIMEOUT);
     }
 }
 

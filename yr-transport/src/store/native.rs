@@ -7,7 +7,7 @@ use std::sync::Arc;
 use ascend_tensor::{DType, Tensor};
 use yr_datasystem_sys::{Functions, yr_buffer, yr_client, yr_connect_options, yr_status, yr_text};
 
-use super::helpers::in_background;
+use super::DROP_TIMEOUT;
 
 /// The most that one call of the datasystem takes.
 pub(super) const MOST_KEYS: usize = 10_000;
@@ -37,6 +37,12 @@ pub(crate) fn check(api: &Functions, status: yr_status) -> Outcome<()> {
 
 pub(crate) fn texts(keys: &[String]) -> Vec<yr_text> {
     keys.iter().map(|key| key.as_str().into()).collect()
+}
+
+/// Runs `close`, but does not wait long for it: if the worker is frozen, closing a client takes ten
+/// minutes. If no thread can be started, the client stays open.
+pub(crate) fn close_in_background(close: impl FnOnce() + Send + 'static) {
+    let _ = deadline::run("yr-close", DROP_TIMEOUT, close);
 }
 
 /// A pointer to one of the bridge's objects.
@@ -187,9 +193,8 @@ impl Session {
 impl Drop for Session {
     fn drop(&mut self) {
         let (api, client) = (self.api, self.client.take());
-        // Saying goodbye to a frozen worker takes ten minutes.
         // SAFETY: this was the only pointer to the client, and its buffers are gone.
-        in_background("yr-close", move || unsafe { api.yr_close(client.get()) });
+        close_in_background(move || unsafe { api.yr_close(client.get()) });
     }
 }
 

@@ -136,7 +136,7 @@ fn a_reader_that_the_direct_route_cannot_serve_has_the_sender_stage() {
         assert_same(client.get(&for_cpu).unwrap().as_slice(), &expected);
         assert_same(client.get_on(&for_cpu, npu(1)).unwrap().as_slice(), &expected);
         assert_same(client.get_on(&for_same_device, npu(0)).unwrap().as_slice(), &expected);
-        let _communicator = npu(1).mark_communicator();
+        let _communicator = cann::HcclReservation::new(1);
         assert_same(client.get_on(&for_communicator, npu(1)).unwrap().as_slice(), &expected);
         assert_eq!((client.stats().direct_gets, calls("Hccl*")), (0, 0));
 
@@ -154,7 +154,7 @@ fn a_sender_stages_for_a_communicator_a_time_to_live_or_when_told() {
 
         let early = put(PutOptions::new());
         assert!(!is_staged());
-        let communicator = npu(0).mark_communicator();
+        let communicator = cann::HcclReservation::new(0);
         wait_until_device_is_empty();
         assert!(is_staged());
         assert_same(client.get_on(early.handle(), npu(1)).unwrap().as_slice(), &expected);

@@ -6,7 +6,7 @@ use ascend_acl_sys as sys;
 
 use super::Device;
 use super::pool::Kind;
-use crate::acl::call;
+use crate::runtime::call;
 use crate::{DType, Error, Result, Tensor};
 
 /// What `aclrtMalloc` promises, and so what each tensor of a shared buffer gets.

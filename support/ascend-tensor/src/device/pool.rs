@@ -12,8 +12,8 @@ use ascend_acl_sys as sys;
 use parking_lot::Mutex;
 
 use super::Device;
-use crate::acl::call;
 use crate::memory::{Memory, Place};
+use crate::runtime::call;
 use crate::{Error, Result};
 
 /// Pinned pages are lost to the rest of the host, so only this many idle bytes are kept.

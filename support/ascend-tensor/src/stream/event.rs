@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
-use super::{Queue, watcher};
+use super::Queue;
 use crate::{Device, Result};
 
 /// A point in a stream, which is done once all work up to it is. Poll it, wait for it or await it.
@@ -92,7 +92,7 @@ impl Future for Event {
         if self.is_done()? {
             return Poll::Ready(Ok(()));
         }
-        watcher::wake_when_settled(&self, context.waker());
+        self.device().runtime().watcher.wake_when_settled(&self, context.waker());
         Poll::Pending
     }
 }

@@ -16,7 +16,7 @@ use ascend_acl_sys as sys;
 use parking_lot::Mutex;
 
 use super::work::{RawEvent, Work};
-use crate::acl::call;
+use crate::runtime::call;
 use crate::{Device, Error, Event, Result};
 
 /// Bounds the synchronisation of a stream that is known to be empty.
@@ -27,6 +27,8 @@ pub(crate) struct Queue {
     pub(super) stream: sys::aclrtStream,
     /// Held by the one thread that is queuing work.
     pub(super) turn: Mutex<()>,
+    /// See [`Stream::for_library`](super::Stream::for_library).
+    library_timeout: Duration,
     state: Mutex<State>,
     /// The number of the last work that is done. It changes only under `state`.
     done: AtomicU64,
@@ -52,14 +54,16 @@ struct State {
     /// Failed work may still be running, or may yet be queued.
     out_of_control: bool,
     health_check: Option<HealthCheck>,
-    /// The device gives up on no work sooner than this after it was begun.
-    device_timeout: Duration,
 }
 
 type HealthCheck = Box<dyn Fn() -> Result<(), String> + Send>;
 
 impl Queue {
-    pub(super) fn new(device: Device) -> Result<Self> {
+    pub(super) fn new(
+        device: Device,
+        library_timeout: Duration,
+        check: HealthCheck,
+    ) -> Result<Self> {
         let _context = device.bind()?;
         let mut stream = ptr::null_mut();
         // SAFETY: the pointer is to a live handle.
@@ -68,7 +72,8 @@ impl Queue {
             device,
             stream,
             turn: Mutex::new(()),
-            state: Mutex::default(),
+            library_timeout,
+            state: Mutex::new(State { health_check: Some(check), ..State::default() }),
             done: AtomicU64::new(0),
             failure: OnceLock::new(),
         })
@@ -76,14 +81,6 @@ impl Queue {
 
     pub(super) fn check(&self) -> Result<()> {
         self.failure.get().map_or(Ok(()), |failure| Err(failure.clone()))
-    }
-
-    pub(super) fn set_health_check(&self, check: HealthCheck) {
-        self.state.lock().health_check = Some(check);
-    }
-
-    pub(super) fn set_device_timeout(&self, timeout: Duration) {
-        self.state.lock().device_timeout = timeout;
     }
 
     fn done(&self) -> u64 {
@@ -105,9 +102,7 @@ impl Queue {
         operation: &'static str,
         timeout: Duration,
     ) -> Result<(Work, usize)> {
-        let begun = Instant::now();
-        // Further ahead than any process lives, and within what an `Instant` holds.
-        let deadline = begun + timeout.min(Duration::from_secs(1 << 32));
+        let (begun, deadline) = (Instant::now(), deadline::after(timeout));
         let mut state = self.state.lock();
         let (spare, backlog) = (state.spare.pop(), state.unfinished.len());
         drop(state);
@@ -229,7 +224,7 @@ impl Queue {
                     return Ok(None);
                 }
                 state.verified = self.done() + state.unfinished.len() as u64;
-            } else if oldest.begun.elapsed() >= oldest.timeout.max(state.device_timeout) {
+            } else if oldest.begun.elapsed() >= oldest.timeout.max(self.library_timeout) {
                 return Ok(None);
             } else if let Some(check) = &state.health_check {
                 check().map_err(Error::Aborted)?;

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use super::Stream;
 use super::work::{Access, Work};
-use crate::acl::call;
 use crate::memory::Place;
+use crate::runtime::call;
 use crate::usage::OVERLAP;
 use crate::{DType, Error, Event, Result, Tensor};
 

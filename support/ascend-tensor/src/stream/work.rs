@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use ascend_acl_sys as sys;
 
-use crate::acl::call;
 use crate::memory::Memory;
+use crate::runtime::call;
 use crate::{Device, Error, Event, Result};
 
 pub(super) struct Work {

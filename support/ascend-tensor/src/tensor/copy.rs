@@ -3,7 +3,7 @@
 use ascend_acl_sys::aclrtMemcpyKind as Kind;
 
 use super::Tensor;
-use crate::acl::call;
+use crate::runtime::call;
 use crate::usage::{OVERLAP, overlap};
 use crate::{Device, Error, Result};
 

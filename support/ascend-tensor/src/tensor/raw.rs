@@ -41,8 +41,10 @@ impl Tensor {
         Ok(Self::over(Memory::new(bytes, place, Arc::new(owner)), layout))
     }
 
-    /// Equal for live tensors that lie in one allocation, so that one raw copy may span them.
-    #[doc(hidden)]
+    /// A number that two live tensors share exactly if they were cut from one allocation.
+    ///
+    /// Tensors can be neighbours in memory by chance. One raw copy may span them only if this is
+    /// the same for both.
     pub fn allocation_id(&self) -> usize {
         Arc::as_ptr(self.memory()).addr()
     }

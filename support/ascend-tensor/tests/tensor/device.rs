@@ -59,7 +59,7 @@ fn a_list_that_cann_would_reject_or_cut_short_is_named() {
 #[test]
 fn another_user_of_acl_keeps_its_context_and_memory() {
     in_child("guest", &[("RAY_ASCEND_SIM", "2")], || {
-        let acl = ascend_acl_sys::load().unwrap();
+        let acl = &cann::Cann::get().unwrap().acl;
         let policy = ascend_acl_sys::aclrtMemMallocPolicy::ACL_MEM_MALLOC_HUGE_FIRST;
         let (mut before, mut after, mut memory) =
             (ptr::null_mut(), ptr::null_mut(), ptr::null_mut());

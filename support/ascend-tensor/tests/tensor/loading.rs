@@ -17,7 +17,7 @@ fn install(toolkit: Toolkit, root: &Path) {
 
 fn assert_works() {
     assert_eq!(filled(Device::open(DeviceIndex(0)).unwrap(), 9).to_bytes().unwrap(), [9; 256]);
-    assert!(ascend_tensor::is_simulated() && ascend_tensor::is_runtime_shared());
+    assert!(ascend_tensor::is_simulated() && cann::Cann::get().unwrap().libraries.is_shared());
 }
 
 #[test]
@@ -77,7 +77,7 @@ fn cann_is_not_opened_while_the_simulator_is_asked_for() {
     ];
     in_child("simulator", &variables, || {
         assert_eq!(Device::count().unwrap(), 3);
-        assert!(ascend_tensor::is_simulated() && !ascend_tensor::is_runtime_shared());
+        assert!(ascend_tensor::is_simulated() && !cann::Cann::get().unwrap().libraries.is_shared());
         assert!(!fs::read_to_string("/proc/self/maps").unwrap().contains("libascendcl.so"));
     });
 }

@@ -184,7 +184,7 @@ fn foreign_streams_are_ordered_before_and_after() {
         let [stream, other] = [(); 2].map(|()| Stream::new(device).unwrap());
         let [source, middle, mut end, last] = [6, 0, 0, 0].map(|byte| filled(device, byte));
         let (acl, _context, mut foreign) =
-            (ascend_acl_sys::load().unwrap(), device.bind().unwrap(), ptr::null_mut());
+            (&cann::Cann::get().unwrap().acl, device.bind().unwrap(), ptr::null_mut());
         // SAFETY: the stream and the tensors, of 256 bytes each, outlive the work.
         unsafe {
             assert_eq!(acl.aclrtCreateStream(&mut foreign), Ok(0));

@@ -5,8 +5,8 @@ use std::ffi::CStr;
 use std::fs;
 use std::path::Path;
 
-use ascend_acl_sys::{Cann, LoadError};
 use ascend_tensor::{Device, DeviceIndex};
+use cann::{Cann, LoadError};
 
 use super::{Context, Outcome, Status, failed, ok, skipped, warning};
 use crate::accelerators::{Accelerator, Inventory};
@@ -75,8 +75,8 @@ pub(super) fn cann(context: Context) -> Result<Outcome, Outcome> {
 }
 
 fn describe(acl: Result<&Cann, LoadError>, context: Context) -> Result<Outcome, Outcome> {
-    let acl = acl?;
-    let hccl = acl.open_beside("libhccl.so", &["libhcomm.so"])?;
+    let acl = &acl?.libraries;
+    let hccl = acl.open_hccl()?;
     if let Some(function) = HCCL_FUNCTIONS.iter().find(|function| hccl.symbol(function).is_none()) {
         return Err(failed(
             format!("HCCL has no function {}", function.to_string_lossy()),

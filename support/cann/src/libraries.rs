@@ -3,7 +3,6 @@
 use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
 use std::{env, mem};
 
 use sdk_loader::{Library, Symbol};
@@ -41,43 +40,29 @@ pub enum LoadError {
 
 /// Some of CANN's libraries, open for good, or the simulator in their place.
 #[derive(Debug)]
-pub struct Cann(Source);
+pub struct Libraries(Source);
 
 #[derive(Debug)]
 enum Source {
-    Libraries(Vec<Library>),
+    Files(Vec<Library>),
     #[cfg(feature = "sim")]
     Simulator,
 }
 
-fn wants_simulator() -> bool {
-    env::var_os("RAY_ASCEND_SIM").is_some_and(|devices| !devices.is_empty())
-}
-
-impl Cann {
-    /// The process's ACL library.
-    ///
-    /// While `RAY_ASCEND_SIM` is set it is the simulator, and real CANN is never opened. Otherwise
-    /// it is the first of: a copy that is already loaded, such as torch_npu's; the one under
-    /// `ASCEND_HOME_PATH` or `ASCEND_TOOLKIT_HOME`; the one on the loader's path; and the one under
-    /// `/usr/local/Ascend` or `~/Ascend`.
-    pub fn get() -> Result<&'static Self, LoadError> {
-        static CANN: OnceLock<Cann> = OnceLock::new();
-        if let Some(cann) = CANN.get() {
-            return Ok(cann);
-        }
-        let source = match wants_simulator() {
+impl Libraries {
+    /// Opens ACL, from the place that [`Cann::get`](crate::Cann::get) describes.
+    pub(crate) fn open_acl() -> Result<Self, LoadError> {
+        match env::var_os("RAY_ASCEND_SIM").is_some_and(|devices| !devices.is_empty()) {
             #[cfg(feature = "sim")]
-            true => Source::Simulator,
+            true => Ok(Self(Source::Simulator)),
             #[cfg(not(feature = "sim"))]
-            true => return Err(LoadError::NoSimulator),
-            false => Source::Libraries(vec![find_acl()?]),
-        };
-        Ok(CANN.get_or_init(|| Self(source)))
+            true => Err(LoadError::NoSimulator),
+            false => Ok(Self(Source::Files(vec![find_acl()?]))),
+        }
     }
 
-    /// Opens the library `required`, and those of `optional` that exist, from the same CANN.
-    pub fn open_beside(&self, required: &str, optional: &[&str]) -> Result<Self, LoadError> {
+    /// Opens the HCCL that belongs with this ACL.
+    pub fn open_hccl(&self) -> Result<Self, LoadError> {
         #[cfg(feature = "sim")]
         if let Source::Simulator = self.0 {
             return Ok(Self(Source::Simulator));
@@ -88,19 +73,16 @@ impl Cann {
             None => open_first([folder.join(name), name.into()], looked),
         };
         let mut looked = Vec::new();
-        let mut libraries = vec![find(required, &mut looked)?.ok_or(LoadError::NotFound(looked))?];
-        for name in optional {
-            libraries.extend(find(name, &mut Vec::new())?);
-        }
-        Ok(Self(Source::Libraries(libraries)))
+        let hccl = find("libhccl.so", &mut looked)?.ok_or(LoadError::NotFound(looked))?;
+        // From CANN 8.5 on, communicators are made in libhcomm and used in libhccl.
+        let hcomm = find("libhcomm.so", &mut Vec::new())?;
+        Ok(Self(Source::Files([hccl].into_iter().chain(hcomm).collect())))
     }
 
     /// Looks a function up in these libraries and their dependencies.
     pub fn symbol(&self, name: &CStr) -> Option<Symbol> {
         match &self.0 {
-            Source::Libraries(libraries) => {
-                libraries.iter().find_map(|library| library.symbol(name))
-            }
+            Source::Files(libraries) => libraries.iter().find_map(|library| library.symbol(name)),
             #[cfg(feature = "sim")]
             Source::Simulator => ascend_sim::symbol(name),
         }
@@ -109,7 +91,7 @@ impl Cann {
     /// Whether this is the simulator, asked for or loaded from a folder as if it were CANN.
     pub fn is_simulated(&self) -> bool {
         match self.0 {
-            Source::Libraries(_) => self.symbol(c"ascendSimControl").is_some(),
+            Source::Files(_) => self.symbol(c"ascendSimControl").is_some(),
             #[cfg(feature = "sim")]
             Source::Simulator => true,
         }
@@ -119,7 +101,7 @@ impl Cann {
     /// the same devices. Only the simulator that is linked into the program is out of its reach.
     pub fn is_shared(&self) -> bool {
         match self.0 {
-            Source::Libraries(_) => true,
+            Source::Files(_) => true,
             #[cfg(feature = "sim")]
             Source::Simulator => ascend_sim::is_shared(),
         }
@@ -156,7 +138,8 @@ fn find_acl() -> Result<Library, LoadError> {
     open_first(paths, &mut looked)?.ok_or(LoadError::NotFound(looked))
 }
 
-/// A library that exists but does not load is an error: going on could pick another version.
+/// Opens the first of `paths` that exists, and adds those that don't to `looked`. A library that
+/// exists but does not load is an error, because going on could pick another version.
 fn open_first(
     paths: impl IntoIterator<Item = PathBuf>,
     looked: &mut Vec<String>,

@@ -1,0 +1,51 @@
+//! All that this crate keeps for the whole process: HCCL's functions, and each device's locks.
+
+use std::collections::BTreeMap;
+use std::sync::OnceLock;
+use std::time::Instant;
+
+use ascend_tensor::{Device, DeviceIndex};
+use cann::Cann;
+use hccl_sys::Functions;
+use parking_lot::{Mutex, MutexGuard};
+
+use crate::error::RESTART;
+use crate::{Error, ErrorKind, Result};
+
+static FUNCTIONS: OnceLock<Functions> = OnceLock::new();
+static LOCKS: Mutex<BTreeMap<DeviceIndex, &DeviceLocks>> = Mutex::new(BTreeMap::new());
+
+/// HCCL's functions, from the same CANN as ACL.
+pub(crate) fn load() -> Result<&'static Functions> {
+    if let Some(functions) = FUNCTIONS.get() {
+        return Ok(functions);
+    }
+    let hccl = Cann::get()?.libraries.open_hccl()?;
+    // SAFETY: the signatures are generated from CANN's headers, and CANN is never unloaded.
+    Ok(FUNCTIONS.get_or_init(|| unsafe { Functions::resolve(|name| hccl.symbol(name)) }))
+}
+
+/// HCCL wants one thread at a time on a device, across all communicators.
+///
+/// An abandoned call keeps its lock for as long as it blocks, so every wait for one can give up.
+#[derive(Default)]
+pub(crate) struct DeviceLocks {
+    /// Held during a call that makes a communicator.
+    creating: Mutex<()>,
+    /// Held during the calls that queue one operation.
+    pub(crate) queuing: Mutex<()>,
+}
+
+impl DeviceLocks {
+    pub(crate) fn of(device: Device) -> &'static Self {
+        LOCKS.lock().entry(device.index()).or_insert_with(|| Box::leak(Box::default()))
+    }
+
+    pub(crate) fn lock_creating(&self, deadline: Instant) -> Result<MutexGuard<'_, ()>> {
+        self.creating.try_lock_until(deadline).ok_or_else(|| {
+            let message =
+                "an earlier call that makes a communicator on this device has not returned";
+            Error::new(ErrorKind::TimedOut, message).advising(RESTART)
+        })
+    }
+}
