@@ -1,6 +1,7 @@
-//! Check mode: the ranks of a call tell each other what they take it to be.
+//! Check mode: before each call, the ranks compare their descriptions of it.
 //!
-//! They do so over the communicator itself, so it works however that was made.
+//! Each rank sends each peer the length of its text, and then the text. They do so over the
+//! communicator itself, so that this works however the communicator was made.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -9,7 +10,7 @@ use std::time::Instant;
 use ascend_tensor::{DType, Tensor};
 use hccl_sys::HcclSendRecvType;
 
-use crate::group::{Group, WarmPrograms};
+use crate::endpoint::{Endpoint, WarmPrograms};
 use crate::plan::{Buffer, Plan};
 use crate::program::Program;
 use crate::{Error, ErrorKind, Result};
@@ -17,8 +18,8 @@ use crate::{Error, ErrorKind, Result};
 /// Far above the text for a million tensors. A longer one is garbage.
 const MAX_TEXT_BYTES: u64 = 1 << 28;
 
-/// What this rank takes one call to be.
-pub(crate) struct Claims {
+/// This rank's description of one call.
+pub(crate) struct Description {
     operation: &'static str,
     /// What all ranks must agree on. Empty if only those in `transfers` take part.
     shared: Vec<String>,
@@ -31,7 +32,7 @@ struct Transfers {
     received: Vec<String>,
 }
 
-impl Claims {
+impl Description {
     pub(crate) fn new(operation: &'static str) -> Self {
         let operation =
             if matches!(operation, "send" | "recv") { "send or recv" } else { operation };
@@ -64,42 +65,43 @@ impl Claims {
         lines.join("\n")
     }
 
+    /// Swaps descriptions with every peer that takes part in the call, and fails if one differs.
     pub(crate) fn compare(
         &self,
-        group: &Group,
+        endpoint: &Endpoint,
         warm: &mut WarmPrograms,
         operation: &'static str,
         deadline: Instant,
     ) -> Result<()> {
-        let (rank, device) = (group.identity.rank, group.stream.device());
+        let (rank, device) = (endpoint.identity.rank, endpoint.stream.device());
         let takes_part =
             |peer: &usize| !self.shared.is_empty() || self.transfers.contains_key(peer);
-        let peers: Vec<_> = (0..group.identity.world_size)
+        let peers: Vec<_> = (0..endpoint.identity.world_size)
             .filter(|&peer| peer != rank)
             .filter(takes_part)
             .collect();
-        let mut trade = |ours: Vec<Vec<u8>>, sizes: Vec<usize>| -> Result<Vec<Vec<u8>>> {
+        let mut swap = |ours: Vec<Vec<u8>>, sizes: Vec<usize>| -> Result<Vec<Vec<u8>>> {
             let ours: Vec<_> = ours.into_iter().map(Tensor::from_owner).collect();
             let ours = device.upload_all(&ours)?;
             let mut theirs = device.empty_all(sizes.into_iter().map(|size| (DType::U8, [size])))?;
-            let submission = group
+            let submission = endpoint
                 .stream
                 .begin(operation, deadline.saturating_duration_since(Instant::now()))?;
             let mut program = Program::default();
-            let mut plan = Plan::new(group, submission, &mut program, None);
+            let mut plan = Plan::new(endpoint, submission, &mut program, None);
             for ((&peer, ours), theirs) in peers.iter().zip(&ours).zip(&mut theirs) {
                 let (ours, theirs) = (plan.read(ours)?, plan.write(theirs)?);
                 plan.batch(HcclSendRecvType::HCCL_SEND, ours, peer)?;
                 plan.batch(HcclSendRecvType::HCCL_RECV, theirs, peer)?;
             }
             plan.finish_batch()?;
-            group.launch(plan, warm)?.wait()?;
+            endpoint.launch(plan, warm)?.wait()?;
             theirs.iter().map(|message| Ok(message.to_bytes()?)).collect()
         };
 
         let texts: Vec<_> = peers.iter().map(|&peer| self.text(rank, peer)).collect();
         let sizes = texts.iter().map(|text| (text.len() as u64).to_le_bytes().to_vec());
-        let sizes = trade(sizes.collect(), vec![size_of::<u64>(); peers.len()])?;
+        let sizes = swap(sizes.collect(), vec![size_of::<u64>(); peers.len()])?;
         let sizes = sizes.into_iter().map(|bytes| {
             let size = bytes
                 .try_into()
@@ -114,7 +116,7 @@ impl Claims {
             })
         });
         let sizes = sizes.collect::<Result<_>>()?;
-        let answers = trade(texts.iter().map(|text| text.clone().into_bytes()).collect(), sizes)?;
+        let answers = swap(texts.iter().map(|text| text.clone().into_bytes()).collect(), sizes)?;
 
         for ((peer, ours), theirs) in peers.iter().zip(&texts).zip(&answers) {
             if let Some((ours, theirs)) = first_difference(ours, &String::from_utf8_lossy(theirs)) {

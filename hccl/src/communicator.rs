@@ -1,4 +1,4 @@
-//! The handle that users hold.
+//! The communicator that users hold.
 
 use std::collections::BTreeMap;
 use std::marker::PhantomData;
@@ -9,12 +9,12 @@ use std::{fmt, thread};
 use ascend_tensor::{DType, Device, Stream};
 use parking_lot::Mutex;
 
-use crate::group::Group;
+use crate::endpoint::Endpoint;
 use crate::plan::Plan;
 use crate::program::Function;
 use crate::{Blocking, Mode, Queued, ReduceOp, Result, Work};
 
-/// One rank's membership of a group of NPUs.
+/// One rank's connection to the other NPUs that take part in its collectives.
 ///
 /// All ranks must call the same collectives in the same order. An operation blocks until it is
 /// done; [`queued`](Self::queued) gives the form that does not. Tensors are taken as flat lists of
@@ -36,63 +36,68 @@ use crate::{Blocking, Mode, Queued, ReduceOp, Result, Work};
 /// One tensor cannot be both an input and an output. Use the in-place form for that.
 ///
 /// ```compile_fail,E0502
-/// fn gather(group: &hccl::Communicator, mut tensor: ascend_tensor::Tensor) {
-///     let _ = group.all_gather(&tensor, &mut tensor);
+/// fn gather(communicator: &hccl::Communicator, mut tensor: ascend_tensor::Tensor) {
+///     let _ = communicator.all_gather(&tensor, &mut tensor);
 /// }
 /// ```
 pub struct Communicator<M = Blocking> {
-    pub(crate) owner: Arc<Owner>,
+    pub(crate) guard: Arc<EndpointGuard>,
     pub(crate) timeout: Duration,
     mode: PhantomData<fn() -> M>,
 }
 
-/// Ends the group when the last handle goes.
-pub(crate) struct Owner {
-    pub(crate) group: Arc<Group>,
-    /// A sub-communicator must go before the one that it came from.
-    pub(crate) parent: Option<Arc<Owner>>,
+/// Shared by all clones of a [`Communicator`]. Closes the endpoint when the last of them is dropped.
+pub(crate) struct EndpointGuard {
+    pub(crate) endpoint: Arc<Endpoint>,
+    /// Keeps the parent open, because HCCL wants a sub-communicator destroyed first.
+    pub(crate) parent: Option<Arc<EndpointGuard>>,
     /// How many sub-communicators have been made of each list of ranks.
     pub(crate) subgroups: Mutex<BTreeMap<Vec<usize>, u64>>,
 }
 
 impl Communicator {
-    pub(crate) fn owning(group: Group, parent: Option<Arc<Owner>>, timeout: Duration) -> Self {
-        let owner = Owner { group: Arc::new(group), parent, subgroups: Mutex::default() };
-        Self { owner: Arc::new(owner), timeout, mode: PhantomData }
+    pub(crate) fn owning(
+        endpoint: Endpoint,
+        parent: Option<Arc<EndpointGuard>>,
+        timeout: Duration,
+    ) -> Self {
+        let guard =
+            EndpointGuard { endpoint: Arc::new(endpoint), parent, subgroups: Mutex::default() };
+        Self { guard: Arc::new(guard), timeout, mode: PhantomData }
     }
 
-    /// A handle whose operations return a [`Work`] as soon as they are queued.
+    /// A clone whose operations return a [`Work`] as soon as they are queued.
     ///
-    /// The tensors may be used or dropped at once: whatever touches them next waits its turn.
+    /// The tensors may be used or dropped at once: whatever touches them next waits for the work.
     /// The first call with a given operation, dtype and size may still block until the peers make
     /// theirs, because HCCL sets up its links then.
     ///
     /// ```no_run
-    /// # fn step(group: &hccl::Communicator, mut gradients: ascend_tensor::Tensor) -> hccl::Result<()> {
-    /// let work = group.queued().all_reduce(&mut gradients, hccl::ReduceOp::Sum)?;
+    /// # fn step(communicator: &hccl::Communicator, mut gradients: ascend_tensor::Tensor) -> hccl::Result<()> {
+    /// let work = communicator.queued().all_reduce(&mut gradients, hccl::ReduceOp::Sum)?;
     /// // Compute something else here.
     /// work.wait()
     /// # }
     /// ```
     pub fn queued(&self) -> Communicator<Queued> {
-        Communicator { owner: Arc::clone(&self.owner), timeout: self.timeout, mode: PhantomData }
+        Communicator { guard: Arc::clone(&self.guard), timeout: self.timeout, mode: PhantomData }
     }
 }
 
 impl<M: Mode> Communicator<M> {
-    /// This member's number, from 0.
+    /// This rank's number, from 0.
     pub fn rank(&self) -> usize {
-        self.group().identity.rank
+        self.endpoint().identity.rank
     }
 
-    /// The number of members.
+    /// The number of ranks.
     pub fn world_size(&self) -> usize {
-        self.group().identity.world_size
+        self.endpoint().identity.world_size
     }
 
-    /// The group's [name](crate::Options::name).
+    /// Its [name](crate::Options::name).
     pub fn name(&self) -> &str {
-        &self.group().identity.name
+        &self.endpoint().identity.name
     }
 
     /// The device that all tensors must be on.
@@ -102,15 +107,15 @@ impl<M: Mode> Communicator<M> {
 
     /// The stream that the operations run on, for ordering foreign work around them.
     pub fn stream(&self) -> &Stream {
-        &self.group().stream
+        &self.endpoint().stream
     }
 
-    /// The time that each operation through this handle has, from its call.
+    /// The time that each operation through this clone has, from its call.
     pub fn timeout(&self) -> Duration {
         self.timeout
     }
 
-    /// A handle to the same communicator with another [`timeout`](Self::timeout).
+    /// A clone with another [`timeout`](Self::timeout).
     #[must_use]
     pub fn with_timeout(&self, timeout: Duration) -> Self {
         Self { timeout, ..self.clone() }
@@ -118,10 +123,10 @@ impl<M: Mode> Communicator<M> {
 
     /// Whether this chip can reduce `dtype` with `op` in the even forms.
     pub fn can_reduce(&self, dtype: DType, op: ReduceOp) -> bool {
-        self.group().chip.can_reduce(Function::AllReduce, dtype, op)
+        self.endpoint().chip.can_reduce(Function::AllReduce, dtype, op)
     }
 
-    /// Fails the communicator from any thread, as when a member is known to be dead.
+    /// Fails the communicator from any thread, as when a peer is known to be dead.
     ///
     /// Unfinished work is aborted, and its waiters and all later calls get an error with `reason`.
     pub fn poison(&self, reason: &str) {
@@ -130,14 +135,14 @@ impl<M: Mode> Communicator<M> {
 
     /// Fails with the cause if the communicator is poisoned or destroyed.
     pub fn health_check(&self) -> Result<()> {
-        self.group().poll().map_err(|error| self.group().explain("health_check", error))
+        self.endpoint().poll().map_err(|error| self.endpoint().explain("health_check", error))
     }
 
     /// Blocks until all queued operations are done.
     pub fn synchronize(&self) -> Result<()> {
         self.stream()
             .synchronize()
-            .map_err(|error| self.group().explain("synchronize", error.into()))
+            .map_err(|error| self.endpoint().explain("synchronize", error.into()))
     }
 
     /// Waits for the queued operations, then frees HCCL's resources, for all clones.
@@ -145,50 +150,52 @@ impl<M: Mode> Communicator<M> {
     /// The peers need not call it at the same time. It works on a poisoned communicator, and may be
     /// repeated. Call [`poison`](Self::poison) first to skip the wait.
     pub fn destroy(&self) -> Result<()> {
-        self.group()
+        self.endpoint()
             .close()
-            .map_err(|error| error.during(format_args!("destroy on {}", self.group().identity)))
+            .map_err(|error| error.during(format_args!("destroy on {}", self.endpoint().identity)))
     }
 
-    pub(crate) fn group(&self) -> &Group {
-        &self.owner.group
+    pub(crate) fn endpoint(&self) -> &Endpoint {
+        &self.guard.endpoint
     }
 
+    /// Queues the operation that `build` describes, and waits for it unless `M` is [`Queued`].
     pub(crate) fn run<'a>(
         &'a self,
         operation: &'static str,
         build: impl FnOnce(&mut Plan<'a, '_>) -> Result<()>,
     ) -> Result<M::Output> {
-        let group = self.group();
-        let event = group
+        let endpoint = self.endpoint();
+        let event = endpoint
             .submit(operation, self.timeout, build)
-            .map_err(|error| group.explain(operation, error))?;
-        M::finish(Work { event, operation, identity: Arc::clone(&group.identity) })
+            .map_err(|error| endpoint.explain(operation, error))?;
+        M::finish(Work { event, operation, identity: Arc::clone(&endpoint.identity) })
     }
 }
 
 impl<M> Clone for Communicator<M> {
     fn clone(&self) -> Self {
-        Self { owner: Arc::clone(&self.owner), timeout: self.timeout, mode: PhantomData }
+        Self { guard: Arc::clone(&self.guard), timeout: self.timeout, mode: PhantomData }
     }
 }
 
 impl<M: Mode> fmt::Debug for Communicator<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Communicator({} on {})", self.group().identity, self.device())
+        write!(f, "Communicator({} on {})", self.endpoint().identity, self.device())
     }
 }
 
-impl Drop for Owner {
+impl Drop for EndpointGuard {
     fn drop(&mut self) {
-        if !matches!(self.group.stream.last_event().is_done(), Ok(false)) {
-            return drop(self.group.close());
+        if !matches!(self.endpoint.stream.last_event().is_done(), Ok(false)) {
+            return drop(self.endpoint.close());
         }
-        let (group, parent) = (Arc::clone(&self.group), self.parent.take());
-        let finish = move || drop((group.close(), parent));
+        // Work is still queued, and may be waiting for a peer. A drop must not.
+        let (endpoint, parent) = (Arc::clone(&self.endpoint), self.parent.take());
+        let finish = move || drop((endpoint.close(), parent));
         if thread::Builder::new().name("hccl-drain".to_owned()).spawn(finish).is_err() {
-            self.group.stream.abort("it was dropped");
-            let _ = self.group.close();
+            self.endpoint.stream.abort("it was dropped");
+            let _ = self.endpoint.close();
         }
     }
 }

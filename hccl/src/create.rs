@@ -14,15 +14,15 @@ use hccl_sys::{Functions, HcclComm, HcclRootInfo};
 
 use crate::background::BackgroundCall;
 use crate::chip::Chip;
+use crate::endpoint::{Endpoint, Identity};
 use crate::error::{RESTART, call};
-use crate::group::{Group, Identity};
-use crate::handle::Handle;
 use crate::library::{self, DeviceLocks};
 use crate::program::Function;
-use crate::{Communicator, Error, ErrorKind, Options, Rendezvous, Result, meeting};
+use crate::raw::RawCommunicator;
+use crate::{Communicator, Error, ErrorKind, Options, Rendezvous, Result, handshake};
 
 const ROOT_INFO_BYTES: usize = size_of::<HcclRootInfo>();
-/// Several times what a communicator takes by default.
+/// Free device memory that is surely enough: several times what a communicator takes by default.
 const AMPLE_MEMORY: usize = 4 << 30;
 /// Far above any cluster. A rendezvous takes time and memory for each rank, present or not.
 const MAX_WORLD_SIZE: usize = 1 << 20;
@@ -68,7 +68,7 @@ impl fmt::Debug for RootInfo {
 }
 
 impl Communicator {
-    /// Joins a group whose ranks meet through `rendezvous`. Every rank calls this.
+    /// Joins a communicator whose ranks meet through `rendezvous`. Every rank calls this.
     ///
     /// Absent ranks, ranks that share a device, and one rank's failure are reported to all.
     pub fn new(
@@ -77,11 +77,11 @@ impl Communicator {
         options: &Options,
     ) -> Result<Self> {
         let (rank, world_size) = (rendezvous.rank(), rendezvous.world_size());
-        meeting::join(device, rendezvous, options)
+        handshake::join(device, rendezvous, options)
             .map_err(|error| joining(error, rank, world_size, options))
     }
 
-    /// Joins a group whose [`RootInfo`] the caller has passed around. Every rank calls this.
+    /// Joins a communicator whose [`RootInfo`] the caller has passed around. Every rank calls this.
     ///
     /// HCCL cannot stop waiting for a rank that never comes, so prefer [`new`](Self::new).
     pub fn from_root_info(
@@ -107,7 +107,7 @@ impl Communicator {
         let (root, config, rank, size) =
             (root.raw(), options.config(), rank as u32, world_size as u32);
         // SAFETY: the pointers are to live values, and a call that succeeds makes a communicator.
-        let handle = create(vec![device], options.timeout, move |hccl| unsafe {
+        let raw = create(vec![device], options.timeout, move |hccl| unsafe {
             let mut comm = ptr::null_mut();
             match &config {
                 Some(config) => {
@@ -115,16 +115,16 @@ impl Communicator {
                 }
                 None => call!(hccl, HcclCommInitRootInfo(size, &root, rank, &mut comm)),
             }?;
-            Ok(Handle::new(hccl, device, comm))
+            Ok(RawCommunicator::new(hccl, device, comm))
         })?;
         Ok(Self::owning(
-            group(handle, device, rank as usize, world_size, options)?,
+            endpoint(raw, device, rank as usize, world_size, options)?,
             None,
             options.timeout,
         ))
     }
 
-    /// Joins the group that a rank table, HCCL's JSON file, describes. HCCL allows one per process.
+    /// Joins the ranks that a rank table, HCCL's JSON file, describes. HCCL allows one per process.
     pub fn from_rank_table(
         device: Device,
         table: impl AsRef<Path>,
@@ -145,7 +145,7 @@ impl Communicator {
             let id = u32::try_from(rank).map_err(|_| Error::invalid("no table has such a rank"))?;
             let mut config = options.config();
             // SAFETY: the pointers are to live values, and a call that succeeds makes a communicator.
-            let (handle, size) = create(vec![device], options.timeout, move |hccl| unsafe {
+            let (raw, size) = create(vec![device], options.timeout, move |hccl| unsafe {
                 let (mut comm, mut size) = (ptr::null_mut(), 0);
                 match &mut config {
                     Some(config) => call!(
@@ -154,19 +154,19 @@ impl Communicator {
                     ),
                     None => call!(hccl, HcclCommInitClusterInfo(path.as_ptr(), id, &mut comm)),
                 }?;
-                let handle = Handle::new(hccl, device, comm);
+                let raw = RawCommunicator::new(hccl, device, comm);
                 call!(hccl, HcclGetRankSize(comm, &mut size))?;
-                Ok((handle, size as usize))
+                Ok((raw, size as usize))
             })?;
             check_rank(rank, size)?;
-            Ok(Self::owning(group(handle, device, rank, size, options)?, None, options.timeout))
+            Ok(Self::owning(endpoint(raw, device, rank, size, options)?, None, options.timeout))
         };
         join().map_err(|error: Error| {
             error.during(format_args!("joining rank table {} as rank {rank}", table.display()))
         })
     }
 
-    /// Makes a group of this process's `devices`, in rank order. Use each rank from its own thread.
+    /// Makes a rank of each of this process's `devices`, in order. Use each from its own thread.
     pub fn for_devices(devices: &[Device], options: &Options) -> Result<Vec<Self>> {
         let join = || {
             let mut indices: Vec<_> =
@@ -182,7 +182,7 @@ impl Communicator {
             }
             let members = devices.to_vec();
             // SAFETY: both arrays have an entry per device, and success makes a communicator in each.
-            let handles = create(devices.to_vec(), options.timeout, move |hccl| unsafe {
+            let raws = create(devices.to_vec(), options.timeout, move |hccl| unsafe {
                 let mut comms: Vec<HcclComm> = vec![ptr::null_mut(); members.len()];
                 call!(
                     hccl,
@@ -192,31 +192,31 @@ impl Communicator {
                     members
                         .into_iter()
                         .zip(comms)
-                        .map(|(device, comm)| Handle::new(hccl, device, comm)),
+                        .map(|(device, comm)| RawCommunicator::new(hccl, device, comm)),
                 ))
             })?;
-            let groups = handles
+            let endpoints = raws
                 .into_iter()
                 .enumerate()
-                .map(|(rank, handle)| group(handle, devices[rank], rank, devices.len(), options));
-            groups.map(|group| Ok(Self::owning(group?, None, options.timeout))).collect()
+                .map(|(rank, raw)| endpoint(raw, devices[rank], rank, devices.len(), options));
+            endpoints.map(|endpoint| Ok(Self::owning(endpoint?, None, options.timeout))).collect()
         };
         join().map_err(|error: Error| {
             error.during(format_args!("making group {:?} of {devices:?}", options.name))
         })
     }
 
-    /// Makes a group of some of this one's `ranks`, which are numbered anew in the order given.
+    /// Makes a communicator of some of this one's `ranks`, numbered anew in the order given.
     ///
     /// Every listed rank calls this with the same list. Any other may, and gets `None`.
     /// A sub-communicator cannot be divided again.
     pub fn subgroup(&self, ranks: &[usize], options: &Options) -> Result<Option<Self>> {
-        self.divide(ranks, options).map_err(|error| self.group().explain("subgroup", error))
+        self.divide(ranks, options).map_err(|error| self.endpoint().explain("subgroup", error))
     }
 
     fn divide(&self, ranks: &[usize], options: &Options) -> Result<Option<Self>> {
-        self.group().check()?;
-        if self.owner.parent.is_some() || self.group().chip == Chip::Ascend310P {
+        self.endpoint().check()?;
+        if self.guard.parent.is_some() || self.endpoint().chip == Chip::Ascend310P {
             let message = "unsupported: HCCL divides no sub-communicator, and nothing on 310P. Use \
                  `Communicator::new`";
             return Err(Error::new(ErrorKind::Unsupported, message));
@@ -230,15 +230,16 @@ impl Communicator {
         }
         let position = ranks.iter().position(|&rank| rank == self.rank());
         let (device, parent, id) =
-            (self.device(), Arc::clone(&self.group().handle), self.next_subgroup_id(ranks));
+            (self.device(), Arc::clone(&self.endpoint().raw), self.next_subgroup_id(ranks));
         let (mut config, mut ids) = (
             options.config().unwrap_or_default(),
             Vec::from_iter(ranks.iter().map(|&rank| rank as u32)),
         );
         // SAFETY: the pointers are to live values, and a member's success makes a communicator.
-        let handle = create(vec![device], options.timeout, move |hccl| unsafe {
+        let raw = create(vec![device], options.timeout, move |hccl| unsafe {
             let _in_use = parent.keep_alive();
-            let (mut global, mut comm, size) = (parent.raw()?, ptr::null_mut(), ids.len() as u32);
+            let (mut global, mut comm, size) =
+                (parent.pointer()?, ptr::null_mut(), ids.len() as u32);
             let (ids, id) = if position.is_some() {
                 (ids.as_mut_ptr(), id)
             } else {
@@ -249,16 +250,17 @@ impl Communicator {
                 hccl,
                 HcclCreateSubCommConfig(&mut global, size, ids, id, rank, &mut config, &mut comm)
             )?;
-            Ok(position.map(|_| Handle::new(hccl, device, comm)))
+            Ok(position.map(|_| RawCommunicator::new(hccl, device, comm)))
         })?;
-        let Some((handle, rank)) = handle.zip(position) else { return Ok(None) };
-        let group = group(handle, device, rank, ranks.len(), options)?;
-        Ok(Some(Self::owning(group, Some(Arc::clone(&self.owner)), options.timeout)))
+        let Some((raw, rank)) = raw.zip(position) else { return Ok(None) };
+        let endpoint = endpoint(raw, device, rank, ranks.len(), options)?;
+        Ok(Some(Self::owning(endpoint, Some(Arc::clone(&self.guard)), options.timeout)))
     }
 
-    /// An id that all of `ranks` arrive at, whichever other sub-communicators they are in.
+    /// The id of the next sub-communicator of `ranks`, which all of them must pass to HCCL. It
+    /// depends only on the list and on how often that was used, so they agree without talking.
     fn next_subgroup_id(&self, ranks: &[usize]) -> u64 {
-        let mut made = self.owner.subgroups.lock();
+        let mut made = self.guard.subgroups.lock();
         let count = made.entry(ranks.to_vec()).or_default();
         *count += 1;
         let mix = |hash: u64, word: u64| {
@@ -301,15 +303,15 @@ pub(crate) fn check_options(device: Device, options: &Options) -> Result<()> {
     Ok(())
 }
 
-fn group(
-    handle: Handle,
+fn endpoint(
+    raw: RawCommunicator,
     device: Device,
     rank: usize,
     world_size: usize,
     options: &Options,
-) -> Result<Group> {
-    Group::new(
-        handle,
+) -> Result<Endpoint> {
+    Endpoint::new(
+        raw,
         device,
         Identity { name: options.name.clone(), rank, world_size },
         options.check,
@@ -323,14 +325,16 @@ fn create<T: Send + 'static>(
     init: impl FnOnce(&'static Functions) -> Result<T> + Send + 'static,
 ) -> Result<T> {
     let (hccl, deadline, first) = (library::load()?, deadline::after(timeout), devices[0]);
+    // Always lock devices in the same order, so that two calls cannot deadlock.
     devices.sort_by_key(|device| device.index());
     for device in &devices {
-        // HCCL cannot reach our cache, and an init that runs out of memory cannot be repeated.
+        // HCCL cannot use the memory that our allocator has cached. Release it beforehand, because
+        // a root info works once, so we cannot retry after running out.
         if device.memory_info().is_ok_and(|memory| memory.free < AMPLE_MEMORY) {
             device.release_cached_memory();
         }
     }
-    let mut helper = BackgroundCall::start(first, move || {
+    let mut call = BackgroundCall::start(first, move || {
         let held = devices.iter().map(|&device| {
             Ok((
                 DeviceLocks::of(device).lock_creating(deadline)?,
@@ -340,7 +344,7 @@ fn create<T: Send + 'static>(
         let _held = held.collect::<Result<Vec<_>>>()?;
         init(hccl)
     })?;
-    helper.wait(timeout).unwrap_or_else(|| {
+    call.wait(timeout).unwrap_or_else(|| {
         let message = format!(
             "HCCL was still waiting for the other ranks after {timeout:?}: one is dead, late \
              or out of reach"

@@ -113,7 +113,7 @@ pub(crate) fn poisoned(reason: impl Display) -> Error {
     Error::new(ErrorKind::Poisoned, format!("the communicator is no longer usable ({reason})"))
 }
 
-/// Calls an HCCL function, and turns a missing symbol or an error code into an [`Error`].
+/// Calls an HCCL function, and locks a missing symbol or an error code into an [`Error`].
 macro_rules! call {
     ($hccl:expr, $function:ident($($argument:expr),* $(,)?)) => {
         $crate::error::check(stringify!($function), $hccl.$function($($argument),*))

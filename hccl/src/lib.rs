@@ -7,31 +7,35 @@
 //! use hccl::{Communicator, Options, ReduceOp, TcpRendezvous};
 //!
 //! let device = Device::open(DeviceIndex(0))?;
-//! let group = Communicator::new(device, &mut TcpRendezvous::from_env()?, &Options::new())?;
+//! let mut rendezvous = TcpRendezvous::from_env()?;
+//! let communicator = Communicator::new(device, &mut rendezvous, &Options::new())?;
 //!
 //! let mut ones = device.upload(&Tensor::from_slice(&[1.0f32; 4], &[4])?)?;
-//! group.all_reduce(&mut ones, ReduceOp::Sum)?;
-//! assert_eq!(ones.to_vec::<f32>()?, [group.world_size() as f32; 4]);
+//! communicator.all_reduce(&mut ones, ReduceOp::Sum)?;
+//! assert_eq!(ones.to_vec::<f32>()?, [communicator.world_size() as f32; 4]);
 //! # Ok::<(), hccl::Error>(())
 //! ```
 //!
 //! Arguments are checked before anything is queued, every wait has a deadline, and a buffer stays
 //! alive for as long as the device may use it. [`Communicator`] has the rules.
 
+// An operation (`ops`) checks its arguments against a `plan`, which writes the raw calls down as a
+// `program`. The `endpoint` runs that on its stream, and its comment tells what follows a failure.
+
 mod background;
 mod check;
 mod chip;
 mod communicator;
 mod create;
+mod endpoint;
 mod error;
-mod group;
-mod handle;
+mod handshake;
 mod library;
-mod meeting;
 mod ops;
 mod options;
 mod plan;
 mod program;
+mod raw;
 mod reduce_op;
 mod rendezvous;
 mod work;

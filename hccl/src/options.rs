@@ -22,7 +22,7 @@ impl Default for Options {
 }
 
 impl Options {
-    /// A group named `default` with a timeout of five minutes, and HCCL's own defaults.
+    /// The name `default`, a timeout of five minutes, and HCCL's own defaults.
     pub fn new() -> Self {
         Self {
             name: "default".to_owned(),
@@ -33,7 +33,7 @@ impl Options {
         }
     }
 
-    /// The name that errors call the group by. It need not be unique.
+    /// The name that errors call the communicator by. It need not be unique.
     pub fn name(self, name: impl Into<String>) -> Self {
         Self { name: name.into(), ..self }
     }
@@ -63,7 +63,8 @@ impl Options {
         Self { deterministic: Some(deterministic), ..self }
     }
 
-    /// `None` if HCCL needs no configuration, which an older CANN cannot take.
+    /// `None` if no setting needs HCCL's configuration struct. We then use the calls that take
+    /// none, which an older CANN has too.
     pub(crate) fn config(&self) -> Option<HcclCommConfig> {
         let mut config = HcclCommConfig::default();
         let mut is_needed = false;

@@ -5,9 +5,9 @@ use std::{fmt, ptr};
 use ascend_tensor::{DType, Submission, Tensor};
 use hccl_sys::{HcclSendRecvItem, HcclSendRecvType};
 
-use crate::check::Claims;
+use crate::check::Description;
 use crate::chip::wire_type;
-use crate::group::Group;
+use crate::endpoint::Endpoint;
 use crate::program::{Call, Function, Program, Step};
 use crate::{Error, ErrorKind, ReduceOp, Result};
 
@@ -32,7 +32,7 @@ impl Buffer {
         Self { address: self.address.wrapping_add(index * len * self.dtype.size()), len, ..self }
     }
 
-    /// Stands for the side of a call that this rank does not have.
+    /// A null buffer, for an argument that only the root has.
     pub(crate) fn absent(self) -> Self {
         Self { address: ptr::null_mut(), ..self }
     }
@@ -54,31 +54,52 @@ impl fmt::Display for Buffer {
 
 /// What a call takes besides its buffers.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct With {
+pub(crate) struct Parameters {
+    /// `None` if the data only moves.
     pub(crate) op: Option<ReduceOp>,
+    /// The root, or the other end of a transfer.
     pub(crate) peer: usize,
 }
 
+impl Parameters {
+    pub(crate) fn op(op: ReduceOp) -> Self {
+        Self { op: Some(op), peer: 0 }
+    }
+
+    pub(crate) fn peer(peer: usize) -> Self {
+        Self { op: None, peer }
+    }
+}
+
+/// One operation while it is being described. Its tensors go into `submission`, and its raw calls
+/// into `program`.
 pub(crate) struct Plan<'a, 'p> {
-    group: &'a Group,
+    endpoint: &'a Endpoint,
     pub(crate) rank: usize,
     pub(crate) world_size: usize,
     pub(crate) submission: Submission<'a>,
     pub(crate) program: &'p mut Program,
-    /// Only in check mode.
-    pub(crate) claims: Option<Claims>,
+    /// In check mode, what the ranks will compare before the program runs.
+    pub(crate) description: Option<Description>,
 }
 
 impl<'a, 'p> Plan<'a, 'p> {
     pub(crate) fn new(
-        group: &'a Group,
+        endpoint: &'a Endpoint,
         submission: Submission<'a>,
         program: &'p mut Program,
         checked_as: Option<&'static str>,
     ) -> Self {
         program.clear();
-        let (rank, world_size) = (group.identity.rank, group.identity.world_size);
-        Self { group, rank, world_size, submission, program, claims: checked_as.map(Claims::new) }
+        let (rank, world_size) = (endpoint.identity.rank, endpoint.identity.world_size);
+        Self {
+            endpoint,
+            rank,
+            world_size,
+            submission,
+            program,
+            description: checked_as.map(Description::new),
+        }
     }
 
     pub(crate) fn read(&mut self, tensor: &'a Tensor) -> Result<Buffer> {
@@ -99,13 +120,13 @@ impl<'a, 'p> Plan<'a, 'p> {
         Ok(buffer)
     }
 
-    /// Call it at most once.
+    /// Temporary device memory. Call it at most once, since a second call may give the same memory.
     pub(crate) fn scratch(&mut self, dtype: DType, len: usize) -> Result<Buffer> {
         Ok(Buffer { address: self.submission.scratch(dtype.byte_len(&[len])?)?, dtype, len })
     }
 
     fn buffer(&self, tensor: &Tensor) -> Result<Buffer> {
-        let device = self.group.stream.device();
+        let device = self.endpoint.stream.device();
         if tensor.device() != Some(device) {
             return Err(Error::invalid(format!(
                 "Collective ops must use the same device as communicator initialization: got {tensor:?}, \
@@ -115,7 +136,7 @@ impl<'a, 'p> Plan<'a, 'p> {
         Ok(Buffer { address: tensor.as_ptr().cast_mut(), dtype: tensor.dtype(), len: tensor.len() })
     }
 
-    /// Checks that `rank`, the caller's `role`, is in the group.
+    /// Checks that `rank`, the caller's `role`, is one of the communicator's.
     pub(crate) fn member(&self, role: &str, rank: usize) -> Result<usize> {
         if rank < self.world_size {
             return Ok(rank);
@@ -128,7 +149,7 @@ impl<'a, 'p> Plan<'a, 'p> {
 
     /// Checks the root, and returns whether it is this rank.
     pub(crate) fn is_root(&mut self, root: usize) -> Result<bool> {
-        self.claim(format_args!("root {root}"));
+        self.must_agree(format_args!("root {root}"));
         Ok(self.member("root", root)? == self.rank)
     }
 
@@ -148,10 +169,10 @@ impl<'a, 'p> Plan<'a, 'p> {
         )))
     }
 
-    /// Notes something that all ranks must agree on.
-    pub(crate) fn claim(&mut self, fact: impl fmt::Display) {
-        if let Some(claims) = &mut self.claims {
-            claims.with_all(fact);
+    /// In check mode, notes something that all ranks must agree on.
+    pub(crate) fn must_agree(&mut self, fact: impl fmt::Display) {
+        if let Some(description) = &mut self.description {
+            description.with_all(fact);
         }
     }
 
@@ -167,14 +188,14 @@ impl<'a, 'p> Plan<'a, 'p> {
         function: Function,
         input: Buffer,
         output: Buffer,
-        with: With,
+        parameters: Parameters,
     ) -> Result<()> {
         let counted = if input.len < output.len { input } else { output };
-        match with.op {
-            Some(op) => self.claim(format_args!("the {op} of {counted}")),
-            None => self.claim(counted),
+        match parameters.op {
+            Some(op) => self.must_agree(format_args!("the {op} of {counted}")),
+            None => self.must_agree(counted),
         }
-        self.call(function, input, output, counted.len, with)
+        self.call(function, input, output, counted.len, parameters)
     }
 
     /// Adds a call, unless `len` is 0 and so it would do nothing on any rank.
@@ -184,30 +205,32 @@ impl<'a, 'p> Plan<'a, 'p> {
         input: Buffer,
         output: Buffer,
         len: usize,
-        with: With,
+        parameters: Parameters,
     ) -> Result<()> {
-        let call = self.checked_call(function, input, output, len, with)?;
+        let call = self.checked_call(function, input, output, len, parameters)?;
         if len > 0 {
             self.program.steps.push(Step::Call(call));
         }
         Ok(())
     }
 
+    /// Checks that the chip and this CANN can make a call, and returns it without adding it.
     pub(crate) fn checked_call(
         &self,
         function: Function,
         input: Buffer,
         output: Buffer,
         len: usize,
-        with: With,
+        parameters: Parameters,
     ) -> Result<Call> {
         self.check_function(function)?;
-        if let Some(op) = with.op {
+        if let Some(op) = parameters.op {
             self.check_reduction(function, input, op)?;
             self.check_reduction(function, output, op)?;
         }
-        let (dtype, parts) = wire_type(input.dtype, with.op.is_some());
-        let (count, op) = (checked_count(len * parts)?, with.op.unwrap_or(ReduceOp::Sum).raw());
+        let (dtype, parts) = wire_type(input.dtype, parameters.op.is_some());
+        let (count, op) =
+            (checked_count(len * parts)?, parameters.op.unwrap_or(ReduceOp::Sum).raw());
         Ok(Call {
             function,
             input: input.address,
@@ -215,7 +238,7 @@ impl<'a, 'p> Plan<'a, 'p> {
             count,
             dtype,
             op,
-            peer: with.peer as u32,
+            peer: parameters.peer as u32,
         })
     }
 
@@ -240,12 +263,16 @@ impl<'a, 'p> Plan<'a, 'p> {
         Ok(())
     }
 
-    /// Older CANN releases forbid two sends to one rank, or two receives from it, in one call.
-    /// So call `k` has the `k`th transfer each way with each peer, as the peer's call `k` does.
+    /// Turns the batch into calls. Older CANN releases forbid two sends to one rank, or two
+    /// receives from it, in one call. So call `k` takes the `k`th send to each peer and the `k`th
+    /// receive from it, which pairs up with that peer's call `k`.
     pub(crate) fn finish_batch(&mut self) -> Result<()> {
         let none = Buffer { address: ptr::null_mut(), dtype: DType::U8, len: 0 };
-        let call = self.checked_call(Function::BatchSendRecv, none, none, 0, With::default())?;
+        let call =
+            self.checked_call(Function::BatchSendRecv, none, none, 0, Parameters::default())?;
         let Program { steps, transfers, items, .. } = &mut *self.program;
+        // A lane is a peer and a direction. Replace each transfer's position in the batch by its
+        // position in its lane, which is the number of its call.
         let lane = |item: &HcclSendRecvItem| (item.remoteRank, item.sendRecvType.0);
         transfers.sort_unstable_by_key(|(position, item)| (lane(item), *position));
         for in_lane in transfers.chunk_by_mut(|left, right| lane(&left.1) == lane(&right.1)) {
@@ -261,14 +288,14 @@ impl<'a, 'p> Plan<'a, 'p> {
     }
 
     fn check_function(&self, function: Function) -> Result<()> {
-        if !self.group.chip.has(function) {
-            let (chip, function) = (self.group.stream.device().chip_name(), function.name());
+        if !self.endpoint.chip.has(function) {
+            let (chip, function) = (self.endpoint.stream.device().chip_name(), function.name());
             let message = format!(
                 "unsupported: {chip} cannot run {function}. Build this from all_reduce or all_gather"
             );
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        Ok(function.check_loaded(self.group.handle.hccl)?)
+        Ok(function.check_loaded(self.endpoint.raw.hccl)?)
     }
 
     pub(crate) fn check_reduction(
@@ -277,14 +304,14 @@ impl<'a, 'p> Plan<'a, 'p> {
         buffer: Buffer,
         op: ReduceOp,
     ) -> Result<()> {
-        let (chip, dtype) = (self.group.chip, buffer.dtype);
+        let (chip, dtype) = (self.endpoint.chip, buffer.dtype);
         if !chip.can_reduce(function, dtype, op) {
             let usable = DType::ALL.iter().filter(|&&dtype| chip.can_reduce(function, dtype, op));
             let advice = match usable.map(|dtype| dtype.name()).collect::<Vec<_>>().join(", ") {
                 usable if usable.is_empty() => "Use another reduction".to_owned(),
                 usable => format!("Convert the tensor to one of {usable}"),
             };
-            let (chip, function) = (self.group.stream.device().chip_name(), function.name());
+            let (chip, function) = (self.endpoint.stream.device().chip_name(), function.name());
             let message = format!(
                 "unsupported: {chip} cannot take the {op} of {dtype} in {function}. {advice}"
             );

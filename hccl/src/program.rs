@@ -1,4 +1,5 @@
-//! The raw calls of one operation, as data: checked here, and made on whichever thread is safe.
+//! The raw calls of one operation, as data, so that either the caller or a background thread can
+//! make them.
 
 use std::ffi::c_void;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -9,10 +10,10 @@ use hccl_sys::{Functions, HcclDataType, HcclReduceOp, HcclSendRecvItem, MissingS
 
 use crate::Result;
 use crate::error::call;
-use crate::handle::Handle;
+use crate::raw::RawCommunicator;
 
 /// More steps than this could fill the device's queue, which blocks the calling thread.
-const MAX_DIRECT_STEPS: usize = 64;
+const MAX_NONBLOCKING_STEPS: usize = 64;
 
 macro_rules! functions {
     ($($variant:ident $symbol:ident,)*) => {
@@ -66,13 +67,13 @@ pub(crate) enum Step {
     Call(Call),
 }
 
-/// A communicator reuses one of these, so that a warm call allocates nothing.
+/// A communicator reuses one of these, so that repeating an operation allocates nothing.
 #[derive(Default)]
 pub(crate) struct Program {
     pub(crate) steps: Vec<Step>,
     /// For an uneven call: counts and then offsets, one of each per rank; all-to-all has two sets.
     pub(crate) tables: Vec<u64>,
-    /// A batched exchange while it is planned, with a number that orders each transfer.
+    /// A batch's transfers while it is planned, each with a number to sort it by.
     pub(crate) transfers: Vec<(usize, HcclSendRecvItem)>,
     /// The items of each batched call, one call after another.
     pub(crate) items: Vec<HcclSendRecvItem>,
@@ -89,10 +90,11 @@ impl Program {
         self.items.clear();
     }
 
-    /// Stands for all that HCCL picks its algorithm by: calls with the same one need no new links.
-    /// `None` if the program may block even so.
+    /// A hash of all that HCCL picks its algorithm by. Once a program has run, another with the
+    /// same fingerprint needs no new links, and so does not block. `None` if the program is so long
+    /// that it may block even then.
     pub(crate) fn fingerprint(&self) -> Option<u64> {
-        if self.steps.len() > MAX_DIRECT_STEPS {
+        if self.steps.len() > MAX_NONBLOCKING_STEPS {
             return None;
         }
         let mut hasher = DefaultHasher::new();
@@ -112,10 +114,10 @@ impl Program {
     ///
     /// # Safety
     /// A [`Plan`](crate::plan::Plan) made this program, and its submission is being launched on
-    /// `stream`. This thread has the device's context, and its turn to call HCCL.
-    pub(crate) unsafe fn run(&mut self, handle: &Handle, stream: *mut c_void) -> Result<()> {
+    /// `stream`. This thread has bound the device's context, and holds its `queuing` lock.
+    pub(crate) unsafe fn run(&mut self, raw: &RawCommunicator, stream: *mut c_void) -> Result<()> {
         for index in 0..self.steps.len() {
-            let comm = handle.raw()?;
+            let comm = raw.pointer()?;
             match self.steps[index] {
                 Step::Copy { to, from, bytes } => {
                     let kind = CopyKind::ACL_MEMCPY_DEVICE_TO_DEVICE;
@@ -124,7 +126,7 @@ impl Program {
                         .map_err(ascend_tensor::Error::from)?;
                 }
                 // SAFETY: the caller's promise.
-                Step::Call(call) => unsafe { self.call(call, handle.hccl, comm, stream) }?,
+                Step::Call(call) => unsafe { self.call(call, raw.hccl, comm, stream) }?,
             }
         }
         Ok(())

@@ -8,15 +8,15 @@ use std::time::Duration;
 
 pub use tcp::TcpRendezvous;
 
-/// A way for all ranks of a new group to swap short messages.
+/// A way for all ranks of a new communicator to swap short messages.
 ///
 /// [`Communicator::new`](crate::Communicator::new) makes three rounds of it, and needs it no more
 /// once it has returned on every rank.
 pub trait Rendezvous {
-    /// This member's number, from 0.
+    /// This rank's number, from 0.
     fn rank(&self) -> usize;
 
-    /// The number of members.
+    /// The number of ranks.
     fn world_size(&self) -> usize;
 
     /// Sends `message`, which is a few kilobytes at most, and returns every rank's in rank order.

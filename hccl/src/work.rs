@@ -1,4 +1,4 @@
-//! Queued operations, and the choice between waiting for one and getting a handle to it.
+//! Queued operations, and the choice between waiting for one and returning at once.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use ascend_tensor::Event;
 
+use crate::endpoint::Identity;
 use crate::error::REBUILD;
-use crate::group::Identity;
 use crate::{Error, Result};
 
 /// A queued operation. Poll it, wait for it, or await it on any executor.

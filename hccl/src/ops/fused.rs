@@ -6,16 +6,16 @@ use std::mem;
 
 use ascend_tensor::{DType, Tensor};
 
-use crate::plan::{Buffer, Plan, With};
+use crate::plan::{Buffer, Parameters, Plan};
 use crate::program::Function;
 use crate::{Communicator, Mode, ReduceOp, Result};
 
 const BUCKET_BYTES: usize = 32 << 20;
-/// A tensor of this size is worth a call of its own, which saves its two copies.
-const DIRECT_BYTES: usize = BUCKET_BYTES / 4;
+/// A tensor of this size gets a call of its own, which saves copying it into the bucket and back.
+const OWN_CALL_BYTES: usize = BUCKET_BYTES / 4;
 
 /// A tensor, with the allocation that it lies in.
-type Member = (Buffer, usize);
+type Located = (Buffer, usize);
 
 /// Neighbouring tensors, which one copy moves to or from the bucket.
 struct Run {
@@ -27,8 +27,10 @@ struct Run {
 
 struct Packer {
     function: Function,
-    with: With,
+    parameters: Parameters,
+    /// Whether this rank copies its tensors into the bucket before each call.
     packs: bool,
+    /// Whether it copies them back out afterwards.
     unpacks: bool,
     /// What the bucket's bytes are sent as.
     dtype: DType,
@@ -36,15 +38,19 @@ struct Packer {
 }
 
 impl Packer {
-    fn pack_all(mut self, plan: &mut Plan<'_, '_>, members: Vec<Member>) -> Result<()> {
+    fn new(function: Function, parameters: Parameters, packs: bool, unpacks: bool) -> Self {
+        Self { function, parameters, packs, unpacks, dtype: DType::U8, runs: Vec::new() }
+    }
+
+    fn pack_all(mut self, plan: &mut Plan<'_, '_>, located: Vec<Located>) -> Result<()> {
         let bucket = plan.scratch(DType::U8, BUCKET_BYTES)?.address;
-        for (buffer, allocation) in members.into_iter().filter(|(buffer, _)| buffer.len > 0) {
+        for (buffer, allocation) in located.into_iter().filter(|(buffer, _)| buffer.len > 0) {
             let (address, bytes) = (buffer.address, buffer.bytes());
-            if bytes >= DIRECT_BYTES {
-                plan.call(self.function, buffer, buffer, buffer.len, self.with)?;
+            if bytes >= OWN_CALL_BYTES {
+                plan.call(self.function, buffer, buffer, buffer.len, self.parameters)?;
                 continue;
             }
-            let dtype = if self.with.op.is_some() { buffer.dtype } else { DType::U8 };
+            let dtype = if self.parameters.op.is_some() { buffer.dtype } else { DType::U8 };
             if dtype != self.dtype || self.filled() + bytes > BUCKET_BYTES {
                 self.flush(plan, bucket)?;
                 self.dtype = dtype;
@@ -77,7 +83,7 @@ impl Packer {
         for run in runs.iter().filter(|_| self.packs) {
             plan.copy(bucket.wrapping_add(run.offset), run.address, run.bytes);
         }
-        plan.call(self.function, packed, packed, len, self.with)?;
+        plan.call(self.function, packed, packed, len, self.parameters)?;
         for run in runs.iter().filter(|_| self.unpacks) {
             plan.copy(run.address, bucket.wrapping_add(run.offset), run.bytes);
         }
@@ -97,23 +103,15 @@ impl<M: Mode> Communicator<M> {
     ) -> Result<M::Output> {
         self.run("broadcast_many", move |plan| {
             let is_root = plan.is_root(root)?;
-            let mut members = Vec::new();
+            let mut located = Vec::new();
             for tensor in tensors {
                 let allocation = tensor.allocation_id();
                 let buffer = if is_root { plan.read(tensor)? } else { plan.write(tensor)? };
-                plan.claim(format_args!("{buffer} as tensor {}", members.len()));
-                members.push((buffer, allocation));
+                plan.must_agree(format_args!("{buffer} as tensor {}", located.len()));
+                located.push((buffer, allocation));
             }
-            let (function, with) = (Function::Broadcast, With { op: None, peer: root });
-            Packer {
-                function,
-                with,
-                packs: is_root,
-                unpacks: !is_root,
-                dtype: DType::U8,
-                runs: Vec::new(),
-            }
-            .pack_all(plan, members)
+            Packer::new(Function::Broadcast, Parameters::peer(root), is_root, !is_root)
+                .pack_all(plan, located)
         })
     }
 
@@ -125,25 +123,16 @@ impl<M: Mode> Communicator<M> {
         op: ReduceOp,
     ) -> Result<M::Output> {
         self.run("all_reduce_many", move |plan| {
-            plan.claim(format_args!("the {op}"));
-            let mut members = Vec::new();
+            plan.must_agree(format_args!("the {op}"));
+            let mut located = Vec::new();
             for tensor in tensors {
                 let allocation = tensor.allocation_id();
                 let buffer = plan.update(tensor)?;
-                plan.claim(format_args!("{buffer} as tensor {}", members.len()));
-                members.push((buffer, allocation));
+                plan.must_agree(format_args!("{buffer} as tensor {}", located.len()));
+                located.push((buffer, allocation));
             }
-            members.sort_by_key(|(buffer, _)| buffer.dtype);
-            let (function, with) = (Function::AllReduce, With { op: Some(op), peer: 0 });
-            Packer {
-                function,
-                with,
-                packs: true,
-                unpacks: true,
-                dtype: DType::U8,
-                runs: Vec::new(),
-            }
-            .pack_all(plan, members)
+            located.sort_by_key(|(buffer, _)| buffer.dtype);
+            Packer::new(Function::AllReduce, Parameters::op(op), true, true).pack_all(plan, located)
         })
     }
 }

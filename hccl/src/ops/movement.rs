@@ -4,7 +4,7 @@ use ascend_tensor::Tensor;
 use hccl_sys::HcclSendRecvType;
 
 use super::{ONE_PER_RANK, SAME, check_list_length, on_root};
-use crate::plan::With;
+use crate::plan::Parameters;
 use crate::program::Function;
 use crate::{Communicator, Mode, Result};
 
@@ -15,7 +15,7 @@ impl<M: Mode> Communicator<M> {
     pub fn broadcast(&self, tensor: &mut Tensor, root: usize) -> Result<M::Output> {
         self.run("broadcast", move |plan| {
             let buffer = if plan.is_root(root)? { plan.read(tensor)? } else { plan.write(tensor)? };
-            plan.collective(Function::Broadcast, buffer, buffer, With { op: None, peer: root })
+            plan.collective(Function::Broadcast, buffer, buffer, Parameters::peer(root))
         })
     }
 
@@ -29,7 +29,7 @@ impl<M: Mode> Communicator<M> {
                 plan.for_all_ranks(input.len),
                 ONE_PER_RANK,
             )?;
-            plan.collective(Function::AllGather, input, output, With::default())
+            plan.collective(Function::AllGather, input, output, Parameters::default())
         })
     }
 
@@ -38,7 +38,7 @@ impl<M: Mode> Communicator<M> {
         self.run("all_gather", move |plan| {
             let whole = plan.update(tensor)?;
             let own = whole.chunk(plan.rank, plan.per_rank(whole)?);
-            plan.collective(Function::AllGather, own, whole, With::default())
+            plan.collective(Function::AllGather, own, whole, Parameters::default())
         })
     }
 
@@ -51,7 +51,7 @@ impl<M: Mode> Communicator<M> {
         self.run("all_gather", move |plan| {
             let input = plan.read(input)?;
             let gathered = plan.scratch(input.dtype, plan.for_all_ranks(input.len))?;
-            plan.collective(Function::AllGather, input, gathered, With::default())?;
+            plan.collective(Function::AllGather, input, gathered, Parameters::default())?;
             let mut count = 0;
             for output in outputs {
                 let output = plan.write(output)?.expect("output", input.dtype, input.len, SAME)?;
@@ -77,7 +77,7 @@ impl<M: Mode> Communicator<M> {
             } else {
                 output.absent()
             };
-            plan.collective(Function::Scatter, input, output, With { op: None, peer: root })
+            plan.collective(Function::Scatter, input, output, Parameters::peer(root))
         })
     }
 
@@ -91,7 +91,7 @@ impl<M: Mode> Communicator<M> {
         // HCCL has no gather of its own.
         self.run("gather", move |plan| {
             let input = plan.read(input)?;
-            plan.claim(input);
+            plan.must_agree(input);
             if plan.is_root(root)? {
                 let output = plan.write(on_root("output", output)?)?;
                 output.expect(
@@ -116,8 +116,14 @@ impl<M: Mode> Communicator<M> {
         self.run("all_to_all", move |plan| {
             let input = plan.read(input)?;
             let output = plan.write(output)?.expect("output", input.dtype, input.len, SAME)?;
-            plan.claim(input);
-            plan.call(Function::AllToAll, input, output, plan.per_rank(input)?, With::default())
+            plan.must_agree(input);
+            plan.call(
+                Function::AllToAll,
+                input,
+                output,
+                plan.per_rank(input)?,
+                Parameters::default(),
+            )
         })
     }
 }

@@ -3,13 +3,9 @@
 use ascend_tensor::{DType, Tensor};
 
 use super::{ONE_PER_RANK, SAME, check_list_length, on_root};
-use crate::plan::{Buffer, Plan, With};
+use crate::plan::{Buffer, Parameters, Plan};
 use crate::program::Function;
 use crate::{Communicator, Mode, ReduceOp, Result};
-
-fn with(op: ReduceOp) -> With {
-    With { op: Some(op), peer: 0 }
-}
 
 /// HCCL wants an output on every rank, so those that get no result lend it scratch memory.
 fn reduce(
@@ -20,7 +16,7 @@ fn reduce(
     root: usize,
 ) -> Result<()> {
     let output = output.map_or_else(|| plan.scratch(input.dtype, input.len), Ok)?;
-    plan.collective(Function::Reduce, input, output, With { op: Some(op), peer: root })
+    plan.collective(Function::Reduce, input, output, Parameters { op: Some(op), peer: root })
 }
 
 impl<M: Mode> Communicator<M> {
@@ -28,7 +24,7 @@ impl<M: Mode> Communicator<M> {
     pub fn all_reduce(&self, tensor: &mut Tensor, op: ReduceOp) -> Result<M::Output> {
         self.run("all_reduce", move |plan| {
             let buffer = plan.update(tensor)?;
-            plan.collective(Function::AllReduce, buffer, buffer, with(op))
+            plan.collective(Function::AllReduce, buffer, buffer, Parameters::op(op))
         })
     }
 
@@ -42,7 +38,7 @@ impl<M: Mode> Communicator<M> {
         self.run("all_reduce", move |plan| {
             let input = plan.read(input)?;
             let output = plan.write(output)?.expect("output", input.dtype, input.len, SAME)?;
-            plan.collective(Function::AllReduce, input, output, with(op))
+            plan.collective(Function::AllReduce, input, output, Parameters::op(op))
         })
     }
 
@@ -94,7 +90,7 @@ impl<M: Mode> Communicator<M> {
                 plan.for_all_ranks(output.len),
                 ONE_PER_RANK,
             )?;
-            plan.collective(Function::ReduceScatter, input, output, with(op))
+            plan.collective(Function::ReduceScatter, input, output, Parameters::op(op))
         })
     }
 
@@ -103,7 +99,7 @@ impl<M: Mode> Communicator<M> {
         self.run("reduce_scatter", move |plan| {
             let whole = plan.update(tensor)?;
             let own = whole.chunk(plan.rank, plan.per_rank(whole)?);
-            plan.collective(Function::ReduceScatter, whole, own, with(op))
+            plan.collective(Function::ReduceScatter, whole, own, Parameters::op(op))
         })
     }
 
@@ -129,7 +125,7 @@ impl<M: Mode> Communicator<M> {
                 count += 1;
             }
             check_list_length("inputs", count, plan.world_size)?;
-            plan.collective(Function::ReduceScatter, joined, output, with(op))
+            plan.collective(Function::ReduceScatter, joined, output, Parameters::op(op))
         })
     }
 
@@ -138,7 +134,7 @@ impl<M: Mode> Communicator<M> {
         // Unlike `HcclBarrier`, this exists on every chip and in every version.
         self.run("barrier", |plan| {
             let token = plan.scratch(DType::I32, 1)?;
-            plan.collective(Function::AllReduce, token, token, with(ReduceOp::Max))
+            plan.collective(Function::AllReduce, token, token, Parameters::op(ReduceOp::Max))
         })
     }
 }

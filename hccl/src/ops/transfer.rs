@@ -3,7 +3,7 @@
 use ascend_tensor::Tensor;
 use hccl_sys::HcclSendRecvType;
 
-use crate::plan::{Buffer, Plan, With};
+use crate::plan::{Buffer, Parameters, Plan};
 use crate::program::Function;
 use crate::{Communicator, Error, Mode, Result};
 
@@ -16,8 +16,8 @@ const RECV: HcclSendRecvType = HcclSendRecvType::HCCL_RECV;
 ///
 /// ```compile_fail,E0502
 /// # use hccl::Transfer;
-/// fn swap(group: &hccl::Communicator, mut tensor: ascend_tensor::Tensor) {
-///     let _ = group.exchange([Transfer::Send(&tensor, 1), Transfer::Recv(&mut tensor, 1)]);
+/// fn swap(communicator: &hccl::Communicator, mut tensor: ascend_tensor::Tensor) {
+///     let _ = communicator.exchange([Transfer::Send(&tensor, 1), Transfer::Recv(&mut tensor, 1)]);
 /// }
 /// ```
 #[derive(Debug)]
@@ -39,8 +39,8 @@ fn add<'a>(
         }
         Transfer::Recv(tensor, peer) => (RECV, plan.write(tensor)?, plan.member("source", peer)?),
     };
-    if let Some(claims) = &mut plan.claims {
-        claims.with_peer(peer, direction, buffer);
+    if let Some(description) = &mut plan.description {
+        description.with_peer(peer, direction, buffer);
     }
     Ok((direction, buffer, peer))
 }
@@ -52,7 +52,7 @@ fn single<'a>(plan: &mut Plan<'a, '_>, function: Function, transfer: Transfer<'a
             "a rank cannot send to or receive from itself: use `Tensor::copy_from`",
         ));
     }
-    plan.call(function, buffer, buffer, buffer.len, With { op: None, peer })
+    plan.call(function, buffer, buffer, buffer.len, Parameters::peer(peer))
 }
 
 impl<M: Mode> Communicator<M> {

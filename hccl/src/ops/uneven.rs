@@ -5,7 +5,7 @@ use hccl_sys::HcclSendRecvType;
 
 use super::check_list_length;
 use crate::chip::wire_type;
-use crate::plan::{Buffer, Plan, With, checked_count};
+use crate::plan::{Buffer, Parameters, Plan, checked_count};
 use crate::program::{Function, Step};
 use crate::{Communicator, Mode, ReduceOp, Result};
 
@@ -50,7 +50,8 @@ fn add_call(
             buffer.address = stand_ins.chunk(index, 64).address;
         }
     }
-    let call = plan.checked_call(function, buffers[0], buffers[1], len, With { op, peer: 0 })?;
+    let call =
+        plan.checked_call(function, buffers[0], buffers[1], len, Parameters { op, peer: 0 })?;
     plan.program.steps.push(Step::Call(call));
     Ok(())
 }
@@ -67,7 +68,7 @@ impl<M: Mode> Communicator<M> {
             let (input, output) = (plan.read(input)?, plan.write(output)?);
             add_table(plan, "output", output, input.dtype, counts)?;
             input.expect("input", input.dtype, counts[plan.rank], OWN_COUNT)?;
-            plan.claim(format_args!("{} x {counts:?}", input.dtype));
+            plan.must_agree(format_args!("{} x {counts:?}", input.dtype));
             add_call(plan, Function::AllGatherV, [input, output], input.len, None)
         })
     }
@@ -84,7 +85,7 @@ impl<M: Mode> Communicator<M> {
             let (input, output) = (plan.read(input)?, plan.write(output)?);
             add_table(plan, "input", input, input.dtype, counts)?;
             output.expect("output", input.dtype, counts[plan.rank], OWN_COUNT)?;
-            plan.claim(format_args!("the {op} of {} x {counts:?}", input.dtype));
+            plan.must_agree(format_args!("the {op} of {} x {counts:?}", input.dtype));
             add_call(plan, Function::ReduceScatterV, [input, output], output.len, Some(op))
         })
     }
@@ -109,16 +110,16 @@ impl<M: Mode> Communicator<M> {
                 input_counts[plan.rank],
                 "what this rank sends to itself",
             )?;
-            if let Some(claims) = &mut plan.claims {
-                claims.with_all(input.dtype);
+            if let Some(description) = &mut plan.description {
+                description.with_all(input.dtype);
                 for (peer, (&sent, &received)) in input_counts.iter().zip(output_counts).enumerate()
                 {
-                    claims.with_peer(
+                    description.with_peer(
                         peer,
                         HcclSendRecvType::HCCL_SEND,
                         Buffer { len: sent, ..input },
                     );
-                    claims.with_peer(
+                    description.with_peer(
                         peer,
                         HcclSendRecvType::HCCL_RECV,
                         Buffer { len: received, ..output },

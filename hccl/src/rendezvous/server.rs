@@ -15,15 +15,16 @@ const REPORT_INTERVAL: Duration = Duration::from_millis(20);
 const WRITE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A connection, which may be from a rank, from one that has given up, or from a port scanner.
-struct Visitor {
+struct Connection {
     socket: TcpStream,
     received: Vec<u8>,
-    knows_missing: Vec<usize>,
+    /// The missing ranks that it was last told of.
+    reported_missing: Vec<usize>,
 }
 
-impl Visitor {
-    /// Takes in what has arrived. Returns whether the visitor is still there and may be a rank.
-    fn listen(&mut self) -> bool {
+impl Connection {
+    /// Reads what has arrived. Returns whether the other side is still there, and may be a rank.
+    fn receive(&mut self) -> bool {
         let read =
             (&self.socket).take(2 * MAX_MESSAGE_BYTES as u64).read_to_end(&mut self.received);
         let is_open = read.is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
@@ -36,28 +37,30 @@ impl Visitor {
         Request::decode(&self.received).ok()
     }
 
-    /// A visitor that cannot be told has left, which the next look at it or the next round shows.
-    fn tell(&mut self, reply: &[u8]) {
+    /// Errors are ignored: they mean that the rank has left, which the next `receive` or the next
+    /// round finds out.
+    fn send(&mut self, reply: &[u8]) {
         let _ = self.socket.set_nonblocking(false).and_then(|()| self.socket.write_all(reply));
         let _ = self.socket.set_nonblocking(true);
     }
 }
 
-/// `listener` does not block.
+/// Waits for a request from every other rank, and answers each with all the messages. `listener` is
+/// non-blocking.
 pub(super) fn gather(
     listener: &TcpListener,
     world_size: usize,
     own: &[u8],
     deadline: Instant,
 ) -> Result<Vec<Vec<u8>>, RendezvousError> {
-    let mut visitors = Vec::new();
+    let mut connections = Vec::new();
     let mut next_report = Instant::now();
     let reply = loop {
-        if let Err(reason) = admit(listener, &mut visitors) {
+        if let Err(reason) = accept_all(listener, &mut connections) {
             break Reply::Refused(reason);
         }
-        visitors.retain_mut(Visitor::listen);
-        let messages = match roll_call(&visitors, world_size, own) {
+        connections.retain_mut(Connection::receive);
+        let messages = match messages_by_rank(&connections, world_size, own) {
             Ok(messages) => messages,
             Err(reason) => break Reply::Refused(reason),
         };
@@ -69,29 +72,28 @@ pub(super) fn gather(
         if now >= deadline {
             break Reply::GaveUp(missing);
         }
-        // A rank with an earlier deadline than ours can then name the missing ones too.
+        // Tell the others who is missing, so that one whose deadline comes before ours can say so.
         if now >= next_report {
             next_report = now + REPORT_INTERVAL;
             let report = Reply::Waiting(missing.clone()).encode();
-            for visitor in visitors
-                .iter_mut()
-                .filter(|visitor| visitor.request().is_some() && visitor.knows_missing != missing)
-            {
-                visitor.tell(&report);
-                visitor.knows_missing.clone_from(&missing);
+            for connection in connections.iter_mut().filter(|connection| {
+                connection.request().is_some() && connection.reported_missing != missing
+            }) {
+                connection.send(&report);
+                connection.reported_missing.clone_from(&missing);
             }
         }
         thread::sleep(POLL);
     };
     let bytes = reply.encode();
-    visitors
+    connections
         .iter_mut()
-        .filter(|visitor| visitor.request().is_some())
-        .for_each(|visitor| visitor.tell(&bytes));
+        .filter(|connection| connection.request().is_some())
+        .for_each(|connection| connection.send(&bytes));
     reply.into()
 }
 
-fn admit(listener: &TcpListener, visitors: &mut Vec<Visitor>) -> Result<(), String> {
+fn accept_all(listener: &TcpListener, connections: &mut Vec<Connection>) -> Result<(), String> {
     loop {
         let accepted = listener.accept().and_then(|(socket, _)| {
             socket.set_nonblocking(true)?;
@@ -100,9 +102,11 @@ fn admit(listener: &TcpListener, visitors: &mut Vec<Visitor>) -> Result<(), Stri
             Ok(socket)
         });
         match accepted {
-            Ok(socket) => {
-                visitors.push(Visitor { socket, received: Vec::new(), knows_missing: Vec::new() })
-            }
+            Ok(socket) => connections.push(Connection {
+                socket,
+                received: Vec::new(),
+                reported_missing: Vec::new(),
+            }),
             Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),
             Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
             Err(error) => {
@@ -114,14 +118,14 @@ fn admit(listener: &TcpListener, visitors: &mut Vec<Visitor>) -> Result<(), Stri
     }
 }
 
-fn roll_call<'a>(
-    visitors: &'a [Visitor],
+fn messages_by_rank<'a>(
+    connections: &'a [Connection],
     world_size: usize,
     own: &'a [u8],
 ) -> Result<BTreeMap<usize, &'a [u8]>, String> {
     let mut messages = BTreeMap::from([(0, own)]);
     for Request { rank, world_size: claimed, message } in
-        visitors.iter().filter_map(Visitor::request)
+        connections.iter().filter_map(Connection::request)
     {
         if claimed != world_size || rank >= world_size {
             return Err(format!(

@@ -58,7 +58,8 @@ impl TcpRendezvous {
             TcpListener::bind((Ipv6Addr::UNSPECIFIED, self.port))
                 .or_else(|_| TcpListener::bind((Ipv4Addr::UNSPECIFIED, self.port)))
         };
-        // A machine's own name often resolves to loopback, and a service's address is not local.
+        // Listen on the given address only if it is one of ours. A name is no guide: a machine's own
+        // often resolves to loopback, and a Kubernetes service's is not on this machine.
         let listener = if self.host == "localhost" || self.host.parse::<IpAddr>().is_ok() {
             TcpListener::bind((&*self.host, self.port)).or_else(|error| {
                 if error.kind() == ErrorKind::AddrNotAvailable { everywhere() } else { Err(error) }
@@ -82,7 +83,8 @@ impl TcpRendezvous {
         }
     }
 
-    /// Returns rank 0's last word, and keeps `missing` up to date until then.
+    /// Sends one request to rank 0, and returns its final reply. Meanwhile `missing` follows rank
+    /// 0's reports.
     fn ask(
         &self,
         addresses: &[SocketAddr],
@@ -105,7 +107,13 @@ impl TcpRendezvous {
         }
     }
 
-    fn visit(&self, message: &[u8], deadline: Instant) -> Result<Vec<Vec<u8>>, RendezvousError> {
+    /// A round on any rank but 0. It connects again until the deadline, since rank 0 may start
+    /// later.
+    fn gather_through_rank_0(
+        &self,
+        message: &[u8],
+        deadline: Instant,
+    ) -> Result<Vec<Vec<u8>>, RendezvousError> {
         let (host, port) = (&self.host, self.port);
         let (mut missing, mut unreachable) = (vec![0], None);
         while let Ok(left) = time_left(deadline) {
@@ -166,7 +174,7 @@ impl Rendezvous for TcpRendezvous {
             return Ok(vec![message.to_vec()]);
         }
         if self.rank != 0 {
-            return self.visit(message, deadline);
+            return self.gather_through_rank_0(message, deadline);
         }
         let listener = self.listener.take().map_or_else(|| self.listen(), Ok).map_err(|cause| {
             RendezvousError::Failed(format!(
@@ -183,7 +191,8 @@ fn connect(addresses: &[SocketAddr], deadline: Instant) -> io::Result<TcpStream>
     let mut failure = ErrorKind::NotFound.into();
     for address in addresses {
         match TcpStream::connect_timeout(address, time_left(deadline)?.min(CONNECT_TIMEOUT)) {
-            // With nobody listening, a socket that is given this very port connects to itself.
+            // If nobody listens and the kernel picks that same port for our end, TCP connects the
+            // socket to itself.
             Ok(socket) if socket.local_addr()? == *address => {
                 failure = ErrorKind::ConnectionRefused.into()
             }

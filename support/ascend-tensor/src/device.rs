@@ -148,7 +148,7 @@ impl State {
         let acl = runtime.acl;
         let _restore = BoundContext::save(acl);
         let mut context = ptr::null_mut();
-        // SAFETY: the index is in range, the pointer is to a live handle, and the name is either
+        // SAFETY: the index is in range, the pointer is to a live variable, and the name is either
         // null or a C string that ACL keeps.
         let chip_name = unsafe {
             call!(acl, aclrtSetDevice(index.0.cast_signed()))?;
@@ -209,7 +209,7 @@ pub struct BoundContext {
 impl BoundContext {
     fn save(acl: &'static Functions) -> Self {
         let mut previous = ptr::null_mut();
-        // SAFETY: the pointer is to a live handle.
+        // SAFETY: the pointer is to a live variable.
         if unsafe { acl.aclrtGetCurrentContext(&mut previous) } != Ok(sys::ACL_SUCCESS) {
             previous = ptr::null_mut();
         }

@@ -63,7 +63,8 @@ impl DType {
     /// [`Error::TooLarge`] if the non-zero dimensions come to more than `isize::MAX` bytes.
     #[inline]
     pub fn byte_len(self, shape: &[usize]) -> Result<usize> {
-        // Zeros are left out so that no product of some of the dimensions can overflow later.
+        // Check the product of the non-zero dimensions, so that an empty tensor's strides cannot
+        // overflow either.
         let bytes = shape
             .iter()
             .try_fold(self.size(), |bytes, &dim| bytes.checked_mul(dim.max(1)))

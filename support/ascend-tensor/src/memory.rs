@@ -1,4 +1,8 @@
 //! A block of memory, and the count of the tensors that can see each part of it.
+//!
+//! A [`Memory`] starts as one region, and `Tensor::split` divides that into several. Each tensor has
+//! a [`Share`] of one region, and may write only while no other tensor has one. Queued work holds
+//! the `Memory` itself, so it keeps the bytes alive without counting as a tensor.
 
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -29,7 +33,7 @@ pub(crate) struct Memory {
     _owner: Arc<dyn Send + Sync>,
 }
 
-// SAFETY: the bytes belong to no thread, and `Share` keeps a write from meeting another access.
+// SAFETY: the bytes belong to no thread, and `Share` allows a write only with no other access.
 unsafe impl Send for Memory {}
 // SAFETY: as above.
 unsafe impl Sync for Memory {}
@@ -70,7 +74,7 @@ impl Share {
     }
 
     pub(crate) fn is_exclusive(&self) -> bool {
-        // Acquire pairs with the release in `drop`: the other holders' reads are over.
+        // This pairs with the release in `drop`, so that former holders' reads come before our write.
         self.holders().load(Ordering::Acquire) == 1
     }
 
@@ -99,7 +103,7 @@ impl Share {
 impl Clone for Share {
     #[inline]
     fn clone(&self) -> Self {
-        // `Arc` aborts on overflow, and its count is never below ours.
+        // Our count cannot overflow: the `Arc`'s is never lower, and it aborts first.
         let regions = Arc::clone(&self.regions);
         self.holders().fetch_add(1, Ordering::Relaxed);
         Self { regions, index: self.index }

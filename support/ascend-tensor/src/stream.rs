@@ -1,10 +1,13 @@
 //! Streams: queues of work that a device runs in order.
+//!
+//! [`submission`] takes one piece of work in, [`queue`] follows it until its memory is idle again,
+//! and [`event`] lets callers watch that. Read `queue`'s comment first.
 
 mod event;
 mod queue;
+mod record;
 mod submission;
 mod watcher;
-mod work;
 
 use std::ffi::c_void;
 use std::sync::Arc;
@@ -16,9 +19,9 @@ use parking_lot::Mutex;
 
 pub use event::Event;
 pub(crate) use queue::Queue;
+use record::RawEvent;
 pub use submission::Submission;
 pub(crate) use watcher::Watcher;
-use work::RawEvent;
 
 use crate::memory::Place;
 use crate::runtime::call;
@@ -38,6 +41,7 @@ const TIMEOUT: Duration = Duration::from_secs(3600);
 /// was going to write reads as [`Error::Undefined`] until it is overwritten.
 pub struct Stream {
     queue: Arc<Queue>,
+    /// Kept for the next [`Submission::scratch`].
     scratch: Mutex<Option<Tensor>>,
 }
 
@@ -124,11 +128,11 @@ impl Stream {
         // ACL lets an event be destroyed while streams still refer to it.
         let event = RawEvent::new(self.device())?;
         // SAFETY: the caller vouches for the stream.
-        unsafe { call!(acl, aclrtRecordEvent(event.handle, other)) }?;
+        unsafe { call!(acl, aclrtRecordEvent(event.raw, other)) }?;
         let submission = self.begin("wait_for_raw", TIMEOUT)?;
-        // SAFETY: both handles are live.
+        // SAFETY: the stream and the event are both live.
         submission
-            .launch(|stream| unsafe { call!(acl, aclrtStreamWaitEvent(stream, event.handle)) })
+            .launch(|stream| unsafe { call!(acl, aclrtStreamWaitEvent(stream, event.raw)) })
             .map(drop)
     }
 
@@ -164,7 +168,8 @@ impl Drop for Stream {
     fn drop(&mut self) {
         let (queue, last) = (Arc::clone(&self.queue), self.last_event());
         if matches!(last.is_done(), Ok(false)) {
-            // Without a thread, the work and its memory keep each other alive: a leak, but safe.
+            // If no thread can be started, the queue is never closed. Its records and their memory
+            // then keep each other alive, which is a leak, but safe.
             let _ = thread::Builder::new().name("ascend-drain".to_owned()).spawn(move || {
                 let _ = last.wait();
                 queue.close();

@@ -33,7 +33,7 @@ use crate::{DType, Device, Error, Result};
 /// Work queued on a stream does not count as sharing. It keeps the memory alive, and later reads
 /// and writes wait for it.
 ///
-/// The borrow checker keeps a write from meeting a read:
+/// The borrow checker refuses a write while a read is in progress:
 ///
 /// ```compile_fail,E0502
 /// # use ascend_tensor::{DType, Tensor};
@@ -48,7 +48,8 @@ pub struct Tensor {
     share: Share,
     layout: Layout,
     writable: bool,
-    /// What the memory says too, but without a cache miss for each tensor of a long list.
+    /// A copy of what `memory().place` says, which saves a cache miss for each tensor of a long
+    /// list.
     is_cpu: bool,
 }
 

@@ -15,13 +15,14 @@ pub(crate) fn overlap(left: &Range<usize>, right: &Range<usize>) -> bool {
     left.start.max(right.start) < left.end.min(right.end)
 }
 
-/// A stream's lock may be held while these are taken, never the other way round.
+/// One for each allocation. A stream's lock may be held while these locks are taken, never the
+/// other way round.
 #[derive(Default)]
 pub(crate) struct Usage {
     /// For each stream, its last work that only reads the memory and its last that writes it.
     /// Unset until some work is queued, so that most host memory is used without a lock.
     users: OnceLock<Mutex<SmallVec<[User; 2]>>>,
-    /// Unset until some work fails, so that checking sound memory takes no lock.
+    /// Unset until some work fails, so that checking undamaged memory takes no lock.
     damage: OnceLock<Mutex<Damage>>,
 }
 
@@ -29,6 +30,7 @@ pub(crate) struct Usage {
 struct Damage {
     /// The addresses that failed work was going to write.
     undefined: Vec<Range<usize>>,
+    /// Failed work may still use the memory, so it must never be written again.
     leaked: bool,
 }
 
@@ -51,11 +53,13 @@ impl Usage {
         let mut events = SmallVec::<[Event; 2]>::new();
         self.conflicts(writing, |event| events.push(event.clone()));
         for event in events {
-            // A failure matters only if it touched the caller's bytes, which the checks tell.
+            // A failure matters only if it damaged the caller's bytes. The caller finds that out
+            // from `check_readable` or `check_writable`.
             let _ = event.wait();
         }
     }
 
+    /// Notes that the work which ends at `event` uses this memory.
     pub(crate) fn add(&self, event: &Event, writes: bool) {
         let mut users = self.users.get_or_init(Mutex::default).lock();
         match users.iter_mut().find(|user| user.writes == writes && user.event.same_stream(event)) {
@@ -95,7 +99,7 @@ impl Usage {
         self.damage.get_or_init(Mutex::default).lock().undefined.push(addresses);
     }
 
-    /// Returns whether this is the first time.
+    /// Marks the memory as leaked, and returns `false` if it already was.
     pub(crate) fn leak(&self) -> bool {
         !std::mem::replace(&mut self.damage.get_or_init(Mutex::default).lock().leaked, true)
     }

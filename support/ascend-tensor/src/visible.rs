@@ -69,7 +69,8 @@ impl VisibleDevices {
         self.check_all_found(self.0.iter().map(|id| u32::from(id.0 < installed)).sum())
     }
 
-    /// CANN keeps the entries before the first that does not exist, so their count names that one.
+    /// Checks the list against the number of devices that CANN `found`. CANN stops at the first
+    /// entry that does not exist, so a smaller number is that entry's position.
     pub(crate) fn check_all_found(&self, found: u32) -> Result<()> {
         let Some(id) = self.0.get(found as usize) else { return Ok(()) };
         let problem = format!(

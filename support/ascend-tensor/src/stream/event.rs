@@ -33,7 +33,8 @@ impl Event {
 
     /// Like [`wait`](Self::wait), but returns `false` after `timeout` and leaves the work running.
     pub fn wait_timeout(&self, timeout: Duration) -> Result<bool> {
-        // ACL's own waits cannot be woken, and each that times out dumps the device's state.
+        // We poll, because another thread cannot interrupt ACL's own waits, and each of those that
+        // times out makes ACL dump the device's state.
         let start = Instant::now();
         while !self.is_done()? {
             let waited = start.elapsed();
@@ -61,7 +62,7 @@ impl Event {
         self.queue.device
     }
 
-    /// Whether the work is already known to be done, or to have failed and been dealt with.
+    /// Whether the work is already known to be done, or to have failed and had its memory marked.
     pub(crate) fn is_settled(&self) -> bool {
         self.queue.is_settled(self.number)
     }
@@ -76,7 +77,8 @@ impl Event {
     }
 }
 
-/// Waits between two polls, for a small part of the time waited so far.
+/// Waits between two polls. The pause is a small part of the time waited so far, so short work is
+/// noticed quickly and long work costs little CPU.
 pub(super) fn pause(waited: Duration) {
     if waited < Duration::from_micros(500) {
         thread::yield_now();

@@ -1,10 +1,34 @@
-//! A stream's unfinished work: proving it done, and dealing with its failure.
+//! How a stream proves that memory is idle.
 //!
-//! Each piece of work ends with an ACL event. A fired event proves that the work's memory is idle,
-//! but not that the work succeeded: a stream runs on after a failure, and reports it only to a
-//! synchronisation that finds it empty. So the stream is synchronised whenever it has run dry.
-//! While later work keeps it busy, an event alone is believed only until HCCL could have given up
-//! on the work: to the work's deadline, or for longer if the stream's owner knows HCCL's limit.
+//! ACL frees and overwrites memory at once, even if queued work still uses it. So each piece of
+//! work has a [`WorkRecord`], which holds its memory until the work is proven to be over.
+//!
+//! 1. **Launch.** A [`Submission`](super::Submission) makes the stream wait for conflicting work on
+//!    other streams, makes its raw calls, and records an ACL event behind them.
+//!    [`Queue::finish_launch`] gives the work the next number, appends its record to `unfinished`,
+//!    and notes it in the [`Usage`](crate::usage::Usage) of its memory, for later users to wait for.
+//! 2. **Retire.** No thread follows the stream. Instead, whoever polls an [`Event`], begins more
+//!    work or needs memory calls [`Queue::advance`], which retires records from the oldest on. A
+//!    record goes once its event has fired, the work that it waited for is done, and it is known to
+//!    have succeeded. Its memory is then idle, and returns to its owner unless a tensor holds it.
+//! 3. **Fail.** The first error, missed deadline or abort fails the queue for good. The raw stream
+//!    is aborted, and the bytes that unfinished work was to write are marked as undefined. Those
+//!    records keep their memory until [`Queue::close`]. If the abort fails, or the stream is
+//!    abandoned, the work may still run, so its memory is leaked: never written or freed again.
+//!
+//! A fired event proves that work has ended, but not that it succeeded. A stream runs on after a
+//! failure, and ACL reports that only once, to a synchronisation that has emptied the stream. So we
+//! synchronise whenever the newest event has fired, since that cannot block. While later work keeps
+//! the stream busy, we believe the event alone if the owner's health check passes, and if the work
+//! is too young for the library that queued it to have given up on it. Otherwise the record stays
+//! until the stream is empty.
+//!
+//! # Invariants
+//! - Work is done in order: all up to number `done` has succeeded, and `unfinished` is the rest.
+//! - Once `failure` is set, `done` never changes, and the failed work's memory is already marked.
+//! - A missed deadline is a failure, never a proof that work is over.
+//! - Locks are taken in this order: `launch_lock`, a queue's `state`, a memory's `Usage`. No thread
+//!   holds two queues' `state`, or holds one while it lets go of memory.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -15,18 +39,19 @@ use std::{mem, ptr};
 use ascend_acl_sys as sys;
 use parking_lot::Mutex;
 
-use super::work::{RawEvent, Work};
+use super::record::{RawEvent, WorkRecord};
 use crate::runtime::call;
 use crate::{Device, Error, Event, Result};
 
 /// Bounds the synchronisation of a stream that is known to be empty.
 const EMPTY_SYNC_TIMEOUT_MS: i32 = 10_000;
 
+/// The part of a [`Stream`](super::Stream) that its events share, and that may outlive it.
 pub(crate) struct Queue {
     pub(super) device: Device,
     pub(super) stream: sys::aclrtStream,
-    /// Held by the one thread that is queuing work.
-    pub(super) turn: Mutex<()>,
+    /// Held during the raw calls of one piece of work, so that those of two are never interleaved.
+    pub(super) launch_lock: Mutex<()>,
     /// See [`Stream::for_library`](super::Stream::for_library).
     library_timeout: Duration,
     state: Mutex<State>,
@@ -38,21 +63,23 @@ pub(crate) struct Queue {
 
 // SAFETY: any thread that has bound the device's context may use its streams.
 unsafe impl Send for Queue {}
-// SAFETY: as above, and `turn` keeps work from being interleaved.
+// SAFETY: as above, and `launch_lock` lets only one of them queue work at a time.
 unsafe impl Sync for Queue {}
 
 #[derive(Default)]
 struct State {
     /// The work after number `done`, in order. Failed work stays until the stream is closed.
-    unfinished: VecDeque<Work>,
-    /// Emptied records, so that a warm stream allocates nothing.
-    spare: Vec<Work>,
-    /// The number of the last work that a synchronisation has vouched for.
-    verified: u64,
-    /// A thread is making raw calls whose work is not yet in `unfinished`.
+    unfinished: VecDeque<WorkRecord>,
+    /// Emptied records, kept with their ACL events so that queuing more work allocates nothing.
+    spare: Vec<WorkRecord>,
+    /// A synchronisation has shown that all work up to this number succeeded.
+    succeeded: u64,
+    /// A thread is making raw calls whose work is not yet in `unfinished`. So the stream may be
+    /// busy even though every event that we know of has fired.
     launching: bool,
-    /// Failed work may still be running, or may yet be queued.
-    out_of_control: bool,
+    /// Failed work could not be stopped: it may still be running, or may yet be queued.
+    may_still_run: bool,
+    /// `None` once the queue is closed, so that a kept [`Event`] does not keep what it refers to.
     health_check: Option<HealthCheck>,
 }
 
@@ -66,12 +93,12 @@ impl Queue {
     ) -> Result<Self> {
         let _context = device.bind()?;
         let mut stream = ptr::null_mut();
-        // SAFETY: the pointer is to a live handle.
+        // SAFETY: the pointer is to a live variable.
         unsafe { call!(device.acl(), aclrtCreateStream(&mut stream)) }?;
         Ok(Self {
             device,
             stream,
-            turn: Mutex::new(()),
+            launch_lock: Mutex::new(()),
             library_timeout,
             state: Mutex::new(State { health_check: Some(check), ..State::default() }),
             done: AtomicU64::new(0),
@@ -87,6 +114,7 @@ impl Queue {
         self.done.load(Ordering::Acquire)
     }
 
+    /// Whether work `number` is already known to be done or to have failed. This asks ACL nothing.
     pub(super) fn is_settled(&self, number: u64) -> bool {
         self.done() >= number || self.failure.get().is_some()
     }
@@ -96,12 +124,12 @@ impl Queue {
         Event { queue: Arc::clone(self), number: self.done() + state.unfinished.len() as u64 }
     }
 
-    /// A blank record, and the number of unfinished pieces of work.
-    pub(super) fn blank_work(
+    /// An empty record for work that begins now, and the number of unfinished pieces of work.
+    pub(super) fn new_record(
         &self,
         operation: &'static str,
         timeout: Duration,
-    ) -> Result<(Work, usize)> {
+    ) -> Result<(WorkRecord, usize)> {
         let (begun, deadline) = (Instant::now(), deadline::after(timeout));
         let mut state = self.state.lock();
         let (spare, backlog) = (state.spare.pop(), state.unfinished.len());
@@ -110,17 +138,18 @@ impl Queue {
             Some(work) => (work.event, work.accesses, work.after),
             None => (RawEvent::new(self.device)?, Vec::new(), Vec::new()),
         };
-        Ok((Work { event, operation, timeout, begun, deadline, accesses, after }, backlog))
+        Ok((WorkRecord { event, operation, timeout, begun, deadline, accesses, after }, backlog))
     }
 
-    /// Lets go of the work's memory. That may run a foreign owner's code, so no lock is held.
-    pub(super) fn recycle(&self, mut work: Work) {
+    /// Lets go of the work's memory. Call it without the `state` lock, because dropping foreign
+    /// memory runs its owner's code.
+    pub(super) fn recycle(&self, mut work: WorkRecord) {
         work.accesses.clear();
         work.after.clear();
         self.state.lock().spare.push(work);
     }
 
-    /// The holder of `turn` calls this before its first raw call, and then `finish_launch`.
+    /// The holder of `launch_lock` calls this before its first raw call, and then `finish_launch`.
     pub(super) fn start_launch(&self) -> Result<()> {
         let mut state = self.state.lock();
         self.check()?;
@@ -128,10 +157,11 @@ impl Queue {
         Ok(())
     }
 
-    /// Takes over work that was queued whole, or in part if there is a `failure`.
+    /// Takes over the record of work that was queued. With a `failure`, only a part of it may have
+    /// been.
     pub(super) fn finish_launch(
         self: &Arc<Self>,
-        work: Work,
+        work: WorkRecord,
         failure: Option<Error>,
     ) -> Result<Event> {
         let mut state = self.state.lock();
@@ -148,12 +178,16 @@ impl Queue {
         match self.failure.get().cloned().or(failure) {
             None => Ok(event),
             Some(failure) => {
-                self.discard(&mut state, if self.failure.get().is_some() { index } else { 0 });
+                // A queue that failed during the launch has already marked the earlier work.
+                let first_unmarked = if self.failure.get().is_some() { index } else { 0 };
+                self.discard(&mut state, first_unmarked);
                 Err(self.failure.get_or_init(|| failure).clone())
             }
         }
     }
 
+    /// Makes later work on another `stream` wait for our work `number`.
+    ///
     /// # Safety
     /// `stream` is a live stream of the current context, which is this device's.
     pub(super) unsafe fn hold_back(&self, stream: sys::aclrtStream, number: u64) -> Result<()> {
@@ -161,11 +195,12 @@ impl Queue {
         let state = self.state.lock();
         let Some(index) = number.checked_sub(self.done() + 1) else { return Ok(()) };
         self.check()?;
-        let event = state.unfinished[index as usize].event.handle;
+        let event = state.unfinished[index as usize].event.raw;
         // SAFETY: the caller vouches for the stream, and the event has been recorded.
         unsafe { call!(self.device.acl(), aclrtStreamWaitEvent(stream, event)) }
     }
 
+    /// Whether work `number` is done. This is also where a missed deadline is noticed.
     pub(super) fn poll(&self, number: u64) -> Result<bool> {
         if !self.is_settled(number) {
             self.advance();
@@ -175,7 +210,8 @@ impl Queue {
         {
             self.fail(failure);
         }
-        // Once there is a failure, `done` is final. So read them in this order.
+        // Read the failure first. `done` is final once there is one, so work that succeeded just
+        // before it is never reported as failed.
         let health = self.check();
         if self.done() >= number { Ok(true) } else { health.map(|()| false) }
     }
@@ -191,7 +227,8 @@ impl Queue {
         }
     }
 
-    fn retire_oldest(&self) -> Result<Option<Work>> {
+    /// Takes the oldest record out, if its work is proven to have succeeded.
+    fn retire_oldest(&self) -> Result<Option<WorkRecord>> {
         let mut state = self.state.lock();
         let (Some(oldest), Some(newest), None) =
             (state.unfinished.front(), state.unfinished.back(), self.failure.get())
@@ -203,14 +240,17 @@ impl Queue {
             return Ok(None);
         }
         if let Some(earlier) = oldest.after.iter().find(|event| event.queue.done() < event.number) {
-            // Work only waits for earlier work, so this recursion ends.
+            // Our work fails if work that it waited for did, so ask that stream first. Work only
+            // waits for earlier work, so this recursion ends.
             let earlier = earlier.clone();
             drop(state);
             return if earlier.is_done()? { self.retire_oldest() } else { Ok(None) };
         }
         let number = self.done() + 1;
-        if state.verified < number {
-            if !state.launching && (state.unfinished.len() == 1 || newest.event.has_fired()?) {
+        if state.succeeded < number {
+            let is_stream_empty =
+                !state.launching && (state.unfinished.len() == 1 || newest.event.has_fired()?);
+            if is_stream_empty {
                 // SAFETY: the stream lives while it has unfinished work.
                 let verdict = unsafe {
                     call!(
@@ -219,12 +259,14 @@ impl Queue {
                     )
                 };
                 if let Err(failure) = verdict {
-                    // ACL reports a failure only once, so no other thread may look in between.
+                    // Keep the lock: ACL reports a failure only once, so another thread that
+                    // synchronised now would be told that all is well.
                     self.fail_locked(&mut state, failure);
                     return Ok(None);
                 }
-                state.verified = self.done() + state.unfinished.len() as u64;
+                state.succeeded = self.done() + state.unfinished.len() as u64;
             } else if oldest.begun.elapsed() >= oldest.timeout.max(self.library_timeout) {
+                // The event may have fired only because the library gave up on the work.
                 return Ok(None);
             } else if let Some(check) = &state.health_check {
                 check().map_err(Error::Aborted)?;
@@ -254,7 +296,7 @@ impl Queue {
 
     pub(super) fn abandon(&self, failure: Error) {
         let mut state = self.state.lock();
-        state.out_of_control = true;
+        state.may_still_run = true;
         self.fail_locked(&mut state, failure);
         state.unfinished.iter().for_each(|work| self.leak(work));
     }
@@ -266,35 +308,38 @@ impl Queue {
         });
     }
 
-    /// Stops the device, and marks the memory of the unfinished work from index `first` on.
+    /// Aborts the raw stream, and marks as undefined what the unfinished work from index `first` on
+    /// was going to write.
     fn discard(&self, state: &mut State, first: usize) {
         if state.unfinished.is_empty() && !state.launching {
             return;
         }
         // SAFETY: the stream lives while it has unfinished work.
         let abort = |_context| unsafe { call!(self.device.acl(), aclrtStreamAbort(self.stream)) };
-        state.out_of_control |= self.device.bind().and_then(abort).is_err();
+        state.may_still_run |= self.device.bind().and_then(abort).is_err();
         for access in state.unfinished.range(first..).flat_map(|work| &work.accesses) {
             if access.writes {
                 access.memory.usage.make_undefined(access.addresses.clone());
             }
         }
-        if state.out_of_control {
+        if state.may_still_run {
             state.unfinished.iter().for_each(|work| self.leak(work));
         }
     }
 
-    fn leak(&self, work: &Work) {
+    /// Keeps the work's memory from ever being written or freed again.
+    fn leak(&self, work: &WorkRecord) {
         for access in work.accesses.iter().filter(|access| access.memory.usage.leak()) {
             self.device.count_leak(access.memory.len);
             mem::forget(Arc::clone(&access.memory));
         }
     }
 
-    /// Destroys the raw stream. All its work is settled, and no more can be queued.
+    /// Destroys the raw stream, and lets go of the memory of failed work. The caller has seen all
+    /// work end or fail, and no more can be queued.
     pub(super) fn close(&self) {
         let state = mem::take(&mut *self.state.lock());
-        if state.out_of_control {
+        if state.may_still_run {
             return;
         }
         let Ok(_context) = self.device.bind() else { return };

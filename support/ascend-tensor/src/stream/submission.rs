@@ -8,14 +8,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Stream;
-use super::work::{Access, Work};
+use super::record::{Access, WorkRecord};
 use crate::memory::Place;
 use crate::runtime::call;
 use crate::usage::OVERLAP;
 use crate::{DType, Error, Event, Result, Tensor};
 
-/// A raw call blocks, out of our control, once the device's queue or its events run out.
-/// So a stream with this much unfinished work waits for the oldest first.
+/// Once the device's queue or its events run out, a raw call blocks with no deadline. So a stream
+/// with this much unfinished work first waits for the oldest, which does have one.
 const MAX_BACKLOG: usize = 256;
 
 /// A stream keeps its scratch memory from one piece of work to the next, up to this size.
@@ -39,7 +39,8 @@ const MAX_KEPT_SCRATCH: usize = 32 << 20;
 pub struct Submission<'a> {
     stream: &'a Stream,
     /// Taken by `launch`, or else by `drop`.
-    work: ManuallyDrop<Work>,
+    work: ManuallyDrop<WorkRecord>,
+    /// How much unfinished work the stream had when this began.
     backlog: usize,
 }
 
@@ -51,7 +52,7 @@ impl<'a> Submission<'a> {
     ) -> Result<Self> {
         stream.queue.advance();
         stream.health_check()?;
-        let (work, backlog) = stream.queue.blank_work(operation, timeout)?;
+        let (work, backlog) = stream.queue.new_record(operation, timeout)?;
         Ok(Self { stream, work: ManuallyDrop::new(work), backlog })
     }
 
@@ -91,7 +92,8 @@ impl<'a> Submission<'a> {
                 self.stream.scratch.lock().insert(scratch).clone()
             }
         };
-        // Only this stream sees the memory, so holding it is enough.
+        // No other stream can reach this memory, so nothing can conflict. The access only keeps it
+        // alive.
         let memory = Arc::clone(scratch.memory());
         self.work.accesses.push(Access { memory, addresses: 0..0, reads: false, writes: false });
         Ok(scratch.address())
@@ -110,8 +112,11 @@ impl<'a> Submission<'a> {
         self.check_overlap()?;
         self.find_conflicts()?;
         self.wait_for_room()?;
-        let turn = queue.turn.try_lock().or_else(|| queue.turn.try_lock_until(self.work.deadline));
-        let Some(_turn) = turn else { return Err(self.time_out().into()) };
+        let lock = queue
+            .launch_lock
+            .try_lock()
+            .or_else(|| queue.launch_lock.try_lock_until(self.work.deadline));
+        let Some(_lock) = lock else { return Err(self.time_out().into()) };
         queue.start_launch()?;
         // SAFETY: `self` is never used or dropped again.
         let work = unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).work) };
@@ -122,9 +127,9 @@ impl<'a> Submission<'a> {
                 unsafe { event.queue.hold_back(queue.stream, event.number) }?;
             }
             enqueue(queue.stream)?;
-            // SAFETY: both handles are live.
+            // SAFETY: the stream and the event are both live.
             Ok::<(), E>(unsafe {
-                call!(queue.device.acl(), aclrtRecordEvent(work.event.handle, queue.stream))
+                call!(queue.device.acl(), aclrtRecordEvent(work.event.raw, queue.stream))
             }?)
         }));
         let failure = match &outcome {
@@ -136,6 +141,7 @@ impl<'a> Submission<'a> {
         Ok(event?)
     }
 
+    /// Makes the work wait for `event`, which is on the same device.
     pub(super) fn after(&mut self, event: &Event) -> Result<()> {
         if !event.is_done()? {
             add_dependency(self.stream, &mut self.work.after, event);
@@ -157,7 +163,8 @@ impl<'a> Submission<'a> {
         Ok(tensor.address())
     }
 
-    /// Only foreign memory can fail this: the borrows rule it out for ours.
+    /// Refuses work that writes bytes which it also uses through another tensor. The borrow checker
+    /// rules that out for our own memory, but two tensors may wrap the same foreign memory.
     fn check_overlap(&mut self) -> Result<()> {
         self.work.accesses.sort_unstable_by_key(|access| access.addresses.start);
         let (mut used_end, mut written_end) = (0, 0);
@@ -173,8 +180,10 @@ impl<'a> Submission<'a> {
         Ok(())
     }
 
+    /// Fills `after` with the work on other streams that must end first, and refuses memory that
+    /// failed work has damaged.
     fn find_conflicts(&mut self) -> Result<()> {
-        let Work { accesses, after, .. } = &mut *self.work;
+        let WorkRecord { accesses, after, .. } = &mut *self.work;
         for access in &*accesses {
             access
                 .memory
@@ -204,13 +213,15 @@ impl<'a> Submission<'a> {
         if oldest.wait_timeout(remaining)? { Ok(()) } else { Err(self.time_out()) }
     }
 
-    /// The caller's peers may be counting on this work, so the stream cannot go on without it.
+    /// Fails the whole stream, not just this work. Other ranks may be waiting for this work, and
+    /// would take the stream's next for it.
     fn time_out(&self) -> Error {
         self.stream.queue.fail(self.work.timed_out());
         self.work.timed_out()
     }
 }
 
+/// Keeps only the latest event of each other stream, since a stream runs its own work in order.
 fn add_dependency(stream: &Stream, after: &mut Vec<Event>, event: &Event) {
     if Arc::ptr_eq(&event.queue, &stream.queue) {
         return;

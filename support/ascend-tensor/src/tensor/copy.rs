@@ -33,7 +33,7 @@ impl Tensor {
                 source.ptr_for_reading()?;
                 source.read_bytes(self.as_bytes_mut()?).inspect_err(|_| self.make_undefined())
             }
-            // A direct copy would need peer access, which not every pair of devices has.
+            // Go through the host, because not every device can reach every other's memory.
             (Some(to), Some(from)) if to != from => self.write_bytes(&source.to_bytes()?),
             (Some(device), Some(_)) => {
                 let (from, to) = (source.ptr_for_reading()?, self.ptr_for_writing()?);

@@ -163,7 +163,7 @@ impl DerefMut for SliceMut<'_> {
 
 impl Drop for SliceMut<'_> {
     fn drop(&mut self) {
-        // The layout means nothing for a tensor that was swapped in from elsewhere.
+        // The borrower may have assigned another tensor, whose memory the old layout does not fit.
         if self.tensor.share.is_in(&self.region) {
             mem::swap(&mut self.tensor.layout, &mut self.whole);
         }

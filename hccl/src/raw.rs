@@ -1,4 +1,4 @@
-//! The raw communicator, and the locks that keep HCCL's calls serial on each device.
+//! HCCL's own communicator object, which is destroyed at most once.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -20,38 +20,42 @@ const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
 /// A destruction waits for no peer, so one that takes this long is stuck.
 const DESTROY_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub(crate) struct Handle {
+/// Shared with background calls, so that one that was abandoned keeps it from being dropped.
+pub(crate) struct RawCommunicator {
     pub(crate) hccl: &'static Functions,
     device: Device,
-    turns: &'static DeviceLocks,
+    locks: &'static DeviceLocks,
     comm: HcclComm,
     cancelled: AtomicBool,
-    /// `None` once the communicator is destroyed.
-    mark: Mutex<Option<HcclReservation>>,
+    /// Keeps the transport off the device, and is `None` once the communicator is destroyed. Its
+    /// lock is held while the communicator is being destroyed.
+    reservation: Mutex<Option<HcclReservation>>,
 }
 
-// SAFETY: a communicator may be used by any thread with its context, and `DeviceLocks` orders them.
-unsafe impl Send for Handle {}
+// SAFETY: a communicator may be used by any thread with its context, and `DeviceLocks` keeps
+// their calls apart.
+unsafe impl Send for RawCommunicator {}
 // SAFETY: as above.
-unsafe impl Sync for Handle {}
+unsafe impl Sync for RawCommunicator {}
 
-impl Handle {
+impl RawCommunicator {
     /// # Safety
     /// `comm` is a new communicator of `device`'s context, and nothing else owns it.
     pub(crate) unsafe fn new(hccl: &'static Functions, device: Device, comm: HcclComm) -> Self {
-        let mark = Mutex::new(Some(HcclReservation::new(device.index().0)));
+        let reservation = Mutex::new(Some(HcclReservation::new(device.index().0)));
         Self {
             hccl,
             device,
-            turns: DeviceLocks::of(device),
+            locks: DeviceLocks::of(device),
             comm,
             cancelled: AtomicBool::new(false),
-            mark,
+            reservation,
         }
     }
 
-    /// The communicator, for one call that starts at once.
-    pub(crate) fn raw(&self) -> Result<HcclComm> {
+    /// HCCL's pointer, unless it is cancelled. Use it for one call, at once: `destroy` relies on
+    /// that.
+    pub(crate) fn pointer(&self) -> Result<HcclComm> {
         if self.cancelled.load(Ordering::SeqCst) {
             Err(error::poisoned("it is being destroyed"))
         } else {
@@ -61,7 +65,7 @@ impl Handle {
 
     /// Keeps the communicator from being destroyed, for a call that `destroy` cannot interrupt.
     pub(crate) fn keep_alive(&self) -> impl Sized {
-        self.mark.lock()
+        self.reservation.lock()
     }
 
     /// Lets no further call start.
@@ -69,23 +73,25 @@ impl Handle {
         self.cancelled.store(true, Ordering::SeqCst);
     }
 
-    pub(crate) fn try_turn(&self) -> Option<MutexGuard<'static, ()>> {
-        self.turns.queuing.try_lock()
+    pub(crate) fn try_lock_device(&self) -> Option<MutexGuard<'static, ()>> {
+        self.locks.queuing.try_lock()
     }
 
-    /// Waits for the turn to queue work on the device, until the communicator is cancelled.
-    pub(crate) fn turn(&self) -> Result<MutexGuard<'static, ()>> {
+    /// Waits for the device's `queuing` lock, or until the communicator is cancelled.
+    pub(crate) fn lock_device(&self) -> Result<MutexGuard<'static, ()>> {
         loop {
-            self.raw()?;
-            if let Some(turn) = self.turns.queuing.try_lock_for(POLL) {
-                return Ok(turn);
+            self.pointer()?;
+            if let Some(lock) = self.locks.queuing.try_lock_for(POLL) {
+                return Ok(lock);
             }
         }
     }
 
     /// Fails if HCCL has seen a transfer fail. A chip that cannot tell passes.
     pub(crate) fn check_transfers(&self) -> Result<()> {
-        let (Ok(comm), mut status) = (self.raw(), HcclResult::HCCL_SUCCESS) else { return Ok(()) };
+        let (Ok(comm), mut status) = (self.pointer(), HcclResult::HCCL_SUCCESS) else {
+            return Ok(());
+        };
         // SAFETY: the communicator is live, and the pointer is to a live status.
         let asked = unsafe { call!(self.hccl, HcclGetCommAsyncError(comm, &mut status)) };
         if asked.is_ok() { error::check("an RDMA transfer", Ok(status)) } else { Ok(()) }
@@ -93,32 +99,34 @@ impl Handle {
 
     /// Destroys the communicator, which also interrupts a thread that is setting up its links.
     ///
-    /// Its stream is idle or aborted, and any thread that got past `raw` is inside HCCL by now.
+    /// The caller makes sure that its stream is idle or aborted, and that any thread that was given
+    /// the `pointer` has had time to enter HCCL.
     pub(crate) fn destroy(self: &Arc<Self>) -> Result<()> {
         self.cancel();
-        let handle = Arc::clone(self);
-        let mut helper =
-            BackgroundCall::start(self.device, move || handle.destroy_here(BUSY_TIMEOUT))?;
-        helper.wait(DESTROY_TIMEOUT).unwrap_or_else(|| {
+        let raw = Arc::clone(self);
+        let mut call = BackgroundCall::start(self.device, move || raw.destroy_here(BUSY_TIMEOUT))?;
+        call.wait(DESTROY_TIMEOUT).unwrap_or_else(|| {
             Err(Error::new(ErrorKind::TimedOut, "HcclCommDestroy has not returned")
                 .advising(RESTART))
         })
     }
 
-    fn destroy_here(&self, patience: Duration) -> Result<()> {
+    /// Destroys it on this thread. While it is in use or HCCL says "busy", this retries for
+    /// `timeout`.
+    fn destroy_here(&self, timeout: Duration) -> Result<()> {
         let start = Instant::now();
-        let mut mark = self.mark.try_lock_for(patience).ok_or_else(|| {
+        let mut reservation = self.reservation.try_lock_for(timeout).ok_or_else(|| {
             Error::new(ErrorKind::TimedOut, "an earlier call on the communicator has not returned")
                 .advising(RESTART)
         })?;
-        while mark.is_some() {
+        while reservation.is_some() {
             let _context = self.device.bind()?;
             // SAFETY: the communicator is ours and live, and no new call on it can start.
             let result = unsafe { self.hccl.HcclCommDestroy(self.comm) };
             if result != Ok(HcclResult::HCCL_E_AGAIN) {
-                // After any other failure the handle may be half gone, and must not be used again.
-                *mark = None;
-            } else if start.elapsed() < patience {
+                // After any other failure it may be half destroyed, and must not be used again.
+                *reservation = None;
+            } else if start.elapsed() < timeout {
                 thread::sleep(POLL);
                 continue;
             }
@@ -128,10 +136,12 @@ impl Handle {
     }
 }
 
-impl Drop for Handle {
-    /// This is where the communicator of an abandoned call ends, if that call ever returns.
+impl Drop for RawCommunicator {
+    /// It is usually destroyed by now. This is for the communicator of an abandoned call, whose
+    /// thread drops it if that call ever returns.
     fn drop(&mut self) {
         let _ = self.destroy_here(Duration::ZERO);
-        mem::forget(self.mark.get_mut().take());
+        // If it could not be destroyed, it still exists, so the device stays reserved.
+        mem::forget(self.reservation.get_mut().take());
     }
 }

@@ -11,14 +11,16 @@ use crate::memory::Memory;
 use crate::runtime::call;
 use crate::{Device, Error, Event, Result};
 
-pub(super) struct Work {
+/// Holds the memory of one piece of work, from its submission until it is retired.
+pub(super) struct WorkRecord {
+    /// Recorded behind the work, so it fires when the work has ended.
     pub(super) event: RawEvent,
     pub(super) operation: &'static str,
     pub(super) timeout: Duration,
     pub(super) begun: Instant,
     pub(super) deadline: Instant,
     pub(super) accesses: Vec<Access>,
-    /// Work on other streams that this waits for, and fails with.
+    /// Work on other streams that this waits for. If that fails, so does this.
     pub(super) after: Vec<Event>,
 }
 
@@ -29,7 +31,7 @@ pub(super) struct Access {
     pub(super) writes: bool,
 }
 
-impl Work {
+impl WorkRecord {
     pub(super) fn timed_out(&self) -> Error {
         Error::TimedOut { operation: self.operation, timeout: self.timeout }
     }
@@ -38,25 +40,25 @@ impl Work {
 /// An ACL event that can be recorded again and again.
 pub(super) struct RawEvent {
     device: Device,
-    pub(super) handle: sys::aclrtEvent,
+    pub(super) raw: sys::aclrtEvent,
 }
 
 impl RawEvent {
     pub(super) fn new(device: Device) -> Result<Self> {
         let _context = device.bind()?;
-        let mut handle = ptr::null_mut();
-        // SAFETY: the pointer is to a live handle.
+        let mut raw = ptr::null_mut();
+        // SAFETY: the pointer is to a live variable.
         unsafe {
-            call!(device.acl(), aclrtCreateEventExWithFlag(&mut handle, sys::ACL_EVENT_SYNC as u32))
+            call!(device.acl(), aclrtCreateEventExWithFlag(&mut raw, sys::ACL_EVENT_SYNC as u32))
         }?;
-        Ok(Self { device, handle })
+        Ok(Self { device, raw })
     }
 
-    /// The device's context is current.
+    /// The caller has bound the device's context.
     pub(super) fn has_fired(&self) -> Result<bool> {
         let mut status = sys::aclrtEventRecordedStatus::ACL_EVENT_RECORDED_STATUS_NOT_READY;
         // SAFETY: the event is live, and the pointer is to a live status.
-        unsafe { call!(self.device.acl(), aclrtQueryEventStatus(self.handle, &mut status)) }?;
+        unsafe { call!(self.device.acl(), aclrtQueryEventStatus(self.raw, &mut status)) }?;
         Ok(status == sys::aclrtEventRecordedStatus::ACL_EVENT_RECORDED_STATUS_COMPLETE)
     }
 }
@@ -65,6 +67,6 @@ impl Drop for RawEvent {
     fn drop(&mut self) {
         let Ok(_context) = self.device.bind() else { return };
         // SAFETY: the event is ours, and may be destroyed even while it is pending.
-        let _ = unsafe { self.device.acl().aclrtDestroyEvent(self.handle) };
+        let _ = unsafe { self.device.acl().aclrtDestroyEvent(self.raw) };
     }
 }

@@ -1,4 +1,35 @@
-//! One rank's share of a group: queuing its operations, and ending it.
+//! One rank's end of a communicator: how it queues operations, is poisoned, and is destroyed.
+//!
+//! # Queuing
+//! [`Endpoint::submit`] plans an operation as a [`Program`] of raw calls, and launches that on the
+//! endpoint's stream. The first time that a program runs, HCCL sets up links, which blocks until
+//! the peers run theirs. So that run is a [`BackgroundCall`], which the caller can give up on. After
+//! it the program is *warm*, and runs on the caller's thread whenever the device's lock is free.
+//!
+//! # Poisoning
+//! The communicator is poisoned exactly when its stream is aborted; there is no other flag. The
+//! stream aborts itself when work fails or misses its deadline. We abort it when ranks disagree in
+//! check mode, when a call cannot be queued in time, and when the user calls `poison`. A call that
+//! is refused while it is planned has queued nothing, and poisons nothing.
+//!
+//! If a background call is still running then, its caller ends it in up to three steps:
+//! 1. Cancel the [`RawCommunicator`], so that no further HCCL call starts, and wait briefly.
+//! 2. Destroy it, which is the only way to interrupt HCCL while it sets up links, and wait again.
+//! 3. Abandon the thread and the stream. The operation's memory is leaked, since the thread may yet
+//!    queue work on it, and the error tells the user to restart the process.
+//!
+//! # Destroying
+//! [`Endpoint::close`] runs on `destroy`, and when the last `Communicator` is dropped. It waits for
+//! any call that is being queued, then for the queued work unless that is poisoned. It aborts the
+//! stream, so that later calls fail, and destroys the raw communicator. If that fails, HCCL may
+//! still be running the work, so the stream is abandoned. Closing needs nothing from the peers,
+//! beyond their part in the queued work.
+//!
+//! # Invariants
+//! - Poisoning is final, and the first reason is the one that is reported.
+//! - The raw communicator is destroyed at most once, after its stream is idle or aborted.
+//! - A sub-communicator that is dropped is closed before its parent is closed by a drop.
+//! - Locks are taken in this order: `programs`, the stream's launch lock, the device's `queuing`.
 
 use std::collections::BTreeSet;
 use std::ffi::c_void;
@@ -12,14 +43,15 @@ use parking_lot::Mutex;
 use crate::background::{BackgroundCall, POLL};
 use crate::chip::Chip;
 use crate::error::{self, REBUILD, RESTART};
-use crate::handle::Handle;
 use crate::plan::Plan;
 use crate::program::Program;
+use crate::raw::RawCommunicator;
 use crate::{Error, ErrorKind, Result};
 
-/// The most fingerprints that are remembered. Forgetting one costs a thread's start.
+/// The most warm programs that are remembered. Forgetting one only costs its next run a thread.
 const MAX_WARM: usize = 4096;
-/// Ample for a cancelled thread to stop, unless it is blocked inside HCCL.
+/// How long a background call gets to notice that it is cancelled. That is ample unless it is
+/// blocked inside HCCL.
 const STOP_GRACE: Duration = Duration::from_millis(500);
 /// How long a thread that is blocked inside HCCL gets to notice the communicator's destruction.
 const INTERRUPT_GRACE: Duration = Duration::from_secs(3);
@@ -40,20 +72,24 @@ impl fmt::Display for Identity {
     }
 }
 
-pub(crate) struct Group {
+pub(crate) struct Endpoint {
     pub(crate) identity: Arc<Identity>,
     pub(crate) chip: Chip,
+    /// Whether [check mode](crate::Options::check) is on.
     pub(crate) is_checked: bool,
-    pub(crate) handle: Arc<Handle>,
-    /// The group is poisoned exactly when this is aborted.
+    pub(crate) raw: Arc<RawCommunicator>,
+    /// The communicator is poisoned exactly when this is aborted.
     pub(crate) stream: Stream,
+    /// HCCL's own limit, which no operation's timeout may exceed.
     longest_timeout: Duration,
-    /// Held for the whole of queuing an operation.
-    desk: Mutex<Desk>,
+    /// Locked for the whole of queuing an operation, so that operations keep the order of their
+    /// calls.
+    programs: Mutex<Programs>,
 }
 
 #[derive(Default)]
-struct Desk {
+struct Programs {
+    /// Refilled for each operation.
     program: Program,
     warm: WarmPrograms,
 }
@@ -61,17 +97,17 @@ struct Desk {
 /// The fingerprints of the programs whose links are set up.
 pub(crate) type WarmPrograms = BTreeSet<u64>;
 
-impl Group {
+impl Endpoint {
     pub(crate) fn new(
-        handle: Handle,
+        raw: RawCommunicator,
         device: Device,
         identity: Identity,
         is_checked: bool,
     ) -> Result<Self> {
-        let (handle, chip) = (Arc::new(handle), Chip::of(device));
+        let (raw, chip) = (Arc::new(raw), Chip::of(device));
         let longest_timeout = hccl_exec_timeout(chip, |name| env::var(name).ok());
         // The 950 has no `HcclGetCommAsyncError` to ask.
-        let asked = (chip != Chip::Ascend950).then(|| Arc::clone(&handle));
+        let asked = (chip != Chip::Ascend950).then(|| Arc::clone(&raw));
         let stream = Stream::for_library(device, longest_timeout, move || {
             asked
                 .iter()
@@ -83,13 +119,14 @@ impl Group {
             identity,
             chip,
             is_checked,
-            handle,
+            raw,
             stream,
             longest_timeout,
-            desk: Mutex::default(),
+            programs: Mutex::default(),
         })
     }
 
+    /// Fails if the communicator is known to be poisoned or destroyed.
     pub(crate) fn check(&self) -> Result<()> {
         self.stream.health_check().map_err(|cause| match cause {
             ascend_tensor::Error::Aborted(reason) => error::poisoned(reason),
@@ -103,7 +140,7 @@ impl Group {
         self.check()
     }
 
-    /// Says where `error` happened, and whether the communicator outlived it.
+    /// Adds the operation and the rank to `error`, and advice if the communicator is now poisoned.
     pub(crate) fn explain(&self, operation: &str, error: Error) -> Error {
         let error = error.during(format_args!("{operation} on {}", self.identity));
         if self.stream.health_check().is_ok() { error } else { error.advising(REBUILD) }
@@ -125,7 +162,8 @@ impl Group {
         let timeout = timeout.min(self.longest_timeout);
         let submission = self.stream.begin(operation, timeout)?;
         let deadline = submission.deadline();
-        let Some(mut desk) = self.desk.try_lock().or_else(|| self.desk.try_lock_until(deadline))
+        let Some(mut programs) =
+            self.programs.try_lock().or_else(|| self.programs.try_lock_until(deadline))
         else {
             let message = format!(
                 "another thread's call on this communicator was still waiting for a peer after \
@@ -133,28 +171,29 @@ impl Group {
             );
             return Err(self.poison_with(Error::new(ErrorKind::TimedOut, message)));
         };
-        let Desk { program, warm } = &mut *desk;
+        let Programs { program, warm } = &mut *programs;
         let mut plan = Plan::new(self, submission, program, self.is_checked.then_some(operation));
         build(&mut plan)?;
-        if let Some(claims) = plan.claims.take() {
-            claims
+        if let Some(description) = plan.description.take() {
+            description
                 .compare(self, warm, operation, deadline)
                 .map_err(|error| self.poison_with(error))?;
         }
         self.launch(plan, warm)
     }
 
+    /// Runs a finished plan: on this thread if that cannot block, and otherwise in the background.
     pub(crate) fn launch(&self, plan: Plan<'_, '_>, warm: &mut WarmPrograms) -> Result<Event> {
         let Plan { submission, program, .. } = plan;
         let (deadline, fingerprint) = (submission.deadline(), program.fingerprint());
         submission.launch(|stream| {
             if fingerprint.is_some_and(|fingerprint| warm.contains(&fingerprint))
-                && let Some(_turn) = self.handle.try_turn()
+                && let Some(_lock) = self.raw.try_lock_device()
             {
                 // SAFETY: this is the launch of the plan's submission, which binds the context.
-                return unsafe { program.run(&self.handle, stream) };
+                return unsafe { program.run(&self.raw, stream) };
             }
-            *program = self.run_on_helper(mem::take(program), stream, deadline)?;
+            *program = self.run_in_background(mem::take(program), stream, deadline)?;
             if warm.len() == MAX_WARM {
                 warm.clear();
             }
@@ -163,24 +202,25 @@ impl Group {
         })
     }
 
-    /// A program's first run sets up links, which blocks until the peers run theirs.
-    fn run_on_helper(
+    /// Waits for the program's calls until `deadline`, or until the communicator is poisoned. It
+    /// gives the program back, for reuse.
+    fn run_in_background(
         &self,
         mut program: Program,
         stream: *mut c_void,
         deadline: Instant,
     ) -> Result<Program> {
-        let (handle, stream) = (Arc::clone(&self.handle), stream.expose_provenance());
+        let (raw, stream) = (Arc::clone(&self.raw), stream.expose_provenance());
         let start = Instant::now();
-        let mut helper = BackgroundCall::start(self.stream.device(), move || {
-            let _turn = handle.turn()?;
+        let mut call = BackgroundCall::start(self.stream.device(), move || {
+            let _lock = raw.lock_device()?;
             // SAFETY: the launch lasts until this returns, or else the stream is abandoned, which
             // keeps it and the buffers alive for good.
-            unsafe { program.run(&handle, std::ptr::with_exposed_provenance_mut(stream)) }
+            unsafe { program.run(&raw, std::ptr::with_exposed_provenance_mut(stream)) }
                 .map(|()| program)
         })?;
         let error = loop {
-            if let Some(result) = helper.wait(POLL) {
+            if let Some(result) = call.wait(POLL) {
                 return result;
             }
             if let Err(error) = self.poll() {
@@ -195,10 +235,10 @@ impl Group {
                 break self.poison_with(Error::new(ErrorKind::TimedOut, message));
             }
         };
-        self.handle.cancel();
-        let has_stopped = helper.wait(STOP_GRACE).is_some() || {
-            let _ = self.handle.destroy();
-            helper.wait(INTERRUPT_GRACE).is_some()
+        self.raw.cancel();
+        let has_stopped = call.wait(STOP_GRACE).is_some() || {
+            let _ = self.raw.destroy();
+            call.wait(INTERRUPT_GRACE).is_some()
         };
         if has_stopped {
             return Err(error);
@@ -209,18 +249,20 @@ impl Group {
 
     /// Lets the queued work finish, then frees HCCL's resources. Repeating it is harmless.
     pub(crate) fn close(&self) -> Result<()> {
-        // Whoever holds the desk gives it up by its own deadline.
-        let _desk = self.desk.lock();
+        // This wait is bounded, because a thread that is queuing has a deadline of its own.
+        let _programs = self.programs.lock();
         let drained = self.stream.health_check().map_or(Ok(()), |()| self.stream.synchronize());
         self.stream.abort("it was destroyed");
-        // HCCL runs parts of an operation on streams of its own, which only this stops.
+        // HCCL runs parts of an operation on streams of its own. Aborting ours does not stop those,
+        // but destroying the communicator does.
         let destroyed =
-            self.handle.destroy().inspect_err(|error| self.stream.abandon(&error.to_string()));
+            self.raw.destroy().inspect_err(|error| self.stream.abandon(&error.to_string()));
         drained.map_err(Error::from).and(destroyed)
     }
 }
 
-/// After this long HCCL fails an operation, in a way that a busy stream does not show.
+/// How long HCCL lets an operation run before it gives up. The operation's event then fires as if
+/// it had succeeded, so our own deadline must come no later.
 fn hccl_exec_timeout(chip: Chip, variable: impl Fn(&str) -> Option<String>) -> Duration {
     let set = variable("HCCL_EXEC_TIMEOUT").and_then(|seconds| seconds.trim().parse().ok());
     let mut seconds: f64 = set.unwrap_or(1836.0);

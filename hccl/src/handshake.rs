@@ -1,7 +1,11 @@
-//! The three rounds in which ranks agree to form a group: who is here, the root info, the outcome.
+//! The three rounds of a [`Rendezvous`] in which ranks make a communicator.
 //!
-//! HCCL cannot cancel an init or free a root's port, so neither starts before all ranks are known
-//! to be present and able.
+//! 1. **Presence.** Each rank says that it has HCCL and a device of its own. This comes first
+//!    because HCCL can neither cancel an init nor close a root info's port.
+//! 2. **Root info.** Rank 0 generates it and sends it to the others. Then all call HCCL's init.
+//! 3. **Outcome.** Each rank says whether its init succeeded.
+//!
+//! In any round a rank may send its error instead, so that all fail with the same cause.
 
 use std::collections::HashMap;
 use std::fs;
@@ -14,7 +18,7 @@ use crate::library::{self, DeviceLocks};
 use crate::{Communicator, Error, ErrorKind, Options, Rendezvous, Result, RootInfo};
 
 /// How long a rank whose init has failed tries to tell the others, who may be stuck in theirs.
-const FAREWELL_TIMEOUT: Duration = Duration::from_secs(5);
+const FAILURE_REPORT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The first byte of a message. A change to a round's content takes a new number.
 #[derive(Clone, Copy)]
@@ -46,15 +50,17 @@ pub(crate) fn join(
 
     let joined = Communicator::join_root(device, &root, rank, world_size, options);
     let outcome = joined.as_ref().map(|_| Vec::new()).map_err(Error::clone);
-    let patience = if joined.is_ok() { timeout } else { timeout.min(FAREWELL_TIMEOUT) };
-    share(rendezvous, Round::Outcome, outcome, patience)?;
+    let timeout = if joined.is_ok() { timeout } else { timeout.min(FAILURE_REPORT_TIMEOUT) };
+    share(rendezvous, Round::Outcome, outcome, timeout)?;
     joined
 }
 
-/// Whether this rank is in check mode, and then its device, if it is able to join.
+/// Checks that this rank can join, and makes its first message: one byte for check mode, and then a
+/// text that identifies its device.
 fn presence(device: Device, options: &Options) -> Result<Vec<u8>> {
     library::load()?;
     check_options(device, options)?;
+    // Fails if an abandoned init is still blocking this device.
     drop(DeviceLocks::of(device).lock_creating(deadline::after(options.timeout))?);
     // Containers may number one machine's devices differently, so only ranks in the same
     // namespaces are compared. HCCL catches the rest.
