@@ -46,7 +46,7 @@ pub struct Communicator<M = Blocking> {
     mode: PhantomData<fn() -> M>,
 }
 
-/// Shared by all clones of a [`Communicator`]. Closes the endpoint when the last of them is dropped.
+/// Shared by all clones of a [`Communicator`]. Dropping the last of them closes the endpoint.
 pub(crate) struct EndpointGuard {
     pub(crate) endpoint: Arc<Endpoint>,
     /// Keeps the parent open, because HCCL wants a sub-communicator destroyed first.

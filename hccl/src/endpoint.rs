@@ -28,7 +28,7 @@
 //! # Invariants
 //! - Poisoning is final, and the first reason is the one that is reported.
 //! - The raw communicator is destroyed at most once, after its stream is idle or aborted.
-//! - A sub-communicator that is dropped is closed before its parent is closed by a drop.
+//! - Dropping a communicator does not close it while one of its sub-communicators lives.
 //! - Locks are taken in this order: `programs`, the stream's launch lock, the device's `queuing`.
 
 use std::collections::BTreeSet;
@@ -82,8 +82,7 @@ pub(crate) struct Endpoint {
     pub(crate) stream: Stream,
     /// HCCL's own limit, which no operation's timeout may exceed.
     longest_timeout: Duration,
-    /// Locked for the whole of queuing an operation, so that operations keep the order of their
-    /// calls.
+    /// Locked while an operation is planned and launched, so that they are queued one at a time.
     programs: Mutex<Programs>,
 }
 
@@ -106,13 +105,11 @@ impl Endpoint {
     ) -> Result<Self> {
         let (raw, chip) = (Arc::new(raw), Chip::of(device));
         let longest_timeout = hccl_exec_timeout(chip, |name| env::var(name).ok());
-        // The 950 has no `HcclGetCommAsyncError` to ask.
-        let asked = (chip != Chip::Ascend950).then(|| Arc::clone(&raw));
-        let stream = Stream::for_library(device, longest_timeout, move || {
-            asked
-                .iter()
-                .try_for_each(|raw| raw.check_transfers())
-                .map_err(|error| error.to_string())
+        let asked = Arc::clone(&raw);
+        let stream = Stream::for_library(device, longest_timeout, move || match chip {
+            // This chip does not support `HcclGetCommAsyncError`.
+            Chip::Ascend950 => Ok(()),
+            _ => asked.check_transfers().map_err(|error| error.to_string()),
         })?;
         let identity = Arc::new(identity);
         Ok(Self {
@@ -235,6 +232,7 @@ impl Endpoint {
                 break self.poison_with(Error::new(ErrorKind::TimedOut, message));
             }
         };
+        // The three steps of the module's comment.
         self.raw.cancel();
         let has_stopped = call.wait(STOP_GRACE).is_some() || {
             let _ = self.raw.destroy();

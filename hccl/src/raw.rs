@@ -20,7 +20,7 @@ const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
 /// A destruction waits for no peer, so one that takes this long is stuck.
 const DESTROY_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Shared with background calls, so that one that was abandoned keeps it from being dropped.
+/// Owns an `HcclComm`. Background calls share it, so it outlives one that was abandoned.
 pub(crate) struct RawCommunicator {
     pub(crate) hccl: &'static Functions,
     device: Device,
@@ -53,8 +53,7 @@ impl RawCommunicator {
         }
     }
 
-    /// HCCL's pointer, unless it is cancelled. Use it for one call, at once: `destroy` relies on
-    /// that.
+    /// HCCL's pointer, for one call that starts at once. It fails after [`cancel`](Self::cancel).
     pub(crate) fn pointer(&self) -> Result<HcclComm> {
         if self.cancelled.load(Ordering::SeqCst) {
             Err(error::poisoned("it is being destroyed"))
@@ -111,8 +110,7 @@ impl RawCommunicator {
         })
     }
 
-    /// Destroys it on this thread. While it is in use or HCCL says "busy", this retries for
-    /// `timeout`.
+    /// Destroys it on this thread, retrying for `timeout` while it is in use or busy.
     fn destroy_here(&self, timeout: Duration) -> Result<()> {
         let start = Instant::now();
         let mut reservation = self.reservation.try_lock_for(timeout).ok_or_else(|| {

@@ -2,10 +2,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use crate::copy;
-use crate::device::Sessions;
+use crate::device::DeviceClients;
 use crate::device::offer::Offers;
 use crate::handle::{Packed, Place};
-use crate::store::Store;
+use crate::store::Connection;
 use crate::{ClientOptions, Handle, Result, Stats};
 
 /// A connection to a datasystem worker. Clones share it, and any thread may use one.
@@ -13,16 +13,17 @@ use crate::{ClientOptions, Handle, Result, Stats};
 /// It outlasts a restart of its worker, but not a `fork`.
 #[derive(Clone, Debug)]
 pub struct Client {
-    pub(crate) store: Store,
-    pub(crate) sessions: Arc<Sessions>,
+    pub(crate) connection: Connection,
+    /// For the direct route, as is `offers`.
+    pub(crate) device_clients: Arc<DeviceClients>,
     pub(crate) offers: Arc<Offers>,
 }
 
 impl Client {
     pub(crate) fn open(options: &ClientOptions) -> Result<Self> {
         Ok(Self {
-            store: Store::connect(options)?,
-            sessions: Arc::default(),
+            connection: Connection::connect(options)?,
+            device_clients: Arc::default(),
             offers: Arc::default(),
         })
     }
@@ -43,39 +44,40 @@ impl Client {
     #[must_use]
     pub fn with_deadline(&self, deadline: Instant) -> Self {
         let mut client = self.clone();
-        client.store.deadline = Some(deadline);
+        client.connection.deadline = Some(deadline);
         client
     }
 
     /// Succeeds if the worker answers and can serve.
     pub fn health_check(&self) -> Result<()> {
-        self.store.health_check()
+        self.connection.health_check()
     }
 
     /// What this client holds and has done. It asks the worker nothing.
     pub fn stats(&self) -> Stats {
-        self.store.counters().read()
+        self.connection.counters().read()
     }
 
     /// Whether the whole object is there to get.
     pub fn contains(&self, handle: &Handle) -> Result<bool> {
         let keys = match &handle.0 {
+            // Only its table need be in the store, since the rest may be on the sender's NPU.
             Place::Packed(packed) if packed.npu.is_some() => [packed.key(0)].into(),
             _ => handle.keys(),
         };
-        Ok(keys.is_empty() || !self.store.exist(&keys)?.contains(&false))
+        Ok(keys.is_empty() || !self.connection.exist(&keys)?.contains(&false))
     }
 
     /// Deletes an object, whoever put it. One that is gone already is no error.
     pub fn delete(&self, handle: &Handle) -> Result<()> {
-        self.store.delete(&handle.keys())
+        self.connection.delete(&handle.keys())
     }
 
     /// Maps `bytes` of the store's free memory into this process. The first put or get of that
     /// much is then as fast as later ones, instead of several times slower.
     pub fn warm_up(&self, bytes: usize) -> Result<()> {
         if bytes > 0 {
-            let mut buffers = self.store.create(&Packed::new(1).keys(), &[bytes])?;
+            let mut buffers = self.connection.create(&Packed::new(1).keys(), &[bytes])?;
             copy::map_ahead(buffers.iter_mut().map(AsMut::as_mut).collect());
         }
         Ok(())

@@ -8,7 +8,7 @@ use ascend_tensor::{DType, Tensor};
 use crate::format::packed::{Metadata, Table};
 use crate::handle::{Packed, Place};
 use crate::names::Names;
-use crate::store::{Buffer, Store, Unpublished};
+use crate::store::{Buffer, Connection, Unpublished};
 use crate::{Client, ErrorKind, Owner, Result, Tensors, copy, read};
 
 /// CPU tensors inside the store, to be filled and then published with no copy.
@@ -17,14 +17,16 @@ use crate::{Client, ErrorKind, Owner, Result, Tensors, copy, read};
 #[derive(Debug)]
 #[must_use = "no reader sees the tensors until they are published"]
 pub struct Draft {
-    store: Store,
+    connection: Connection,
     packed: Packed,
     contents: Tensors,
-    /// What each tensor must still be, and where. Its names have moved to `contents`.
+    /// With `addresses`, lets `seal` check that no tensor was replaced. Its names have moved to
+    /// `contents`.
     table: Table,
     addresses: Vec<usize>,
     buffers: Vec<Unpublished>,
-    /// What keeps the memory in place once it is published.
+    /// The tensors keep this alive. `publish_and_keep` puts the result of a get in it, which stops
+    /// the worker from reusing their memory once it is published.
     pins: Arc<OnceLock<Vec<Buffer>>>,
 }
 
@@ -41,14 +43,14 @@ impl Client {
         let tensors: Vec<_> = tensors.into_iter().collect();
         let names = Names::unique(tensors.iter().map(|(name, ..)| Some(name.as_ref())))?;
         let layouts = tensors.iter().map(|(_, dtype, shape)| (*dtype, shape.as_ref()));
-        Draft::new(&self.store, Table::plan(names, layouts, Metadata::new())?.joined())
+        Draft::new(&self.connection, Table::plan(names, layouts, Metadata::new())?.joined())
     }
 }
 
 impl Draft {
-    fn new(store: &Store, mut table: Table) -> Result<Self> {
+    fn new(connection: &Connection, mut table: Table) -> Result<Self> {
         let packed = Packed::new(table.segments.len());
-        let mut buffers = store.create(&packed.keys(), &table.segments)?;
+        let mut buffers = connection.create(&packed.keys(), &table.segments)?;
         copy::map_ahead(buffers.iter_mut().map(AsMut::as_mut).collect());
         let head = table.encode();
         buffers[0].as_mut()[..head.len()].copy_from_slice(&head);
@@ -68,7 +70,15 @@ impl Draft {
         let addresses = tensors.iter().map(|tensor| tensor.as_ptr().addr()).collect();
         let contents =
             Tensors { names: mem::take(&mut table.names), tensors, ..Tensors::default() };
-        Ok(Self { store: store.clone(), packed, contents, table, addresses, buffers, pins })
+        Ok(Self {
+            connection: connection.clone(),
+            packed,
+            contents,
+            table,
+            addresses,
+            buffers,
+            pins,
+        })
     }
 
     /// The tensors to fill, in the order given. Write into them; don't replace them.
@@ -91,11 +101,12 @@ impl Draft {
     pub fn publish_and_keep(mut self) -> Result<(Owner, Tensors)> {
         let starts: Vec<_> = self.buffers.iter().map(Unpublished::address).collect();
         let owner = self.seal()?;
-        // Publishing gave up our hold on the memory, and a get takes a new one.
-        let pins = self.store.get(&self.packed.keys())?;
+        // After publishing, the worker keeps the memory in place only for those who get it.
+        let pins = self.connection.get(&self.packed.keys())?;
         let mut contents = self.contents;
         if !pins.iter().map(|pin| pin.as_ref().as_ptr().addr()).eq(starts) {
-            // A small object is written outside the store.
+            // The get gave other memory: the datasystem has a small value written in private memory,
+            // and copies it when it is published. So our tensors are not the stored ones.
             return Ok((owner, read::whole(&self.packed, pins)?));
         }
         self.pins.get_or_init(|| pins);
@@ -103,7 +114,8 @@ impl Draft {
         Ok((owner, contents))
     }
 
-    /// The tensors must not be used after this, unless they are pinned.
+    /// Checks the tensors and publishes them. They must not be used afterwards, unless `pins` is
+    /// set.
     fn seal(&mut self) -> Result<Owner> {
         let Tensors { names, tensors, .. } = &mut self.contents;
         for (index, (tensor, entry)) in tensors.iter_mut().zip(&self.table.entries).enumerate() {
@@ -115,18 +127,20 @@ impl Draft {
                 && tensor.as_ptr().addr() == self.addresses[index]
                 && tensor.dtype() == entry.dtype
                 && tensor.shape().iter().eq(self.table.shape(entry));
-            // Together these show that no other tensor can reach its place.
+            // If it is still the tensor that we made, and nothing shares it, then no other tensor
+            // can write to its memory after publishing.
             if !is_same {
                 return refuse("was replaced. Write into it, as with `copy_from`");
             } else if !tensor.is_writable() {
                 return refuse("has a clone or view that is still alive. Drop that first");
             }
-            // The first finds what failed work left, and the second waits for queued reads too.
+            // Reading fails if failed work left the bytes undefined. Borrowing them mutably then
+            // waits for queued work that only reads them.
             tensor.as_bytes()?;
             tensor.as_bytes_mut()?;
         }
-        let lease = self.store.publish(self.packed.keys(), mem::take(&mut self.buffers))?;
-        self.store.counters().puts.add(self.contents.byte_len());
+        let lease = self.connection.publish(self.packed.keys(), mem::take(&mut self.buffers))?;
+        self.connection.counters().puts.add(self.contents.byte_len());
         Ok(Owner::new(Place::Packed(self.packed.clone()), Some(lease)))
     }
 }

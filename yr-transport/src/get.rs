@@ -8,10 +8,11 @@ use crate::names::Names;
 use crate::read::Opened;
 use crate::{Client, ErrorKind, Handle, Result, Target, Tensors};
 
-/// An object, as far as it must be read to make or check its targets.
+/// An object that has been read far enough to know its tensors' names, dtypes and shapes.
 enum Found<'a> {
+    /// Views of all the wanted tensors.
     OnHost(Tensors),
-    /// Only the table, while the payloads may come straight from the sender's NPU.
+    /// Only the table, because this device may fetch the payloads by the direct route.
     OnDevice(Opened<'a>, Device),
 }
 
@@ -78,7 +79,7 @@ impl Client {
     }
 
     fn count_get(&self, tensors: &Tensors) {
-        self.store.counters().gets.add(tensors.byte_len());
+        self.connection.counters().gets.add(tensors.byte_len());
     }
 
     fn find<'a>(
@@ -89,7 +90,7 @@ impl Client {
     ) -> Result<Found<'a>> {
         match (&handle.0, device) {
             (Place::Packed(packed), Some(device)) if self.can_fetch(packed, device) => {
-                Ok(Found::OnDevice(Opened::new(&self.store, packed, wanted)?, device))
+                Ok(Found::OnDevice(Opened::new(&self.connection, packed, wanted)?, device))
             }
             _ => self.read(handle, wanted).map(Found::OnHost),
         }
@@ -100,23 +101,24 @@ impl Client {
         Ok(Tensors { tensors, ..described })
     }
 
-    /// Gives the names and the metadata.
+    /// Copies the object into `targets`. Only the names and the metadata of the result are of use.
     fn fill(&self, found: Found, mut targets: Vec<&mut Tensor>) -> Result<Tensors> {
         let views = match found {
             Found::OnHost(views) => views,
             Found::OnDevice(opened, device) => {
                 let pairs = opened.entries().zip(targets.iter_mut().map(|target| &mut **target));
                 if self.fetch(opened.packed, &opened.table, device, pairs.collect())? {
-                    let counters = self.store.counters();
+                    let counters = self.connection.counters();
                     counters.gets.add(opened.entries().map(|entry| entry.length).sum());
                     counters.direct_gets.fetch_add(1, Ordering::Relaxed);
                     return Ok(opened.describe(Vec::new()));
                 }
-                opened.into_views(&self.store)?
+                // The direct route gave up, so have the sender stage the object.
+                opened.into_views(&self.connection)?
             }
         };
         let device = targets.first().and_then(|target| target.device());
-        staging::read_in(&views.tensors, targets, device, self.store.deadline)?;
+        staging::read_in(&views.tensors, targets, device, self.connection.deadline)?;
         self.count_get(&views);
         Ok(views)
     }

@@ -5,7 +5,7 @@ use ascend_tensor::Device;
 use uuid::Uuid;
 
 use crate::names::Names;
-use crate::store::{Keys, Store};
+use crate::store::{Connection, Keys};
 
 mod wire;
 
@@ -15,6 +15,7 @@ mod wire;
 #[derive(Clone, PartialEq, Eq)]
 pub struct Handle(pub(crate) Place);
 
+/// Where an object's bytes are.
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) enum Place {
     /// The only segment of a tiny packed object.
@@ -30,21 +31,22 @@ pub(crate) enum Place {
 pub(crate) struct Packed {
     pub(crate) id: Uuid,
     pub(crate) segments: usize,
-    /// Where the payloads are, until their sender has staged them.
+    /// The sender's device, if the object was put by the direct route. The payloads are only there
+    /// until the sender stages them.
     pub(crate) npu: Option<Npu>,
 }
 
-/// A device, as another process can tell it from its own.
+/// Names a device across hosts, so that a reader can tell whether the sender's is its own.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Deserialize)]
 pub(crate) struct Npu {
-    /// That of its process's worker.
+    /// The IP address of the datasystem worker that its process uses.
     pub(crate) host: String,
     pub(crate) id: u32,
 }
 
 impl Npu {
-    pub(crate) fn of(store: &Store, device: Device) -> Self {
-        Self { host: store.address().ip().to_string(), id: device.physical_id().0 }
+    pub(crate) fn of(connection: &Connection, device: Device) -> Self {
+        Self { host: connection.address().ip().to_string(), id: device.physical_id().0 }
     }
 }
 
@@ -61,22 +63,20 @@ impl Packed {
         (0..self.segments).map(|segment| self.key(segment)).collect()
     }
 
-    /// Those under which the sender offers these segments on its device.
+    /// The keys under which the sender offers these segments on its device.
     pub(crate) fn device_keys(&self, segments: impl Iterator<Item = usize>) -> Vec<String> {
         segments.map(|segment| self.key(format_args!("npu{segment}"))).collect()
     }
 
-    /// Held by whoever fetches from the sender's device, or withdraws from it.
-    pub(crate) fn turn_key(&self) -> String {
+    /// This and the next two are the direct route's keys, which [`crate::device`] explains.
+    pub(crate) fn read_lock_key(&self) -> String {
         self.key("turn")
     }
 
-    /// Stored by a reader before it fetches, and deleted only once the bytes have arrived.
-    pub(crate) fn sending_key(&self) -> String {
+    pub(crate) fn sending_flag_key(&self) -> String {
         self.key("sending")
     }
 
-    /// Stored by a reader that needs the segments in the host store.
     pub(crate) fn request_key(&self) -> String {
         self.key("stage")
     }

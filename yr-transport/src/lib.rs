@@ -22,6 +22,9 @@
 //!
 //! The datasystem must be installed: by `ray-ascend setup`, by [`setup`], or with pip.
 
+// `put`, `draft`, `get` and `read` are the calls. They turn tensors into bytes (`format`), move
+// those with `copy` or `device`, and keep them under keys in a datasystem worker (`store`).
+
 mod client;
 mod copy;
 mod device;

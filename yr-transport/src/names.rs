@@ -83,7 +83,8 @@ impl Names {
     }
 }
 
-/// Every get runs this, so it hashes quickly, and not at all for the names of a list or a sorted map.
+/// The first text that occurs twice. Every get runs this, so it skips hashing for texts in
+/// ascending order, as the names of a list or of a sorted map are.
 pub(crate) fn first_repeat<'a>(
     mut texts: impl ExactSizeIterator<Item = &'a str> + Clone,
 ) -> Option<&'a str> {

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use crate::device::offer::Offered;
+use crate::device::offer::OfferGuard;
 use crate::handle::Place;
 use crate::store::Lease;
 use crate::{Handle, Result};
@@ -15,8 +15,8 @@ pub struct Owner {
     pub(crate) handle: Handle,
     /// An inline object has none.
     pub(crate) lease: Option<Lease>,
-    /// While the payloads may be on this process's NPU.
-    pub(crate) offered: Option<Offered>,
+    /// Only for an object that was put by the direct route.
+    pub(crate) offered: Option<OfferGuard>,
 }
 
 impl Owner {
@@ -34,7 +34,7 @@ impl Owner {
     pub fn release(self) -> Result<()> {
         self.lease
             .into_iter()
-            .chain(self.offered.and_then(Offered::end))
+            .chain(self.offered.and_then(OfferGuard::end))
             .try_for_each(Lease::release)
     }
 
@@ -43,9 +43,9 @@ impl Owner {
     /// [`Client::delete`](crate::Client::delete). An object on an NPU is staged first.
     /// If this fails, the object is deleted.
     pub fn detach(self, ttl: Duration) -> Result<Handle> {
-        self.offered.iter().try_for_each(Offered::stage)?;
-        // The table last, so that it never stays without its payloads.
-        let leases = self.offered.and_then(Offered::end).into_iter().chain(self.lease);
+        self.offered.iter().try_for_each(OfferGuard::stage)?;
+        // Detach the table's lease last, so that a failure never leaves it without its payloads.
+        let leases = self.offered.and_then(OfferGuard::end).into_iter().chain(self.lease);
         Lease::detach_all(leases.collect(), ttl)?;
         Ok(self.handle)
     }

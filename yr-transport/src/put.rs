@@ -3,14 +3,14 @@ use std::sync::Arc;
 use ascend_tensor::{Device, Tensor};
 use uuid::Uuid;
 
-use crate::copy::Memory;
+use crate::copy::Destination;
 use crate::device;
-use crate::device::staging::{self, Piece};
+use crate::device::staging::{self, Placed};
 use crate::format::packed::{Metadata, Table};
 use crate::format::{ALIGNMENT, upstream};
 use crate::handle::{Packed, Place};
 use crate::names::Names;
-use crate::store::{Keys, Lease, Store, Unpublished};
+use crate::store::{Connection, Keys, Lease, Unpublished};
 use crate::tensors::unzip;
 use crate::{Client, ErrorKind, Owner, Result, Source};
 
@@ -62,14 +62,14 @@ impl PutOptions {
         self
     }
 
-    /// A packed object of at most this many bytes rides inside its handle, and costs no request.
+    /// A packed object of at most this many bytes is kept inside its handle, and costs no request.
     /// It can then be neither deleted nor expired. The default is 16 KiB; 0 stores every object.
     pub fn inline_limit(mut self, bytes: usize) -> Self {
         self.inline_limit = bytes;
         self
     }
 
-    /// Stages NPU tensors in the host store at once, instead of keeping a snapshot on their device.
+    /// Stages NPU tensors in the store at once, instead of keeping a snapshot on their device.
     /// Choose it when readers have no NPU, or when the device has no room for a second copy.
     pub fn through_host(mut self, through_host: bool) -> Self {
         self.through_host = through_host;
@@ -106,7 +106,7 @@ impl Client {
             Format::Upstream => Err(ErrorKind::InvalidInput
                 .because("upstream's layout holds no metadata. Drop it, or use the packed format")),
         }?;
-        self.store.counters().puts.add(tensors.iter().map(|tensor| tensor.byte_len()).sum());
+        self.connection.counters().puts.add(tensors.iter().map(|tensor| tensor.byte_len()).sum());
         Ok(owner)
     }
 
@@ -122,11 +122,11 @@ impl Client {
         if let Some(device) = device
             && !options.through_host
             && table.segments[1..].iter().sum::<usize>() >= DIRECT_FROM.max(options.inline_limit)
-            && self.sessions.can_serve(device)
+            && self.device_clients.can_serve(device)
         {
             let head = Tensor::from_owner(table.encode());
             if let Some(owner) =
-                self.put_on_device(device, &table, &pieces(&table, &head, tensors))?
+                self.put_on_device(device, &table, &layout(&table, &head, tensors))?
             {
                 return Ok(owner);
             }
@@ -134,16 +134,21 @@ impl Client {
 
         let table = table.joined();
         let head = Tensor::from_owner(table.encode());
-        let pieces = pieces(&table, &head, tensors);
+        let layout = layout(&table, &head, tensors);
         if let [size] = table.segments[..]
             && size <= options.inline_limit
         {
             let mut bytes = vec![0; size];
-            staging::write_out(vec![&mut bytes], Memory::Private, &pieces, self.store.deadline)?;
+            staging::write_out(
+                vec![&mut bytes],
+                Destination::Private,
+                &layout,
+                self.connection.deadline,
+            )?;
             return Ok(Owner::new(Place::Inline(bytes.into()), None));
         }
         let packed = Packed::new(table.segments.len());
-        let lease = self.store.write(packed.keys(), &table.segments, &pieces)?;
+        let lease = self.connection.write(packed.keys(), &table.segments, &layout)?;
         Ok(Owner::new(Place::Packed(packed), Some(lease)))
     }
 
@@ -153,26 +158,29 @@ impl Client {
             heads.push(Tensor::from_owner(upstream::encode_head(name, tensor)?));
         }
         let values = || heads.iter().zip(tensors);
-        let pieces = Piece::in_a_row(values().flat_map(|(head, &data)| [head, data]), ALIGNMENT);
+        let layout = Placed::in_a_row(values().flat_map(|(head, &data)| [head, data]), ALIGNMENT);
         let sizes = values()
             .map(|(head, data)| head.byte_len() + data.byte_len().next_multiple_of(ALIGNMENT));
 
         let random = Uuid::new_v4().as_u128();
         let key = |index| format!("tensor_{}", Uuid::from_u128(random ^ index as u128));
         let keys: Keys = (0..tensors.len()).map(key).collect();
-        let lease = self.store.write(Arc::clone(&keys), &sizes.collect::<Vec<_>>(), &pieces)?;
+        let lease =
+            self.connection.write(Arc::clone(&keys), &sizes.collect::<Vec<_>>(), &layout)?;
         Ok(Owner::new(Place::Upstream { names: names.into(), keys }, Some(lease)))
     }
 }
 
-fn pieces<'a>(table: &Table, head: &'a Tensor, tensors: &[&'a Tensor]) -> Vec<Piece<'a>> {
-    let payloads = table.positions().zip(tensors).map(|(offset, tensor)| Piece { offset, tensor });
-    [Piece { offset: 0, tensor: head }].into_iter().chain(payloads).collect()
+/// Where the encoded table, `head`, and each tensor go in the object's segments.
+fn layout<'a>(table: &Table, head: &'a Tensor, tensors: &[&'a Tensor]) -> Vec<Placed<'a>> {
+    let payloads = table.positions().zip(tensors).map(|(offset, tensor)| Placed { offset, tensor });
+    [Placed { offset: 0, tensor: head }].into_iter().chain(payloads).collect()
 }
 
-impl Store {
-    pub(crate) fn write(&self, keys: Keys, sizes: &[usize], pieces: &[Piece]) -> Result<Lease> {
-        let buffers = self.create_filled(&keys, sizes, pieces)?;
+impl Connection {
+    /// Allocates values of these sizes, copies the tensors into them, and publishes them.
+    pub(crate) fn write(&self, keys: Keys, sizes: &[usize], layout: &[Placed]) -> Result<Lease> {
+        let buffers = self.create_filled(&keys, sizes, layout)?;
         self.publish(keys, buffers)
     }
 
@@ -180,11 +188,11 @@ impl Store {
         &self,
         keys: &Keys,
         sizes: &[usize],
-        pieces: &[Piece],
+        layout: &[Placed],
     ) -> Result<Vec<Unpublished>> {
         let mut buffers = self.create(keys, sizes)?;
         let targets = buffers.iter_mut().map(AsMut::as_mut).collect();
-        staging::write_out(targets, Memory::Shared, pieces, self.deadline)?;
+        staging::write_out(targets, Destination::Shared, layout, self.deadline)?;
         Ok(buffers)
     }
 }

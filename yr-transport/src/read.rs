@@ -9,7 +9,7 @@ use crate::format::packed::{Entry, Table};
 use crate::format::{ALIGNMENT, malformed, upstream};
 use crate::handle::{Packed, Place};
 use crate::names::Names;
-use crate::store::{Buffer, FIRST_STEP_KEYS, STEP_BYTES, Store, steps};
+use crate::store::{Buffer, Connection, FIRST_STEP_KEYS, STEP_BYTES, steps};
 use crate::{Client, Handle, Result, Tensors};
 
 impl Client {
@@ -18,9 +18,9 @@ impl Client {
         match &handle.0 {
             Place::Inline(bytes) => read_inline(bytes, wanted),
             Place::Packed(packed) => {
-                Opened::new(&self.store, packed, wanted)?.into_views(&self.store)
+                Opened::new(&self.connection, packed, wanted)?.into_views(&self.connection)
             }
-            Place::Upstream { names, keys } => read_upstream(&self.store, names, keys, wanted),
+            Place::Upstream { names, keys } => read_upstream(&self.connection, names, keys, wanted),
         }
     }
 }
@@ -29,17 +29,24 @@ impl Client {
 pub(crate) struct Opened<'a> {
     pub(crate) packed: &'a Packed,
     pub(crate) table: Table,
+    /// Each segment's bytes, if they have been got.
     segments: Vec<Option<Tensor>>,
+    /// The names that the caller asked for, or `None` for all.
     wanted: Option<Names>,
+    /// Their positions in the table.
     selected: Vec<usize>,
 }
 
 impl<'a> Opened<'a> {
-    pub(crate) fn new(store: &Store, packed: &'a Packed, wanted: Option<Names>) -> Result<Self> {
-        // A get of everything needs no look at the table first, which saves a round trip.
+    pub(crate) fn new(
+        connection: &Connection,
+        packed: &'a Packed,
+        wanted: Option<Names>,
+    ) -> Result<Self> {
+        // If every segment is wanted, ask for more than the table at once, to save a round trip.
         let at_once = if wanted.is_none() && packed.npu.is_none() { FIRST_STEP_KEYS } else { 1 };
         let at_once = at_once.min(packed.segments);
-        Self::with_segments(packed, get_segments(store, packed, 0..at_once)?, wanted)
+        Self::with_segments(packed, get_segments(connection, packed, 0..at_once)?, wanted)
     }
 
     fn with_segments(
@@ -65,18 +72,19 @@ impl<'a> Opened<'a> {
         self.selected.iter().map(|&index| &self.table.entries[index])
     }
 
-    pub(crate) fn into_views(mut self, store: &Store) -> Result<Tensors> {
+    /// Gets the segments that hold the wanted tensors, and gives a view of each tensor.
+    pub(crate) fn into_views(mut self, connection: &Connection) -> Result<Tensors> {
         let needed = self.entries().map(|entry| entry.segment);
         let mut lacking: Vec<usize> =
             needed.filter(|&index| self.segments[index].is_none()).collect();
         lacking.sort_unstable();
         lacking.dedup();
         if self.packed.npu.is_some() && !lacking.is_empty() {
-            request_staging(store, self.packed, &self.table)?;
+            request_staging(connection, self.packed, &self.table)?;
         }
         let sizes: Vec<usize> = lacking.iter().map(|&index| self.table.segments[index]).collect();
         for count in steps(&sizes, STEP_BYTES) {
-            let segments = get_segments(store, self.packed, lacking[..count].iter().copied())?;
+            let segments = get_segments(connection, self.packed, lacking[..count].iter().copied())?;
             for (index, segment) in lacking.drain(..count).zip(segments) {
                 self.segments[index] = Some(segment);
             }
@@ -107,12 +115,12 @@ impl<'a> Opened<'a> {
 }
 
 fn get_segments(
-    store: &Store,
+    connection: &Connection,
     packed: &Packed,
     indices: impl Iterator<Item = usize>,
 ) -> Result<Vec<Tensor>> {
     let keys: Vec<String> = indices.map(|index| packed.key(index)).collect();
-    as_segments(store.get(&keys)?)
+    as_segments(connection.get(&keys)?)
 }
 
 fn as_segments(buffers: Vec<Buffer>) -> Result<Vec<Tensor>> {
@@ -124,7 +132,8 @@ pub(crate) fn whole(packed: &Packed, buffers: Vec<Buffer>) -> Result<Tensors> {
     Opened::with_segments(packed, as_segments(buffers)?, None)?.cut()
 }
 
-/// Shared memory is aligned already. A handle's bytes, and those of a distant worker, may not be.
+/// Copies a segment if it is misaligned. Shared memory never is, but an inline object's bytes may
+/// be, and so may a value from a worker on another host.
 fn aligned(segment: Tensor) -> Result<Tensor> {
     if segment.as_ptr().addr().is_multiple_of(ALIGNMENT) {
         return Ok(segment);
@@ -139,7 +148,7 @@ pub(crate) fn read_inline(bytes: &Arc<[u8]>, wanted: Option<Names>) -> Result<Te
 }
 
 fn read_upstream(
-    store: &Store,
+    connection: &Connection,
     names: &Names,
     keys: &[String],
     wanted: Option<Names>,
@@ -147,7 +156,7 @@ fn read_upstream(
     let selected = names.select(wanted.as_ref())?;
     let keys: Vec<String> = selected.iter().map(|&index| keys[index].clone()).collect();
     let mut shape = Vec::new();
-    let values = store.get(&keys)?.into_iter().map(Tensor::from_owner);
+    let values = connection.get(&keys)?.into_iter().map(Tensor::from_owner);
     let tensors =
         values.map(|value| upstream::decode(&value, &mut shape)).collect::<Result<_>>()?;
     Ok(Tensors { names: wanted.unwrap_or_else(|| names.clone()), tensors, ..Tensors::default() })

@@ -15,7 +15,7 @@ pub(crate) fn required<T>(name: &str, pointer: Option<T>) -> Result<T> {
     pointer.ok_or_else(|| Error::invalid(format!("`{name}` is NULL: pass a valid pointer")))
 }
 
-/// Runs the body of an exported function that gives C a new handle.
+/// Runs the body of an exported function that gives C a new value to free.
 pub(crate) fn create<T>(
     out: Option<&mut *mut T>,
     make: impl FnOnce() -> Result<T>,

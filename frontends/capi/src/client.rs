@@ -39,9 +39,9 @@ pub struct ray_ascend_put_options {
     size: usize,
     /// Writes Python ray-ascend's layout, with a key for each tensor.
     upstream_format: u64,
-    /// Stages NPU tensors in the host store at once, instead of keeping a snapshot on the device.
+    /// Stages NPU tensors in the store at once, instead of keeping a snapshot on the device.
     through_host: u64,
-    /// Stores even an object of up to 16 KiB, which otherwise rides in its handle and never ends.
+    /// Stores even an object of up to 16 KiB, which otherwise stays in its handle for good.
     never_inline: u64,
 }
 

@@ -1,4 +1,4 @@
-//! Devices. They stay open for good, so a number serves as their handle.
+//! Devices. They stay open for good, so C knows them by a number and frees nothing.
 
 use std::ffi::c_char;
 

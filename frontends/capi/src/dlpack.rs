@@ -11,14 +11,14 @@ use crate::tensor::{Target, ray_ascend_tensor};
 
 /// A second tensor over the same memory, for an export to own.
 fn alias(target: Target) -> Result<Tensor> {
-    let handle = required("tensor", target.0)?.clone();
+    let keep_alive = required("tensor", target.0)?.clone();
     let mut tensor = target.write("tensor")?;
     let data = tensor.ptr_for_reading()?.cast_mut();
     let is_writable = tensor.ptr_for_writing().is_ok();
-    // SAFETY: the handle keeps the memory alive, and it is idle. The alias goes straight to C,
-    // which answers for the order of its accesses.
+    // SAFETY: the clone keeps the memory alive, and it is idle. The alias goes straight to C,
+    // which is responsible for ordering its own accesses.
     let alias = unsafe {
-        Tensor::from_raw_parts(data, tensor.dtype(), tensor.shape(), tensor.device(), handle)
+        Tensor::from_raw_parts(data, tensor.dtype(), tensor.shape(), tensor.device(), keep_alive)
     }?;
     Ok(if is_writable { alias } else { alias.into_read_only() })
 }

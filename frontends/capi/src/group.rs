@@ -1,4 +1,4 @@
-//! Joining, watching and leaving a group.
+//! Joining, watching and leaving a communicator, which the C API calls a group.
 
 use std::ffi::c_void;
 
@@ -86,7 +86,7 @@ pub(crate) fn run(
         if stream.0.is_null() {
             return Ok(queue(group)?.wait()?);
         }
-        // Or the stream would repeat its first failure.
+        // Report a poisoned communicator as such. `wait_for_raw` would give its first error again.
         group.health_check()?;
         // SAFETY: only C makes a `ray_ascend_stream`, and promises that it is in this context.
         unsafe {

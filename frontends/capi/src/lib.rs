@@ -9,7 +9,7 @@
 #[cfg(panic = "abort")]
 compile_error!("the C API turns panics into statuses, so it needs `panic = \"unwind\"`");
 
-// The header follows this order.
+// cbindgen writes the header in this order. Blank lines keep rustfmt from sorting it.
 mod arguments;
 mod status;
 

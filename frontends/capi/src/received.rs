@@ -53,7 +53,7 @@ pub extern "C" fn ray_ascend_tensors_name(
     answer(out, || Ok(entry(tensors, index)?.0.as_ptr()))
 }
 
-/// A new handle to one, without a copy. It may outlive `tensors`.
+/// A new pointer to one, without a copy. It may outlive `tensors`.
 #[unsafe(no_mangle)]
 pub extern "C" fn ray_ascend_tensors_at(
     tensors: Option<&ray_ascend_tensors>,

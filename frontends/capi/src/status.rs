@@ -90,8 +90,8 @@ pub(crate) fn guard(body: impl FnOnce() -> Result) -> ray_ascend_status {
 }
 
 /// Runs the body of a `_free` function.
-pub(crate) fn free<T>(handle: Option<Box<T>>) {
-    let _ = panic::catch_unwind(AssertUnwindSafe(|| drop(handle)));
+pub(crate) fn free<T>(value: Option<Box<T>>) {
+    let _ = panic::catch_unwind(AssertUnwindSafe(|| drop(value)));
 }
 
 impl From<ascend_tensor::Error> for Error {

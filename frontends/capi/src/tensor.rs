@@ -1,4 +1,5 @@
-//! Tensors. A lock stands in for the borrow checker, and refuses instead of waiting.
+//! Tensors. C has no borrow checker, so each tensor has a lock that every call takes for reading or
+//! writing. A call that cannot have the lock is refused, because it may itself be the other holder.
 
 use std::ffi::c_void;
 use std::ptr;
@@ -58,7 +59,7 @@ impl ray_ascend_tensor {
     }
 }
 
-/// A `ray_ascend_tensor *` that may be written. It is no `&mut`, since C may pass it twice.
+/// A `ray_ascend_tensor *` that may be written. It is not a `&mut`, since C may pass it twice.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub struct Target<'a>(pub(crate) Option<&'a ray_ascend_tensor>);
@@ -133,15 +134,15 @@ unsafe fn read_shape(shape: *const i64, ndim: usize) -> Result<Vec<usize>> {
     lengths.ok_or_else(|| Error::invalid(format!("shape {shape:?} has a negative length")))
 }
 
-/// Gives the caller's memory back when dropped.
-struct Loan(Option<unsafe extern "C" fn(*mut c_void)>, *mut c_void);
+/// Calls C's `release(context)` when dropped.
+struct ReleaseOnDrop(Option<unsafe extern "C" fn(*mut c_void)>, *mut c_void);
 
 // SAFETY: the header says that `release` runs on any thread.
-unsafe impl Send for Loan {}
+unsafe impl Send for ReleaseOnDrop {}
 // SAFETY: a shared reference gives access to nothing.
-unsafe impl Sync for Loan {}
+unsafe impl Sync for ReleaseOnDrop {}
 
-impl Drop for Loan {
+impl Drop for ReleaseOnDrop {
     fn drop(&mut self) {
         if let Some(release) = self.0 {
             // SAFETY: C gave us this function for one call with this context.
@@ -188,13 +189,13 @@ pub unsafe extern "C" fn ray_ascend_tensor_wrap(
     context: *mut c_void,
     out: Option<&mut *mut ray_ascend_tensor>,
 ) -> ray_ascend_status {
-    let loan = Loan(release, context);
+    let owner = ReleaseOnDrop(release, context);
     create(out, || {
         // SAFETY: C's promise about arrays.
         let (dtype, shape) = (dtype::from_number(dtype)?, unsafe { read_shape(shape, ndim) }?);
         let device = device::npu_or_cpu(device)?;
-        // SAFETY: C promises memory of this size that lasts as long as the loan.
-        let tensor = unsafe { Tensor::from_raw_parts(data.cast(), dtype, &shape, device, loan) }?;
+        // SAFETY: C promises memory of this size that lasts until `release` is called.
+        let tensor = unsafe { Tensor::from_raw_parts(data.cast(), dtype, &shape, device, owner) }?;
         ray_ascend_tensor::new(tensor)
     })
 }

@@ -1,4 +1,4 @@
-//! The one copy that an object's bytes go through.
+//! Copies between tensors and the store on the CPU: on several threads, and past the cache if large.
 
 mod pages;
 mod streaming;
@@ -9,13 +9,13 @@ use std::thread;
 
 use parking_lot::Mutex;
 
-/// What a thread takes at a time: small enough to even the threads out.
+/// The bytes that a thread takes at a time: few enough that all threads finish together.
 const BLOCK: usize = 2 << 20;
-/// Less than this is copied sooner than a thread starts.
+/// Copying less than this takes less time than starting a thread.
 const BYTES_PER_THREAD: usize = 4 << 20;
-/// About this many fill a socket's memory channels.
+/// About this many threads use all the memory bandwidth of a CPU socket.
 const MOST_THREADS: usize = 8;
-/// A smaller copy is best left in the cache for its reader.
+/// From this size on, a copy bypasses the cache. A smaller one is best left there for its reader.
 const STREAM_FROM: usize = 4 << 20;
 
 /// Bytes, and where they go among the targets laid end to end.
@@ -27,17 +27,17 @@ pub(crate) struct Part<'a> {
 
 /// Whose memory is written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Memory {
+pub(crate) enum Destination {
     Private,
     /// The store's, which this process may not have mapped yet.
     Shared,
 }
 
 /// Writes every byte of `targets`: the `parts`, which are in order, and zeros between them.
-pub(crate) fn gather(targets: Vec<&mut [u8]>, memory: Memory, parts: &[Part]) {
+pub(crate) fn gather(targets: Vec<&mut [u8]>, destination: Destination, parts: &[Part]) {
     let is_large = targets.iter().map(|target| target.len()).sum::<usize>() >= STREAM_FROM;
     for_each_block(targets, |start, block| {
-        if memory == Memory::Shared {
+        if destination == Destination::Shared {
             pages::map_ahead(block);
         }
         if is_large {
@@ -111,7 +111,7 @@ mod tests {
         expected.extend([0; 5]);
 
         let mut written = vec![0xAA; misalignment + expected.len()];
-        gather(written[misalignment..].chunks_mut(cut).collect(), Memory::Shared, &parts);
+        gather(written[misalignment..].chunks_mut(cut).collect(), Destination::Shared, &parts);
         assert!(written[misalignment..] == expected);
         assert!(written[..misalignment].iter().all(|&byte| byte == 0xAA));
     }

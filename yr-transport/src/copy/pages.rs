@@ -3,15 +3,16 @@
 
 use std::{mem, ptr};
 
-/// Below this, finding out costs as much as the faults.
+/// For a smaller block, finding out whether it is mapped costs as much as the page faults would.
 const WORTH_ASKING: usize = 128 << 10;
 
-/// Maps all of `block` in one call, unless it is mapped already: that call isn't free either.
+/// Maps all of `block` with one system call. That call costs time even if the pages are mapped, so
+/// this first reads one byte, and goes on only if that caused a page fault.
 pub(super) fn map_ahead(block: &[u8]) {
     if block.len() < WORTH_ASKING {
         return;
     }
-    // The middle, since a fault in a neighbouring block also maps the pages around it.
+    // Read from the middle, because a fault in a neighbouring block also maps our edges.
     let before = faults();
     // SAFETY: a reference is valid for reads.
     unsafe { ptr::read_volatile(&block[block.len() / 2]) };
@@ -22,8 +23,8 @@ pub(super) fn map_ahead(block: &[u8]) {
     let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
     let lead = block.as_ptr().addr() % page;
     let first_page = block.as_ptr().wrapping_sub(lead).cast_mut().cast();
-    // Shared memory comes out writable too, and faster than with MADV_POPULATE_WRITE. A kernel
-    // before 5.14 refuses, and then the pages fault one by one.
+    // For shared memory, READ also makes the pages writable, and is faster than WRITE. A kernel
+    // before 5.14 refuses either, and then the pages fault one by one.
     // SAFETY: the range is that of the block's pages, whose contents this doesn't change.
     unsafe { libc::madvise(first_page, lead + block.len(), libc::MADV_POPULATE_READ) };
 }

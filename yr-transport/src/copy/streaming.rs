@@ -2,7 +2,8 @@
 
 type Copy = fn(&mut [u8], &[u8]);
 
-/// Lends `work` the fastest large copy. `work` must not touch what it has copied again.
+/// Calls `work` with this processor's fastest function for large copies. The copied bytes are not
+/// settled until `work` returns, so it must not read or write them again.
 pub(super) fn with_copy(work: impl FnOnce(Copy)) {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") {
@@ -11,7 +12,7 @@ pub(super) fn with_copy(work: impl FnOnce(Copy)) {
         // SAFETY: every x86_64 processor has SSE.
         return unsafe { std::arch::x86_64::_mm_sfence() };
     }
-    // Arm's cores notice a run of whole cache lines by themselves.
+    // Arm's cores bypass the cache by themselves when they see whole lines being overwritten.
     work(<[u8]>::copy_from_slice);
 }
 

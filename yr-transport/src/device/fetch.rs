@@ -1,8 +1,4 @@
-//! The reader's side of the direct route.
-//!
-//! The datasystem doesn't tell a sender when it has finished sending. So readers and the sender's
-//! withdrawal take turns, by a key that only one of them can hold. A turn can run out while a send
-//! is pending, so a reader also leaves a mark, which only a finished fetch clears.
+//! The reader's side of the direct route. The [parent module](super) explains the protocol.
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -10,27 +6,29 @@ use std::time::{Duration, Instant};
 use ascend_tensor::{DType, Device, Tensor};
 use uuid::Uuid;
 
-use super::queue::{Queue, Span};
-use super::session::Session;
+use super::client::DeviceClient;
+use super::stream::{CopyStream, Span};
 use crate::format::packed::{Entry, Table};
 use crate::handle::{Npu, Packed};
-use crate::store::{STEP_BYTES, Store, steps};
+use crate::store::{Connection, STEP_BYTES, steps};
 use crate::{Client, ErrorKind, Result};
 
 const POLL: Duration = Duration::from_millis(5);
-/// The datasystem refuses more.
+/// The longest timeout that the datasystem accepts for a fetch.
 const LONGEST_WAIT: Duration = Duration::from_secs(1800);
-/// Far beyond HCCL's own timeouts, and yet the mark of a killed reader goes in the end.
-const MARK_SECONDS: u32 = 7 * 24 * 3600;
-/// The device memory that a get needs beyond its targets, unless one tensor is larger.
-const TURN_BYTES: usize = 320 << 20;
+/// Far longer than HCCL lets a send stay pending, but finite, so that a killed reader's flag does
+/// not stay in the store for good.
+const SENDING_FLAG_SECONDS: u32 = 7 * 24 * 3600;
+/// The most that one fetch brings, unless one tensor is larger. A get needs this much device memory
+/// beyond its targets.
+const FETCH_BYTES: usize = 320 << 20;
 
 impl Client {
     /// Whether `device` may fetch from the sender's.
     pub(crate) fn can_fetch(&self, packed: &Packed, device: Device) -> bool {
         // HCCL can't link a device to itself.
-        packed.npu.as_ref().is_some_and(|npu| *npu != Npu::of(&self.store, device))
-            && self.sessions.can_serve(device)
+        packed.npu.as_ref().is_some_and(|npu| *npu != Npu::of(&self.connection, device))
+            && self.device_clients.can_serve(device)
     }
 
     /// Fills each target with its entry's tensor. Returns `false`, with perhaps some of them
@@ -44,21 +42,23 @@ impl Client {
     ) -> Result<bool> {
         targets.retain(|(entry, _)| entry.length > 0);
         targets.sort_by_key(|(entry, _)| entry.segment);
-        let mut groups: Vec<_> = targets.chunk_by_mut(|a, b| a.0.segment == b.0.segment).collect();
+        let mut by_segment: Vec<_> =
+            targets.chunk_by_mut(|a, b| a.0.segment == b.0.segment).collect();
         let sizes: Vec<usize> =
-            groups.iter().map(|group| table.segments[group[0].0.segment]).collect();
+            by_segment.iter().map(|in_segment| table.segments[in_segment[0].0.segment]).collect();
 
-        for count in steps(&sizes, TURN_BYTES) {
-            let step: Vec<_> = groups.drain(..count).collect();
-            let segments: Vec<usize> = step.iter().map(|group| group[0].0.segment).collect();
+        for count in steps(&sizes, FETCH_BYTES) {
+            let step: Vec<_> = by_segment.drain(..count).collect();
+            let segments: Vec<usize> =
+                step.iter().map(|in_segment| in_segment[0].0.segment).collect();
             let Some(buffers) = self.fetch_segments(packed, table, device, &segments)? else {
                 return Ok(false);
             };
-            let queue = Queue::new(device, self.store.deadline)?;
-            for (buffer, group) in buffers.iter().zip(step) {
-                queue.scatter(
+            let stream = CopyStream::new(device, self.connection.deadline)?;
+            for (buffer, in_segment) in buffers.iter().zip(step) {
+                stream.scatter(
                     buffer,
-                    group.iter_mut().map(|(entry, target)| {
+                    in_segment.iter_mut().map(|(entry, target)| {
                         (
                             &mut **target,
                             Span { in_tensor: 0, in_buffer: entry.offset, length: entry.length },
@@ -66,11 +66,12 @@ impl Client {
                     }),
                 )?;
             }
-            queue.finish()?;
+            stream.finish()?;
         }
         Ok(true)
     }
 
+    /// The reader's four steps. Gives a device buffer for each segment, or `None` if it gave up.
     fn fetch_segments(
         &self,
         packed: &Packed,
@@ -81,45 +82,52 @@ impl Client {
         let buffers =
             segments.iter().map(|&index| device.empty(DType::U8, &[table.segments[index]]));
         let Ok(buffers) = buffers.collect::<Result<Vec<_>, _>>() else { return Ok(None) };
-        let slot = self.sessions.fetching.slot(device);
-        let Some(mut slot) = slot.try_lock_until(self.store.give_up_at(1)) else { return Ok(None) };
-        let session = Session::reuse(&mut slot, &self.store, device)?;
-        let Some(turn_ends) = self.take_turn(packed, device)? else { return Ok(None) };
+        let slot = self.device_clients.fetching.slot(device);
+        let Some(mut slot) = slot.try_lock_until(self.connection.give_up_at(1)) else {
+            return Ok(None);
+        };
+        let device_client = DeviceClient::reuse(&mut slot, &self.connection, device)?;
+        let Some(lock_expires) = self.take_read_lock(packed, device)? else { return Ok(None) };
 
-        let (keys, turn) = (packed.device_keys(segments.iter().copied()), [packed.turn_key()]);
-        let (mark, mine) = (packed.sending_key(), Uuid::new_v4().to_string());
-        let wait_ms = self.store.timeout().min(LONGEST_WAIT).as_millis() as i32;
-        let fetched = self.store.request_once("fetching", Some(&packed.key('*')), move |host| {
-            if !host.claim(&mark, &mine, MARK_SECONDS)? {
-                // An earlier fetch never finished, and its mark must stay.
-                return host.delete(&turn).map(|()| None);
-            }
-            let buffers = session.fetch(&keys, buffers, wait_ms)?;
-            host.delete(&[mark])?;
-            // Past the turn, only the mark kept the snapshot, and a worker's death loses that.
-            let is_in_time = Instant::now() < turn_ends;
-            if is_in_time {
-                host.delete(&turn)?;
-            }
-            Ok(is_in_time.then_some(buffers))
-        });
+        let (keys, read_lock) =
+            (packed.device_keys(segments.iter().copied()), [packed.read_lock_key()]);
+        let (sending_flag, mine) = (packed.sending_flag_key(), Uuid::new_v4().to_string());
+        let wait_ms = self.connection.timeout().min(LONGEST_WAIT).as_millis() as i32;
+        let fetched =
+            self.connection.request_once("fetching", Some(&packed.key('*')), move |host| {
+                if !host.claim(&sending_flag, &mine, SENDING_FLAG_SECONDS)? {
+                    // An earlier fetch never finished. Leave its flag, so that the sender sees it.
+                    return host.delete(&read_lock).map(|()| None);
+                }
+                let buffers = device_client.fetch(&keys, buffers, wait_ms)?;
+                host.delete(&[sending_flag])?;
+                // If our read lock has expired, only the flag protected the snapshot, and the flag is
+                // lost if a worker dies. The sender may then have freed its buffers during the copy, so
+                // discard what arrived. The lock may be someone else's by now, so leave it.
+                let is_in_time = Instant::now() < lock_expires;
+                if is_in_time {
+                    host.delete(&read_lock)?;
+                }
+                Ok(is_in_time.then_some(buffers))
+            });
         fetched.or_else(|error| {
-            // Its link may be out of step with the sender's now.
+            // Stop using this device client: its next receive could pair with the send that failed.
             *slot = None;
-            self.sessions.note_failure(&error);
+            self.device_clients.note_failure(&error);
             if error.kind() == ErrorKind::TimedOut { Err(error) } else { Ok(None) }
         })
     }
 
-    /// Gives the turn's end, or `None` if the object is staged or others keep it busy.
-    fn take_turn(&self, packed: &Packed, device: Device) -> Result<Option<Instant>> {
-        let (give_up, length) = (self.store.give_up_at(1), self.store.timeout() * 2);
-        while !is_staged(&self.store, packed)?
+    /// Gives the time at which the lock expires. `None` means that the object is staged, that this
+    /// device has got a communicator, or that others held the lock for a whole timeout.
+    fn take_read_lock(&self, packed: &Packed, device: Device) -> Result<Option<Instant>> {
+        let (give_up, length) = (self.connection.give_up_at(1), self.connection.timeout() * 2);
+        while !is_staged(&self.connection, packed)?
             && !super::has_communicator(device)
             && Instant::now() < give_up
         {
             let ends = Instant::now() + length;
-            if self.store.claim(packed.turn_key(), length)? {
+            if self.connection.claim(packed.read_lock_key(), length)? {
                 return Ok(Some(ends));
             }
             thread::sleep(POLL);
@@ -128,21 +136,26 @@ impl Client {
     }
 }
 
-/// Fails if the object is gone.
-fn is_staged(store: &Store, packed: &Packed) -> Result<bool> {
-    // The segments of one request appear in any order.
+/// Whether all the payloads are in the store. It fails if the table is not, since the object is
+/// then gone.
+fn is_staged(connection: &Connection, packed: &Packed) -> Result<bool> {
+    // Look for every segment: those that are published together appear in any order.
     let keys = packed.keys();
-    match store.exist(&keys)?.split_first() {
+    match connection.exist(&keys)?.split_first() {
         Some((true, payloads)) => Ok(!payloads.contains(&false)),
-        _ => Err(store.gone(&keys[0])),
+        _ => Err(connection.gone(&keys[0])),
     }
 }
 
-/// Asks the sender to put the segments in the host store, and waits until it has.
-pub(crate) fn request_staging(store: &Store, packed: &Packed, table: &Table) -> Result<()> {
+/// Asks the sender to put the segments in the store, and waits until it has.
+pub(crate) fn request_staging(
+    connection: &Connection,
+    packed: &Packed,
+    table: &Table,
+) -> Result<()> {
     let steps = 1 + table.segments.iter().sum::<usize>() / STEP_BYTES;
-    let (give_up, mut asked_until) = (store.give_up_at(steps), Instant::now());
-    while !is_staged(store, packed)? {
+    let (give_up, mut asked_until) = (connection.give_up_at(steps), Instant::now());
+    while !is_staged(connection, packed)? {
         if Instant::now() >= give_up {
             return Err(ErrorKind::TimedOut.because(format!(
                 "{} is on its sender's NPU, and the sender did not stage it in time. Check that \
@@ -151,8 +164,8 @@ pub(crate) fn request_staging(store: &Store, packed: &Packed, table: &Table) -> 
             )));
         }
         if Instant::now() >= asked_until {
-            store.claim(packed.request_key(), store.timeout())?;
-            asked_until = Instant::now() + store.timeout() / 8;
+            connection.claim(packed.request_key(), connection.timeout())?;
+            asked_until = Instant::now() + connection.timeout() / 8;
         }
         thread::sleep(POLL);
     }

@@ -1,14 +1,61 @@
-//! NPU tensors: staged through pinned host memory, or sent from device to device.
+//! NPU tensors. They are either *staged*, which copies them through pinned host memory into the
+//! store ([`staging`]), or take the *direct route* from the sender's NPU to the reader's.
+//!
+//! # The direct route
+//! A put copies the tensors into a *snapshot* on their own device, *offers* its addresses to the
+//! datasystem, and stores only the object's table ([`offer`]). A reader then *fetches* the snapshot's
+//! segments, which the datasystem sends by HCCL ([`fetch`]).
+//!
+//! The datasystem never tells the sender that a send has ended, and a send cannot be cancelled. So
+//! to know when it may free the snapshot, the sender takes turns with its readers, through keys in
+//! the store that are set only if they are absent:
+//!
+//! | Key | Suffix | Means | Ends |
+//! |---|---|---|---|
+//! | Read lock | `turn` | Someone is using the offer now | When deleted, or after twice the timeout |
+//! | Sending flag | `sending` | A fetch has begun and not finished | When deleted, or after a week |
+//! | Staging request | `stage` | A reader needs the object in the store | After the timeout |
+//!
+//! The lock expires so that a dead reader cannot hold others up for long. But that reader's send may
+//! still be pending then, and the flag is what records this.
+//!
+//! A reader, for each batch of segments:
+//! 1. Takes the read lock. If the object has been staged, or the lock stays taken, it gives up.
+//! 2. Sets the sending flag. If that is already set, an earlier fetch never finished, so it unlocks
+//!    and gives up.
+//! 3. Fetches into buffers of its own. If that fails, it leaks them, leaves both keys, and gives up.
+//! 4. Deletes the flag, and unlocks. If its lock has expired, it discards the bytes and gives up.
+//!
+//! A reader that gives up, or cannot use this route, sets the staging request. The sender's
+//! `yr-offers` thread then stages the snapshot, which makes it an ordinary object in the store. It
+//! does so unasked if a communicator is made on the sender's device.
+//!
+//! The sender *withdraws* the offer once the object is staged or its owner is gone:
+//! 1. It takes the read lock, trying again later while a reader has it, and never unlocks.
+//! 2. It deletes the offer from the datasystem, so that no new fetch can find it.
+//! 3. It frees the snapshot if the sending flag is absent, and leaks it otherwise. It also leaks it
+//!    if these requests keep failing.
+//!
+//! # Invariants
+//! - Nothing writes a snapshot, and it is freed only after those three steps.
+//! - The reader sets the flag before it fetches, and the sender deletes the offer before it looks
+//!   for the flag. So either the sender sees the flag, or the reader finds nothing to fetch.
+//! - A reader's targets get only bytes that arrived while it held the read lock.
+//!
+//! # Locks in this process
+//! A [`Slot`](client::Slot) and an offer's `state` are each held across requests to the worker, and
+//! never together. No other lock of this crate is held while either is taken. Before it takes the
+//! read lock, a reader locks its slot, and the sender its `state`.
 
+mod client;
 pub(crate) mod fetch;
 pub(crate) mod offer;
-mod queue;
-mod session;
 pub(crate) mod staging;
+mod stream;
 
 use ascend_tensor::{Device, Tensor};
 
-pub(crate) use self::session::Sessions;
+pub(crate) use self::client::DeviceClients;
 use crate::{ErrorKind, Result};
 
 /// The NPU that all of `tensors` are on, or `None` if all are on the CPU.

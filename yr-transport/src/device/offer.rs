@@ -1,8 +1,4 @@
-//! The sender's side of the direct route.
-//!
-//! A put copies the tensors into a snapshot on their device, offers that to the datasystem, and
-//! stores only the table. A reader that can't take the direct route stores a request, and a thread
-//! here then stages the snapshot in the host store, which makes it an ordinary packed object.
+//! The sender's side of the direct route. The [parent module](super) explains the protocol.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -12,28 +8,34 @@ use std::{fmt, mem, thread};
 use ascend_tensor::{DType, Device, Tensor};
 use parking_lot::Mutex;
 
-use super::queue::Queue;
-use super::session::Session;
-use super::staging::{Piece, within};
+use super::client::DeviceClient;
+use super::staging::{Placed, within};
+use super::stream::CopyStream;
 use crate::format::packed::Table;
 use crate::handle::{Npu, Packed, Place};
-use crate::store::{Lease, Store};
+use crate::store::{Connection, Lease};
 use crate::{Client, Error, ErrorKind, Handle, Owner, Result};
 
 /// How soon a request for staging is noticed.
 const WATCH_PERIOD: Duration = Duration::from_millis(10);
 
-/// A client's offers that still hold a snapshot. A thread watches them while there are any.
+/// A client's offers that still hold a snapshot. The `yr-offers` thread runs exactly while there
+/// are any.
+///
+/// The lock is held only to change or copy the list, and never with an offer's `state`.
 #[derive(Debug, Default)]
 pub(crate) struct Offers(Mutex<Vec<Arc<Offer>>>);
 
 #[derive(Debug)]
 struct Offer {
-    store: Store,
-    session: Arc<Session>,
+    connection: Connection,
+    device_client: Arc<DeviceClient>,
     device: Device,
     packed: Packed,
-    is_disowned: AtomicBool,
+    /// The [`Owner`] is gone. This is outside `state`, so that dropping an owner waits for no lock.
+    is_released: AtomicBool,
+    /// Held for the whole of a staging or a withdrawal, so that the snapshot is not freed while it
+    /// is being staged.
     state: Mutex<State>,
 }
 
@@ -41,51 +43,61 @@ struct Offer {
 struct State {
     /// Every segment but the table's, until it is withdrawn.
     snapshot: Vec<Tensor>,
+    /// The payloads in the store, once they are staged and until the owner takes them.
     staged: Option<Lease>,
-    /// Whether the put succeeded, so that readers may have the handle.
-    is_known: bool,
-    /// Ends staging for good: the failed attempt deletes its keys at some later time.
+    /// Whether the put succeeded. If not, no reader has the handle, so the snapshot is never
+    /// leaked.
+    is_published: bool,
+    /// Set if staging failed while it published. It is never tried again, because the failed
+    /// attempt deletes its keys at some later time, which would delete a new attempt's too.
     publishing_error: Option<Error>,
+    /// Any other failure is tried again after one timeout.
     staging_last_failed: Option<Instant>,
+    /// The snapshot is leaked if withdrawing still fails twice the timeout after this.
     withdrawing_first_failed: Option<Instant>,
-    has_turn: bool,
+    has_read_lock: bool,
 }
 
 /// What a withdrawal finds.
 enum Readers {
+    /// One holds the read lock.
     Fetching,
     Finished,
-    /// One gave up or died, so a send may be pending.
+    /// One left the sending flag: it gave up or died, so a send may be pending.
     Unfinished,
 }
 
-/// An [`Owner`]'s hold on its offer.
+/// Kept by an [`Owner`]. Dropping it tells the `yr-offers` thread to withdraw the offer.
 #[derive(Debug)]
-pub(crate) struct Offered(Arc<Offer>);
+pub(crate) struct OfferGuard(Arc<Offer>);
 
 impl Client {
-    /// Gives `None` where the direct route can't serve. `pieces` lie as `table` says.
+    /// Puts by the direct route, or gives `None` if the caller should stage the tensors instead.
+    /// `layout` starts with the encoded table.
     pub(crate) fn put_on_device(
         &self,
         device: Device,
         table: &Table,
-        pieces: &[Piece],
+        layout: &[Placed],
     ) -> Result<Option<Owner>> {
-        let snapshot = match take_snapshot(&self.store, device, table, pieces) {
+        let snapshot = match take_snapshot(&self.connection, device, table, layout) {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => return Ok(None),
             snapshot => snapshot?,
         };
-        let packed =
-            Packed { npu: Some(Npu::of(&self.store, device)), ..Packed::new(table.segments.len()) };
+        let packed = Packed {
+            npu: Some(Npu::of(&self.connection, device)),
+            ..Packed::new(table.segments.len())
+        };
         let offered = match self.offer(device, &packed, snapshot) {
             Err(error) if matches!(error.kind(), ErrorKind::Other | ErrorKind::InvalidInput) => {
-                self.sessions.note_failure(&error);
+                self.device_clients.note_failure(&error);
                 return Ok(None);
             }
             offered => offered?,
         };
-        let lease = self.store.write([packed.key(0)].into(), &table.segments[..1], &pieces[..1])?;
-        offered.0.state.lock().is_known = true;
+        let lease =
+            self.connection.write([packed.key(0)].into(), &table.segments[..1], &layout[..1])?;
+        offered.0.state.lock().is_published = true;
         Ok(Some(Owner {
             handle: Handle(Place::Packed(packed)),
             lease: Some(lease),
@@ -93,46 +105,46 @@ impl Client {
         }))
     }
 
-    fn offer(&self, device: Device, packed: &Packed, snapshot: Vec<Tensor>) -> Result<Offered> {
-        let slot = self.sessions.offering.slot(device);
-        let session = Session::reuse(&mut slot.lock(), &self.store, device)?;
+    fn offer(&self, device: Device, packed: &Packed, snapshot: Vec<Tensor>) -> Result<OfferGuard> {
+        let slot = self.device_clients.offering.slot(device);
+        let device_client = DeviceClient::reuse(&mut slot.lock(), &self.connection, device)?;
 
         let (keys, buffers) = (packed.device_keys(1..packed.segments), snapshot.clone());
         let offered = self.offers.add(Offer {
-            store: self.store.without_deadline(),
-            session: Arc::clone(&session),
+            connection: self.connection.without_deadline(),
+            device_client: Arc::clone(&device_client),
             device,
             packed: packed.clone(),
-            is_disowned: AtomicBool::new(false),
+            is_released: AtomicBool::new(false),
             state: Mutex::new(State { snapshot, ..State::default() }),
         })?;
         // SAFETY: nothing writes the snapshot. `Offer::withdraw` frees it only if the offer is
-        // deleted and no reader's mark is there after that, or if no reader ever had the handle.
-        let offer = move |_: &_| unsafe { session.offer(&keys, &buffers) };
-        let outcome = self.store.request_once("offering", Some(&packed.key('*')), offer);
+        // deleted and no sending flag is there after that, or if no reader ever had the handle.
+        let offer = move |_: &_| unsafe { device_client.offer(&keys, &buffers) };
+        let outcome = self.connection.request_once("offering", Some(&packed.key('*')), offer);
         outcome.map(|()| offered).inspect_err(|_| *slot.lock() = None)
     }
 }
 
 fn take_snapshot(
-    store: &Store,
+    connection: &Connection,
     device: Device,
     table: &Table,
-    pieces: &[Piece],
+    layout: &[Placed],
 ) -> Result<Vec<Tensor>> {
-    let queue = Queue::new(device, store.deadline)?;
+    let stream = CopyStream::new(device, connection.deadline)?;
     let (mut snapshot, mut start) = (Vec::new(), table.segments[0]);
     for &size in &table.segments[1..] {
         let mut segment = device.empty(DType::U8, &[size])?;
-        queue.gather(&mut segment, within(pieces, start..start + size).1)?;
+        stream.gather(&mut segment, within(layout, start..start + size).1)?;
         snapshot.push(segment);
         start += size;
     }
-    queue.finish().map(|()| snapshot)
+    stream.finish().map(|()| snapshot)
 }
 
 impl Offers {
-    fn add(self: &Arc<Self>, offer: Offer) -> Result<Offered> {
+    fn add(self: &Arc<Self>, offer: Offer) -> Result<OfferGuard> {
         let (mut offers, offer) = (self.0.lock(), Arc::new(offer));
         if offers.is_empty() {
             let watched = Arc::clone(self);
@@ -140,7 +152,7 @@ impl Offers {
             watcher.spawn(move || watched.watch()).map_err(crate::store::no_thread)?;
         }
         offers.push(Arc::clone(&offer));
-        Ok(Offered(offer))
+        Ok(OfferGuard(offer))
     }
 
     fn watch(&self) {
@@ -151,13 +163,15 @@ impl Offers {
             let requests: Vec<String> =
                 offers.iter().map(|offer| offer.packed.request_key()).collect();
             let requested =
-                offers[0].store.exist(&requests).unwrap_or_else(|_| vec![false; offers.len()]);
-            // However many offers there are, looking takes a small part of the time.
+                offers[0].connection.exist(&requests).unwrap_or_else(|_| vec![false; offers.len()]);
+            // Pause for ten times as long as looking took, so that many offers cannot load the worker.
             pause = (start.elapsed() * 10).clamp(WATCH_PERIOD, WATCH_PERIOD * 50);
 
-            let tended = offers.iter().zip(requested);
-            let done: Vec<_> =
-                tended.filter(|(offer, is_requested)| offer.tend(*is_requested)).collect();
+            let done: Vec<_> = offers
+                .iter()
+                .zip(requested)
+                .filter(|(offer, is_requested)| offer.update(*is_requested))
+                .collect();
             let mut watched = self.0.lock();
             watched.retain(|offer| !done.iter().any(|(done, _)| Arc::ptr_eq(offer, done)));
             if watched.is_empty() {
@@ -168,20 +182,21 @@ impl Offers {
 }
 
 impl Offer {
-    /// Returns whether the snapshot is gone.
-    fn tend(&self, is_requested: bool) -> bool {
-        let (state, timeout) = (&mut *self.state.lock(), self.store.timeout());
-        let is_disowned = self.is_disowned.load(Ordering::Relaxed);
+    /// Stages the offer or withdraws it, if either is due. Returns whether it needs no more
+    /// watching.
+    fn update(&self, is_requested: bool) -> bool {
+        let (state, timeout) = (&mut *self.state.lock(), self.connection.timeout());
+        let is_released = self.is_released.load(Ordering::Relaxed);
         let is_needed = is_requested || super::has_communicator(self.device);
         if is_needed
-            && !is_disowned
+            && !is_released
             && state.staging_last_failed.is_none_or(|then| then.elapsed() > timeout)
             && let Err(error) = self.stage(state)
         {
             tracing::warn!(%error, "an NPU object could not be staged");
             state.staging_last_failed = Some(Instant::now());
         }
-        (is_disowned || state.staged.is_some()) && self.withdraw(state)
+        (is_released || state.staged.is_some()) && self.withdraw(state)
     }
 
     fn stage(&self, state: &mut State) -> Result<()> {
@@ -190,74 +205,79 @@ impl Offer {
         }
         if state.staged.is_none() {
             let sizes: Vec<usize> = state.snapshot.iter().map(Tensor::byte_len).collect();
-            let pieces = Piece::in_a_row(&state.snapshot, 1);
+            let layout = Placed::in_a_row(&state.snapshot, 1);
             let keys = self.packed.keys()[1..].into();
-            let buffers = self.store.create_filled(&keys, &sizes, &pieces)?;
-            let lease = self.store.publish(keys, buffers);
+            let buffers = self.connection.create_filled(&keys, &sizes, &layout)?;
+            let lease = self.connection.publish(keys, buffers);
             let lease = lease.inspect_err(|error| state.publishing_error = Some(error.clone()))?;
             state.staged = Some(lease.into_part());
         }
         Ok(())
     }
 
-    /// Frees the snapshot once no reader can fetch it, and leaks it if that can't be made sure.
+    /// Frees the snapshot, or leaks it if a reader may still fetch it. Returns `false` if it has
+    /// done neither, and must be called again.
     fn withdraw(&self, state: &mut State) -> bool {
-        let turn = self.store.timeout() * 2;
-        match self.take_last_turn(state, turn) {
+        let lock_time = self.connection.timeout() * 2;
+        match self.end_offer(state, lock_time) {
             Ok(Readers::Fetching) => return false,
             Ok(Readers::Finished) => state.snapshot.clear(),
-            Ok(Readers::Unfinished) => state.abandon_snapshot("a reader did not finish its fetch"),
+            Ok(Readers::Unfinished) => state.leak_snapshot("a reader did not finish its fetch"),
             Err(error) => {
-                if state.withdrawing_first_failed.get_or_insert_with(Instant::now).elapsed() < turn
+                if state.withdrawing_first_failed.get_or_insert_with(Instant::now).elapsed()
+                    < lock_time
                 {
                     return false;
                 }
-                state.abandon_snapshot(error);
+                state.leak_snapshot(error);
             }
         }
         true
     }
 
-    fn take_last_turn(&self, state: &mut State, turn: Duration) -> Result<Readers> {
-        state.has_turn = state.has_turn || self.store.claim(self.packed.turn_key(), turn)?;
-        if !state.has_turn {
+    /// Takes the read lock, deletes the offer from the datasystem, and looks for the sending flag.
+    fn end_offer(&self, state: &mut State, lock_time: Duration) -> Result<Readers> {
+        state.has_read_lock =
+            state.has_read_lock || self.connection.claim(self.packed.read_lock_key(), lock_time)?;
+        if !state.has_read_lock {
             return Ok(Readers::Fetching);
         }
-        let (session, keys) =
-            (Arc::clone(&self.session), self.packed.device_keys(1..self.packed.segments));
-        self.store.request_once("withdrawing", None, move |_| session.delete(&keys))?;
-        // In this order: a reader that leaves its mark from now on finds nothing to fetch.
-        let is_marked = self.store.exist(&[self.packed.sending_key()])?.contains(&true);
-        Ok(if is_marked { Readers::Unfinished } else { Readers::Finished })
+        let (device_client, keys) =
+            (Arc::clone(&self.device_client), self.packed.device_keys(1..self.packed.segments));
+        self.connection.request_once("withdrawing", None, move |_| device_client.delete(&keys))?;
+        // Look only after the deletion: a reader that sets the flag later finds nothing to fetch.
+        let is_sending = self.connection.exist(&[self.packed.sending_flag_key()])?.contains(&true);
+        Ok(if is_sending { Readers::Unfinished } else { Readers::Finished })
     }
 }
 
 impl State {
-    fn abandon_snapshot(&mut self, cause: impl fmt::Display) {
+    fn leak_snapshot(&mut self, cause: impl fmt::Display) {
         let snapshot = mem::take(&mut self.snapshot);
-        if self.is_known {
+        if self.is_published {
             tracing::warn!(%cause, "an NPU object's snapshot may still be read, so it is leaked");
             mem::forget(snapshot);
         }
     }
 }
 
-impl Offered {
-    /// The lease of the staged segments, if there are any.
+impl OfferGuard {
+    /// Ends the offer, once any staging that is under way has finished. Gives the lease of the
+    /// staged segments, if there are any.
     pub(crate) fn end(self) -> Option<Lease> {
         let mut state = self.0.state.lock();
-        self.0.is_disowned.store(true, Ordering::Relaxed);
+        self.0.is_released.store(true, Ordering::Relaxed);
         state.staged.take()
     }
 
-    /// Puts the segments in the host store, unless they are there.
+    /// Puts the segments in the store, unless they are there.
     pub(crate) fn stage(&self) -> Result<()> {
         self.0.stage(&mut self.0.state.lock())
     }
 }
 
-impl Drop for Offered {
+impl Drop for OfferGuard {
     fn drop(&mut self) {
-        self.0.is_disowned.store(true, Ordering::Relaxed);
+        self.0.is_released.store(true, Ordering::Relaxed);
     }
 }

@@ -9,5 +9,6 @@ pub(crate) mod upstream;
 
 pub(crate) use cursor::malformed;
 
-/// Of every payload, and of every stored value's size: the datasystem lays small values end to end.
+/// Every payload starts at a multiple of this. Every stored value's size is one too, because the
+/// datasystem lays small values end to end, and an odd size would misalign the next.
 pub(crate) const ALIGNMENT: usize = 64;

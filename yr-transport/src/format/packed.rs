@@ -13,17 +13,18 @@ use crate::{ErrorKind, Result};
 const MAGIC: [u8; 8] = *b"RAYASCND";
 const VERSION: usize = 1;
 const HEADER_BYTES: usize = 24;
-/// An entry with an empty dtype, shape and name.
+/// The size of an entry whose name, dtype and shape are all empty.
 const ENTRY_BYTES: usize = 24;
-/// Just under one of the worker's size classes: at a full 64 MiB, its own header would cost 16 more.
+/// Just under 64 MiB. The worker adds a header and rounds up to a size class, so a full 64 MiB
+/// would take 80.
 const SEGMENT_BYTES: usize = (64 << 20) - (128 << 10);
-/// Any two segments in a row hold more than [`SEGMENT_BYTES`], so this is about 2 TiB at least.
+/// Any two segments in a row hold more than [`SEGMENT_BYTES`], so this allows about 2 TiB or more.
 pub(crate) const MOST_SEGMENTS: usize = 1 << 16;
 const MOST_BYTES: usize = 1 << 48;
 
 pub(crate) type Metadata = BTreeMap<String, String>;
 
-/// All about an object but its payloads.
+/// Describes an object: everything but its payloads, which are the tensors' elements.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Table {
     pub(crate) names: Names,
@@ -72,14 +73,14 @@ impl Table {
             filled += length.next_multiple_of(ALIGNMENT);
         }
         table.segments.push(filled);
-        // Then every count and length in it fits in 32 bits too.
+        // If the table's length fits in 32 bits, so does every count and length inside it.
         let length = u32::try_from(table.encoded_len()).map_err(|_| too_large())?;
         table.segments[0] = (length as usize).next_multiple_of(ALIGNMENT);
         Ok(table)
     }
 
-    /// Makes one segment of a small object. A large one keeps its table apart, so that a reader of
-    /// some tensors fetches no others.
+    /// Merges the table's segment with the payloads' if there is only one of those. A larger object
+    /// keeps its table apart, so that a reader of some tensors need not get others with the table.
     pub(crate) fn joined(mut self) -> Self {
         if let [_, payloads @ ..=SEGMENT_BYTES] = self.segments[..] {
             self.segments.pop();
@@ -135,7 +136,8 @@ impl Table {
         out.0
     }
 
-    /// Reads an object's first segment. It allocates only for what it has read.
+    /// Reads an object's first segment. A damaged count cannot make it allocate much more than
+    /// the segment's size.
     pub(crate) fn decode(first_segment: &[u8]) -> Result<Self> {
         let mut cursor = Cursor(first_segment);
         if cursor.array()? != MAGIC {

@@ -10,7 +10,8 @@ use crate::{ErrorKind, Result};
 const ITEMS: usize = 2;
 const HEADER_BYTES: usize = 20;
 
-/// All that comes before the data. Python's reader follows the offsets, so it is padded.
+/// All that comes before the data. We pad it to align the data, which Python's reader accepts
+/// because it follows the offsets.
 pub(crate) fn encode_head(name: &str, tensor: &Tensor) -> Result<Vec<u8>> {
     let mut out = vec![0; HEADER_BYTES];
     pickle::encode(tensor.dtype().name(), tensor.shape(), &mut out);

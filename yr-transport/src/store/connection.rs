@@ -1,4 +1,4 @@
-//! A session with deadlines, and errors in words.
+//! Requests to a datasystem worker: each has a deadline, and its error says what to do.
 
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use std::{io, process, thread};
 use yr_datasystem_sys::yr_status;
 
 use super::leases::Leases;
-use super::native::{Failure, Outcome, Session};
+use super::native::{Failure, HostClient, Outcome};
 use super::options::ClientOptions;
 use crate::stats::Counters;
 use crate::{Error, ErrorKind, Result};
@@ -18,27 +18,29 @@ const RETRY_PAUSE: Duration = Duration::from_millis(50);
 /// How often a caller whose request is slow looks whether the worker still listens.
 const PROBE_PERIOD: Duration = Duration::from_millis(250);
 
-/// A connection, and the deadline of the calls made through this copy of it.
+/// A connection to one worker. Clones share it, but each has its own deadline.
 #[derive(Clone, Debug)]
-pub(crate) struct Store {
-    pub(super) connection: Arc<Connection>,
+pub(crate) struct Connection {
+    pub(super) shared: Arc<SharedState>,
     pub(crate) deadline: Option<Instant>,
 }
 
 #[derive(Debug)]
-pub(super) struct Connection {
+pub(super) struct SharedState {
     pub(super) options: ClientOptions,
     address: SocketAddr,
-    session: Arc<Session>,
-    /// After the session, so that a last deletion is waited for before the session closes.
+    client: Arc<HostClient>,
+    /// Must come after `client`, so that it is dropped later. Its threads then close the client,
+    /// after their last deletions, while its drop waits for them.
     pub(super) leases: Leases,
     /// The datasystem's calls cannot be cancelled, so they run on threads that can be abandoned.
     threads: deadline::Pool,
     counters: Counters,
+    /// The id of the process that connected, by which a forked child is detected.
     process: u32,
 }
 
-impl Store {
+impl Connection {
     pub(crate) fn connect(options: &ClientOptions) -> Result<Self> {
         let api = yr_datasystem_sys::functions()?;
         let threads = deadline::Pool::new("yr-request");
@@ -48,22 +50,21 @@ impl Store {
                 let address = probe(&options).map_err(Failure::unavailable)?;
                 let host = address.ip().to_string();
                 // SAFETY: `options` and `host` outlive the call.
-                let session =
-                    unsafe { Session::connect(api, &options.to_raw(&host, address.port())) };
-                Ok((Arc::new(session?), address))
+                let client =
+                    unsafe { HostClient::connect(api, &options.to_raw(&host, address.port())) };
+                Ok((Arc::new(client?), address))
             }
         };
-        let session =
+        let client =
             unless_late(threads.run(deadline::after(options.timeout), job, PROBE_PERIOD, || ()))?;
         let operation = "Failed to initialize YuanRong Datasystem client: connecting";
-        let session = session.unwrap_or_else(|| Err(Failure::silence(options.timeout)));
-        let (session, address) = session.map_err(|failure| failure.explain(operation, options))?;
+        let client = client.unwrap_or_else(|| Err(Failure::silence(options.timeout)));
+        let (client, address) = client.map_err(|failure| failure.explain(operation, options))?;
 
-        let leases = Leases::start(&session, options.lease).map_err(no_thread)?;
+        let leases = Leases::start(&client, options.lease).map_err(no_thread)?;
         let (options, counters, process) = (options.clone(), Counters::default(), process::id());
-        let connection =
-            Connection { options, address, session, leases, threads, counters, process };
-        Ok(Self { connection: Arc::new(connection), deadline: None })
+        let shared = SharedState { options, address, client, leases, threads, counters, process };
+        Ok(Self { shared: Arc::new(shared), deadline: None })
     }
 
     pub(crate) fn without_deadline(&self) -> Self {
@@ -71,39 +72,40 @@ impl Store {
     }
 
     pub(crate) fn options(&self) -> &ClientOptions {
-        &self.connection.options
+        &self.shared.options
     }
 
     pub(crate) fn address(&self) -> SocketAddr {
-        self.connection.address
+        self.shared.address
     }
 
     pub(crate) fn timeout(&self) -> Duration {
         self.options().timeout
     }
 
-    /// When to stop waiting for what takes this many requests.
+    /// The deadline for a job of this many requests: a timeout for each, or the caller's deadline
+    /// if that is sooner.
     pub(crate) fn give_up_at(&self, requests: usize) -> Instant {
         let timeout = Instant::now() + self.timeout() * requests as u32;
         self.deadline.map_or(timeout, |deadline| deadline.min(timeout))
     }
 
     pub(crate) fn counters(&self) -> &Counters {
-        &self.connection.counters
+        &self.shared.counters
     }
 
-    /// Makes a request that is harmless to repeat. A worker that has restarted refuses it until
-    /// the session has registered again, which takes about a second.
+    /// Makes a request that is harmless to repeat, and repeats it while the worker does not know
+    /// us. That is so for about a second after its restart, until the client has registered again.
     pub(super) fn request<T: Send + 'static>(
         &self,
         operation: &str,
         key: Option<&String>,
-        call: impl Fn(&Arc<Session>) -> Outcome<T> + Send + 'static,
+        call: impl Fn(&Arc<HostClient>) -> Outcome<T> + Send + 'static,
     ) -> Result<T> {
-        let give_up = Instant::now() + self.connection.options.timeout / 2;
-        self.request_once(operation, key, move |session| {
+        let give_up = Instant::now() + self.shared.options.timeout / 2;
+        self.request_once(operation, key, move |client| {
             loop {
-                match call(session) {
+                match call(client) {
                     Err(failure) if failure.is_unregistered() && Instant::now() < give_up => {
                         thread::sleep(RETRY_PAUSE);
                     }
@@ -113,30 +115,33 @@ impl Store {
         })
     }
 
+    /// Runs `call` on another thread, and abandons it at the deadline. `operation` and `key` are
+    /// for the error.
     pub(crate) fn request_once<T: Send + 'static>(
         &self,
         operation: &str,
         key: Option<&String>,
-        call: impl FnOnce(&Arc<Session>) -> Outcome<T> + Send + 'static,
+        call: impl FnOnce(&Arc<HostClient>) -> Outcome<T> + Send + 'static,
     ) -> Result<T> {
-        let Connection { options, session, threads, counters, .. } = &*self.connection;
+        let SharedState { options, client, threads, counters, .. } = &*self.shared;
         let describe =
             || key.map_or_else(|| operation.to_owned(), |key| format!("{operation} {key}"));
-        if self.connection.process != process::id() {
+        if self.shared.process != process::id() {
             let message = "a client does not survive fork(). Start a new program instead";
             return Err(ErrorKind::Setup.because(message));
         }
         self.check_deadline(describe)?;
         counters.requests.fetch_add(1, Ordering::Relaxed);
 
-        let (session, deadline) = (Arc::clone(session), self.give_up_at(1));
+        let (client, deadline) = (Arc::clone(client), self.give_up_at(1));
         let mut was_down = false;
         let watch = || was_down = was_down || is_down(self.address());
         let outcome =
-            unless_late(threads.run(deadline, move || call(&session), PROBE_PERIOD, watch))?;
+            unless_late(threads.run(deadline, move || call(&client), PROBE_PERIOD, watch))?;
         let failure = match outcome {
             Some(Ok(value)) => return Ok(value),
-            // Its silence would otherwise pass for a full store, once it has restarted.
+            // A request that timed out, from a worker that is now healthy, is taken for a full store
+            // (`detect_full_store`). That is wrong if the worker was restarted meanwhile.
             Some(Err(_)) if was_down => Failure::unavailable("it went down during the request"),
             Some(Err(failure)) => failure,
             None => {
@@ -155,7 +160,7 @@ impl Store {
             "{} at {} missed the caller's deadline. Allow more time, and check that the worker \
              runs and has room",
             operation(),
-            self.connection.options.address
+            self.shared.options.address
         )))
     }
 }

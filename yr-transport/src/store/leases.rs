@@ -10,7 +10,7 @@ use std::{io, thread};
 use parking_lot::Mutex;
 
 use super::DROP_TIMEOUT;
-use super::native::{Outcome, Session};
+use super::native::{HostClient, Outcome};
 use super::options::whole_seconds;
 
 /// So that a lease survives a few lost renewals.
@@ -30,11 +30,11 @@ pub(super) struct Leases {
 }
 
 impl Leases {
-    pub(super) fn start(session: &Arc<Session>, lease: Duration) -> io::Result<Self> {
+    pub(super) fn start(session: &Arc<HostClient>, lease: Duration) -> io::Result<Self> {
         let held = Arc::new(Held::default());
         let ((deletions, to_delete), (_renewals, closed)) = (mpsc::channel(), mpsc::channel());
         let (running, ended) = mpsc::channel();
-        let spawn = |name: &str, work: Box<dyn FnOnce(&Session) + Send>| {
+        let spawn = |name: &str, work: Box<dyn FnOnce(&HostClient) + Send>| {
             let (session, running) = (Arc::clone(session), running.clone());
             thread::Builder::new().name(name.into()).spawn(move || {
                 work(&session);
@@ -53,7 +53,7 @@ impl Leases {
     }
 }
 
-fn delete_each(deletions: &Receiver<Keys>, session: &Session) {
+fn delete_each(deletions: &Receiver<Keys>, session: &HostClient) {
     while let Ok(first) = deletions.recv() {
         let objects: Vec<Keys> = [first].into_iter().chain(deletions.try_iter()).collect();
         if let Err(failure) = session.delete(&objects.concat()) {
@@ -93,13 +93,18 @@ impl Held {
     }
 
     /// Stops renewing `keys`, and gives them a last time to live.
-    pub(super) fn set_ttl(&self, session: &Session, keys: &[String], ttl: Duration) -> Outcome<()> {
+    pub(super) fn set_ttl(
+        &self,
+        session: &HostClient,
+        keys: &[String],
+        ttl: Duration,
+    ) -> Outcome<()> {
         self.remove(keys);
         drop(self.renewing.lock());
         session.expire(keys, whole_seconds(ttl))
     }
 
-    fn renew_until(&self, closed: &Receiver<()>, session: &Session, lease: Duration) {
+    fn renew_until(&self, closed: &Receiver<()>, session: &HostClient, lease: Duration) {
         while closed.recv_timeout(lease / RENEWALS_PER_LEASE) == Err(RecvTimeoutError::Timeout) {
             let _renewing = self.renewing.lock();
             let objects: Vec<Keys> = self.objects.lock().values().cloned().collect();

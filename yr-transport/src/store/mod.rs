@@ -1,4 +1,8 @@
-//! Keys and bytes in the datasystem. Nothing here knows of tensors.
+//! Keys and bytes in a datasystem worker's store.
+//!
+//! [`native`] wraps the datasystem's calls, which block for as long as they like. [`connection`] runs
+//! one such call as a request with a deadline. [`requests`] splits large jobs into requests, and
+//! [`leases`] keeps what was stored alive.
 
 mod connection;
 mod leases;
@@ -6,7 +10,7 @@ pub(crate) mod native;
 pub(crate) mod options;
 mod requests;
 
-pub(crate) use connection::{Store, no_thread};
+pub(crate) use connection::{Connection, no_thread};
 pub(crate) use leases::Keys;
 pub(crate) use native::{Buffer, Unpublished};
 pub(crate) use requests::{FIRST_STEP_KEYS, Lease, STEP_BYTES, steps};

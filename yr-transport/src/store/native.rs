@@ -1,4 +1,4 @@
-//! The bridge's host calls, made safe. They block for as long as the datasystem likes.
+//! The datasystem's calls for host memory, made safe. They block for as long as it likes.
 
 use std::ptr::{self, NonNull};
 use std::slice;
@@ -9,7 +9,7 @@ use yr_datasystem_sys::{Functions, yr_buffer, yr_client, yr_connect_options, yr_
 
 use super::DROP_TIMEOUT;
 
-/// The most that one call of the datasystem takes.
+/// The most keys that one call of the datasystem takes.
 pub(super) const MOST_KEYS: usize = 10_000;
 
 /// The datasystem's own code and text.
@@ -21,7 +21,7 @@ pub(crate) struct Failure {
 
 pub(crate) type Outcome<T> = Result<T, Failure>;
 
-/// Call it on the thread that got `status`.
+/// Call it on the thread that got `status`, since the error's text is kept for each thread.
 pub(crate) fn check(api: &Functions, status: yr_status) -> Outcome<()> {
     if status == yr_status::YR_OK {
         return Ok(());
@@ -47,14 +47,14 @@ pub(crate) fn close_in_background(close: impl FnOnce() + Send + 'static) {
 
 /// A pointer to one of the bridge's objects.
 #[derive(Debug)]
-pub(crate) struct Shared<T>(pub(crate) *mut T);
+pub(crate) struct BridgePtr<T>(pub(crate) *mut T);
 
 // SAFETY: the bridge's clients take calls from any number of threads, and its buffers never change.
-unsafe impl<T> Send for Shared<T> {}
+unsafe impl<T> Send for BridgePtr<T> {}
 // SAFETY: as above.
-unsafe impl<T> Sync for Shared<T> {}
+unsafe impl<T> Sync for BridgePtr<T> {}
 
-impl<T> Shared<T> {
+impl<T> BridgePtr<T> {
     /// Moves the pointer's ownership out.
     pub(crate) fn take(&mut self) -> Self {
         Self(std::mem::take(&mut self.0))
@@ -68,12 +68,12 @@ impl<T> Shared<T> {
 /// A client of one worker. Closing it lets the worker reuse its buffers' memory, so each
 /// [`Buffer`] keeps it open.
 #[derive(Debug)]
-pub(crate) struct Session {
+pub(crate) struct HostClient {
     api: &'static Functions,
-    client: Shared<yr_client>,
+    client: BridgePtr<yr_client>,
 }
 
-impl Session {
+impl HostClient {
     /// # Safety
     /// The texts of `options` must be valid.
     pub(super) unsafe fn connect(
@@ -83,7 +83,7 @@ impl Session {
         let mut client = ptr::null_mut();
         // SAFETY: the caller's promise.
         check(api, unsafe { api.yr_connect(options, &mut client) })?;
-        Ok(Self { api, client: Shared(client) })
+        Ok(Self { api, client: BridgePtr(client) })
     }
 
     pub(super) fn health_check(&self) -> Outcome<()> {
@@ -109,7 +109,7 @@ impl Session {
         Ok(self.adopt(buffers).flatten().map(Arc::new).map(Unpublished).collect())
     }
 
-    /// Takes the buffers of one [`Session::create`]. On failure, some may have been published.
+    /// Takes the buffers of one [`HostClient::create`]. On failure, some may have been published.
     pub(super) fn publish(&self, buffers: Vec<Unpublished>) -> Outcome<()> {
         let raw: Vec<_> = buffers.iter().map(|buffer| buffer.0.buffer.get()).collect();
         // SAFETY: the client is open, and the buffers are live.
@@ -150,7 +150,7 @@ impl Session {
         })
     }
 
-    /// Deletes all the keys that it can, and reports the first failure. A missing key is none.
+    /// Deletes all the keys that it can, and reports the first failure. A missing key is no error.
     pub(crate) fn delete(&self, keys: &[String]) -> Outcome<()> {
         // SAFETY: the client is open, and the array has the length given.
         self.for_all(keys, |keys| unsafe {
@@ -158,7 +158,8 @@ impl Session {
         })
     }
 
-    /// Whether the key now holds `value`, which it gets only if it was missing.
+    /// Sets `key` to `value` unless it exists, and says whether it now holds `value`. With a value
+    /// that is the caller's alone, this is safe to repeat.
     pub(crate) fn claim(&self, key: &str, value: &str, ttl_seconds: u32) -> Outcome<bool> {
         let mut won = false;
         // SAFETY: the client is open, and the texts outlive the call.
@@ -184,13 +185,13 @@ impl Session {
             let buffer = NonNull::new(buffer)?.as_ptr();
             // SAFETY: the bridge has just handed this buffer over.
             let bytes = unsafe { self.api.yr_buffer_bytes(buffer) };
-            let (data, length) = (Shared(bytes.data.cast()), bytes.length);
-            Some(Buffer { buffer: Shared(buffer), data, length, session: Arc::clone(self) })
+            let (data, length) = (BridgePtr(bytes.data.cast()), bytes.length);
+            Some(Buffer { buffer: BridgePtr(buffer), data, length, client: Arc::clone(self) })
         })
     }
 }
 
-impl Drop for Session {
+impl Drop for HostClient {
     fn drop(&mut self) {
         let (api, client) = (self.api, self.client.take());
         // SAFETY: this was the only pointer to the client, and its buffers are gone.
@@ -201,16 +202,16 @@ impl Drop for Session {
 /// A value in the store, which the worker keeps in place while this lives.
 #[derive(Debug)]
 pub(crate) struct Buffer {
-    buffer: Shared<yr_buffer>,
-    data: Shared<u8>,
+    buffer: BridgePtr<yr_buffer>,
+    data: BridgePtr<u8>,
     length: usize,
-    session: Arc<Session>,
+    client: Arc<HostClient>,
 }
 
 impl AsRef<[u8]> for Buffer {
     fn as_ref(&self) -> &[u8] {
-        // SAFETY: the buffer keeps the memory mapped, also past its worker's death. This crate
-        // never writes a published value; `Client::get` states what it can't rule out.
+        // SAFETY: the buffer keeps the memory mapped, even after its worker's death. This crate
+        // never writes a published value; `Client::get` says who else might.
         unsafe { slice::from_raw_parts(self.data.get(), self.length) }
     }
 }
@@ -218,7 +219,7 @@ impl AsRef<[u8]> for Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         // SAFETY: this is the only pointer to the buffer, and its client is still open.
-        unsafe { self.session.api.yr_buffer_free(self.buffer.get()) }
+        unsafe { self.client.api.yr_buffer_free(self.buffer.get()) }
     }
 }
 
@@ -235,10 +236,10 @@ impl Unpublished {
         self.0.data.get().addr()
     }
 
-    /// A writable tensor over the room, which also keeps `pin`.
+    /// A writable tensor over this memory, which also keeps `pin` alive.
     ///
     /// # Safety
-    /// After this, only that tensor may write the room. Publishing lets the worker reuse the memory,
+    /// After this, only that tensor may write there. Publishing lets the worker reuse the memory,
     /// so from then on the tensor may only be read, and only if `pin` holds a get of that memory.
     pub(crate) unsafe fn lend(
         &mut self,

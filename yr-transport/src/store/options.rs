@@ -8,7 +8,7 @@ use sdk_loader::variable;
 
 use crate::{Client, ErrorKind, Result};
 
-/// The datasystem refuses much less.
+/// The datasystem refuses a timeout that is much shorter than this.
 const SHORTEST_TIMEOUT: Duration = Duration::from_secs(1);
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(7 * 24 * 3600);
 
@@ -131,7 +131,8 @@ impl ClientOptions {
         yr_connect_options {
             host: host.into(),
             port,
-            // The datasystem should give up first: only it can tell a full store from a dead one.
+            // Shorter than our own deadline, so that we get the datasystem's error and not just
+            // silence. Only that error tells a full store from a dead worker.
             timeout_ms: (self.timeout.as_millis() * 4 / 5) as i32,
             token: credentials.token.as_str().into(),
             client_public_key: credentials.client_public_key.as_str().into(),

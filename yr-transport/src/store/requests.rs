@@ -7,48 +7,50 @@ use std::time::Duration;
 
 use yr_datasystem_sys::yr_status;
 
-use super::native::{Failure, MOST_KEYS, Outcome, Session};
+use super::native::{Failure, HostClient, MOST_KEYS, Outcome};
 use super::options::whole_seconds;
-use super::{Buffer, Keys, Store, Unpublished};
+use super::{Buffer, Connection, Keys, Unpublished};
 use crate::{ErrorKind, Result};
 
-/// About what one request allocates, or brings from another host.
+/// Roughly the most bytes that one request allocates, or brings from another host.
 pub(crate) const STEP_BYTES: usize = 512 << 20;
 /// Keys in a get's first request, when no size is known yet.
 pub(crate) const FIRST_STEP_KEYS: usize = 8;
 
-impl Store {
+impl Connection {
     pub(crate) fn health_check(&self) -> Result<()> {
-        self.request("checking the worker", None, |session| session.health_check())
+        self.request("checking the worker", None, |client| client.health_check())
     }
 
     /// Makes room for values of these sizes, none of them 0.
     pub(crate) fn create(&self, keys: &Keys, sizes: &[usize]) -> Result<Vec<Unpublished>> {
-        let ttl = whole_seconds(self.connection.options.lease);
+        let ttl = whole_seconds(self.shared.options.lease);
         let mut buffers = Vec::with_capacity(keys.len());
         for count in steps(sizes, STEP_BYTES) {
             let step = buffers.len()..buffers.len() + count;
             let sizes: Vec<u64> = sizes[step.clone()].iter().map(|&size| size as u64).collect();
             let all = Arc::clone(keys);
-            buffers.extend(self.request("allocating", keys.get(step.start), move |session| {
-                let created = session.create(&all[step.clone()], &sizes, ttl);
-                created.map_err(|failure| blame_room(session, failure))
+            buffers.extend(self.request("allocating", keys.get(step.start), move |client| {
+                let created = client.create(&all[step.clone()], &sizes, ttl);
+                created.map_err(|failure| detect_full_store(client, failure))
             })?);
         }
         Ok(buffers)
     }
 
-    /// Publishes all that one [`Store::create`] gave, or leaves nothing behind.
+    /// Publishes all that one [`Connection::create`] gave, or leaves nothing behind.
     pub(crate) fn publish(&self, keys: Keys, buffers: Vec<Unpublished>) -> Result<Lease> {
         let sizes: Vec<usize> = buffers.iter().map(Unpublished::len).collect();
         let mut lease = Lease::new(self, keys, sizes.iter().sum());
         let mut buffers = buffers.into_iter();
-        // The same steps as in `create`: the datasystem can't publish a mix of two.
+        // Use the same steps as `create`. The datasystem can't publish buffers together that
+        // were allocated by different requests.
         for count in steps(&sizes, STEP_BYTES) {
             let (step, key) = (buffers.by_ref().take(count).collect(), lease.keys.first().cloned());
-            // The request holds the lease, so that one we abandon deletes what it published late.
-            lease = self.request_once("publishing", key.as_ref(), move |session| {
-                session.publish(step).map(|()| lease)
+            // Move the lease into the request. If we abandon the request and it succeeds later, its
+            // thread drops the lease, which deletes what was published.
+            lease = self.request_once("publishing", key.as_ref(), move |client| {
+                client.publish(step).map(|()| lease)
             })?;
         }
         Ok(lease)
@@ -62,8 +64,7 @@ impl Store {
             rest.split_off(..count.min(rest.len())).filter(|step| !step.is_empty())
         {
             let owned = step.to_vec();
-            let found =
-                self.request("getting", step.first(), move |session| get(session, &owned))?;
+            let found = self.request("getting", step.first(), move |client| get(client, &owned))?;
             for (key, buffer) in step.iter().zip(found) {
                 let buffer = buffer.ok_or_else(|| self.gone(key))?;
                 largest = largest.max(buffer.as_ref().len());
@@ -76,13 +77,13 @@ impl Store {
 
     pub(crate) fn exist(&self, keys: &[String]) -> Result<Vec<bool>> {
         let owned = keys.to_vec();
-        self.request("looking for", keys.first(), move |session| session.exist(&owned))
+        self.request("looking for", keys.first(), move |client| client.exist(&owned))
     }
 
     pub(crate) fn delete(&self, keys: &Keys) -> Result<()> {
         for step in keys.chunks(MOST_KEYS) {
             let owned = step.to_vec();
-            self.request("deleting", step.first(), move |session| session.delete(&owned))?;
+            self.request("deleting", step.first(), move |client| client.delete(&owned))?;
         }
         Ok(())
     }
@@ -90,8 +91,8 @@ impl Store {
     /// Stores `key` for `time`, unless it is there. Of those who try, one gets `true`.
     pub(crate) fn claim(&self, key: String, time: Duration) -> Result<bool> {
         let (owned, mine) = (key.clone(), uuid::Uuid::new_v4().to_string());
-        self.request("claiming", Some(&key), move |session| {
-            session.claim(&owned, &mine, whole_seconds(time))
+        self.request("claiming", Some(&key), move |client| {
+            client.claim(&owned, &mine, whole_seconds(time))
         })
     }
 
@@ -100,12 +101,13 @@ impl Store {
             "{key} is not in the store at {}: the object was released, its lease or time to live \
              ran out, or its worker died. Keep its owner until every reader has it, and check \
              that both sides' workers are in one cluster",
-            self.connection.options.address
+            self.shared.options.address
         ))
     }
 }
 
-/// The number of values in each request.
+/// Splits values of these sizes into requests of at most `most_bytes`, and gives the number of
+/// values in each. A larger value gets a request of its own.
 pub(crate) fn steps(mut sizes: &[usize], most_bytes: usize) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {
         let mut bytes = 0usize;
@@ -117,23 +119,25 @@ pub(crate) fn steps(mut sizes: &[usize], most_bytes: usize) -> impl Iterator<Ite
     })
 }
 
-/// A full worker waits for room for so long that its refusal often comes too late.
-fn blame_room(session: &Session, failure: Failure) -> Failure {
-    if failure.text.contains("RPC_RECV_TIMEOUT") && session.health_check().is_ok() {
+/// A full worker waits for room before it refuses, often for longer than the request's timeout. So
+/// an allocation that timed out on a healthy worker means that the store is full.
+fn detect_full_store(client: &HostClient, failure: Failure) -> Failure {
+    if failure.text.contains("RPC_RECV_TIMEOUT") && client.health_check().is_ok() {
         let text = "the worker is well, but found no room in time".to_owned();
         return Failure { status: yr_status::YR_OUT_OF_MEMORY, text };
     }
     failure
 }
 
-/// A get that finds one key hides why it has none for the others, so ask for those again.
-fn get(session: &Arc<Session>, keys: &[String]) -> Outcome<Vec<Option<Buffer>>> {
-    let mut found = session.get(keys, 0)?;
+/// If the datasystem finds any of the keys, it reports success and drops the errors of the others.
+/// So ask for those again, to learn whether they are missing or out of reach.
+fn get(client: &Arc<HostClient>, keys: &[String]) -> Outcome<Vec<Option<Buffer>>> {
+    let mut found = client.get(keys, 0)?;
     let lacking = keys.iter().zip(&found).filter(|(_, buffer)| buffer.is_none());
     let lacking: Vec<String> = lacking.map(|(key, _)| key.clone()).collect();
     if (1..keys.len()).contains(&lacking.len()) {
         let gaps = found.iter_mut().filter(|buffer| buffer.is_none());
-        gaps.zip(get(session, &lacking)?).for_each(|(gap, buffer)| *gap = buffer);
+        gaps.zip(get(client, &lacking)?).for_each(|(gap, buffer)| *gap = buffer);
     }
     Ok(found)
 }
@@ -141,43 +145,43 @@ fn get(session: &Arc<Session>, keys: &[String]) -> Outcome<Vec<Option<Buffer>>> 
 /// Keeps keys in the store, and deletes them when dropped.
 #[derive(Debug)]
 pub(crate) struct Lease {
-    store: Store,
+    connection: Connection,
     /// Empty once they need no deleting.
     keys: Keys,
-    /// What it adds to the statistics.
+    /// What it adds to `Stats::objects_owned`, and below to `bytes_owned`.
     objects: u64,
     bytes: u64,
 }
 
 impl Lease {
-    fn new(store: &Store, keys: Keys, bytes: usize) -> Self {
-        let (counters, bytes) = (store.counters(), bytes as u64);
+    fn new(connection: &Connection, keys: Keys, bytes: usize) -> Self {
+        let (counters, bytes) = (connection.counters(), bytes as u64);
         counters.objects_owned.fetch_add(1, Ordering::Relaxed);
         counters.bytes_owned.fetch_add(bytes, Ordering::Relaxed);
-        store.connection.leases.held.add(&keys);
-        Self { store: store.without_deadline(), keys, objects: 1, bytes }
+        connection.shared.leases.held.add(&keys);
+        Self { connection: connection.without_deadline(), keys, objects: 1, bytes }
     }
 
-    /// Stops counting as an object of its own.
+    /// Stops counting it as an object, for keys that belong to one that is already counted.
     pub(crate) fn into_part(mut self) -> Self {
         let objects = mem::take(&mut self.objects);
-        self.store.counters().objects_owned.fetch_sub(objects, Ordering::Relaxed);
+        self.connection.counters().objects_owned.fetch_sub(objects, Ordering::Relaxed);
         self
     }
 
     pub(crate) fn release(mut self) -> Result<()> {
-        self.store.connection.leases.held.remove(&self.keys);
-        self.store.delete(&self.keys)?;
+        self.connection.shared.leases.held.remove(&self.keys);
+        self.connection.delete(&self.keys)?;
         self.keys = Keys::default();
         Ok(())
     }
 
-    /// Leaves the keys of all in the store for `ttl` from now, or deletes them all.
+    /// Leaves all the leases' keys in the store for `ttl` from now. If that fails, all are deleted.
     pub(crate) fn detach_all(mut leases: Vec<Self>, ttl: Duration) -> Result<()> {
-        for Self { store, keys, .. } in &leases {
-            let (held, owned) = (Arc::clone(&store.connection.leases.held), Arc::clone(keys));
-            let set_ttl = move |session: &Arc<Session>| held.set_ttl(session, &owned, ttl);
-            store.request("setting the time to live of", keys.first(), set_ttl)?;
+        for Self { connection, keys, .. } in &leases {
+            let (held, owned) = (Arc::clone(&connection.shared.leases.held), Arc::clone(keys));
+            let set_ttl = move |client: &Arc<HostClient>| held.set_ttl(client, &owned, ttl);
+            connection.request("setting the time to live of", keys.first(), set_ttl)?;
         }
         leases.iter_mut().for_each(|lease| lease.keys = Keys::default());
         Ok(())
@@ -186,7 +190,7 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let (leases, counters) = (&self.store.connection.leases, self.store.counters());
+        let (leases, counters) = (&self.connection.shared.leases, self.connection.counters());
         counters.objects_owned.fetch_sub(self.objects, Ordering::Relaxed);
         counters.bytes_owned.fetch_sub(self.bytes, Ordering::Relaxed);
         if !self.keys.is_empty() {

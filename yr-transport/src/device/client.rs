@@ -1,4 +1,4 @@
-//! The datasystem's device client, made safe.
+//! The datasystem's device client (its `HeteroClient`), made safe.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -8,22 +8,23 @@ use ascend_tensor::{Device, Tensor};
 use parking_lot::Mutex;
 use yr_datasystem_sys::{Functions, yr_device_client, yr_span, yr_status};
 
-use crate::store::Store;
-use crate::store::native::{Failure, Outcome, Shared, check, close_in_background, texts};
+use crate::store::Connection;
+use crate::store::native::{BridgePtr, Failure, Outcome, check, close_in_background, texts};
 use crate::{Error, Result};
 
 /// A failed transfer leaks its buffers, so a client gives the direct route up after this many.
 const MOST_FAILURES: usize = 3;
 
-/// A client's device sessions. A failure retires one, so fetches don't share with offers.
+/// The device clients of one [`Client`](crate::Client). Offers and fetches have separate ones,
+/// because a failed fetch closes its client, and that must not end the offers.
 #[derive(Debug, Default)]
-pub(crate) struct Sessions {
-    pub(super) offering: Pool,
-    pub(super) fetching: Pool,
+pub(crate) struct DeviceClients {
+    pub(super) offering: Slots,
+    pub(super) fetching: Slots,
     failures: AtomicUsize,
 }
 
-impl Sessions {
+impl DeviceClients {
     /// Whether to try the direct route.
     pub(crate) fn can_serve(&self, device: Device) -> bool {
         !super::has_communicator(device)
@@ -38,7 +39,7 @@ impl Sessions {
     }
 }
 
-/// The datasystem loads its plugin only where it finds these.
+/// Whether there is a `/dev/davinci<N>`. Without one, the datasystem loads no device plugin.
 fn has_device_files() -> bool {
     fs::read_dir("/dev").into_iter().flatten().flatten().any(|file| {
         let name = file.file_name();
@@ -47,13 +48,15 @@ fn has_device_files() -> bool {
     })
 }
 
-/// A place for one device's session. Whoever locks it has the session to itself.
-pub(super) type Slot = Arc<Mutex<Option<Arc<Session>>>>;
+/// Holds one device's client, once that is connected. A fetch keeps it locked from start to end, so
+/// a `Client` makes one fetch at a time on each device. A put locks it only to connect.
+pub(super) type Slot = Arc<Mutex<Option<Arc<DeviceClient>>>>;
 
+/// A slot for each device. This lock is released before a slot's is taken.
 #[derive(Debug, Default)]
-pub(super) struct Pool(Mutex<Vec<(Device, Slot)>>);
+pub(super) struct Slots(Mutex<Vec<(Device, Slot)>>);
 
-impl Pool {
+impl Slots {
     pub(super) fn slot(&self, device: Device) -> Slot {
         let mut slots = self.0.lock();
         let known = slots.iter().position(|(known, _)| *known == device);
@@ -66,32 +69,32 @@ impl Pool {
 }
 
 #[derive(Debug)]
-pub(super) struct Session {
+pub(super) struct DeviceClient {
     api: &'static Functions,
-    client: Shared<yr_device_client>,
+    client: BridgePtr<yr_device_client>,
     device: Device,
 }
 
-impl Session {
-    /// The session in `slot`, which is filled if it is empty.
+impl DeviceClient {
+    /// The client in `slot`, which is connected first if there is none.
     pub(super) fn reuse(
         slot: &mut Option<Arc<Self>>,
-        store: &Store,
+        connection: &Connection,
         device: Device,
     ) -> Result<Arc<Self>> {
-        let session = slot.take().map_or_else(|| Self::connect(store, device), Ok)?;
-        Ok(Arc::clone(slot.insert(session)))
+        let device_client = slot.take().map_or_else(|| Self::connect(connection, device), Ok)?;
+        Ok(Arc::clone(slot.insert(device_client)))
     }
 
-    fn connect(store: &Store, device: Device) -> Result<Arc<Self>> {
+    fn connect(connection: &Connection, device: Device) -> Result<Arc<Self>> {
         let (api, options, address) =
-            (yr_datasystem_sys::functions()?, store.options().clone(), store.address());
-        store.request_once("connecting a device client", None, move |_| {
+            (yr_datasystem_sys::functions()?, connection.options().clone(), connection.address());
+        connection.request_once("connecting a device client", None, move |_| {
             let (host, mut client) = (address.ip().to_string(), ptr::null_mut());
             let options = options.to_raw(&host, address.port());
             // SAFETY: the options' texts outlive the call.
             check(api, unsafe { api.yr_device_connect(&options, &mut client) })?;
-            Ok(Arc::new(Self { api, client: Shared(client), device }))
+            Ok(Arc::new(Self { api, client: BridgePtr(client), device }))
         })
     }
 
@@ -159,7 +162,7 @@ impl Session {
     }
 }
 
-impl Drop for Session {
+impl Drop for DeviceClient {
     fn drop(&mut self) {
         let (api, client, device) = (self.api, self.client.take(), self.device);
         close_in_background(move || {

@@ -8,8 +8,9 @@ use cann::CopyKind as Kind;
 
 use crate::Result;
 
-/// A copy may wait behind a collective, whose own deadline should be the one that counts.
-const PATIENCE: Duration = Duration::from_secs(3600);
+/// For a caller with no deadline. It is this long because a copy may wait behind a collective,
+/// whose own deadline should be the one that counts.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// Bytes that go between a tensor and a buffer.
 #[derive(Clone, Debug)]
@@ -20,7 +21,7 @@ pub(super) struct Span {
 }
 
 impl Span {
-    /// What a tensor at `place` has in a buffer that holds `window`.
+    /// The part of a tensor that falls inside a buffer. Both ranges count from the object's start.
     pub(super) fn shared_by(place: Range<usize>, window: &Range<usize>) -> Self {
         let start = place.start.max(window.start);
         let length = place.end.min(window.end).saturating_sub(start);
@@ -33,13 +34,13 @@ impl Span {
     }
 }
 
-/// A stream for one call's copies.
-pub(super) struct Queue {
+/// A stream for the copies of one put or get.
+pub(super) struct CopyStream {
     stream: Stream,
     deadline: Option<Instant>,
 }
 
-impl Queue {
+impl CopyStream {
     pub(super) fn new(device: Device, deadline: Option<Instant>) -> Result<Self> {
         Ok(Self { stream: Stream::new(device)?, deadline })
     }
@@ -94,7 +95,7 @@ impl Queue {
 
     fn begin(&self) -> Result<Submission<'_>> {
         let left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-        Ok(self.stream.begin("a transport's device copy", left.unwrap_or(PATIENCE))?)
+        Ok(self.stream.begin("a transport's device copy", left.unwrap_or(DEFAULT_TIMEOUT))?)
     }
 }
 
