@@ -144,7 +144,8 @@ impl Communicator {
                 CString::new(path.as_os_str().as_bytes()).map_err(|cause| unreadable(&cause))?;
             let id = u32::try_from(rank).map_err(|_| Error::invalid("no table has such a rank"))?;
             let mut config = options.config();
-            // SAFETY: the pointers are to live values, and a call that succeeds makes a communicator.
+            // SAFETY: the pointers are to live values, and a call that succeeds makes a
+            // communicator.
             let (raw, size) = create(vec![device], options.timeout, move |hccl| unsafe {
                 let (mut comm, mut size) = (ptr::null_mut(), 0);
                 match &mut config {
@@ -181,7 +182,8 @@ impl Communicator {
                 ));
             }
             let members = devices.to_vec();
-            // SAFETY: both arrays have an entry per device, and success makes a communicator in each.
+            // SAFETY: both arrays have an entry per device, and success makes a communicator in
+            // each.
             let raws = create(devices.to_vec(), options.timeout, move |hccl| unsafe {
                 let mut comms: Vec<HcclComm> = vec![ptr::null_mut(); members.len()];
                 call!(

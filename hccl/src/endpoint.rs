@@ -3,8 +3,9 @@
 //! # Queuing
 //! [`Endpoint::submit`] plans an operation as a [`Program`] of raw calls, and launches that on the
 //! endpoint's stream. The first time that a program runs, HCCL sets up links, which blocks until
-//! the peers run theirs. So that run is a [`BackgroundCall`], which the caller can give up on. After
-//! it the program is *warm*, and runs on the caller's thread whenever the device's lock is free.
+//! the peers run theirs. So that run is a [`BackgroundCall`], which the caller can give up on.
+//! After it the program is *warm*, and runs on the caller's thread whenever the device's lock is
+//! free.
 //!
 //! # Poisoning
 //! The communicator is poisoned exactly when its stream is aborted; there is no other flag. The

@@ -62,8 +62,9 @@ impl Draft {
             let (own, later) =
                 entries.split_at(entries.partition_point(|entry| entry.segment == segment));
             let parts = own.iter().map(|entry| (entry.offset, entry.dtype, table.shape(entry)));
-            // SAFETY: the buffer is not written otherwise from here on. Before it is published, each
-            // part is proven to be ours alone, and it is then dropped, or pinned and read-only.
+            // SAFETY: the buffer is not written otherwise from here on. Before it is published,
+            // each part is proven to be ours alone, and it is then dropped, or pinned and
+            // read-only.
             tensors.extend(unsafe { buffer.lend(Arc::clone(&pins)) }?.split(parts)?);
             entries = later;
         }
@@ -105,8 +106,8 @@ impl Draft {
         let pins = self.connection.get(&self.packed.keys())?;
         let mut contents = self.contents;
         if !pins.iter().map(|pin| pin.as_ref().as_ptr().addr()).eq(starts) {
-            // The get gave other memory: the datasystem has a small value written in private memory,
-            // and copies it when it is published. So our tensors are not the stored ones.
+            // The get gave other memory: the datasystem has a small value written in private
+            // memory, and copies it when it is published. So our tensors are not the stored ones.
             return Ok((owner, read::whole(&self.packed, pins)?));
         }
         self.pins.get_or_init(|| pins);

@@ -42,7 +42,8 @@ impl<M: Mode> Communicator<M> {
         })
     }
 
-    /// Replaces `tensor` on `root` with the reduction of all ranks' tensors. The others keep theirs.
+    /// Replaces `tensor` on `root` with the reduction of all ranks' tensors. The others keep
+    /// theirs.
     pub fn reduce(&self, tensor: &mut Tensor, op: ReduceOp, root: usize) -> Result<M::Output> {
         self.run("reduce", move |plan| {
             let is_root = plan.is_root(root)?;

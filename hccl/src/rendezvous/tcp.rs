@@ -58,8 +58,8 @@ impl TcpRendezvous {
             TcpListener::bind((Ipv6Addr::UNSPECIFIED, self.port))
                 .or_else(|_| TcpListener::bind((Ipv4Addr::UNSPECIFIED, self.port)))
         };
-        // Listen on the given address only if it is one of ours. A name is no guide: a machine's own
-        // often resolves to loopback, and a Kubernetes service's is not on this machine.
+        // Listen on the given address only if it is one of ours. A name is no guide: a machine's
+        // own often resolves to loopback, and a Kubernetes service's is not on this machine.
         let listener = if self.host == "localhost" || self.host.parse::<IpAddr>().is_ok() {
             TcpListener::bind((&*self.host, self.port)).or_else(|error| {
                 if error.kind() == ErrorKind::AddrNotAvailable { everywhere() } else { Err(error) }

@@ -1,8 +1,8 @@
 //! A block of memory, and the count of the tensors that can see each part of it.
 //!
-//! A [`Memory`] starts as one region, and `Tensor::split` divides that into several. Each tensor has
-//! a [`Share`] of one region, and may write only while no other tensor has one. Queued work holds
-//! the `Memory` itself, so it keeps the bytes alive without counting as a tensor.
+//! A [`Memory`] starts as one region, and `Tensor::split` divides that into several. Each tensor
+//! has a [`Share`] of one region, and may write only while no other tensor has one. Queued work
+//! holds the `Memory` itself, so it keeps the bytes alive without counting as a tensor.
 
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -74,7 +74,8 @@ impl Share {
     }
 
     pub(crate) fn is_exclusive(&self) -> bool {
-        // This pairs with the release in `drop`, so that former holders' reads come before our write.
+        // This pairs with the release in `drop`, so that former holders' reads come before our
+        // write.
         self.holders().load(Ordering::Acquire) == 1
     }
 

@@ -1,4 +1,5 @@
-//! Copies between tensors and the store on the CPU: on several threads, and past the cache if large.
+//! Copies between tensors and the store on the CPU: on several threads, and past the cache if
+//! large.
 
 mod pages;
 mod streaming;

@@ -101,9 +101,10 @@ impl Client {
                 }
                 let buffers = device_client.fetch(&keys, buffers, wait_ms)?;
                 host.delete(&[sending_flag])?;
-                // If our read lock has expired, only the flag protected the snapshot, and the flag is
-                // lost if a worker dies. The sender may then have freed its buffers during the copy, so
-                // discard what arrived. The lock may be someone else's by now, so leave it.
+                // If our read lock has expired, only the flag protected the snapshot, and the flag
+                // is lost if a worker dies. The sender may then have freed its buffers during the
+                // copy, so discard what arrived. The lock may be someone else's by now, so leave
+                // it.
                 let is_in_time = Instant::now() < lock_expires;
                 if is_in_time {
                     host.delete(&read_lock)?;

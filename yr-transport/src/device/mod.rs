@@ -3,8 +3,8 @@
 //!
 //! # The direct route
 //! A put copies the tensors into a *snapshot* on their own device, *offers* its addresses to the
-//! datasystem, and stores only the object's table ([`offer`]). A reader then *fetches* the snapshot's
-//! segments, which the datasystem sends by HCCL ([`fetch`]).
+//! datasystem, and stores only the object's table ([`offer`]). A reader then *fetches* the
+//! snapshot's segments, which the datasystem sends by HCCL ([`fetch`]).
 //!
 //! The datasystem never tells the sender that a send has ended, and a send cannot be cancelled. So
 //! to know when it may free the snapshot, the sender takes turns with its readers, through keys in
@@ -16,14 +16,15 @@
 //! | Sending flag | `sending` | A fetch has begun and not finished | When deleted, or after a week |
 //! | Staging request | `stage` | A reader needs the object in the store | After the timeout |
 //!
-//! The lock expires so that a dead reader cannot hold others up for long. But that reader's send may
-//! still be pending then, and the flag is what records this.
+//! The lock expires so that a dead reader cannot hold others up for long. But that reader's send
+//! may still be pending then, and the flag is what records this.
 //!
 //! A reader, for each batch of segments:
 //! 1. Takes the read lock. If the object has been staged, or the lock stays taken, it gives up.
 //! 2. Sets the sending flag. If that is already set, an earlier fetch never finished, so it unlocks
 //!    and gives up.
-//! 3. Fetches into buffers of its own. If that fails, it leaks them, leaves both keys, and gives up.
+//! 3. Fetches into buffers of its own. If that fails, it leaks them, leaves both keys, and gives
+//!    up.
 //! 4. Deletes the flag, and unlocks. If its lock has expired, it discards the bytes and gives up.
 //!
 //! A reader that gives up, or cannot use this route, sets the staging request. The sender's

@@ -164,7 +164,8 @@ impl Offers {
                 offers.iter().map(|offer| offer.packed.request_key()).collect();
             let requested =
                 offers[0].connection.exist(&requests).unwrap_or_else(|_| vec![false; offers.len()]);
-            // Pause for ten times as long as looking took, so that many offers cannot load the worker.
+            // Pause for ten times as long as looking took, so that many offers cannot load the
+            // worker.
             pause = (start.elapsed() * 10).clamp(WATCH_PERIOD, WATCH_PERIOD * 50);
 
             let done: Vec<_> = offers

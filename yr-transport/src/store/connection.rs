@@ -140,8 +140,8 @@ impl Connection {
             unless_late(threads.run(deadline, move || call(&client), PROBE_PERIOD, watch))?;
         let failure = match outcome {
             Some(Ok(value)) => return Ok(value),
-            // A request that timed out, from a worker that is now healthy, is taken for a full store
-            // (`detect_full_store`). That is wrong if the worker was restarted meanwhile.
+            // A request that timed out, from a worker that is now healthy, is taken for a full
+            // store (`detect_full_store`). That is wrong if the worker was restarted meanwhile.
             Some(Err(_)) if was_down => Failure::unavailable("it went down during the request"),
             Some(Err(failure)) => failure,
             None => {

@@ -1,8 +1,8 @@
 //! Keys and bytes in a datasystem worker's store.
 //!
-//! [`native`] wraps the datasystem's calls, which block for as long as they like. [`connection`] runs
-//! one such call as a request with a deadline. [`requests`] splits large jobs into requests, and
-//! [`leases`] keeps what was stored alive.
+//! [`native`] wraps the datasystem's calls, which block for as long as they like. [`connection`]
+//! runs one such call as a request with a deadline. [`requests`] splits large jobs into requests,
+//! and [`leases`] keeps what was stored alive.
 
 mod connection;
 mod leases;

@@ -78,7 +78,8 @@ impl Device {
         self.empty(DType::U8, &[end])?.split(parts)
     }
 
-    /// Like [`upload`](Self::upload) for each tensor, in the memory of [`empty_all`](Self::empty_all).
+    /// Like [`upload`](Self::upload) for each tensor, in the memory of
+    /// [`empty_all`](Self::empty_all).
     pub fn upload_all<'a>(
         self,
         sources: impl IntoIterator<Item = &'a Tensor>,

@@ -6,7 +6,8 @@
 //! 1. **Launch.** A [`Submission`](super::Submission) makes the stream wait for conflicting work on
 //!    other streams, makes its raw calls, and records an ACL event behind them.
 //!    [`Queue::finish_launch`] gives the work the next number, appends its record to `unfinished`,
-//!    and notes it in the [`Usage`](crate::usage::Usage) of its memory, for later users to wait for.
+//!    and notes it in the [`Usage`](crate::usage::Usage) of its memory, for later users to wait
+//!    for.
 //! 2. **Retire.** No thread follows the stream. Instead, whoever polls an [`Event`], begins more
 //!    work or needs memory calls [`Queue::advance`], which retires records from the oldest on. A
 //!    record goes once its event has fired, the work that it waited for is done, and it is known to
