@@ -11,7 +11,7 @@ use ascend_tensor::{DType, Tensor};
 use hccl_sys::HcclSendRecvType;
 
 use crate::endpoint::{Endpoint, WarmPrograms};
-use crate::plan::{Buffer, Plan};
+use crate::plan::{Buffer, Plan, RECV, SEND};
 use crate::program::Program;
 use crate::{Error, ErrorKind, Result};
 
@@ -45,8 +45,7 @@ impl Description {
 
     pub(crate) fn with_peer(&mut self, peer: usize, direction: HcclSendRecvType, buffer: Buffer) {
         let Transfers { sent, received } = self.transfers.entry(peer).or_default();
-        (if direction == HcclSendRecvType::HCCL_SEND { sent } else { received })
-            .push(buffer.to_string());
+        (if direction == SEND { sent } else { received }).push(buffer.to_string());
     }
 
     /// One fact per line, worded so that two ranks that agree write the same text.
@@ -91,8 +90,8 @@ impl Description {
             let mut plan = Plan::new(endpoint, submission, &mut program, None);
             for ((&peer, ours), theirs) in peers.iter().zip(&ours).zip(&mut theirs) {
                 let (ours, theirs) = (plan.read(ours)?, plan.write(theirs)?);
-                plan.batch(HcclSendRecvType::HCCL_SEND, ours, peer)?;
-                plan.batch(HcclSendRecvType::HCCL_RECV, theirs, peer)?;
+                plan.batch(SEND, ours, peer)?;
+                plan.batch(RECV, theirs, peer)?;
             }
             plan.finish_batch()?;
             endpoint.launch(plan, warm)?.wait()?;
@@ -102,18 +101,12 @@ impl Description {
         let texts: Vec<_> = peers.iter().map(|&peer| self.text(rank, peer)).collect();
         let sizes = texts.iter().map(|text| (text.len() as u64).to_le_bytes().to_vec());
         let sizes = swap(sizes.collect(), vec![size_of::<u64>(); peers.len()])?;
-        let sizes = sizes.into_iter().map(|bytes| {
-            let size = bytes
-                .try_into()
-                .map(u64::from_le_bytes)
-                .ok()
-                .filter(|&size| size <= MAX_TEXT_BYTES);
-            size.map(|size| size as usize).ok_or_else(|| {
-                Error::new(
-                    ErrorKind::Mismatch,
-                    "a peer is not in check mode: turn it on for every rank",
-                )
-            })
+        let sizes = sizes.into_iter().map(|bytes| match bytes.try_into().map(u64::from_le_bytes) {
+            Ok(size @ ..=MAX_TEXT_BYTES) => Ok(size as usize),
+            _ => Err(Error::new(
+                ErrorKind::Mismatch,
+                "a peer is not in check mode: turn it on for every rank",
+            )),
         });
         let sizes = sizes.collect::<Result<_>>()?;
         let answers = swap(texts.iter().map(|text| text.clone().into_bytes()).collect(), sizes)?;

@@ -9,10 +9,11 @@ use std::{fmt, thread};
 use ascend_tensor::{DType, Device, Stream};
 use parking_lot::Mutex;
 
-use crate::endpoint::Endpoint;
+use crate::endpoint::{Endpoint, Identity};
 use crate::plan::Plan;
 use crate::program::Function;
-use crate::{Blocking, Mode, Queued, ReduceOp, Result, Work};
+use crate::raw::RawCommunicator;
+use crate::{Blocking, Mode, Options, Queued, ReduceOp, Result, Work};
 
 /// One rank's connection to the other NPUs that take part in its collectives.
 ///
@@ -56,14 +57,17 @@ pub(crate) struct EndpointGuard {
 }
 
 impl Communicator {
-    pub(crate) fn owning(
-        endpoint: Endpoint,
+    pub(crate) fn from_raw(
+        raw: RawCommunicator,
+        rank: usize,
+        world_size: usize,
         parent: Option<Arc<EndpointGuard>>,
-        timeout: Duration,
-    ) -> Self {
-        let guard =
-            EndpointGuard { endpoint: Arc::new(endpoint), parent, subgroups: Mutex::default() };
-        Self { guard: Arc::new(guard), timeout, mode: PhantomData }
+        options: &Options,
+    ) -> Result<Self> {
+        let identity = Identity { name: options.name.clone(), rank, world_size };
+        let endpoint = Arc::new(Endpoint::new(raw, identity, options.check)?);
+        let guard = Arc::new(EndpointGuard { endpoint, parent, subgroups: Mutex::default() });
+        Ok(Self { guard, timeout: options.timeout, mode: PhantomData })
     }
 
     /// A clone whose operations return a [`Work`] as soon as they are queued.

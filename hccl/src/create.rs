@@ -14,7 +14,7 @@ use hccl_sys::{Functions, HcclComm, HcclRootInfo};
 
 use crate::background::BackgroundCall;
 use crate::chip::Chip;
-use crate::endpoint::{Endpoint, Identity};
+use crate::endpoint::Identity;
 use crate::error::{RESTART, call};
 use crate::library::{self, DeviceLocks};
 use crate::program::Function;
@@ -117,11 +117,7 @@ impl Communicator {
             }?;
             Ok(RawCommunicator::new(hccl, device, comm))
         })?;
-        Ok(Self::owning(
-            endpoint(raw, device, rank as usize, world_size, options)?,
-            None,
-            options.timeout,
-        ))
+        Self::from_raw(raw, rank as usize, world_size, None, options)
     }
 
     /// Joins the ranks that a rank table, HCCL's JSON file, describes. HCCL allows one per process.
@@ -160,7 +156,7 @@ impl Communicator {
                 Ok((raw, size as usize))
             })?;
             check_rank(rank, size)?;
-            Ok(Self::owning(endpoint(raw, device, rank, size, options)?, None, options.timeout))
+            Self::from_raw(raw, rank, size, None, options)
         };
         join().map_err(|error: Error| {
             error.during(format_args!("joining rank table {} as rank {rank}", table.display()))
@@ -190,18 +186,11 @@ impl Communicator {
                     hccl,
                     HcclCommInitAll(members.len() as u32, indices.as_mut_ptr(), comms.as_mut_ptr())
                 )?;
-                Ok(Vec::from_iter(
-                    members
-                        .into_iter()
-                        .zip(comms)
-                        .map(|(device, comm)| RawCommunicator::new(hccl, device, comm)),
-                ))
+                let own = |(device, comm)| RawCommunicator::new(hccl, device, comm);
+                Ok(Vec::from_iter(members.into_iter().zip(comms).map(own)))
             })?;
-            let endpoints = raws
-                .into_iter()
-                .enumerate()
-                .map(|(rank, raw)| endpoint(raw, devices[rank], rank, devices.len(), options));
-            endpoints.map(|endpoint| Ok(Self::owning(endpoint?, None, options.timeout))).collect()
+            let wrap = |(rank, raw)| Self::from_raw(raw, rank, devices.len(), None, options);
+            raws.into_iter().enumerate().map(wrap).collect()
         };
         join().map_err(|error: Error| {
             error.during(format_args!("making group {:?} of {devices:?}", options.name))
@@ -233,20 +222,15 @@ impl Communicator {
         let position = ranks.iter().position(|&rank| rank == self.rank());
         let (device, parent, id) =
             (self.device(), Arc::clone(&self.endpoint().raw), self.next_subgroup_id(ranks));
-        let (mut config, mut ids) = (
-            options.config().unwrap_or_default(),
-            Vec::from_iter(ranks.iter().map(|&rank| rank as u32)),
-        );
+        let mut config = options.config().unwrap_or_default();
+        let mut ids = Vec::from_iter(ranks.iter().map(|&rank| rank as u32));
         // SAFETY: the pointers are to live values, and a member's success makes a communicator.
         let raw = create(vec![device], options.timeout, move |hccl| unsafe {
             let _in_use = parent.keep_alive();
             let (mut global, mut comm, size) =
                 (parent.pointer()?, ptr::null_mut(), ids.len() as u32);
-            let (ids, id) = if position.is_some() {
-                (ids.as_mut_ptr(), id)
-            } else {
-                (ptr::null_mut(), NOT_A_MEMBER)
-            };
+            let (ids, id) =
+                position.map_or((ptr::null_mut(), NOT_A_MEMBER), |_| (ids.as_mut_ptr(), id));
             let rank = position.unwrap_or(0) as u32;
             call!(
                 hccl,
@@ -255,8 +239,7 @@ impl Communicator {
             Ok(position.map(|_| RawCommunicator::new(hccl, device, comm)))
         })?;
         let Some((raw, rank)) = raw.zip(position) else { return Ok(None) };
-        let endpoint = endpoint(raw, device, rank, ranks.len(), options)?;
-        Ok(Some(Self::owning(endpoint, Some(Arc::clone(&self.guard)), options.timeout)))
+        Self::from_raw(raw, rank, ranks.len(), Some(Arc::clone(&self.guard)), options).map(Some)
     }
 
     /// The id of the next sub-communicator of `ranks`, which all of them must pass to HCCL. It
@@ -274,10 +257,8 @@ impl Communicator {
 }
 
 fn joining(error: Error, rank: usize, world_size: usize, options: &Options) -> Error {
-    error.during(format_args!(
-        "joining as {}",
-        Identity { name: options.name.clone(), rank, world_size }
-    ))
+    let identity = Identity { name: options.name.clone(), rank, world_size };
+    error.during(format_args!("joining as {identity}"))
 }
 
 pub(crate) fn check_rank(rank: usize, world_size: usize) -> Result<()> {
@@ -303,21 +284,6 @@ pub(crate) fn check_options(device: Device, options: &Options) -> Result<()> {
         return Err(Error::new(ErrorKind::Unsupported, message));
     }
     Ok(())
-}
-
-fn endpoint(
-    raw: RawCommunicator,
-    device: Device,
-    rank: usize,
-    world_size: usize,
-    options: &Options,
-) -> Result<Endpoint> {
-    Endpoint::new(
-        raw,
-        device,
-        Identity { name: options.name.clone(), rank, world_size },
-        options.check,
-    )
 }
 
 /// Runs `init`, which blocks until all ranks have called it, in the first device's context.

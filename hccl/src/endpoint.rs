@@ -38,7 +38,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{env, fmt, mem};
 
-use ascend_tensor::{Device, Event, Stream};
+use ascend_tensor::{Event, Stream};
 use parking_lot::Mutex;
 
 use crate::background::{BackgroundCall, POLL};
@@ -58,6 +58,8 @@ const STOP_GRACE: Duration = Duration::from_millis(500);
 const INTERRUPT_GRACE: Duration = Duration::from_secs(3);
 /// The 910 and the 310P round `HCCL_EXEC_TIMEOUT` down to a multiple of this many seconds.
 const EXEC_TIMEOUT_STEP: f64 = 68.0;
+/// The most that HCCL allows an operation when `HCCL_OP_EXPANSION_MODE` is `AIV`.
+const AIV_EXEC_TIMEOUT: Duration = Duration::from_secs(1091);
 
 /// Who this rank is, for error messages.
 #[derive(Debug)]
@@ -98,13 +100,9 @@ struct Programs {
 pub(crate) type WarmPrograms = BTreeSet<u64>;
 
 impl Endpoint {
-    pub(crate) fn new(
-        raw: RawCommunicator,
-        device: Device,
-        identity: Identity,
-        is_checked: bool,
-    ) -> Result<Self> {
-        let (raw, chip) = (Arc::new(raw), Chip::of(device));
+    pub(crate) fn new(raw: RawCommunicator, identity: Identity, is_checked: bool) -> Result<Self> {
+        let (device, raw) = (raw.device, Arc::new(raw));
+        let chip = Chip::of(device);
         let longest_timeout = hccl_exec_timeout(chip, |name| env::var(name).ok());
         let asked = Arc::clone(&raw);
         let stream = Stream::for_library(device, longest_timeout, move || match chip {
@@ -112,16 +110,8 @@ impl Endpoint {
             Chip::Ascend950 => Ok(()),
             _ => asked.check_transfers().map_err(|error| error.to_string()),
         })?;
-        let identity = Arc::new(identity);
-        Ok(Self {
-            identity,
-            chip,
-            is_checked,
-            raw,
-            stream,
-            longest_timeout,
-            programs: Mutex::default(),
-        })
+        let (identity, programs) = (Arc::new(identity), Mutex::default());
+        Ok(Self { identity, chip, is_checked, raw, stream, longest_timeout, programs })
     }
 
     /// Fails if the communicator is known to be poisoned or destroyed.
@@ -270,11 +260,8 @@ fn hccl_exec_timeout(chip: Chip, variable: impl Fn(&str) -> Option<String>) -> D
     }
     let timeout = Duration::try_from_secs_f64(seconds).ok().filter(|timeout| !timeout.is_zero());
     let is_aiv = variable("HCCL_OP_EXPANSION_MODE").is_some_and(|mode| mode == "AIV");
-    timeout.unwrap_or(Duration::MAX).min(if is_aiv {
-        Duration::from_secs(1091)
-    } else {
-        Duration::MAX
-    })
+    let cap = if is_aiv { AIV_EXEC_TIMEOUT } else { Duration::MAX };
+    timeout.unwrap_or(cap).min(cap)
 }
 
 #[cfg(test)]

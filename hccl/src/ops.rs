@@ -10,9 +10,6 @@ pub use transfer::Transfer;
 
 use crate::{Error, Result};
 
-const SAME: &str = "the same as the input";
-const ONE_PER_RANK: &str = "one part for each rank";
-
 /// The tensor that only the root has.
 fn on_root<T>(role: &str, tensor: Option<T>) -> Result<T> {
     tensor

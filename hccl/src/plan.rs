@@ -11,6 +11,9 @@ use crate::endpoint::Endpoint;
 use crate::program::{Call, Function, Program, Step};
 use crate::{Error, ErrorKind, ReduceOp, Result};
 
+pub(crate) const SEND: HcclSendRecvType = HcclSendRecvType::HCCL_SEND;
+pub(crate) const RECV: HcclSendRecvType = HcclSendRecvType::HCCL_RECV;
+
 /// The most elements that HCCL takes in one call.
 const MAX_COUNT: usize = 0x7_FFFF_FFFF;
 
@@ -43,6 +46,16 @@ impl Buffer {
             return Ok(self);
         }
         Err(Error::invalid(format!("the {role} is {self}, but must be {dtype} x {len}: {reason}")))
+    }
+
+    /// Checks that this buffer, the caller's output, has the dtype and length of `input`.
+    pub(crate) fn expect_like(self, input: Self) -> Result<Self> {
+        self.expect("output", input.dtype, input.len, "the same as the input")
+    }
+
+    /// Checks that this buffer, the caller's `role`, holds one `part` for each of `ranks`.
+    pub(crate) fn expect_parts(self, role: &str, ranks: usize, part: Self) -> Result<Self> {
+        self.expect(role, part.dtype, part.len.saturating_mul(ranks), "one part for each rank")
     }
 }
 
@@ -231,15 +244,8 @@ impl<'a, 'p> Plan<'a, 'p> {
         let (dtype, parts) = wire_type(input.dtype, parameters.op.is_some());
         let (count, op) =
             (checked_count(len * parts)?, parameters.op.unwrap_or(ReduceOp::Sum).raw());
-        Ok(Call {
-            function,
-            input: input.address,
-            output: output.address,
-            count,
-            dtype,
-            op,
-            peer: parameters.peer as u32,
-        })
+        let (input, output, peer) = (input.address, output.address, parameters.peer as u32);
+        Ok(Call { function, input, output, count, dtype, op, peer })
     }
 
     /// Adds a transfer to the batch that `finish_batch` sends.

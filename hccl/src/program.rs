@@ -176,20 +176,15 @@ impl Program {
                     hccl,
                     HcclAllGatherV(input, count, output, table(0), table(1), dtype, comm, stream)
                 ),
-                Function::ReduceScatterV => call!(
-                    hccl,
-                    HcclReduceScatterV(
-                        input,
-                        table(0),
-                        table(1),
-                        output,
-                        count,
-                        dtype,
-                        op,
-                        comm,
-                        stream
+                Function::ReduceScatterV => {
+                    let [sent, from] = [0, 1].map(table);
+                    call!(
+                        hccl,
+                        HcclReduceScatterV(
+                            input, sent, from, output, count, dtype, op, comm, stream
+                        )
                     )
-                ),
+                }
                 Function::AllToAllV => {
                     let [sent, from, received, to] = [0, 1, 2, 3].map(table);
                     call!(

@@ -23,7 +23,7 @@ const DESTROY_TIMEOUT: Duration = Duration::from_secs(30);
 /// Owns an `HcclComm`. Background calls share it, so it outlives one that was abandoned.
 pub(crate) struct RawCommunicator {
     pub(crate) hccl: &'static Functions,
-    device: Device,
+    pub(crate) device: Device,
     locks: &'static DeviceLocks,
     comm: HcclComm,
     cancelled: AtomicBool,
@@ -43,14 +43,8 @@ impl RawCommunicator {
     /// `comm` is a new communicator of `device`'s context, and nothing else owns it.
     pub(crate) unsafe fn new(hccl: &'static Functions, device: Device, comm: HcclComm) -> Self {
         let reservation = Mutex::new(Some(HcclReservation::new(device.index().0)));
-        Self {
-            hccl,
-            device,
-            locks: DeviceLocks::of(device),
-            comm,
-            cancelled: AtomicBool::new(false),
-            reservation,
-        }
+        let (locks, cancelled) = (DeviceLocks::of(device), AtomicBool::new(false));
+        Self { hccl, device, locks, comm, cancelled, reservation }
     }
 
     /// HCCL's pointer, for one call that starts at once. It fails after [`cancel`](Self::cancel).

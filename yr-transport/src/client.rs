@@ -20,14 +20,6 @@ pub struct Client {
 }
 
 impl Client {
-    pub(crate) fn open(options: &ClientOptions) -> Result<Self> {
-        Ok(Self {
-            connection: Connection::connect(options)?,
-            device_clients: Arc::default(),
-            offers: Arc::default(),
-        })
-    }
-
     /// Connects to the worker at `host:port`, with the default [`ClientOptions`].
     pub fn connect(address: impl ToString) -> Result<Self> {
         ClientOptions::new(address).connect()

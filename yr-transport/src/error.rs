@@ -1,10 +1,9 @@
-use std::fmt;
-
 /// The result of a transport call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call failed. The message has the cause and what to do next.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
 pub struct Error {
     kind: ErrorKind,
     message: String,
@@ -52,14 +51,6 @@ impl ErrorKind {
         Error { kind: self, message: message.into() }
     }
 }
-
-impl fmt::Display for Error {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.message)
-    }
-}
-
-impl std::error::Error for Error {}
 
 impl From<sdk_loader::Error> for Error {
     fn from(error: sdk_loader::Error) -> Self {

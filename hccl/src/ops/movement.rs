@@ -1,10 +1,9 @@
 //! Collectives that only move data, in equal parts.
 
 use ascend_tensor::Tensor;
-use hccl_sys::HcclSendRecvType;
 
-use super::{ONE_PER_RANK, SAME, check_list_length, on_root};
-use crate::plan::Parameters;
+use super::{check_list_length, on_root};
+use crate::plan::{Parameters, RECV, SEND};
 use crate::program::Function;
 use crate::{Communicator, Mode, Result};
 
@@ -23,12 +22,7 @@ impl<M: Mode> Communicator<M> {
     pub fn all_gather(&self, input: &Tensor, output: &mut Tensor) -> Result<M::Output> {
         self.run("all_gather", move |plan| {
             let input = plan.read(input)?;
-            let output = plan.write(output)?.expect(
-                "output",
-                input.dtype,
-                plan.for_all_ranks(input.len),
-                ONE_PER_RANK,
-            )?;
+            let output = plan.write(output)?.expect_parts("output", plan.world_size, input)?;
             plan.collective(Function::AllGather, input, output, Parameters::default())
         })
     }
@@ -54,7 +48,7 @@ impl<M: Mode> Communicator<M> {
             plan.collective(Function::AllGather, input, gathered, Parameters::default())?;
             let mut count = 0;
             for output in outputs {
-                let output = plan.write(output)?.expect("output", input.dtype, input.len, SAME)?;
+                let output = plan.write(output)?.expect_like(input)?;
                 plan.copy(output.address, gathered.chunk(count, input.len).address, input.bytes());
                 count += 1;
             }
@@ -73,7 +67,7 @@ impl<M: Mode> Communicator<M> {
             let output = plan.write(output)?;
             let input = if plan.is_root(root)? {
                 let input = plan.read(on_root("input", input)?)?;
-                input.expect("input", output.dtype, plan.for_all_ranks(output.len), ONE_PER_RANK)?
+                input.expect_parts("input", plan.world_size, output)?
             } else {
                 output.absent()
             };
@@ -94,18 +88,13 @@ impl<M: Mode> Communicator<M> {
             plan.must_agree(input);
             if plan.is_root(root)? {
                 let output = plan.write(on_root("output", output)?)?;
-                output.expect(
-                    "output",
-                    input.dtype,
-                    plan.for_all_ranks(input.len),
-                    ONE_PER_RANK,
-                )?;
+                output.expect_parts("output", plan.world_size, input)?;
                 plan.copy(output.chunk(root, input.len).address, input.address, input.bytes());
                 for peer in (0..plan.world_size).filter(|&peer| peer != root) {
-                    plan.batch(HcclSendRecvType::HCCL_RECV, output.chunk(peer, input.len), peer)?;
+                    plan.batch(RECV, output.chunk(peer, input.len), peer)?;
                 }
             } else {
-                plan.batch(HcclSendRecvType::HCCL_SEND, input, root)?;
+                plan.batch(SEND, input, root)?;
             }
             plan.finish_batch()
         })
@@ -115,7 +104,7 @@ impl<M: Mode> Communicator<M> {
     pub fn all_to_all(&self, input: &Tensor, output: &mut Tensor) -> Result<M::Output> {
         self.run("all_to_all", move |plan| {
             let input = plan.read(input)?;
-            let output = plan.write(output)?.expect("output", input.dtype, input.len, SAME)?;
+            let output = plan.write(output)?.expect_like(input)?;
             plan.must_agree(input);
             plan.call(
                 Function::AllToAll,

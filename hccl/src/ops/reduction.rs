@@ -2,7 +2,7 @@
 
 use ascend_tensor::{DType, Tensor};
 
-use super::{ONE_PER_RANK, SAME, check_list_length, on_root};
+use super::{check_list_length, on_root};
 use crate::plan::{Buffer, Parameters, Plan};
 use crate::program::Function;
 use crate::{Communicator, Mode, ReduceOp, Result};
@@ -37,7 +37,7 @@ impl<M: Mode> Communicator<M> {
     ) -> Result<M::Output> {
         self.run("all_reduce", move |plan| {
             let input = plan.read(input)?;
-            let output = plan.write(output)?.expect("output", input.dtype, input.len, SAME)?;
+            let output = plan.write(output)?.expect_like(input)?;
             plan.collective(Function::AllReduce, input, output, Parameters::op(op))
         })
     }
@@ -63,12 +63,7 @@ impl<M: Mode> Communicator<M> {
         self.run("reduce", move |plan| {
             let input = plan.read(input)?;
             let output = if plan.is_root(root)? {
-                Some(plan.write(on_root("output", output)?)?.expect(
-                    "output",
-                    input.dtype,
-                    input.len,
-                    SAME,
-                )?)
+                Some(plan.write(on_root("output", output)?)?.expect_like(input)?)
             } else {
                 None
             };
@@ -85,12 +80,7 @@ impl<M: Mode> Communicator<M> {
     ) -> Result<M::Output> {
         self.run("reduce_scatter", move |plan| {
             let output = plan.write(output)?;
-            let input = plan.read(input)?.expect(
-                "input",
-                output.dtype,
-                plan.for_all_ranks(output.len),
-                ONE_PER_RANK,
-            )?;
+            let input = plan.read(input)?.expect_parts("input", plan.world_size, output)?;
             plan.collective(Function::ReduceScatter, input, output, Parameters::op(op))
         })
     }
@@ -116,12 +106,8 @@ impl<M: Mode> Communicator<M> {
             let joined = plan.scratch(output.dtype, plan.for_all_ranks(output.len))?;
             let mut count = 0;
             for input in inputs {
-                let input = plan.read(input)?.expect(
-                    "input",
-                    output.dtype,
-                    output.len,
-                    "the same as the output",
-                )?;
+                let input = plan.read(input)?;
+                input.expect("input", output.dtype, output.len, "the same as the output")?;
                 plan.copy(joined.chunk(count, output.len).address, input.address, input.bytes());
                 count += 1;
             }

@@ -3,12 +3,9 @@
 use ascend_tensor::Tensor;
 use hccl_sys::HcclSendRecvType;
 
-use crate::plan::{Buffer, Parameters, Plan};
+use crate::plan::{Buffer, Parameters, Plan, RECV, SEND};
 use crate::program::Function;
 use crate::{Communicator, Error, Mode, Result};
-
-const SEND: HcclSendRecvType = HcclSendRecvType::HCCL_SEND;
-const RECV: HcclSendRecvType = HcclSendRecvType::HCCL_RECV;
 
 /// One item of an [`exchange`](Communicator::exchange).
 ///

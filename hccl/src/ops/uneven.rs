@@ -1,11 +1,10 @@
 //! Collectives whose parts differ in length. Parts lie one after another, in rank order.
 
 use ascend_tensor::{DType, Tensor};
-use hccl_sys::HcclSendRecvType;
 
 use super::check_list_length;
 use crate::chip::wire_type;
-use crate::plan::{Buffer, Parameters, Plan, checked_count};
+use crate::plan::{Buffer, Parameters, Plan, RECV, SEND, checked_count};
 use crate::program::{Function, Step};
 use crate::{Communicator, Mode, ReduceOp, Result};
 
@@ -114,16 +113,8 @@ impl<M: Mode> Communicator<M> {
                 description.with_all(input.dtype);
                 for (peer, (&sent, &received)) in input_counts.iter().zip(output_counts).enumerate()
                 {
-                    description.with_peer(
-                        peer,
-                        HcclSendRecvType::HCCL_SEND,
-                        Buffer { len: sent, ..input },
-                    );
-                    description.with_peer(
-                        peer,
-                        HcclSendRecvType::HCCL_RECV,
-                        Buffer { len: received, ..output },
-                    );
+                    description.with_peer(peer, SEND, Buffer { len: sent, ..input });
+                    description.with_peer(peer, RECV, Buffer { len: received, ..output });
                 }
             }
             add_call(plan, Function::AllToAllV, [input, output], 0, None)

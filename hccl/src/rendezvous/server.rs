@@ -76,21 +76,21 @@ pub(super) fn gather(
         if now >= next_report {
             next_report = now + REPORT_INTERVAL;
             let report = Reply::Waiting(missing.clone()).encode();
-            for connection in connections.iter_mut().filter(|connection| {
-                connection.request().is_some() && connection.reported_missing != missing
-            }) {
-                connection.send(&report);
-                connection.reported_missing.clone_from(&missing);
+            for rank in ranks(&mut connections).filter(|rank| rank.reported_missing != missing) {
+                rank.send(&report);
+                rank.reported_missing.clone_from(&missing);
             }
         }
         thread::sleep(POLL);
     };
     let bytes = reply.encode();
-    connections
-        .iter_mut()
-        .filter(|connection| connection.request().is_some())
-        .for_each(|connection| connection.send(&bytes));
+    ranks(&mut connections).for_each(|rank| rank.send(&bytes));
     reply.into()
+}
+
+/// The connections that have sent a whole request.
+fn ranks(connections: &mut [Connection]) -> impl Iterator<Item = &mut Connection> {
+    connections.iter_mut().filter(|connection| connection.request().is_some())
 }
 
 fn accept_all(listener: &TcpListener, connections: &mut Vec<Connection>) -> Result<(), String> {

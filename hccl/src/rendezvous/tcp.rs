@@ -45,12 +45,8 @@ impl TcpRendezvous {
     pub fn from_env() -> Result<Self> {
         let host: String = variable("MASTER_ADDR", "the address of rank 0's machine")?;
         let port = variable("MASTER_PORT", "a free TCP port on rank 0's machine")?;
-        Self::new(
-            &host,
-            port,
-            variable("RANK", "this process's number, from 0")?,
-            variable("WORLD_SIZE", "the number of processes")?,
-        )
+        let rank = variable("RANK", "this process's number, from 0")?;
+        Self::new(&host, port, rank, variable("WORLD_SIZE", "the number of processes")?)
     }
 
     fn listen(&self) -> io::Result<TcpListener> {

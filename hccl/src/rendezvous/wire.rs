@@ -101,11 +101,8 @@ impl Reply {
             3 => Ok(Self::Refused(String::from_utf8_lossy(&take_message(source)?).into_owned())),
             kind => {
                 let ranks = (0..take(source, world_size)?).map(|_| take(source, world_size));
-                ranks.collect::<Result<_, _>>().map(if kind == 0 {
-                    Self::Waiting
-                } else {
-                    Self::GaveUp
-                })
+                let reply = if kind == 0 { Self::Waiting } else { Self::GaveUp };
+                ranks.collect::<Result<_, _>>().map(reply)
             }
         }
     }

@@ -1,10 +1,11 @@
 //! The datasystem's device client (its `HeteroClient`), made safe.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{fs, mem, ptr};
 
-use ascend_tensor::{Device, Tensor};
+use ascend_tensor::{Device, DeviceIndex, Tensor};
 use parking_lot::Mutex;
 use yr_datasystem_sys::{Functions, yr_device_client, yr_span, yr_status};
 
@@ -54,17 +55,11 @@ pub(super) type Slot = Arc<Mutex<Option<Arc<DeviceClient>>>>;
 
 /// A slot for each device. This lock is released before a slot's is taken.
 #[derive(Debug, Default)]
-pub(super) struct Slots(Mutex<Vec<(Device, Slot)>>);
+pub(super) struct Slots(Mutex<HashMap<DeviceIndex, Slot>>);
 
 impl Slots {
     pub(super) fn slot(&self, device: Device) -> Slot {
-        let mut slots = self.0.lock();
-        let known = slots.iter().position(|(known, _)| *known == device);
-        let index = known.unwrap_or_else(|| {
-            slots.push((device, Slot::default()));
-            slots.len() - 1
-        });
-        Arc::clone(&slots[index].1)
+        Arc::clone(self.0.lock().entry(device.index()).or_default())
     }
 }
 
@@ -132,14 +127,8 @@ impl DeviceClient {
         // SAFETY: the client is open, and both arrays have the length given. After a success the
         // datasystem has let go of the buffers, and otherwise they are never freed.
         let fetched = self.call(|client, device| unsafe {
-            self.api.yr_device_fetch(
-                client,
-                device,
-                keys.as_ptr(),
-                memory.as_ptr(),
-                keys.len(),
-                wait_ms,
-            )
+            let (count, keys, memory) = (keys.len(), keys.as_ptr(), memory.as_ptr());
+            self.api.yr_device_fetch(client, device, keys, memory, count, wait_ms)
         });
         if let Err(failure) = fetched {
             mem::forget(buffers);

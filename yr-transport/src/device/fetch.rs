@@ -56,15 +56,10 @@ impl Client {
             };
             let stream = CopyStream::new(device, self.connection.deadline)?;
             for (buffer, in_segment) in buffers.iter().zip(step) {
-                stream.scatter(
-                    buffer,
-                    in_segment.iter_mut().map(|(entry, target)| {
-                        (
-                            &mut **target,
-                            Span { in_tensor: 0, in_buffer: entry.offset, length: entry.length },
-                        )
-                    }),
-                )?;
+                let spans = in_segment.iter_mut().map(|(Entry { offset, length, .. }, target)| {
+                    (&mut **target, Span { in_tensor: 0, in_buffer: *offset, length: *length })
+                });
+                stream.scatter(buffer, spans)?;
             }
             stream.finish()?;
         }

@@ -14,7 +14,7 @@ use super::stream::CopyStream;
 use crate::format::packed::Table;
 use crate::handle::{Npu, Packed, Place};
 use crate::store::{Connection, Lease};
-use crate::{Client, Error, ErrorKind, Handle, Owner, Result};
+use crate::{Client, Error, ErrorKind, Owner, Result};
 
 /// How soon a request for staging is noticed.
 const WATCH_PERIOD: Duration = Duration::from_millis(10);
@@ -84,10 +84,8 @@ impl Client {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => return Ok(None),
             snapshot => snapshot?,
         };
-        let packed = Packed {
-            npu: Some(Npu::of(&self.connection, device)),
-            ..Packed::new(table.segments.len())
-        };
+        let npu = Some(Npu::of(&self.connection, device));
+        let packed = Packed { npu, ..Packed::new(table.segments.len()) };
         let offered = match self.offer(device, &packed, snapshot) {
             Err(error) if matches!(error.kind(), ErrorKind::Other | ErrorKind::InvalidInput) => {
                 self.device_clients.note_failure(&error);
@@ -98,11 +96,8 @@ impl Client {
         let lease =
             self.connection.write([packed.key(0)].into(), &table.segments[..1], &layout[..1])?;
         offered.0.state.lock().is_published = true;
-        Ok(Some(Owner {
-            handle: Handle(Place::Packed(packed)),
-            lease: Some(lease),
-            offered: Some(offered),
-        }))
+        let owner = Owner::new(Place::Packed(packed), Some(lease));
+        Ok(Some(Owner { offered: Some(offered), ..owner }))
     }
 
     fn offer(&self, device: Device, packed: &Packed, snapshot: Vec<Tensor>) -> Result<OfferGuard> {
@@ -168,13 +163,10 @@ impl Offers {
             // worker.
             pause = (start.elapsed() * 10).clamp(WATCH_PERIOD, WATCH_PERIOD * 50);
 
-            let done: Vec<_> = offers
-                .iter()
-                .zip(requested)
-                .filter(|(offer, is_requested)| offer.update(*is_requested))
-                .collect();
+            let (mut done, mut requested) = (offers, requested.into_iter());
+            done.retain(|offer| offer.update(requested.next() == Some(true)));
             let mut watched = self.0.lock();
-            watched.retain(|offer| !done.iter().any(|(done, _)| Arc::ptr_eq(offer, done)));
+            watched.retain(|offer| !done.iter().any(|done| Arc::ptr_eq(offer, done)));
             if watched.is_empty() {
                 return;
             }
@@ -225,9 +217,8 @@ impl Offer {
             Ok(Readers::Finished) => state.snapshot.clear(),
             Ok(Readers::Unfinished) => state.leak_snapshot("a reader did not finish its fetch"),
             Err(error) => {
-                if state.withdrawing_first_failed.get_or_insert_with(Instant::now).elapsed()
-                    < lock_time
-                {
+                let since = state.withdrawing_first_failed.get_or_insert_with(Instant::now);
+                if since.elapsed() < lock_time {
                     return false;
                 }
                 state.leak_snapshot(error);

@@ -55,10 +55,9 @@ impl Connection {
                 Ok((Arc::new(client?), address))
             }
         };
-        let client =
-            unless_late(threads.run(deadline::after(options.timeout), job, PROBE_PERIOD, || ()))?;
+        let client = threads.run(deadline::after(options.timeout), job, PROBE_PERIOD, || ());
+        let client = unless_late(client)?.unwrap_or_else(|| Err(Failure::silence(options.timeout)));
         let operation = "Failed to initialize YuanRong Datasystem client: connecting";
-        let client = client.unwrap_or_else(|| Err(Failure::silence(options.timeout)));
         let (client, address) = client.map_err(|failure| failure.explain(operation, options))?;
 
         let leases = Leases::start(&client, options.lease).map_err(no_thread)?;
@@ -136,9 +135,8 @@ impl Connection {
         let (client, deadline) = (Arc::clone(client), self.give_up_at(1));
         let mut was_down = false;
         let watch = || was_down = was_down || is_down(self.address());
-        let outcome =
-            unless_late(threads.run(deadline, move || call(&client), PROBE_PERIOD, watch))?;
-        let failure = match outcome {
+        let outcome = threads.run(deadline, move || call(&client), PROBE_PERIOD, watch);
+        let failure = match unless_late(outcome)? {
             Some(Ok(value)) => return Ok(value),
             // A request that timed out, from a worker that is now healthy, is taken for a full
             // store (`detect_full_store`). That is wrong if the worker was restarted meanwhile.

@@ -1,11 +1,12 @@
 use std::fmt;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
+use sdk_loader::variable;
 use yr_datasystem_sys::yr_connect_options;
 
-use sdk_loader::variable;
-
+use super::Connection;
 use crate::{Client, ErrorKind, Result};
 
 /// The datasystem refuses a timeout that is much shorter than this.
@@ -122,7 +123,8 @@ impl ClientOptions {
 
     /// Connects. The first connection on a machine also compiles the bridge, unless `setup` has.
     pub fn connect(&self) -> Result<Client> {
-        Client::open(self)
+        let connection = Connection::connect(self)?;
+        Ok(Client { connection, device_clients: Arc::default(), offers: Arc::default() })
     }
 
     /// The result points into `self` and `host`.

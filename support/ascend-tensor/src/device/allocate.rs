@@ -96,14 +96,9 @@ impl Device {
     /// How much memory the device has, and where it went.
     pub fn memory_info(self) -> Result<MemoryInfo> {
         let _context = self.bind()?;
-        let (mut free, mut total) = (0, 0);
+        let (kind, mut free, mut total) = (sys::aclrtMemAttr::ACL_HBM_MEM, 0, 0);
         // SAFETY: the pointers are to live integers.
-        unsafe {
-            call!(
-                self.acl(),
-                aclrtGetMemInfo(sys::aclrtMemAttr::ACL_HBM_MEM, &mut free, &mut total)
-            )
-        }?;
+        unsafe { call!(self.acl(), aclrtGetMemInfo(kind, &mut free, &mut total)) }?;
         let (cached, leaked) =
             (self.0.npu_pool.idle_bytes(), self.0.leaked_bytes.load(Ordering::Relaxed));
         Ok(MemoryInfo { total, free, cached, leaked })

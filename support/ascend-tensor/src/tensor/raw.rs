@@ -30,10 +30,8 @@ impl Tensor {
             Some(base) if data.addr().checked_add(layout.byte_len).is_some() => base,
             None if layout.byte_len == 0 => NonNull::dangling(),
             _ => {
-                return Err(Error::invalid(
-                    "from_raw_parts",
-                    format!("{layout} cannot lie at {data:p}"),
-                ));
+                let problem = format!("{layout} cannot lie at {data:p}");
+                return Err(Error::invalid("from_raw_parts", problem));
             }
         };
         let bytes = NonNull::slice_from_raw_parts(base, layout.byte_len);
