@@ -1,4 +1,5 @@
-//! The operations. Each checks its arguments and describes its calls to a [`Plan`](crate::plan::Plan).
+//! The operations. Each checks its arguments and describes its calls to a
+//! [`Plan`](crate::plan::Plan).
 
 mod fused;
 mod movement;

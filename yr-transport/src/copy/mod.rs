@@ -1,5 +1,4 @@
-//! Copies between tensors and the store on the CPU: on several threads, and past the cache if
-//! large.
+//! Copies on the CPU, into and out of the store. Large ones use several threads and skip the cache.
 
 mod pages;
 mod streaming;

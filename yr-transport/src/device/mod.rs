@@ -16,16 +16,16 @@
 //! | Sending flag | `sending` | A fetch has begun and not finished | When deleted, or after a week |
 //! | Staging request | `stage` | A reader needs the object in the store | After the timeout |
 //!
-//! The lock expires so that a dead reader cannot hold others up for long. But that reader's send
-//! may still be pending then, and the flag is what records this.
+//! The timeout is that of one request. The lock expires so that a dead reader cannot hold others up
+//! for long. But that reader's send may still be pending then, and the flag is what records this.
 //!
 //! A reader, for each batch of segments:
 //! 1. Takes the read lock. If the object has been staged, or the lock stays taken, it gives up.
 //! 2. Sets the sending flag. If that is already set, an earlier fetch never finished, so it unlocks
 //!    and gives up.
-//! 3. Fetches into buffers of its own. If that fails, it leaks them, leaves both keys, and gives
-//!    up.
-//! 4. Deletes the flag, and unlocks. If its lock has expired, it discards the bytes and gives up.
+//! 3. Fetches into new buffers. If that fails, it leaks them, leaves both keys, and gives up.
+//! 4. Deletes the flag. If its lock has not expired, it unlocks and copies the buffers into the
+//!    caller's tensors. Otherwise it discards them and gives up.
 //!
 //! A reader that gives up, or cannot use this route, sets the staging request. The sender's
 //! `yr-offers` thread then stages the snapshot, which makes it an ordinary object in the store. It
@@ -38,10 +38,10 @@
 //!    if these requests keep failing.
 //!
 //! # Invariants
-//! - Nothing writes a snapshot, and it is freed only after those three steps.
+//! - Nothing writes a snapshot. Once a put has returned its handle, only step 3 frees it.
 //! - The reader sets the flag before it fetches, and the sender deletes the offer before it looks
 //!   for the flag. So either the sender sees the flag, or the reader finds nothing to fetch.
-//! - A reader's targets get only bytes that arrived while it held the read lock.
+//! - The caller's tensors get only bytes that arrived while the reader held the read lock.
 //!
 //! # Locks in this process
 //! A [`Slot`](client::Slot) and an offer's `state` are each held across requests to the worker, and

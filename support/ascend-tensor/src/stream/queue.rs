@@ -6,8 +6,7 @@
 //! 1. **Launch.** A [`Submission`](super::Submission) makes the stream wait for conflicting work on
 //!    other streams, makes its raw calls, and records an ACL event behind them.
 //!    [`Queue::finish_launch`] gives the work the next number, appends its record to `unfinished`,
-//!    and notes it in the [`Usage`](crate::usage::Usage) of its memory, for later users to wait
-//!    for.
+//!    and notes it in the [`Usage`](crate::usage::Usage) of its memory, where later users find it.
 //! 2. **Retire.** No thread follows the stream. Instead, whoever polls an [`Event`], begins more
 //!    work or needs memory calls [`Queue::advance`], which retires records from the oldest on. A
 //!    record goes once its event has fired, the work that it waited for is done, and it is known to
@@ -20,9 +19,10 @@
 //! A fired event proves that work has ended, but not that it succeeded. A stream runs on after a
 //! failure, and ACL reports that only once, to a synchronisation that has emptied the stream. So we
 //! synchronise whenever the newest event has fired, since that cannot block. While later work keeps
-//! the stream busy, we believe the event alone if the owner's health check passes, and if the work
-//! is too young for the library that queued it to have given up on it. Otherwise the record stays
-//! until the stream is empty.
+//! the stream busy, we believe the event alone on two conditions: the stream's health check passes,
+//! and the work was begun so recently that the library which runs it cannot have timed out on it
+//! (see [`Stream::for_library`](super::Stream::for_library)). Older work is retired only once the
+//! stream is empty.
 //!
 //! # Invariants
 //! - Work is done in order: all up to number `done` has succeeded, and `unfinished` is the rest.
@@ -80,7 +80,7 @@ struct State {
     launching: bool,
     /// Failed work could not be stopped: it may still be running, or may yet be queued.
     may_still_run: bool,
-    /// `None` once the queue is closed, so that a kept [`Event`] does not keep what it refers to.
+    /// Dropped when the queue is closed, so that an [`Event`] does not keep its captures alive.
     health_check: Option<HealthCheck>,
 }
 
@@ -158,8 +158,8 @@ impl Queue {
         Ok(())
     }
 
-    /// Takes over the record of work that was queued. With a `failure`, only a part of it may have
-    /// been.
+    /// Takes over the record of queued work. A `failure` means that only a part of it may be
+    /// queued.
     pub(super) fn finish_launch(
         self: &Arc<Self>,
         work: WorkRecord,
