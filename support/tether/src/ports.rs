@@ -1,20 +1,53 @@
-use std::io;
-use std::net::{IpAddr, TcpListener};
+//! Ports for servers that must be told which to listen on.
 
-/// Distinct ports that are free at this moment. Another process can still take one first, so a
-/// server that then fails to bind deserves another try.
-pub fn free_ports<const N: usize>(host: IpAddr) -> io::Result<[u16; N]> {
-    let mut ports = [0; N];
-    let mut listeners = Vec::with_capacity(N);
-    for port in &mut ports {
-        let listener = TcpListener::bind((host, 0))?;
-        *port = listener.local_addr()?.port();
-        listeners.push(listener);
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+
+use socket2::{Domain, Socket, Type};
+
+/// A port that is bound but not listened on. The kernel then gives it to nobody who asks for a
+/// free port or makes a connection, while a server that sets `SO_REUSEADDR`, as nearly all do, can
+/// still listen on it. Until one does, connections to it are refused.
+#[derive(Debug)]
+pub(crate) struct Reservation {
+    _socket: Socket,
+    pub(crate) port: u16,
+}
+
+impl Reservation {
+    pub(crate) fn of_free_port(host: IpAddr) -> io::Result<Self> {
+        let reserve = || {
+            let address = SocketAddr::new(host, 0);
+            let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+            socket.bind(&address.into())?;
+            // Only now, or the kernel might have picked a port that is reserved already.
+            socket.set_reuse_address(true)?;
+            let bound = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidData)?;
+            Ok(Self { _socket: socket, port: bound.port() })
+        };
+        reserve().map_err(|error: io::Error| {
+            let fix = "Give an address of this machine";
+            io::Error::new(error.kind(), format!("cannot listen on {host}: {error}. {fix}"))
+        })
     }
-    Ok(ports)
+}
+
+/// Distinct ports that are free at this moment, and that anyone may take next. To start a server,
+/// use [`Tether::on_free_ports`](crate::Tether::on_free_ports).
+pub fn free_ports<const N: usize>(host: IpAddr) -> io::Result<[u16; N]> {
+    Ok(reserve(host)?.0)
+}
+
+pub(crate) fn reserve<const N: usize>(host: IpAddr) -> io::Result<([u16; N], Vec<Reservation>)> {
+    let held = (0..N).map(|_| Reservation::of_free_port(host)).collect::<io::Result<Vec<_>>>()?;
+    Ok((std::array::from_fn(|index| held[index].port), held))
 }
 
 /// Fails if a server could not listen on this port.
 pub fn check_port(host: IpAddr, port: u16) -> io::Result<()> {
-    TcpListener::bind((host, port)).map(drop)
+    // Without listening: a fork by another thread could keep that socket open in the server's way.
+    let address = SocketAddr::new(host, port);
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    socket.bind(&address.into())
 }

@@ -1,11 +1,13 @@
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
+use std::net::IpAddr;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 use std::{env, mem, thread};
 
+use crate::ports::{self, Reservation, check_port};
 use crate::watchdog::{Watchdog, shell_in_own_session};
 
 const POLL: Duration = Duration::from_millis(20);
@@ -13,6 +15,16 @@ const LOG: &str = "server.log";
 const LOG_TAIL_BYTES: u64 = 2048;
 /// Servers put sockets deep in their folder, and a socket's path holds 107 bytes.
 const LONGEST_TEMP_DIR: usize = 16;
+const TRIES_WITH_FREE_PORTS: usize = 5;
+
+/// Starts a server in its shell's place. It announces itself first, so the owner can die at any
+/// point. We kill by the session's id, and the kernel gives no stranger the id of a session that
+/// still has a process. So an idle one stays in it, even if the server dies and is reaped.
+const START_SERVER: &str = r#"
+echo $$ || exit
+(trap '' HUP INT TERM; PATH=/usr/bin:/bin:$PATH; cd /; sleep 2147483647 &) >/dev/null 2>&1
+exec "$@" >&2
+"#;
 
 /// A scratch folder and a server that runs in it, which both end with this value or its process.
 #[derive(Debug)]
@@ -21,6 +33,7 @@ pub struct Tether {
     watchdog: Watchdog,
     server: Option<Server>,
     folder: PathBuf,
+    reserved: Vec<Reservation>,
 }
 
 impl Tether {
@@ -33,7 +46,40 @@ impl Tether {
         let folder =
             tempfile::Builder::new().prefix(prefix).permissions(private).tempdir_in(parent)?;
         let watchdog = Watchdog::start(folder.path())?;
-        Ok(Self { watchdog, server: None, folder: folder.keep() })
+        Ok(Self { watchdog, server: None, folder: folder.keep(), reserved: Vec::new() })
+    }
+
+    /// Calls `start` with a [new](Tether::new) tether and `N` free ports of `host`. It should
+    /// [`spawn`](Tether::spawn) a server on them and wait until that is ready.
+    ///
+    /// The ports are reserved for as long as the tether lives, so the kernel hands them to nobody
+    /// else, also while the server restarts. A process that asks for one by number can still get
+    /// there first. If `start` fails for that reason, it is called again with other ports and a
+    /// fresh tether. The server must set `SO_REUSEADDR`, as gRPC, ZeroMQ and Go do.
+    pub fn on_free_ports<const N: usize, T>(
+        prefix: &str,
+        host: IpAddr,
+        mut start: impl FnMut(&mut Self, [u16; N]) -> io::Result<T>,
+    ) -> io::Result<(Self, T)> {
+        let mut tries_left = TRIES_WITH_FREE_PORTS;
+        loop {
+            let mut tether = Self::new(prefix)?;
+            let ports;
+            (ports, tether.reserved) = ports::reserve(host)?;
+            let error = match start(&mut tether, ports) {
+                Ok(started) => return Ok((tether, started)),
+                Err(error) => error,
+            };
+            // The other process may have come and gone, and the server may not say what it lacks.
+            let says_so = tether.log_tail().to_lowercase().contains("address already in use");
+            let _reserved = mem::take(&mut tether.reserved);
+            drop(tether);
+            let is_taken = ports.iter().any(|&port| check_port(host, port).is_err());
+            tries_left -= 1;
+            if tries_left == 0 || !(says_so || is_taken) {
+                return Err(error);
+            }
+        }
     }
 
     /// The scratch folder.
@@ -44,12 +90,10 @@ impl Tether {
     /// Starts the command's program with its arguments and variables, in the scratch folder unless
     /// it names another. Its output goes to [`Tether::log_tail`]. An earlier server is killed.
     pub fn spawn(&mut self, command: &Command) -> io::Result<()> {
-        let earlier = self.server.take();
-        earlier.iter().for_each(|server| server.signal(libc::SIGKILL));
-
-        // The server announces itself before it starts, so the owner can die at any point.
-        let script = r#"echo $$ && exec "$@" >&2"#;
-        let mut shell = shell_in_own_session(script, command.get_program());
+        if self.server.take().is_some() {
+            self.watchdog.end_session()?;
+        }
+        let mut shell = shell_in_own_session(START_SERVER, command.get_program());
         shell.args(command.get_args());
         shell.current_dir(command.get_current_dir().unwrap_or(&self.folder));
         for (name, value) in command.get_envs() {
@@ -108,7 +152,7 @@ impl Tether {
     }
 }
 
-/// A child that is reaped only on drop, so that its id can't pass to a stranger before then.
+/// A child that leads a session. Dropping it kills its process group, and reaps it.
 #[derive(Debug)]
 struct Server(Child);
 
@@ -121,17 +165,12 @@ impl Server {
             libc::waitid(libc::P_PID, self.0.id(), &mut info, flags) == 0 && info.si_pid() == 0
         }
     }
-
-    /// Signals the server's process group.
-    fn signal(&self, signal: libc::c_int) {
-        // SAFETY: `killpg` touches no memory.
-        unsafe { libc::killpg(self.0.id().cast_signed(), signal) };
-    }
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
-        self.signal(libc::SIGKILL);
+        // SAFETY: `killpg` touches no memory.
+        unsafe { libc::killpg(self.0.id().cast_signed(), libc::SIGKILL) };
         let _ = self.0.wait();
     }
 }

@@ -27,6 +27,11 @@ impl Watchdog {
     pub(crate) fn announcements(&self) -> io::Result<PipeWriter> {
         self.announcements.try_clone()
     }
+
+    /// Has it end what is left of the last session announced, and forget that id.
+    pub(crate) fn end_session(&mut self) -> io::Result<()> {
+        self.announcements.write_all(b"\n")
+    }
 }
 
 impl Drop for Watchdog {

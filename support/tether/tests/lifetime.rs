@@ -65,3 +65,32 @@ fn an_early_end_is_reported_with_the_output() {
     let error = tether.wait_until(PATIENCE, || None::<()>).unwrap_err().to_string();
     assert!(error.contains("ended at once") && error.ends_with("$not; expanded"), "{error}");
 }
+
+#[test]
+fn a_second_server_ends_all_of_the_first() {
+    let (mut tether, child) = start_server();
+    tether.spawn(Command::new("sleep").arg("600")).unwrap();
+    tether.wait_until(PATIENCE, || (!is_alive(child)).then_some(())).unwrap();
+    assert!(tether.is_running());
+}
+
+#[test]
+fn a_dead_servers_id_does_not_pass_to_a_stranger() {
+    // In a PID namespace of its own, where the test can choose the next process's id.
+    if std::process::id() != 1 {
+        let mut test = Command::new("unshare");
+        test.args(["--pid", "--fork", "--mount-proc"]).arg(env::current_exe().unwrap());
+        return assert!(test.arg("a_dead_servers_id").status().unwrap().success());
+    }
+    let [mut tether, mut stranger] = [(); 2].map(|()| Tether::new("test-").unwrap());
+    // As some programs do. The kernel then reaps their children at once.
+    // SAFETY: ignoring a signal touches no memory.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
+    tether.spawn(&Command::new("true")).unwrap();
+    tether.wait_until(PATIENCE, || None::<()>).unwrap_err();
+
+    fs::write("/proc/sys/kernel/ns_last_pid", (tether.id().unwrap() - 1).to_string()).unwrap();
+    stranger.spawn(Command::new("sleep").arg("600")).unwrap();
+    drop(tether);
+    assert!(stranger.is_running());
+}

@@ -3,14 +3,14 @@
 use std::env::consts::ARCH;
 use std::fs;
 use std::net::{Ipv4Addr, TcpListener};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use ascend_sim_cdylib::{Layout, Toolkit};
 use ray_ascend::yr::Worker;
 use serde_json::Value;
 use tempfile::TempDir;
-use testkit::{Process, two_hosts, wait_until, with_npu_files};
-use tether::free_ports;
+use testkit::{two_hosts, wait_until, with_npu_files};
+use tether::Tether;
 
 use crate::judges::{TOKEN, start_ray};
 use crate::support::{PROGRAM, assert_has, program, run, tree, without_settings};
@@ -144,23 +144,26 @@ fn missing_and_mismatched_software_is_named() {
     );
 }
 
+fn start_etcd(tether: &mut Tether, [client, peer]: [u16; 2]) -> std::io::Result<u16> {
+    let mut etcd = Command::new("etcd");
+    etcd.env("ETCD_UNSUPPORTED_ARCH", "arm64");
+    for (role, port) in
+        [("listen-client", client), ("advertise-client", client), ("listen-peer", peer)]
+    {
+        etcd.arg(format!("--{role}-urls=http://127.0.0.1:{port}"));
+    }
+    tether.spawn(&etcd)?;
+    // It makes its data folder once it has both ports.
+    let data = tether.folder().join("default.etcd");
+    tether.wait_until(testkit::PATIENCE, || data.join("member").exists().then_some(client))
+}
+
 #[test]
 fn real_servers_pass_and_a_wrong_token_does_not() {
     let (_ray, ray_port) = start_ray("");
     let worker = Worker::start().unwrap();
-    let data = TempDir::new().unwrap();
-    let [client, peer] = free_ports(Ipv4Addr::LOCALHOST.into()).unwrap();
-    let mut etcd = Command::new("etcd");
-    etcd.arg("--data-dir")
-        .arg(data.path())
-        .stderr(Stdio::null())
-        .env("ETCD_UNSUPPORTED_ARCH", "arm64");
-    etcd.args(
-        ["listen", "advertise"]
-            .map(|role| format!("--{role}-client-urls=http://127.0.0.1:{client}")),
-    );
-    etcd.arg(format!("--listen-peer-urls=http://127.0.0.1:{peer}"));
-    let _etcd = Process::spawn(etcd);
+    let (_etcd, client) =
+        Tether::on_free_ports("etcd", Ipv4Addr::LOCALHOST.into(), start_etcd).unwrap();
 
     let mut command = doctor();
     command.env("YR_DS_INIT_MODE", "etcd").env("YR_DS_ETCD_ADDRESS", format!("127.0.0.1:{client}"));

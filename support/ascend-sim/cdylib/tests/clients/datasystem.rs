@@ -1,5 +1,6 @@
 //! The real datasystem client and its unmodified device plugin.
 
+use std::io;
 use std::net::Ipv4Addr;
 use std::path::Path;
 use std::process::Command;
@@ -10,9 +11,11 @@ use tether::Tether;
 
 use crate::{Bench, NOT_INSTALLED, run};
 
-fn start_worker(sdk: &Path) -> (Tether, u16) {
-    let [port, metastore_port] = tether::free_ports(Ipv4Addr::LOCALHOST.into()).unwrap();
-    let mut tether = Tether::new("sim").unwrap();
+fn start_worker(
+    sdk: &Path,
+    tether: &mut Tether,
+    [port, metastore_port]: [u16; 2],
+) -> io::Result<u16> {
     let folder = tether.folder().to_owned();
     let mut worker = Command::new(sdk.join("datasystem_worker"));
     worker.env("LD_LIBRARY_PATH", sdk.join("lib")).args([
@@ -25,11 +28,8 @@ fn start_worker(sdk: &Path) -> (Tether, u16) {
     for flag in ["ready_check_path", "log_dir", "unix_domain_socket_dir", "rocksdb_store_dir"] {
         worker.arg(format!("--{flag}={}", folder.join(&flag[..3]).display()));
     }
-    tether.spawn(&worker).unwrap();
-    tether
-        .wait_until(Duration::from_secs(120), || folder.join("rea").exists().then_some(()))
-        .unwrap();
-    (tether, port)
+    tether.spawn(&worker)?;
+    tether.wait_until(Duration::from_secs(120), || folder.join("rea").exists().then_some(port))
 }
 
 #[test]
@@ -42,7 +42,8 @@ fn the_device_plugin_moves_buffers_between_processes() {
         .args(["-Wl,--disable-new-dtags", "-Xlinker", "-rpath", "-Xlinker"])
         .arg(sdk.join("lib"));
     run(compiler.args(["-ldatasystem", "-lacl_rt"]));
-    let (_worker, port) = start_worker(&sdk);
+    let start = |tether: &mut _, ports| start_worker(&sdk, tether, ports);
+    let (_worker, port) = Tether::on_free_ports("sim", Ipv4Addr::LOCALHOST.into(), start).unwrap();
 
     for policy in ["ffts", "direct"] {
         let mut client = bench.command(bench.path("client"));
