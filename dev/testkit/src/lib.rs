@@ -13,7 +13,9 @@ use std::time::{Duration, Instant};
 pub use devices::with_npu_files;
 pub use hosts::{Host, two_hosts};
 pub use idle_cann::install_idle_cann;
-pub use process::{Process, hear, role, say, signal, test_as, wrap};
+pub use process::{
+    Process, Thread, freeze, hear, kill, role, say, signal, test_as, thaw, threads, wrap,
+};
 pub use ray::RayInstall;
 pub use waker::PanickingWaker;
 

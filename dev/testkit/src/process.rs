@@ -3,7 +3,7 @@ use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader, Write};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver};
-use std::{env, thread};
+use std::{env, fs, thread};
 
 use crate::{PATIENCE, wait_until};
 
@@ -46,10 +46,52 @@ pub fn hear() -> Option<String> {
     io::stdin().lines().next()?.ok()
 }
 
-/// Sends a signal, such as `libc::SIGKILL`, to a process that the test started.
+/// Sends a signal to a process that the test started. It takes effect only later, so the test must
+/// wait for that, as [`freeze`] and [`kill`] do.
 pub fn signal(pid: u32, signal: libc::c_int) {
     // SAFETY: `kill` touches no memory.
     assert_eq!(unsafe { libc::kill(pid.cast_signed(), signal) }, 0, "process {pid} is gone");
+}
+
+/// Stops a process that the test started, and returns once every one of its threads has stopped.
+#[track_caller]
+pub fn freeze(pid: u32) {
+    signal(pid, libc::SIGSTOP);
+    wait_until("every thread has stopped", || threads(pid).iter().all(|one| one.state == 'T'));
+}
+
+/// Lets a [frozen](freeze) process go on. The kernel wakes its threads before this returns.
+pub fn thaw(pid: u32) {
+    signal(pid, libc::SIGCONT);
+}
+
+/// Kills a process that the test started, and returns once its files and sockets are closed.
+#[track_caller]
+pub fn kill(pid: u32) {
+    signal(pid, libc::SIGKILL);
+    wait_until("every thread has ended", || threads(pid).iter().all(|one| one.state == 'Z'));
+}
+
+/// One thread of a process, as the kernel describes it.
+#[derive(Debug)]
+pub struct Thread {
+    /// The first 15 bytes of its name.
+    pub name: String,
+    /// From -20, which runs first, to 19.
+    pub nice: i32,
+    state: char,
+}
+
+/// The threads of a process. One that is gone has none.
+pub fn threads(pid: u32) -> Vec<Thread> {
+    let describe = |task: fs::DirEntry| {
+        let stat = fs::read_to_string(task.path().join("stat")).ok()?;
+        let (name, fields) = stat.split_once('(')?.1.rsplit_once(") ")?;
+        let nice = fields.split(' ').nth(16)?.parse().ok()?;
+        Some(Thread { name: name.to_owned(), nice, state: fields.chars().next()? })
+    };
+    let tasks = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    tasks.filter_map(describe).collect()
 }
 
 /// A child that talks in lines, and is killed when dropped.

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use testkit::{Process, signal, wait_until};
+use testkit::{Process, freeze, kill, thaw, wait_until};
 use yr_transport::{Client, ClientOptions, ErrorKind, Format, Handle, PutOptions, WorkerOptions};
 
 use crate::peer::{Order, Peer, connect_to};
@@ -55,14 +55,14 @@ fn a_frozen_worker_misses_the_deadline_and_then_the_timeout() {
     let worker = worker(64);
     let (client, pid) = (hasty(&worker), worker.stats().pid.unwrap());
     let owner = client.put(&patterns(1, 1, MIB)).unwrap();
-    signal(pid, libc::SIGSTOP);
+    freeze(pid);
     let soon = || client.with_deadline(Instant::now() + Duration::from_millis(200));
     assert_fails(soon().get(owner.handle()), ErrorKind::TimedOut, "deadline");
     // This one needs no buffer from the worker, so it is abandoned while it publishes.
     assert_fails(soon().put(&patterns(2, 1, 400_000)), ErrorKind::TimedOut, "publishing");
     assert_fails(client.get(owner.handle()), ErrorKind::WorkerUnavailable, "frozen");
 
-    signal(pid, libc::SIGCONT);
+    thaw(pid);
     assert_same(client.get(owner.handle()).unwrap().as_slice(), &patterns(1, 1, MIB));
     wait_until("the abandoned put is undone", || client.stats().objects_owned == 1);
 }
@@ -80,7 +80,7 @@ fn a_worker_killed_mid_transfer_gives_errors_or_right_bytes_and_comes_back() {
     thread::scope(|scope| {
         scope.spawn(|| {
             wait_until("transfers are under way", || client.stats().gets > 3);
-            signal(worker.stats().pid.unwrap(), libc::SIGKILL);
+            kill(worker.stats().pid.unwrap());
         });
         while worker.stats().restarts == 0 {
             if let Err(error) = cycle() {
@@ -98,11 +98,13 @@ fn a_worker_killed_mid_transfer_gives_errors_or_right_bytes_and_comes_back() {
 fn a_request_that_dies_with_its_worker_is_not_taken_for_a_full_store() {
     let worker = worker(64);
     let (client, pid) = (hasty(&worker), worker.stats().pid.unwrap());
-    signal(pid, libc::SIGSTOP);
+    fill_store(&client, 8).unwrap();
+    let requests = client.stats().requests;
+    freeze(pid);
     thread::scope(|scope| {
         let put = scope.spawn(|| fill_store(&client, 8));
-        wait_until("the request is sent", || client.stats().requests == 1);
-        signal(pid, libc::SIGKILL);
+        wait_until("the request is sent", || client.stats().requests > requests);
+        kill(pid);
         if let Err(error) = put.join().unwrap() {
             assert_eq!(error.kind(), ErrorKind::WorkerUnavailable, "{error}");
         }
