@@ -1,13 +1,20 @@
 //! Every key is stored with a short time to live, which a thread keeps restarting. So a process
 //! that dies leaves nothing behind.
+//!
+//! A key's time to live is kept by its *master*. With one master for the whole cluster, one call
+//! renews all our keys. With etcd, every worker is the master of some keys, and a client can't tell
+//! of which. A worker serves a call whose keys have several masters on several threads, which write
+//! to the same containers without a lock and can crash it. So there each call takes one key, the
+//! most urgent first, and keys get a longer time to live to make up for the slower pace.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::time::Duration;
-use std::{io, thread};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+use std::{io, slice, thread};
 
 use parking_lot::Mutex;
+use yr_datasystem_sys::yr_status;
 
 use super::DROP_TIMEOUT;
 use super::native::{HostClient, Outcome};
@@ -15,6 +22,15 @@ use super::options::whole_seconds;
 
 /// So that a lease survives a few lost renewals.
 const RENEWALS_PER_LEASE: u32 = 4;
+/// With several masters, the time to live that each key adds to all: about ten times its renewal.
+const TIME_PER_KEY: Duration = Duration::from_millis(10);
+/// With several masters, one that has vanished holds up the other keys' renewals until the cluster
+/// gives up on it. That takes a minute, which is this many of the default lease.
+const SPARE_LEASES: u32 = 2;
+/// With several masters, the calls that fit well into the shortest timeout.
+const CALLS_PER_REQUEST: usize = 64;
+/// What follows `;` names the key's master, and no worker has this name.
+const KEY_OF_NO_MASTER: &str = "ra-probe;00000000-0000-4000-8000-000000000000";
 
 /// The keys of one object.
 pub(crate) type Keys = Arc<[String]>;
@@ -30,20 +46,20 @@ pub(super) struct Leases {
 }
 
 impl Leases {
-    pub(super) fn start(session: &Arc<HostClient>, lease: Duration) -> io::Result<Self> {
-        let held = Arc::new(Held::default());
+    pub(super) fn start(client: &Arc<HostClient>, lease: Duration) -> io::Result<Self> {
+        let held = Arc::new(Held::new(lease));
         let ((deletions, to_delete), (_renewals, closed)) = (mpsc::channel(), mpsc::channel());
         let (running, ended) = mpsc::channel();
         let spawn = |name: &str, work: Box<dyn FnOnce(&HostClient) + Send>| {
-            let (session, running) = (Arc::clone(session), running.clone());
+            let (client, running) = (Arc::clone(client), running.clone());
             thread::Builder::new().name(name.into()).spawn(move || {
-                work(&session);
-                drop((session, running));
+                work(&client);
+                drop((client, running));
             })
         };
         let renewed = Arc::clone(&held);
-        spawn("yr-renew", Box::new(move |session| renewed.renew_until(&closed, session, lease)))?;
-        spawn("yr-delete", Box::new(move |session| delete_each(&to_delete, session)))?;
+        spawn("yr-renew", Box::new(move |client| renewed.renew_until(&closed, client)))?;
+        spawn("yr-delete", Box::new(move |client| delete_each(&to_delete, client)))?;
         Ok(Self { held, deletions, _renewals, _threads: Threads(Mutex::new(ended)) })
     }
 
@@ -53,10 +69,10 @@ impl Leases {
     }
 }
 
-fn delete_each(deletions: &Receiver<Keys>, session: &HostClient) {
+fn delete_each(deletions: &Receiver<Keys>, client: &HostClient) {
     while let Ok(first) = deletions.recv() {
         let objects: Vec<Keys> = [first].into_iter().chain(deletions.try_iter()).collect();
-        if let Err(failure) = session.delete(&objects.concat()) {
+        if let Err(failure) = client.delete(&objects.concat()) {
             tracing::debug!(?failure, "dropped objects are left to their lease");
         }
     }
@@ -71,47 +87,125 @@ impl Drop for Threads {
     }
 }
 
-/// The objects whose leases are renewed, by their first key.
-#[derive(Debug, Default)]
+/// The keys whose leases are renewed.
+#[derive(Debug)]
 pub(super) struct Held {
-    objects: Mutex<HashMap<String, Keys>>,
+    lease: Duration,
+    /// Known before the first key is stored.
+    has_one_master: OnceLock<bool>,
+    /// When each key runs out, which matters only with several masters.
+    keys: Mutex<HashMap<String, Instant>>,
     /// Locked during a renewal, which would otherwise undo a final time to live set meanwhile.
     renewing: Mutex<()>,
 }
 
 impl Held {
-    pub(super) fn add(&self, keys: &Keys) {
-        if let Some(first) = keys.first() {
-            self.objects.lock().insert(first.clone(), Arc::clone(keys));
+    fn new(lease: Duration) -> Self {
+        let (keys, renewing) = Default::default();
+        Self { lease, has_one_master: OnceLock::new(), keys, renewing }
+    }
+
+    /// The time to live, in seconds, to store an object of `count` keys with.
+    pub(super) fn first_ttl(&self, client: &HostClient, count: usize) -> Outcome<u32> {
+        if self.has_one_master.get().is_none() {
+            let _ = self.has_one_master.set(has_one_master(client)?);
         }
+        Ok(whole_seconds(self.ttl(count)))
+    }
+
+    pub(super) fn add(&self, keys: &[String]) {
+        let end = Instant::now() + self.ttl(keys.len());
+        self.keys.lock().extend(keys.iter().map(|key| (key.clone(), end)));
     }
 
     pub(super) fn remove(&self, keys: &[String]) {
-        if let Some(first) = keys.first() {
-            self.objects.lock().remove(first);
+        let mut held = self.keys.lock();
+        for key in keys {
+            held.remove(key);
         }
+    }
+
+    /// The most keys that one [`Held::set_ttl`] should get, to end within the timeout.
+    pub(super) fn keys_per_request(&self) -> usize {
+        if self.may_batch() { usize::MAX } else { CALLS_PER_REQUEST }
     }
 
     /// Stops renewing `keys`, and gives them a last time to live.
     pub(super) fn set_ttl(
         &self,
-        session: &HostClient,
+        client: &HostClient,
         keys: &[String],
         ttl: Duration,
     ) -> Outcome<()> {
         self.remove(keys);
         drop(self.renewing.lock());
-        session.expire(keys, whole_seconds(ttl))
+        let keys_per_call = if self.may_batch() { usize::MAX } else { 1 };
+        keys.chunks(keys_per_call).try_for_each(|keys| client.expire(keys, whole_seconds(ttl)))
     }
 
-    fn renew_until(&self, closed: &Receiver<()>, session: &HostClient, lease: Duration) {
-        while closed.recv_timeout(lease / RENEWALS_PER_LEASE) == Err(RecvTimeoutError::Timeout) {
-            let _renewing = self.renewing.lock();
-            let objects: Vec<Keys> = self.objects.lock().values().cloned().collect();
-            // Also fails for a key that is being put, or that someone has deleted.
-            if let Err(failure) = session.expire(&objects.concat(), whole_seconds(lease)) {
-                tracing::debug!(?failure, "not every lease was renewed");
+    fn may_batch(&self) -> bool {
+        self.has_one_master.get() == Some(&true)
+    }
+
+    fn ttl(&self, count: usize) -> Duration {
+        if self.may_batch() { self.lease } else { self.paced(count) + self.lease * SPARE_LEASES }
+    }
+
+    /// The lease, and the time to renew `count` keys one by one at an easy pace.
+    fn paced(&self, count: usize) -> Duration {
+        self.lease + TIME_PER_KEY * count as u32
+    }
+
+    fn renew_until(&self, closed: &Receiver<()>, client: &HostClient) {
+        let period = self.lease / RENEWALS_PER_LEASE;
+        let mut pause = period;
+        while closed.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
+            let next_round = Instant::now() + period;
+            if self.may_batch() {
+                let _renewing = self.renewing.lock();
+                let keys: Vec<String> = self.keys.lock().keys().cloned().collect();
+                renew(client, &keys, self.lease);
+            } else {
+                self.renew_one_by_one(client, next_round);
+                pause = next_round.saturating_duration_since(Instant::now());
             }
         }
+    }
+
+    /// Stops at `next_round`, since more urgent keys may have come by then.
+    fn renew_one_by_one(&self, client: &HostClient, next_round: Instant) {
+        let held = self.keys.lock();
+        let ttl = self.ttl(held.len());
+        let due_by = Instant::now() + ttl - self.paced(held.len()) / RENEWALS_PER_LEASE;
+        let due = held.iter().filter(|&(_, &end)| end <= due_by);
+        let mut due: Vec<_> = due.map(|(key, &end)| (end, key.clone())).collect();
+        drop(held);
+        due.sort_unstable();
+
+        for (_, key) in due.iter().take_while(|_| Instant::now() < next_round) {
+            let _renewing = self.renewing.lock();
+            // Even if the call fails, or keys that are gone would stay ahead of all others.
+            let is_held = self.keys.lock().get_mut(key).map(|end| *end = Instant::now() + ttl);
+            if is_held.is_some() {
+                renew(client, slice::from_ref(key), ttl);
+            }
+        }
+    }
+}
+
+fn renew(client: &HostClient, keys: &[String], ttl: Duration) {
+    // Also fails for a key that is being put, or that someone has deleted.
+    if let Err(failure) = client.expire(keys, whole_seconds(ttl)) {
+        tracing::debug!(?failure, "not every lease was renewed");
+    }
+}
+
+/// A sole master is asked about any key, and does not find this one. Where there can be several,
+/// the worker has nobody to ask, and lists the key as failed without a reason.
+fn has_one_master(client: &HostClient) -> Outcome<bool> {
+    match client.expire(&[KEY_OF_NO_MASTER.to_owned()], 1) {
+        Err(failure) if failure.status == yr_status::YR_NOT_FOUND => Ok(true),
+        Err(failure) if failure.text.contains("keys failed") => Ok(false),
+        outcome => outcome.map(|()| false),
     }
 }

@@ -83,7 +83,7 @@ impl ClientOptions {
     }
 
     /// How long this client's objects outlast it if it is killed or frozen: 30 s by default, and
-    /// rounded up to whole seconds.
+    /// rounded up to whole seconds. With etcd it is three times this, and 10 ms for each key.
     pub fn lease(mut self, lease: Duration) -> Self {
         self.lease = Duration::from_secs(whole_seconds(lease).into());
         self

@@ -24,13 +24,13 @@ impl Connection {
 
     /// Makes room for values of these sizes, none of them 0.
     pub(crate) fn create(&self, keys: &Keys, sizes: &[usize]) -> Result<Vec<Unpublished>> {
-        let ttl = whole_seconds(self.shared.options.lease);
         let mut buffers = Vec::with_capacity(keys.len());
         for count in steps(sizes, STEP_BYTES) {
             let step = buffers.len()..buffers.len() + count;
             let sizes: Vec<u64> = sizes[step.clone()].iter().map(|&size| size as u64).collect();
-            let all = Arc::clone(keys);
+            let (all, held) = (Arc::clone(keys), Arc::clone(&self.shared.leases.held));
             buffers.extend(self.request("allocating", keys.get(step.start), move |client| {
+                let ttl = held.first_ttl(client, all.len())?;
                 let created = client.create(&all[step.clone()], &sizes, ttl);
                 created.map_err(|failure| detect_full_store(client, failure))
             })?);
@@ -179,9 +179,12 @@ impl Lease {
     /// Leaves all the leases' keys in the store for `ttl` from now. If that fails, all are deleted.
     pub(crate) fn detach_all(mut leases: Vec<Self>, ttl: Duration) -> Result<()> {
         for Self { connection, keys, .. } in &leases {
-            let (held, owned) = (Arc::clone(&connection.shared.leases.held), Arc::clone(keys));
-            let set_ttl = move |client: &Arc<HostClient>| held.set_ttl(client, &owned, ttl);
-            connection.request("setting the time to live of", keys.first(), set_ttl)?;
+            let held = &connection.shared.leases.held;
+            for step in keys.chunks(held.keys_per_request()) {
+                let (held, owned) = (Arc::clone(held), step.to_vec());
+                let set_ttl = move |client: &Arc<HostClient>| held.set_ttl(client, &owned, ttl);
+                connection.request("setting the time to live of", step.first(), set_ttl)?;
+            }
         }
         leases.iter_mut().for_each(|lease| lease.keys = Keys::default());
         Ok(())

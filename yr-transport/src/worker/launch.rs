@@ -15,6 +15,12 @@ use crate::{Error, ErrorKind, Result};
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 const READY_FILE: &str = "ready";
+/// The most that a worker allows. A client that ends without a farewell, as Ray's actors do, counts
+/// until `client_dead_timeout_s` has passed. That must stay long: it also ends a frozen client's
+/// claim on the memory that it reads.
+const MOST_CLIENTS: u32 = 10_000;
+/// Each client takes descriptors, and the usual limit of 1,024 would do for only a few hundred.
+const WITH_ALL_DESCRIPTORS: &str = r#"ulimit -Sn "$(ulimit -Hn)"; exec "$0" "$@""#;
 
 /// Flags that halve the worker's threads and its time for each request.
 const QUIET: [(&str, &str); 11] = [
@@ -35,29 +41,27 @@ const QUIET: [(&str, &str); 11] = [
 pub(super) struct Launch {
     sdk: PathBuf,
     flags: BTreeMap<String, String>,
+    listens_on: Vec<SocketAddr>,
     pub(super) address: SocketAddr,
     pub(super) metastore: Option<SocketAddr>,
 }
 
 impl Launch {
-    /// Picks the free ports, and checks what the worker would be slow or vague about.
-    pub(super) fn new(options: &WorkerOptions, sdk: &Path) -> Result<Self> {
+    /// Takes the free ports where the options give none, and checks what the worker would be slow
+    /// or vague about.
+    pub(super) fn new(
+        options: &WorkerOptions,
+        sdk: &Path,
+        [free, other_free]: [u16; 2],
+    ) -> Result<Self> {
         let host = options.host;
-        let [free, other_free] = tether::free_ports(host).map_err(|error| {
-            failed(format_args!(
-                "cannot listen on {host}: {error}. Give an address of this machine"
-            ))
-        })?;
-        let listen = |port, free| {
+        let mut listens_on = Vec::new();
+        let mut listen = |port, free| {
             let address = SocketAddr::new(host, if port == 0 { free } else { port });
-            // 0 always passes. Probing the free port again could meet our own socket, in a fork.
-            tether::check_port(host, port).map(|()| address).map_err(|error| {
-                failed(format_args!(
-                    "cannot listen on {address}: {error}. Stop what uses that port, or give another"
-                ))
-            })
+            listens_on.push(address);
+            address
         };
-        let address = listen(options.port, free)?;
+        let address = listen(options.port, free);
 
         let mut flags = BTreeMap::new();
         let mut set =
@@ -72,10 +76,14 @@ impl Launch {
         set("arena_per_tenant", &1);
         // Clients take the pages in bulk and on several threads, while the worker would use one.
         set("enable_fallocate", &false);
+        set("max_client_num", &MOST_CLIENTS);
+        // Leaves every thread's priority alone. Otherwise a few take a far higher one, and then spin
+        // on a lock whose holder they keep from running.
+        set("io_thread_nice", &0);
         let metastore = match &options.cluster {
             Cluster::Head { metastore_port } => {
                 set("start_metastore_service", &true);
-                Some(listen(*metastore_port, other_free)?)
+                Some(listen(*metastore_port, other_free))
             }
             Cluster::Joiner { metastore } => {
                 probe("the head's metastore", &metastore.to_string(), host)?;
@@ -93,7 +101,7 @@ impl Launch {
             set("enable_distributed_master", &false);
         }
         flags.extend(parse_flags(&options.arguments)?);
-        Ok(Self { sdk: sdk.to_owned(), flags, address, metastore })
+        Ok(Self { sdk: sdk.to_owned(), flags, listens_on, address, metastore })
     }
 
     pub(super) fn capacity_bytes(&self) -> u64 {
@@ -102,12 +110,21 @@ impl Launch {
     }
 
     pub(super) fn spawn(&self, tether: &mut Tether) -> io::Result<()> {
+        // gRPC would share the metastore's port with another gRPC server, and say nothing.
+        for address in &self.listens_on {
+            tether::check_port(address.ip(), address.port()).map_err(|error| {
+                io::Error::other(format!(
+                    "cannot listen on {address}: {error}. Stop what uses that port, or give another"
+                ))
+            })?;
+        }
         let folder = tether.folder();
         // Neither goes with the worker that made it.
         let _ = fs::remove_file(folder.join(READY_FILE));
         let _ = fs::remove_dir_all(folder.join("uds"));
 
-        let mut command = Command::new(self.sdk.join("datasystem_worker"));
+        let mut command = Command::new("/bin/sh");
+        command.args(["-c", WITH_ALL_DESCRIPTORS]).arg(self.sdk.join("datasystem_worker"));
         command.env("LD_LIBRARY_PATH", self.library_path()).env("HOME", folder);
         let places =
             [("log_dir", "log"), ("unix_domain_socket_dir", "uds"), ("rocksdb_store_dir", "db")];

@@ -4,6 +4,7 @@ mod launch;
 mod memory;
 mod options;
 
+use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, TryRecvError};
@@ -14,7 +15,6 @@ use parking_lot::Mutex;
 use tether::Tether;
 
 use self::launch::{Launch, failed, is_ready};
-use self::options::Cluster;
 pub use self::options::WorkerOptions;
 use crate::{Client, Result};
 
@@ -25,13 +25,11 @@ const DOWNTIME: Duration = Duration::from_millis(750);
 /// Keeps a worker that can't start from spinning.
 const LEAST_BETWEEN_RESTARTS: Duration = Duration::from_secs(2);
 const MOST_PREFAULTED: usize = 512 << 20;
-/// Another process can take a free port before the worker does.
-const TRIES_WITH_FREE_PORTS: usize = 3;
 
 /// A running `datasystem_worker`, which holds one host's store.
 ///
-/// It is restarted, empty, if it dies. It ends, and its files go, when this value is dropped or
-/// this process dies.
+/// It is restarted, empty and at the same address, if it dies. It ends, and its files go, when this
+/// value is dropped or this process dies.
 #[derive(Debug)]
 pub struct Worker {
     launch: Arc<Launch>,
@@ -68,20 +66,13 @@ impl Worker {
 
     fn start_with(options: &WorkerOptions) -> Result<Self> {
         let sdk = yr_datasystem_sys::SDK.find()?;
-        let mut tether = Tether::new("yr-").map_err(failed)?;
-        let picks_a_port =
-            options.port == 0 || options.cluster == Cluster::Head { metastore_port: 0 };
-        let mut tries_left = if picks_a_port { TRIES_WITH_FREE_PORTS } else { 1 };
-        let launch = loop {
-            let launch = Launch::new(options, &sdk.root)?;
-            launch.spawn(&mut tether).map_err(failed)?;
-            tries_left -= 1;
-            match tether.wait_until(START_TIMEOUT, || is_ready(&tether).then_some(())) {
-                Ok(()) => break Arc::new(launch),
-                Err(_) if tries_left > 0 && !tether.is_running() => continue,
-                Err(error) => return Err(failed(error)),
-            }
-        };
+        let started = Tether::on_free_ports("yr-", options.host, |tether, ports| {
+            let launch = Launch::new(options, &sdk.root, ports).map_err(io::Error::other)?;
+            launch.spawn(tether)?;
+            tether.wait_until(START_TIMEOUT, || is_ready(tether).then_some(()))?;
+            Ok(Arc::new(launch))
+        });
+        let (tether, launch) = started.map_err(|error| error.downcast().unwrap_or_else(failed))?;
 
         let process = Arc::new(Mutex::new(Process { tether, restarts: 0 }));
         let (stop, stopped) = mpsc::channel();
@@ -148,6 +139,7 @@ fn supervise(launch: &Launch, process: &Mutex<Process>, stopped: &Receiver<()>) 
         let output = tether.log_tail();
         tracing::warn!(address = %launch.address, output, "restarting a dead datasystem worker");
         not_before = Instant::now() + LEAST_BETWEEN_RESTARTS;
+        // Clients and other workers know its ports, so it waits for one that is taken.
         match launch.spawn(tether) {
             Ok(()) => *restarts += 1,
             Err(error) => tracing::warn!(%error, "the datasystem worker did not restart"),

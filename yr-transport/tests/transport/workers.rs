@@ -1,12 +1,15 @@
 //! Managed workers, alone and on two hosts.
 
-use std::fs;
 use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::path::PathBuf;
-use std::process::Stdio;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+use std::{fs, thread};
 
-use testkit::{Host, Process, signal, two_hosts, wait_until};
-use yr_transport::{ErrorKind, Worker, WorkerOptions};
+use tempfile::TempDir;
+use testkit::{Host, PATIENCE, Process, kill, two_hosts, wait_until};
+use yr_transport::{Client, ClientOptions, ErrorKind, Format, PutOptions, Worker, WorkerOptions};
 
 use crate::peer::{Order, Peer, connect_to};
 use crate::support::*;
@@ -125,7 +128,7 @@ impl Node {
 
     fn kill_worker_and_wait(&self) {
         let stats = self.worker.stats();
-        signal(stats.pid.unwrap(), libc::SIGKILL);
+        kill(stats.pid.unwrap());
         wait_for_restart(&self.worker, stats.restarts + 1);
     }
 }
@@ -194,19 +197,181 @@ fn a_host_that_vanishes_takes_only_its_own_objects() {
     head.peer.get(&later, (3, 2, MIB)).unwrap();
 }
 
-#[test]
-fn two_hosts_share_objects_through_etcd() {
-    let (hosts, data) = (two_hosts(), tempfile::tempdir().unwrap());
-    let address = SocketAddr::new(hosts[0].ip(), 2379);
+/// Starts etcd on the first host, which is new and so has the usual ports free.
+fn start_etcd(hosts: &[Host; 2]) -> (WorkerOptions, Process, TempDir) {
+    let (address, data) = (SocketAddr::new(hosts[0].ip(), 2379), tempfile::tempdir().unwrap());
     let mut etcd = hosts[0].command("etcd");
     etcd.arg("--data-dir").arg(data.path()).stderr(Stdio::null());
     etcd.env("ETCD_UNSUPPORTED_ARCH", "arm64");
     etcd.args(["listen", "advertise"].map(|role| format!("--{role}-client-urls=http://{address}")));
-    let _etcd = Process::spawn(etcd);
+    let etcd = Process::spawn(etcd);
     wait_until("etcd listens", || hosts[1].run(|| TcpStream::connect(address)).is_ok());
+    (WorkerOptions::new().etcd(address.to_string()), etcd, data)
+}
 
-    let start = |host| Node::start(host, WorkerOptions::new().etcd(address.to_string()));
+#[test]
+fn two_hosts_share_objects_through_etcd() {
+    let hosts = two_hosts();
+    let (options, _etcd, _data) = start_etcd(&hosts);
+    let start = |host| Node::start(host, options.clone());
     two_nodes_share_objects(&hosts, start(&hosts[0]), start(&hosts[1]));
+}
+
+/// Flags that make a worker list its clients' calls in `folder`.
+fn logging_calls(folder: &Path) -> [String; 3] {
+    let folder = format!("--log_dir={}", folder.display());
+    [folder, "--log_monitor".into(), "--log_monitor_interval_ms=200".into()]
+}
+
+/// The keys of each call that has set a time to live, with commas between.
+fn expire_calls(folder: &Path) -> Vec<String> {
+    let log = fs::read_to_string(folder.join("access.log")).unwrap_or_default();
+    let calls = log.lines().filter(|line| line.contains("DS_POSIX_EXPIRE"));
+    calls.filter_map(|line| Some(line.split_once('[')?.1.split_once(']')?.0.to_owned())).collect()
+}
+
+#[test]
+fn with_one_master_a_call_renews_many_keys() {
+    let log = tempfile::tempdir().unwrap();
+    let options = WorkerOptions::new().size_mb(64).arguments(logging_calls(log.path()));
+    let worker = options.start().unwrap();
+    let client = patient(&worker).lease(Duration::from_secs(4)).connect().unwrap();
+    let upstream = PutOptions::new().format(Format::Upstream);
+    let _owner = client.put_with(&patterns(1, 3, 64), &upstream).unwrap();
+    wait_until("a batch", || expire_calls(log.path()).iter().any(|keys| keys.contains(',')));
+}
+
+#[test]
+fn with_etcd_many_keys_are_renewed_in_time_and_never_two_in_a_call() {
+    const LEASE: Duration = Duration::from_secs(2);
+    let many = (1, 2000, 64);
+    if testkit::role().is_some() {
+        let client = ClientOptions::from_env().unwrap().timeout(PATIENCE).lease(LEASE);
+        let (client, upstream) =
+            (client.connect().unwrap(), PutOptions::new().format(Format::Upstream));
+        let put = |(seed, count, bytes)| {
+            client.put_with(&patterns(seed, count, bytes), &upstream).unwrap()
+        };
+        let (early, large, late) = (put((2, 1, 64)), put(many), put((3, 1, 64)));
+        let detached = put((4, 200, 64)).detach(4 * PATIENCE).unwrap();
+        // Keys that are gone are what the worker's threads would note at the same time.
+        let deleted = put((5, 200, 64));
+        client.delete(deleted.handle()).unwrap();
+        let handles = [early.handle(), large.handle(), late.handle(), &detached];
+        testkit::say(serde_json::to_string(&handles).unwrap());
+        return drop(testkit::hear());
+    }
+    let (hosts, log) = (two_hosts(), tempfile::tempdir().unwrap());
+    let (options, _etcd, _data) = start_etcd(&hosts);
+    let first = Node::start(&hosts[0], options.clone().arguments(logging_calls(log.path())));
+    let mut second = Node::start(&hosts[1], options);
+    let owner = hosts[0].adopt(connect_to(this_test(), first.worker.address()));
+    let mut owner = Process::spawn(owner);
+    let handles: Vec<_> = serde_json::from_str(&owner.hear()).unwrap();
+
+    // The time to live that the large object was stored with, and a little more.
+    thread::sleep(3 * LEASE + Duration::from_millis(10) * 2000 + LEASE);
+    for (handle, contents) in handles.iter().zip([(2, 1, 64), many, (3, 1, 64), (4, 200, 64)]) {
+        second.peer.get(handle, contents).unwrap();
+    }
+    let calls = expire_calls(log.path());
+    assert!(calls.len() > 2000, "{} calls", calls.len());
+    assert_eq!(calls.iter().find(|keys| keys.contains(',')), None);
+}
+
+#[track_caller]
+fn assert_serves(client: &Client) {
+    let owner = client.put(&patterns(1, 1, MIB)).unwrap();
+    assert_same(client.get(owner.handle()).unwrap().as_slice(), &patterns(1, 1, MIB));
+}
+
+#[test]
+fn killed_clients_leave_room_for_others_under_a_low_limit_of_descriptors() {
+    if testkit::role().is_none() {
+        let mut shell = Command::new("sh");
+        shell.args(["-c", r#"ulimit -Sn 256 && exec "$0" "$@""#]);
+        return assert_passes(testkit::wrap(shell, &this_test()));
+    }
+    // No client is forgotten meanwhile, however slow the machine.
+    let options = WorkerOptions::new().size_mb(64).arguments(["--client_dead_timeout_s=3600"]);
+    let worker = options.start().unwrap();
+    let connect_and_die = || Peer::start(worker.address()).ask(Order::Release).unwrap();
+    thread::scope(|scope| {
+        for _ in 0..3 {
+            scope.spawn(|| (0..90).for_each(|_| drop(connect_and_die())));
+        }
+    });
+    assert_serves(&patient(&worker).connect().unwrap());
+}
+
+/// A datasystem whose worker first writes its flags to `flags`, and waits until that file is gone.
+fn hesitant_datasystem(folder: &Path) -> PathBuf {
+    let real = yr_datasystem_sys::SDK.find().unwrap().root;
+    let program = folder.join("datasystem_worker");
+    symlink(real.join("lib"), folder.join("lib")).unwrap();
+    symlink(real.join("datasystem_worker"), folder.join("real")).unwrap();
+    let script = r#"#!/bin/sh
+        here=${0%/*}
+        echo "$@" >"$here/new" && mv "$here/new" "$here/flags"
+        while [ -e "$here/flags" ]; do sleep 0.05; done
+        exec "$here/real" "$@""#;
+    fs::write(&program, script).unwrap();
+    fs::set_permissions(&program, fs::Permissions::from_mode(0o700)).unwrap();
+    folder.join("flags")
+}
+
+#[test]
+fn a_worker_that_loses_a_port_before_it_binds_starts_on_others() {
+    if testkit::role().is_some() {
+        let worker = worker(64);
+        testkit::say(worker.address());
+        return drop(testkit::hear());
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let flags = hesitant_datasystem(folder.path());
+    let mut owner = this_test();
+    owner.env("RAY_ASCEND_DATASYSTEM_DIR", folder.path()).env("RAY_ASCEND_ALLOW_UNTESTED", "1");
+    let mut owner = Process::spawn(owner);
+
+    let _thieves = [Some("--worker_address="), Some("--metastore_address="), None].map(|flag| {
+        wait_until("a worker is about to start", || flags.exists());
+        let given = fs::read_to_string(&flags).unwrap();
+        let address = given.split_whitespace().find_map(|word| word.strip_prefix(flag?));
+        let thief = address.map(|address| TcpListener::bind(address).unwrap());
+        fs::remove_file(&flags).unwrap();
+        thief
+    });
+    assert_serves(&ClientOptions::new(owner.hear()).timeout(PATIENCE).connect().unwrap());
+}
+
+#[test]
+fn a_dead_workers_ports_are_kept_for_it_and_it_waits_for_one_that_is_taken() {
+    let [host, _] = two_hosts();
+    let worker = host.run(|| worker(64));
+    // On a busy machine the worker may be back before the thief gets there.
+    let thief = loop {
+        let stats = worker.stats();
+        kill(stats.pid.unwrap());
+        match host.run(|| TcpListener::bind(worker.metastore().unwrap())) {
+            Ok(thief) => break thief,
+            Err(_) => wait_for_restart(&worker, stats.restarts + 1),
+        }
+    };
+    host.run(|| {
+        let range = "/proc/sys/net/ipv4/ip_local_port_range";
+        let usual = fs::read_to_string(range).unwrap();
+        fs::write(range, format!("{0} {0}", worker.address().port())).unwrap();
+        TcpListener::bind("127.0.0.1:0").expect_err("the only free port is the worker's");
+        fs::write(range, usual).unwrap();
+    });
+    thread::sleep(Duration::from_secs(2));
+    assert_eq!(worker.stats().pid, None);
+
+    drop(thief);
+    wait_until("the worker is back", || worker.stats().pid.is_some());
+    let mut peer = peer_on(&host, &worker);
+    let handle = peer.put((1, 1, MIB));
+    peer.get(&handle, (1, 1, MIB)).unwrap();
 }
 
 #[test]
@@ -218,7 +383,5 @@ fn a_temporary_folder_too_long_for_a_socket_is_not_used() {
         return assert_passes(test);
     }
     let worker = worker(64);
-    let client = patient(&worker).connect().unwrap();
-    let owner = client.put(&patterns(1, 1, MIB)).unwrap();
-    assert_same(client.get(owner.handle()).unwrap().as_slice(), &patterns(1, 1, MIB));
+    assert_serves(&patient(&worker).connect().unwrap());
 }
