@@ -9,7 +9,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand, ValueEnum, value_parser};
-use ray_ascend::safetensors;
+use ray_ascend::safetensors::{self, Checkpoint};
 use ray_ascend::yr::{self, Client, Handle, PutOptions, WorkerOptions};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
@@ -18,8 +18,9 @@ use signal_hook::iterator::Signals;
 pub(crate) enum Command {
     /// Run a datasystem worker in the foreground; prints `ready` once it serves
     Serve(Serve),
-    /// Store a safetensors file at YR_DS_WORKER_HOST and YR_DS_WORKER_PORT, and print its handle
+    /// Store a checkpoint at YR_DS_WORKER_HOST and YR_DS_WORKER_PORT, and print its handle
     Put {
+        /// A safetensors file, a model.safetensors.index.json, or the folder of either
         file: PathBuf,
         #[arg(long, value_enum, default_value_t = Format::Packed)]
         format: Format,
@@ -108,20 +109,22 @@ fn serve(arguments: &Serve) -> Result<()> {
 }
 
 fn put(file: &Path, format: Format, ttl: Option<u32>) -> Result<()> {
-    safetensors::check(file)?;
+    let checkpoint = Checkpoint::open(file)?;
     let client = Client::from_env()?;
-    let contents = safetensors::load(file)?;
+    // SAFETY: the manual asks that nothing writes into the files during this command. Their bytes
+    // are only copied, so such a write could spoil the copy or end this process, and no more.
+    let tensors = unsafe { checkpoint.map() }?;
     // An object inside its handle could be neither deleted nor expired.
     let options = PutOptions::new().inline_limit(0);
     let options = match format {
         Format::Upstream => options.format(yr::Format::Upstream),
         Format::Packed => {
-            let metadata = contents.metadata.iter();
+            let metadata = checkpoint.metadata().iter();
             metadata.fold(options, |options, (key, value)| options.metadata(key, value))
         }
     };
     let ttl = ttl.map_or(Duration::MAX, |seconds| Duration::from_secs(seconds.into()));
-    let handle = client.put_with(&contents.tensors, &options)?.detach(ttl)?;
+    let handle = client.put_with(&tensors, &options)?.detach(ttl)?;
     if let Err(error) = writeln!(io::stdout(), "{}", serde_json::to_string(&handle)?) {
         client.delete(&handle)?;
         return Err(error).context("cannot print the handle, so the object was deleted");

@@ -31,12 +31,11 @@ impl Demo {
     fn report(&mut self, file: &[u8]) -> Value {
         let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join("模型 1"), file).unwrap();
-        let output = self
-            .command
-            .args(["--json", "--weights"])
-            .arg(folder.path().join("模型 1"))
-            .output()
-            .unwrap();
+        self.report_on(&folder.path().join("模型 1"))
+    }
+
+    fn report_on(&mut self, model: &Path) -> Value {
+        let output = self.command.args(["--json", "--weights"]).arg(model).output().unwrap();
         let errors = String::from_utf8_lossy(&output.stderr);
         assert!(output.status.success() && errors.contains("SIMULATED"), "{errors}");
         assert!(self.has_left_nothing());
@@ -88,6 +87,26 @@ fn awkward_tensors_arrive_and_nothing_is_left() {
     });
     let in_name_order = [&data[11..], &data[3..11], &data[..3]].concat();
     assert_eq!(Demo::new().report(&safetensors(&header, &data)), expected(4, &in_name_order));
+}
+
+#[test]
+fn a_folder_of_shards_arrives_as_its_index_says() {
+    let data = Vec::from_iter((0..3_000_006u32).map(|at| (at % 251) as u8));
+    let first = json!({"z": {"dtype": "F8_E4M3FNUZ", "shape": [3_000_000], "data_offsets": [0, 3_000_000]}});
+    let second = json!({
+        "a": {"dtype": "F4", "shape": [2, 4], "data_offsets": [0, 4]},
+        "unnamed": {"dtype": "U8", "shape": [2], "data_offsets": [4, 6]},
+    });
+    let folder = tempfile::tempdir().unwrap();
+    for (name, bytes) in [
+        ("1", safetensors(&first, &data[6..])),
+        ("2", safetensors(&second, &data[..6])),
+        ("model.safetensors.index.json", br#"{"weight_map": {"z": "1", "a": "2"}}"#.to_vec()),
+    ] {
+        fs::write(folder.path().join(name), bytes).unwrap();
+    }
+    let in_name_order = [&data[..4], &data[6..]].concat();
+    assert_eq!(Demo::new().report_on(folder.path()), expected(2, &in_name_order));
 }
 
 #[test]

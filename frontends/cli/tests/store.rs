@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::net::{TcpListener, TcpStream};
+use std::os::unix::fs::symlink;
 use std::process::{Command, Output};
 
 use ray_ascend::{DType, Tensor, safetensors};
@@ -80,6 +81,41 @@ fn a_file_comes_back_the_same_until_it_is_deleted_or_expires() {
     wait_until("the object expires", || {
         !store.run(&["get", &brief, "-o", "copy"]).status.success()
     });
+}
+
+#[test]
+fn a_cached_folder_of_shards_is_put_as_its_index_says_and_a_get_spares_its_blobs() {
+    let store = Store::serve();
+    let at = |name: &str| store.folder.path().join(name);
+    let extra = Tensor::from_slice(&[7u8, 8, 9], &[3]).unwrap();
+    safetensors::save(at("blob"), [("extra", &extra), ("stale", &extra)], &BTreeMap::new())
+        .unwrap();
+    fs::create_dir(at("snapshot")).unwrap();
+    symlink("../model", at("snapshot/a")).unwrap();
+    symlink("../blob", at("snapshot/b")).unwrap();
+    let index = r#"{"weight_map": {"权重": "a", "extra": "b"}}"#;
+    fs::write(at("snapshot/model.safetensors.index.json"), index).unwrap();
+
+    let mut handle = String::new();
+    for (source, format) in
+        [("snapshot", "upstream"), ("snapshot/model.safetensors.index.json", "packed")]
+    {
+        handle = store.succeeds(&["put", source, "--format", format]);
+        store.succeeds(&["get", &handle, "-o", "copy"]);
+        let copy = safetensors::load(at("copy")).unwrap().tensors;
+        assert!(copy.keys().eq(["extra", "权重"]));
+        assert_eq!(copy["extra"].to_bytes().unwrap(), [7, 8, 9]);
+        assert_eq!(copy["权重"].to_vec::<i32>().unwrap(), Vec::from_iter(0..600));
+    }
+
+    let blob = store.read("blob");
+    store.succeeds(&["get", &handle, "-o", "snapshot/b"]);
+    assert_eq!((store.read("blob"), store.read("snapshot/b")), (blob, store.read("copy")));
+    symlink("/proc/self/fd/1", at("stdout")).unwrap();
+    assert_eq!(store.run(&["get", &handle, "-o", "stdout"]).stdout, store.read("copy"));
+
+    fs::remove_file(at("model")).unwrap();
+    store.fails(&["put", "snapshot"], 1, r#"shard "a": it is missing"#);
 }
 
 #[test]

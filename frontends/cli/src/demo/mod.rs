@@ -20,8 +20,8 @@ const START_TIMEOUT: Duration = Duration::from_secs(180);
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
-    /// A safetensors file [default: a generated model]
-    #[arg(long, value_name = "FILE")]
+    /// A safetensors file, an index of shards, or a model's folder [default: a generated model]
+    #[arg(long, value_name = "MODEL")]
     weights: Option<PathBuf>,
     /// Print the result as JSON
     #[arg(long)]
@@ -39,7 +39,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     let _store = stages.time("reach the datasystem", || Store::start(&ray))?;
     let (is_simulated, found) = sync_weights(&ray, file.clone(), &mut stages)?;
 
-    let expected = Fingerprint::of(&model::load(file)?)?;
+    let expected = Fingerprint::of_source(file)?;
     if arguments.json {
         let hashes: Vec<_> = found.iter().map(|one| &one.sha256).collect();
         let device = if is_simulated { "simulator" } else { "ascend" };

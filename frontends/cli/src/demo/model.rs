@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use ray_ascend::{DType, Tensor, safetensors};
+use ray_ascend::safetensors::Checkpoint;
+use ray_ascend::{DType, Tensor};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -35,6 +36,26 @@ impl Fingerprint {
             sha256: format!("{:x}", hash.finalize()),
         })
     }
+
+    /// That of what [`load`] gives. A checkpoint is hashed a piece at a time, and never held whole.
+    pub(super) fn of_source(file: Option<PathBuf>) -> Result<Self> {
+        const PIECE_BYTES: usize = 1 << 20;
+        let Some(file) = file else { return Self::of(&generate()?) };
+        let checkpoint = Checkpoint::open(file)?;
+        let (mut hash, mut buffer) = (Sha256::new(), vec![0; PIECE_BYTES]);
+        let (mut layout, mut bytes) = (Layout::new(), 0);
+        for (name, dtype, shape) in checkpoint.tensors() {
+            let length = dtype.byte_len(shape)?;
+            for offset in (0..length).step_by(PIECE_BYTES) {
+                let piece = &mut buffer[..PIECE_BYTES.min(length - offset)];
+                checkpoint.read_bytes(name, offset, piece)?;
+                hash.update(piece);
+            }
+            layout.push((name.to_owned(), dtype, shape.to_vec()));
+            bytes += length;
+        }
+        Ok(Self { layout, bytes, sha256: format!("{:x}", hash.finalize()) })
+    }
 }
 
 pub(super) fn layout(model: &Model) -> Layout {
@@ -48,8 +69,12 @@ pub(super) fn byte_len(model: &Model) -> usize {
     model.values().map(Tensor::byte_len).sum()
 }
 
+/// A checkpoint is mapped, so the trainer needs no memory of its own for it.
 pub(super) fn load(file: Option<PathBuf>) -> Result<Model> {
-    file.map_or_else(generate, |file| Ok(safetensors::load(file)?.tensors))
+    let Some(file) = file else { return generate() };
+    // SAFETY: the manual asks that nothing writes into the files during the demo. Their bytes are
+    // only copied, so such a write could fail the demo, and no more.
+    Ok(unsafe { Checkpoint::open(file)?.map() }?)
 }
 
 /// The shapes of a small transformer, the same on every call.
