@@ -1,6 +1,7 @@
 //! What the project's tests share. Everything here panics on failure, as a test does.
 
 mod devices;
+mod fixtures;
 mod hosts;
 mod idle_cann;
 mod process;
@@ -11,6 +12,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 pub use devices::with_npu_files;
+pub use fixtures::{assert_has, tree};
 pub use hosts::{Host, two_hosts};
 pub use idle_cann::install_idle_cann;
 pub use process::{

@@ -1,9 +1,7 @@
 //! The commands that get a cluster's accelerators recognised.
 
-mod check;
 mod doctor;
-mod forms;
-mod generate;
 mod judges;
+mod kuberay;
 mod resources;
 mod support;

@@ -1,8 +1,7 @@
-use std::fs;
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-use tempfile::TempDir;
+pub(crate) use testkit::{assert_has, tree};
 
 pub(crate) const PROGRAM: &str = env!("CARGO_BIN_EXE_ray-ascend");
 
@@ -10,7 +9,6 @@ pub(crate) const PROGRAM: &str = env!("CARGO_BIN_EXE_ray-ascend");
 #[derive(Debug)]
 pub(crate) struct Ran {
     pub(crate) code: i32,
-    pub(crate) bytes: Vec<u8>,
     pub(crate) out: String,
     pub(crate) err: String,
 }
@@ -50,25 +48,5 @@ pub(crate) fn run(command: &mut Command, input: impl AsRef<[u8]>) -> Ran {
         code: output.status.code().expect("no signal ends the program"),
         out: String::from_utf8_lossy(&output.stdout).into_owned(),
         err: String::from_utf8_lossy(&output.stderr).into_owned(),
-        bytes: output.stdout,
-    }
-}
-
-/// A made-up root with these files, given as `path` or `path=content`.
-pub(crate) fn tree(files: impl IntoIterator<Item: AsRef<str>>) -> TempDir {
-    let root = TempDir::new().unwrap();
-    for file in files {
-        let (path, content) = file.as_ref().split_once('=').unwrap_or((file.as_ref(), ""));
-        let path = root.path().join(path);
-        fs::create_dir_all(path.parent().unwrap()).unwrap();
-        fs::write(path, content).unwrap();
-    }
-    root
-}
-
-#[track_caller]
-pub(crate) fn assert_has(text: &str, parts: &[&str]) {
-    for part in parts {
-        assert!(text.contains(part), "{part:?} is not in:\n{text}");
     }
 }

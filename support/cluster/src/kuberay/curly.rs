@@ -1,5 +1,7 @@
 //! Curly quotes, which forums and word processors put in the place of straight ones.
 
+use std::borrow::Cow;
+
 use super::review::{Review, quoted};
 use super::source::Edit;
 use super::yaml::Node;
@@ -23,8 +25,9 @@ pub(super) fn inside(text: &str) -> Option<&str> {
 }
 
 /// `key: ‘{“NPU”: 1}’` is not YAML. Blanking such values, byte for byte, lets the rest be read.
-pub(super) fn mask(text: &str) -> String {
-    let mask_line = |line: &str| {
+/// Returns `None` if there is none.
+pub(super) fn blank_values(text: &str) -> Option<String> {
+    let blank_line = |line: &str| {
         let code = line.split(" #").next().unwrap_or(line);
         let (open, _) = code.match_indices(is_quote).find(|&(at, _)| {
             let before = &code[..at];
@@ -35,12 +38,14 @@ pub(super) fn mask(text: &str) -> String {
         Some([&line[..open], &"x".repeat(end - open), &line[end..]].concat())
     };
     let lines = text.split_inclusive(['\n', '\r']);
-    lines.map(|line| mask_line(line).unwrap_or_else(|| line.to_owned())).collect()
+    let blanked = lines.map(|line| blank_line(line).map_or(Cow::Borrowed(line), Cow::Owned));
+    Some(String::from_iter(blanked)).filter(|blanked| blanked != text)
 }
 
-/// Reports each scalar below `node` that curly quotes enclose. Prose may use them freely.
+/// Reports each scalar below `node` that curly quotes enclose, except in annotations and the
+/// status, which hold prose.
 pub(super) fn review(review: &mut Review, node: &Node) {
-    if let Some(plain) = node.plain().filter(|_| !review.has_judged(node))
+    if let Some(plain) = node.plain().filter(|_| !review.is_checked(node))
         && let Some(inner) = inside(plain)
     {
         let text = serde_json::from_str(&straighten(plain)).unwrap_or_else(|_| straighten(inner));

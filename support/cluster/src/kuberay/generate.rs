@@ -1,23 +1,21 @@
 //! Writes a RayCluster.
 
+use super::operator::{LONGEST_CLUSTER_NAME, LONGEST_LABEL, is_label, is_made_of, is_name};
 use super::resources::Resources;
 use super::review::quoted;
-use super::{Error, limits};
+use super::{Error, kinds};
 use crate::accelerators::Accelerator;
 
 const TEMPLATE: &str = include_str!("cluster.yaml");
-/// The operator refuses a longer name, since it derives the names of services from it.
-const LONGEST_NAME: usize = 53;
-const LONGEST_LABEL: usize = 63;
 
 /// A RayCluster with one group of NPU or DCU workers, for [`ClusterOptions::manifest`].
 ///
 /// ```
-/// use ray_ascend::{accelerators::Accelerator, kuberay::ClusterOptions};
+/// use ray_ascend_cluster::{accelerators::Accelerator, kuberay::ClusterOptions};
 ///
 /// let cluster = ClusterOptions::new(Accelerator::Npu).image("trainer:1").workers(4).devices(8);
 /// print!("{}", cluster.manifest()?);
-/// # Ok::<(), ray_ascend::kuberay::Error>(())
+/// # Ok::<(), ray_ascend_cluster::kuberay::Error>(())
 /// ```
 #[derive(Clone, Debug)]
 #[must_use]
@@ -115,10 +113,10 @@ impl ClusterOptions {
         let store_mib = self.store_gib.map_or(memory_mib * 3 / 10, |gib| u64::from(gib) << 10);
         let object_store_mib = memory_mib / 10;
 
-        require(is_label(name, LONGEST_NAME) && name.starts_with(char::is_alphabetic), || {
+        require(is_name(name, LONGEST_CLUSTER_NAME), || {
             format!(
-                "the name {name:?} must be up to {LONGEST_NAME} lower-case letters, digits and \
-                 inner dashes, with a letter first"
+                "the name {name:?} must be up to {LONGEST_CLUSTER_NAME} lower-case letters, digits \
+                 and inner dashes, with a letter first"
             )
         })?;
         require(is_label(namespace, LONGEST_LABEL), || {
@@ -130,8 +128,8 @@ impl ClusterOptions {
         require(is_made_of(image, "._-/:@[]"), || {
             format!("{image:?} is not an image. Name one as registry/name:tag")
         })?;
-        let is_other_kind =
-            limits::counted_by(device_resource).is_some_and(|kind| kind != *accelerator);
+        let is_other_kind = kinds::counted_by(device_resource)
+            .is_some_and(|kind| kind.name != accelerator.resource());
         let is_qualified = device_resource
             .split_once('/')
             .is_some_and(|(domain, device)| is_made_of(domain, ".-") && is_made_of(device, "._-"));
@@ -173,22 +171,13 @@ impl ClusterOptions {
             ("<devices>", devices.to_string()),
             ("<driver>", driver.to_owned()),
         ];
-        // The checks above keep `<` out of every value, so none is taken for a blank.
-        Ok(values
-            .iter()
-            .fold(TEMPLATE.to_owned(), |text, (blank, value)| text.replace(blank, value)))
+        // The checks above keep `<` out of every value, so none is taken for a placeholder.
+        Ok(values.iter().fold(TEMPLATE.to_owned(), |text, (placeholder, value)| {
+            text.replace(placeholder, value)
+        }))
     }
 }
 
 fn require(condition: bool, problem: impl FnOnce() -> String) -> Result<(), Error> {
     if condition { Ok(()) } else { Err(Error::Invalid(problem())) }
-}
-
-fn is_made_of(text: &str, punctuation: &str) -> bool {
-    !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c))
-}
-
-fn is_label(text: &str, longest: usize) -> bool {
-    let is_tidy = text.trim_matches('-') == text && text == text.to_ascii_lowercase();
-    is_made_of(text, "-") && is_tidy && text.len() <= longest
 }

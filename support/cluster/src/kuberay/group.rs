@@ -1,125 +1,227 @@
-//! The rules for one group of pods: the head, or a group of workers.
+//! What one group of pods, the head or some workers, declares to Ray, and how to mend that.
+//!
+//! A group declares resources in one of three places: in `rayStartParams`, in the `resources` map
+//! that newer operators take, or in the flags of its own `ray start`.
 
-use super::curly;
-use super::limits::{self, Change, Limit};
-use super::resources::{self, Resources, amount};
-use super::review::{Review, is_typed, quoted};
-use super::shell::{self, Outcome};
+use super::command::{self, Start, VARIABLE};
+use super::devices::{self, Devices, Mismatch};
+use super::flags::{Flag, Flags};
+use super::kinds::GPU;
+use super::parameters::{self, COUNTS, PARAMETERS, RESOURCES, Route};
+use super::resources::{self, Resources, quantity};
+use super::review::{Review, quoted};
 use super::source::Edit;
 use super::yaml::{Entry, Node};
-use crate::accelerators::Accelerator;
+use super::{resource_map, strings};
 
-const PARAMETERS: &str = "rayStartParams";
-const RESOURCES: &str = "resources";
-const GPUS: &str = "GPU";
-const COUNTS: [&str; 4] = ["num-cpus", "num-gpus", "memory", "object-store-memory"];
+pub(super) const CPU: &str = "CPU";
 
-/// What a pod of a group offers Ray once the manifest is mended.
-#[derive(Clone)]
-pub(super) struct Offer {
-    pub(super) resources: Resources,
-    /// Whether it may have more than the manifest tells.
-    pub(super) is_open: bool,
+pub(super) struct Group<'a> {
+    pub(super) node: &'a Node,
+    /// For messages, as in "the head group".
+    pub(super) name: String,
+    pub(super) autoscales: bool,
+    /// Whether the cluster's annotations tell the operator to leave each pod's command alone.
+    pub(super) is_overwritten: bool,
 }
 
-struct Group<'a> {
-    node: &'a Node,
-    name: &'a str,
-    limits: Vec<Limit>,
-    declares_gpus: bool,
-}
+impl<'a> Group<'a> {
+    /// Returns all that one pod gives Ray once the manifest is mended, where that can be told.
+    pub(super) fn review(&self, review: &mut Review) -> Option<Resources> {
+        let pod = self.node.get(&["template", "spec"]);
+        let devices = pod.and_then(|pod| Devices::read(review, pod));
+        let is_overwritten = self.is_overwritten
+            || self.node.get(&["template"]).is_some_and(command::is_overwritten);
+        let start = self
+            .container()
+            .map_or(Start::Shell, |container| command::review(review, container, is_overwritten));
 
-/// What a group declares now, and after the edits.
-type Declaration = Option<(Resources, Resources)>;
+        let declared = self.read_declared(review);
+        let compare = |declared: &Resources, autoscales| {
+            devices.iter().flat_map(|all| all.compare(&self.name, declared, autoscales)).collect()
+        };
+        // With a `ray start` of the pod's own, only the autoscaler reads the parameters.
+        let is_read = self.autoscales || !matches!(start, Start::Own { .. });
+        let mut mismatches: Vec<_> = (declared.as_ref().filter(|_| is_read))
+            .map_or_else(Vec::new, |declared| compare(declared, self.autoscales));
+        // An unknown script, or Ray's own variable, may declare what the manifest leaves out.
+        let overrides =
+            self.container().and_then(|c| devices::variable(c, "RAY_OVERRIDE_RESOURCES"));
+        let may_declare_more = matches!(start, Start::Unknown) || overrides.is_some();
+        if may_declare_more && !self.autoscales {
+            mismatches.retain(|mismatch| mismatch.old_name.is_some() || mismatch.remedy.is_none());
+        }
+        let route = self.choose_route(review, &start, devices.as_ref(), &mismatches);
 
-pub(super) fn review(review: &mut Review, node: &Node, name: &str, autoscales: bool) -> Offer {
-    let container = node.items_at(&["template", "spec", "containers"]).first();
-    let mut limits = container.map(|first| limits::read(review, first)).unwrap_or_default();
-    let states_own_resources = container.is_some_and(has_own_resources_flag);
-    if states_own_resources {
-        limits.clear();
+        let intended = declared.as_ref().map(|declared| match self.map() {
+            Some(map) => resource_map::mend(review, map, declared, &mismatches, route),
+            None => self.mend_parameters(review, declared, &mismatches, route),
+        });
+        review.declared.push(declared.as_ref().map(Resources::digest));
+        review.intended.push(intended.as_ref().map(Resources::digest));
+        for entry in self.node.entries_at(&[PARAMETERS]) {
+            // The operator refuses `labels` however they are quoted.
+            if ![RESOURCES, "labels"].contains(&entry.name()) {
+                parameters::review(review, entry, route);
+            }
+        }
+        for entry in self.map().map(Node::entries).unwrap_or_default() {
+            strings::require(review, entry.name(), &entry.value);
+        }
+
+        let (mut resources, cpus) = match start {
+            Start::Own { at, flags } => {
+                let own = self.review_own_start(review, at, &flags, declared.as_ref())?;
+                let own_mismatches: Vec<_> = compare(&own, false);
+                for Mismatch { message, at: place, .. } in own_mismatches {
+                    review.report(place.unwrap_or(at), message, None);
+                }
+                (own, flags.get("num-cpus").number())
+            }
+            _ => (intended?, self.cpus()),
+        };
+        resources.set(CPU, CPU, cpus.unwrap_or(f64::INFINITY));
+        devices.iter().for_each(|devices| devices.add_undeclared(&mut resources));
+        Some(resources).filter(|_| !may_declare_more)
     }
-    let map = node.get(&[RESOURCES]).filter(|map| !map.entries().is_empty());
-    let gpus = match map {
-        Some(map) => map.entry(GPUS),
-        None => node.get(&[PARAMETERS]).and_then(|parameters| parameters.entry("num-gpus")),
-    };
-    let gpus = gpus.and_then(|entry| Some((entry, amount(entry.value.text()?)?)));
-    let declares_gpus = gpus.is_some_and(|(_, count)| count > 0.0);
-    let group = Group { node, name, limits, declares_gpus };
 
-    let mut declaration = match map {
-        Some(map) => group.review_map(review, map),
-        None => group.review_string(review, autoscales),
-    };
-    if let Some((entry, count)) = gpus {
-        let right_count = group.review_gpus(review, entry, count);
-        if let Some((declared, meant)) = &mut declaration {
-            declared.set(GPUS, GPUS, count);
-            meant.set(GPUS, GPUS, right_count);
+    fn container(&self) -> Option<&'a Node> {
+        self.node.items_at(&["template", "spec", "containers"]).first()
+    }
+
+    /// The group's `resources` map, which the operator prefers to the parameters.
+    fn map(&self) -> Option<&'a Node> {
+        self.node.get(&[RESOURCES]).filter(|map| !map.own_entries().is_empty())
+    }
+
+    fn parameter(&self, name: &str) -> Option<&'a Entry> {
+        self.node.get(&[PARAMETERS])?.entry(name)
+    }
+
+    /// The CPUs that the operator declares. Without any, Ray counts those of the machine.
+    fn cpus(&self) -> Option<f64> {
+        let in_map = self.map().and_then(|map| map.entry(CPU).or(map.entry("cpu")));
+        let declared = in_map.or(self.parameter("num-cpus")).map(|entry| &entry.value);
+        let of_container = |section| self.container()?.get(&["resources", section, "cpu"]);
+        let cpus = declared.or(of_container("limits")).or(of_container("requests"))?;
+        Some(quantity(cpus.text()?)?.ceil())
+    }
+
+    /// What the map or the parameters declare, with `num-gpus` under the name [`GPU`].
+    fn read_declared(&self, review: &mut Review) -> Option<Resources> {
+        if let Some(map) = self.map() {
+            return resource_map::read(review, map);
+        }
+        let mut declared = match self.parameter(RESOURCES) {
+            Some(entry) => parameters::read_resources(review, entry, self.autoscales)?,
+            None => Resources::default(),
+        };
+        if let Some(gpus) = self.node.text_at(&[PARAMETERS, "num-gpus"]) {
+            declared.set(GPU, GPU, Flag::Given(gpus).number()?);
+        }
+        Some(declared)
+    }
+
+    /// Where a bare variable cannot carry the parameters, this reports it and brings in a shell.
+    fn choose_route(
+        &self,
+        review: &mut Review,
+        start: &Start,
+        devices: Option<&Devices>,
+        mismatches: &[Mismatch],
+    ) -> Route {
+        let (at, to_shell) = match start {
+            Start::Shell => return Route::Shell,
+            Start::Own { .. } | Start::Unknown => return Route::Unknown,
+            Start::Bare { at, to_shell } => (*at, to_shell),
+        };
+        // The operator puts quotes around the JSON that it writes, and the autoscaler needs them.
+        let gains_resources = mismatches.iter().filter_map(|m| m.remedy).any(|(n, _)| n != GPU);
+        let has_quoted_resources = devices.is_some_and(Devices::has_custom_limit)
+            || match self.map() {
+                Some(map) => {
+                    gains_resources || map.entries().into_iter().any(resource_map::is_custom)
+                }
+                None => self.autoscales && (gains_resources || self.parameter(RESOURCES).is_some()),
+            };
+        let entries = self.node.entries_at(&[PARAMETERS]);
+        let name = match entries.iter().find(|entry| parameters::needs_shell(entry)) {
+            Some(entry) => entry.name(),
+            None if has_quoted_resources => RESOURCES,
+            None => return Route::Bare,
+        };
+        let message = format!(
+            "a bare ${VARIABLE} is split at spaces and keeps its quotes, so `ray start` cannot \
+             read `{name}`. Write eval \"${VARIABLE}\""
+        );
+        let is_harmless = !entries.iter().any(|entry| parameters::needs_no_shell(entry));
+        match review.report_change(at, &message, to_shell.clone().filter(|_| is_harmless)) {
+            true => Route::Shell,
+            false => Route::Unknown,
         }
     }
-    for entry in node.entries_at(&[PARAMETERS]) {
-        if entry.name() != RESOURCES {
-            review_parameter(review, entry);
-        }
-    }
 
-    let (declared, meant) = declaration.unzip();
-    review.declared.push(declared);
-    review.meant.push(meant.clone());
-    // A privileged pod sees its host's NPUs, and Ray then finds them by itself.
-    let privileged = container.and_then(|first| first.text_at(&["securityContext", "privileged"]));
-    let sees_host = group.limits.is_empty() && privileged == Some("true");
-    let is_open = meant.is_none() || states_own_resources || sees_host;
-    Offer { resources: meant.unwrap_or_default(), is_open }
-}
-
-fn has_own_resources_flag(container: &Node) -> bool {
-    let words = container.items_at(&["command"]).iter().chain(container.items_at(&["args"]));
-    words.filter_map(Node::text).any(|text| text.contains("--resources"))
-}
-
-impl Group<'_> {
-    fn changes(&self, declared: &Resources) -> Vec<Change<'_>> {
-        limits::reconcile(self.name, &self.limits, declared, self.declares_gpus)
-    }
-
-    /// The string in `rayStartParams`.
-    fn review_string(&self, review: &mut Review, autoscales: bool) -> Declaration {
-        let entry = self.node.get(&[PARAMETERS]).and_then(|map| map.entry(RESOURCES));
-        let (declared, problem) = match entry {
-            Some(entry) => read_string(review, entry, autoscales)?,
-            None => (Resources::default(), None),
+    /// Reports the faults of `num-gpus` and the `resources` string. Returns what they will declare.
+    fn mend_parameters(
+        &self,
+        review: &mut Review,
+        declared: &Resources,
+        mismatches: &[Mismatch],
+        route: Route,
+    ) -> Resources {
+        let entry = self.parameter(RESOURCES);
+        let without_gpus = |resources: &Resources| {
+            Resources(resources.0.iter().filter(|(name, _)| name != GPU).cloned().collect())
         };
         let write = |review: &Review, resources: &Resources| {
-            let value = resources.to_parameter()?;
+            let value = match route {
+                Route::Shell => without_gpus(resources).to_parameter()?,
+                Route::Bare => without_gpus(resources).to_bare_parameter()?,
+                Route::Unknown => return None,
+            };
             match entry {
                 Some(entry) => review.replace(entry, value),
-                None => self.add_string(review, &value),
+                None => self.add_resources(review, &value),
             }
         };
+        let is_about_gpus = |mismatch: &&Mismatch| {
+            mismatch.old_name.as_deref().or(mismatch.remedy.map(|(name, _)| name)) == Some(GPU)
+        };
+        let (of_gpus, of_string): (Vec<_>, Vec<_>) = mismatches.iter().partition(is_about_gpus);
 
-        let changes = self.changes(&declared);
-        let mut meant = declared.clone();
-        changes.iter().for_each(|change| apply(change, &mut meant));
-        for Change { limit, old_name, message } in &changes {
-            let at = entry.filter(|_| old_name.is_some()).map_or(limit.at, Entry::at);
-            if !review.report_change(at, message, write(review, &meant)) {
-                meant = declared.clone();
+        // One edit of the string makes all of its changes, or none.
+        let mut intended = declared.clone();
+        of_string.iter().for_each(|mismatch| mismatch.apply(&mut intended));
+        for Mismatch { message, at, remedy, .. } in of_string {
+            let at = at.or(entry.map(Entry::at)).unwrap_or(self.node.span.start);
+            let edit = remedy.and_then(|_| write(review, &intended));
+            if !review.report_change(at, message, edit) && remedy.is_some() {
+                intended = declared.clone();
             }
         }
-        if let (Some(entry), Some(problem)) = (entry, problem) {
-            let advice = match declared.to_parameter() {
+        if let Some(entry) = entry
+            && let Some(problem) = parameters::quoting_problem(entry, route, self.autoscales)
+        {
+            let advice = match without_gpus(declared).to_parameter() {
                 Some(value) => format!("Write it as {value}"),
                 None => "Use names without quotes or backslashes".to_owned(),
             };
-            review.report(entry.at(), format!("{problem}. {advice}"), write(review, &meant));
+            review.report(entry.at(), format!("{problem}. {advice}"), write(review, &intended));
         }
-        Some((declared, meant))
+
+        for mismatch in of_gpus {
+            let entry = self.parameter("num-gpus");
+            let at = mismatch.at.or(entry.map(|entry| entry.key.span.start));
+            let edit = (entry.zip(mismatch.remedy).filter(|_| route != Route::Unknown))
+                .and_then(|(entry, (_, count))| review.replace(entry, quoted(&count.to_string())));
+            if review.report_change(at.unwrap_or(self.node.span.start), &mismatch.message, edit) {
+                mismatch.apply(&mut intended);
+            }
+        }
+        intended
     }
 
-    fn add_string(&self, review: &Review, value: &str) -> Option<Edit> {
+    fn add_resources(&self, review: &Review, value: &str) -> Option<Edit> {
         let new_map = format!("{{{}: {value}}}", review.key_for(self.node, RESOURCES));
         match self.node.entry(PARAMETERS) {
             Some(entry) if entry.value.is_null() => review.replace(entry, new_map),
@@ -128,145 +230,47 @@ impl Group<'_> {
         }
     }
 
-    /// The `resources` map that newer operators take on a group.
-    fn review_map(&self, review: &mut Review, map: &Node) -> Declaration {
-        for entry in self.node.entries_at(&[PARAMETERS]) {
-            if [RESOURCES, "num-cpus", "num-gpus", "memory"].contains(&entry.name()) {
-                let message = format!(
-                    "{} has a `resources` map, so the operator ignores or refuses `{}` in \
-                     rayStartParams. Keep one of the two",
-                    self.name,
-                    entry.name()
-                );
-                review.mark_judged(&entry.value);
-                review.report(entry.key.span.start, message, None);
-            }
+    /// Returns what the flags declare. It returns nothing if they leave that open, or if it reports
+    /// that they are broken or drop some of what the group declares.
+    fn review_own_start(
+        &self,
+        review: &mut Review,
+        at: usize,
+        flags: &Flags,
+        declared: Option<&Resources>,
+    ) -> Option<Resources> {
+        let mut own = match flags.get(RESOURCES) {
+            Flag::Given(value) => resources::through_shell(value, false)
+                .and_then(|own| own.refusal().map_or(Ok(own), Err))
+                .map_err(|problem| review.report(at, format!("in --resources, {problem}"), None))
+                .ok()?,
+            Flag::Absent => Resources::default(),
+            Flag::Unknown => return None,
+        };
+        if flags.get("num-gpus") != Flag::Absent {
+            own.set(GPU, GPU, flags.get("num-gpus").number()?);
         }
-        let amounts = map
-            .entries()
-            .into_iter()
-            .filter_map(|entry| Some((entry.name().to_owned(), amount(entry.value.text()?)?)));
-        let declared = Resources(amounts.collect());
-        let mut meant = declared.clone();
-        for change in self.changes(&declared) {
-            let (name, count) = (change.limit.kind.resource(), change.limit.count.to_string());
-            let entry = change.old_name.as_ref().and_then(|old_name| map.entry(old_name));
-            let edit = match entry {
-                Some(entry) if entry.name() == name => review.replace(entry, quoted(&count)),
-                Some(Entry { key, value }) => Some(Edit {
-                    range: key.site().start..value.site().end,
-                    text: format!("{}: {}", review.key_for(map, name), quoted(&count)),
-                }),
-                None => review.insert(map, name, &quoted(&count)),
-            };
-            let at = entry.map_or(change.limit.at, |entry| entry.key.span.start);
-            if review.report_change(at, &change.message, edit) {
-                apply(&change, &mut meant);
-            }
-        }
-        for entry in map.entries().into_iter().filter(|entry| entry.name() != GPUS) {
-            require_string(review, entry);
-        }
-        Some((declared, meant))
-    }
 
-    /// Returns the count after the edits. None at all is a way to keep work off a pod.
-    fn review_gpus(&self, review: &mut Review, entry: &Entry, mut count: f64) -> f64 {
-        let limit = self.limits.iter().find(|limit| limit.kind != Accelerator::Npu);
-        if let Some(limit) = limit.filter(|limit| count != 0.0 && count != limit.count) {
-            let Limit { count: granted, grant, .. } = limit;
-            let message = format!(
-                "{} gets {grant}, but declares {count} GPU to Ray. Declare \"{granted}\"",
-                self.name
-            );
-            let edit = review.replace(entry, quoted(&granted.to_string()));
-            if review.report_change(entry.key.span.start, &message, edit) {
-                count = *granted;
-            }
+        let own_amounts = own.by_name();
+        let lost_resources = (declared.iter().flat_map(|declared| &declared.0))
+            .filter(|(name, amount)| own_amounts.get(name.as_str()).unwrap_or(&0.0) != amount)
+            .map(|(name, _)| name.as_str());
+        let lost_counts = COUNTS.into_iter().filter(|&name| {
+            let is_set = self.node.get(&[PARAMETERS, name]).is_some();
+            name != "num-gpus" && is_set && flags.get(name) == Flag::Absent
+        });
+        let lost = Vec::from_iter(lost_resources.chain(lost_counts));
+        if lost.is_empty() {
+            return Some(own);
         }
-        require_string(review, entry);
-        count
-    }
-}
-
-fn apply(change: &Change, resources: &mut Resources) {
-    let name = change.limit.kind.resource();
-    resources.set(change.old_name.as_deref().unwrap_or(name), name, change.limit.count);
-}
-
-/// What the string was meant to declare, and what is wrong with its form. Where its meaning can't
-/// be told, this reports what it can and returns nothing.
-fn read_string(
-    review: &mut Review,
-    entry: &Entry,
-    autoscales: bool,
-) -> Option<(Resources, Option<String>)> {
-    let value = &entry.value;
-    review.mark_judged(value);
-    let arrived = match value.text() {
-        _ if value.is_null() => return Some((Resources::default(), None)),
-        Some(text) if resources::is_filled_in_by_shell(text) => {
-            if autoscales {
-                let message = "the shell fills in this value, but the autoscaler reads it as it \
-                               stands. Write the names and numbers out";
-                review.report(entry.at(), message.to_owned(), None);
-            }
-            return None;
-        }
-        Some(text) => resources::delivered(value.plain().unwrap_or(text)),
-        None => Err("Kubernetes wants a string here, and this is YAML structure".to_owned()),
-    };
-    let meant = Resources::meant_by(value);
-    let (declared, problem) = match (arrived, meant) {
-        (Ok(arrived), meant) => (meant.filter(|meant| *meant == arrived).unwrap_or(arrived), None),
-        (Err(problem), Some(meant)) => (meant, Some(problem)),
-        (Err(problem), None) => {
-            let message = format!(r#"{problem}. Write it like "'{{\"NPU\": 1}}'""#);
-            review.report(entry.at(), message, None);
-            return None;
-        }
-    };
-    if let Some(refusal) = declared.refusal() {
-        review.report(entry.at(), refusal, None);
-        return None;
-    }
-    Some((declared, problem))
-}
-
-/// Other parameters go through the same shell, and some of them are JSON too.
-fn review_parameter(review: &mut Review, entry: &Entry) {
-    require_string(review, entry);
-    let is_json = |text: &str| {
-        text.starts_with('{') && serde_json::from_str::<serde_json::Value>(text).is_ok()
-    };
-    let Some(text) = entry.value.text() else { return };
-    let straight = curly::straighten(text);
-    if let Outcome::Word(word) = shell::read(&straight)
-        && COUNTS.contains(&entry.name())
-        && !entry.value.is_null()
-        && word.parse::<u64>().is_err()
-    {
         let message = format!(
-            "`ray start` refuses {word:?} for {}. Write a whole number, without a unit",
-            entry.name()
+            "{} runs a `ray start` of its own, so the operator drops rayStartParams and Ray does \
+             not get the declared {}. Add the flags to this command, or run eval \"${VARIABLE}\" \
+             in its place",
+            self.name,
+            lost.join(", ")
         );
-        review.report(entry.at(), message, None);
-    }
-    let problem = match shell::read(text) {
-        _ if straight != text => curly::PROBLEM.to_owned(),
-        _ if !is_json(text) || text == "{}" => return,
-        Outcome::Broken(reason) => reason,
-        Outcome::Word(_) | Outcome::Expands(_) => "the shell strips this JSON's quotes".to_owned(),
-    };
-    let value = quoted(&if is_json(&straight) { shell::quote(straight.trim()) } else { straight });
-    review.mark_judged(&entry.value);
-    let message = format!("{problem}. Write it as {value}");
-    review.report(entry.at(), message, review.replace(entry, value));
-}
-
-fn require_string(review: &mut Review, entry: &Entry) {
-    if let Some(text) = entry.value.text().filter(|_| is_typed(&entry.value)) {
-        let message = format!("Kubernetes wants a string for {}. Put it in quotes", entry.name());
-        review.report(entry.key.span.start, message, review.replace(entry, quoted(text)));
+        review.report(at, message, None);
+        None
     }
 }

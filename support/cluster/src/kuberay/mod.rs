@@ -14,16 +14,31 @@
 //! # Ok::<(), ray_ascend_cluster::kuberay::Error>(())
 //! ```
 
+// A check has three steps:
+// 1. `source` and `yaml` turn the input into a tree whose nodes know their place in the text.
+// 2. `objects` runs the rules on each Ray object. They record faults and edits in a `Review`.
+// 3. The edited text is reviewed again, and edits that did not do what they should are dropped.
+
+mod capacity;
+mod command;
 mod curly;
+mod devices;
+mod flags;
 mod generate;
 mod group;
+mod job;
+mod kinds;
 mod limits;
 mod objects;
-mod requests;
+mod operator;
+mod parameters;
+mod resource_map;
 mod resources;
 mod review;
+mod serve;
 mod shell;
 mod source;
+mod strings;
 mod yaml;
 
 use std::io::{self, Read};
@@ -31,15 +46,16 @@ use std::io::{self, Read};
 pub use generate::ClusterOptions;
 use review::Review;
 use source::Source;
+use yaml::Stream;
 
 /// Why a manifest could not be read or written.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// The input failed, is empty, or is too long.
+    /// The input failed, is empty, or has more than one check can hold.
     #[error("cannot read the manifest: {0}")]
     Read(io::Error),
-    /// The input is not YAML or JSON, or its aliases expand without measure.
+    /// The input is not YAML or JSON, or it has too many nodes.
     #[error("line {line}, column {column}: {problem}")]
     #[non_exhaustive]
     Syntax {
@@ -82,41 +98,60 @@ pub struct Report {
 /// Checks each RayCluster, RayJob, RayCronJob and RayService in up to 64 MiB of YAML or JSON.
 pub fn check(manifest: impl Read) -> Result<Report, Error> {
     let source = Source::read(manifest).map_err(Error::Read)?;
-    let text = source.text();
-    let (stream, broken_by_curly_quotes) = match yaml::parse(text) {
-        Ok(stream) => (stream, None),
-        Err(error) => match yaml::parse_masked(text, &curly::mask(text)) {
-            Ok(stream) => (stream, Some(error)),
-            Err(error) => return Err(source.explain(error)),
-        },
-    };
-
-    // A change below an anchor reaches all of its users. Where that wrongs one, do without it.
-    let mut attempts = [&[][..], &stream.shared]
-        .into_iter()
-        .map(|off_limits| objects::review(Review::new(text, off_limits), &stream.documents));
-    let review = match (attempts.find(is_sound), broken_by_curly_quotes) {
-        (Some(review), _) => review,
-        (None, Some(error)) => return Err(source.explain(error)),
-        (None, None) => objects::review(Review::new(text, &[]), &stream.documents).without_edits(),
-    };
-
-    let findings = review.faults.iter().map(|((at, message), &fixable)| Finding {
-        line: source.line(*at),
-        message: message.clone(),
+    let review = review(&source)?;
+    let mut line = source.line_counter();
+    let findings = review.faults.into_iter().map(|((at, message), fixable)| Finding {
+        line: line(at),
+        message,
         fixable,
     });
     let (findings, mended) = (findings.collect(), source.with_edits(&review.edits));
     Ok(Report { objects: review.objects, findings, mended })
 }
 
-/// Reads the mended text back: each group must declare what was meant, and no fault may be new.
-fn is_sound(review: &Review) -> bool {
-    let mended = review.edits.apply(review.text.as_bytes());
-    let mended = String::from_utf8_lossy(&mended);
-    yaml::parse(&mended).is_ok_and(|stream| {
-        let again = objects::review(Review::new(&mended, &[]), &stream.documents);
-        let left = review.faults.values().filter(|&&fixable| !fixable).count();
-        again.declared == review.meant && again.faults.len() <= left
-    })
+/// A review whose edits are known to work. It parses again rather than hold two trees at once.
+fn review(source: &Source) -> Result<Review<'_>, Error> {
+    let text = source.text();
+    let mut curly_quote_error = None;
+    let mut attempt = |may_change_shared| {
+        let stream = yaml::parse(text, 0).or_else(|error| {
+            curly_quote_error = Some(error.clone());
+            curly::blank_values(text).map_or(Err(error), |blanked| yaml::parse_as(text, &blanked))
+        });
+        review_stream(text, stream.map_err(|error| source.explain(error))?, may_change_shared)
+    };
+    // A change below an anchor reaches all of its aliases. If that harms one, make no such change.
+    let first = attempt(true)?;
+    if edits_work(&first) {
+        return Ok(first);
+    }
+    let first = first.without_edits();
+    let second = attempt(false)?;
+    match curly_quote_error {
+        _ if edits_work(&second) => Ok(second),
+        Some(error) => Err(source.explain(error)),
+        None => Ok(first),
+    }
+}
+
+fn review_stream(text: &str, stream: Stream, may_change_shared: bool) -> Result<Review<'_>, Error> {
+    let protected = if may_change_shared { Vec::new() } else { stream.shared };
+    let mut review = Review::new(text, protected, stream.nodes);
+    objects::review(&mut review, &stream.documents);
+    match review.exceeded.take() {
+        Some(limit) => Err(Error::Read(io::Error::other(format!("it has {limit}. Split it")))),
+        None => Ok(review),
+    }
+}
+
+/// Whether the edited text parses, has no new fault, and makes each group declare what it should.
+fn edits_work(review: &Review) -> bool {
+    if review.edits.is_empty() && !review.text.contains(curly::is_quote) {
+        return true;
+    }
+    let mended = review.edits.apply(review.text);
+    let Ok(stream) = yaml::parse(&mended, 0) else { return false };
+    let left = review.faults.values().filter(|&&fixable| !fixable).count();
+    review_stream(&mended, stream, true)
+        .is_ok_and(|again| again.declared == review.intended && again.faults.len() <= left)
 }

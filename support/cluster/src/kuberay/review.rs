@@ -3,45 +3,65 @@
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
-use super::resources::Resources;
 use super::source::{Edit, Edits};
-use super::yaml::{Entry, Node};
+use super::strings::is_typed;
+use super::yaml::{self, Entry, Node};
+
+const MOST_FAULTS: usize = 200_000;
+
+/// What the rules may use only so much of, so that time and memory follow the input's size.
+#[derive(Clone, Copy)]
+pub(super) enum Allowance {
+    /// Groups, and the resources that each declares.
+    Declarations,
+    /// Comparisons of a request with a group.
+    Comparisons,
+    /// What aliases add to the YAML inside strings.
+    Expansion,
+}
 
 #[derive(Default)]
 pub(super) struct Review<'a> {
     pub(super) text: &'a str,
-    /// Spans whose form may change, but not their meaning.
-    off_limits: &'a [Range<usize>],
-    judged: HashSet<Range<usize>>,
+    /// The size of the text's tree.
+    pub(super) nodes: usize,
+    /// Sorted spans that aliases share. An edit there may change the spelling, but not the meaning.
+    protected: Vec<Range<usize>>,
+    checked: HashSet<Range<usize>>,
+    used: [usize; 3],
+    /// The first limit that the input has passed. From then on, the review is of no use.
+    pub(super) exceeded: Option<String>,
     pub(super) objects: usize,
-    /// What aliases have added to the YAML inside strings, which shares one allowance.
-    pub(super) expansion: usize,
     /// Each fault's offset and message, and whether the edits mend it.
     pub(super) faults: BTreeMap<(usize, String), bool>,
     pub(super) edits: Edits,
-    /// What each group declares now, where that can be told.
-    pub(super) declared: Vec<Option<Resources>>,
-    /// What each group should declare after the edits.
-    pub(super) meant: Vec<Option<Resources>>,
+    /// A hash of the resources that each group declares now, where that can be told.
+    pub(super) declared: Vec<Option<u64>>,
+    /// The same, of what each group should declare after the edits.
+    pub(super) intended: Vec<Option<u64>>,
 }
 
 impl<'a> Review<'a> {
-    pub(super) fn new(text: &'a str, off_limits: &'a [Range<usize>]) -> Self {
-        Self { text, off_limits, ..Self::default() }
+    pub(super) fn new(text: &'a str, protected: Vec<Range<usize>>, nodes: usize) -> Self {
+        Self { text, protected, nodes, ..Self::default() }
     }
 
     pub(super) fn report(&mut self, at: usize, message: String, edit: Option<Edit>) {
-        self.faults.insert((at, message), edit.is_some());
+        if self.faults.len() >= MOST_FAULTS {
+            self.exceeded.get_or_insert_with(|| format!("over {MOST_FAULTS} faults"));
+            return;
+        }
+        self.faults.insert((at, shorten(message)), edit.is_some());
         edit.into_iter().for_each(|edit| self.edits.add(edit));
     }
 
     /// Reports a fault whose edit changes what the manifest means. Tells whether the edit is made.
     pub(super) fn report_change(&mut self, at: usize, message: &str, edit: Option<Edit>) -> bool {
-        let is_shared = |edit: &Edit| {
-            let Range { start, end } = edit.range;
-            self.off_limits.iter().any(|span| span.start <= start && end <= span.end)
+        let is_protected = |Edit { range, .. }: &Edit| {
+            let after = self.protected.partition_point(|span| span.start <= range.start);
+            self.protected[..after].last().is_some_and(|span| range.end <= span.end)
         };
-        if edit.as_ref().is_some_and(is_shared) {
+        if edit.as_ref().is_some_and(is_protected) {
             let advice = "Others share this part through an anchor, so give this one its own";
             self.report(at, format!("{message}. {advice}"), None);
             return false;
@@ -51,16 +71,29 @@ impl<'a> Review<'a> {
         is_made
     }
 
-    /// Keeps the general rules away from a node that a rule of its own has read.
-    pub(super) fn mark_judged(&mut self, node: &Node) {
-        self.judged.insert(node.span.clone());
-        for Entry { key, value } in node.entries() {
-            self.judged.extend([key.span.clone(), value.span.clone()]);
+    /// Uses up some of an allowance. Tells whether the review may go on.
+    pub(super) fn spend(&mut self, allowance: Allowance, amount: usize) -> bool {
+        let (most, what) = match allowance {
+            Allowance::Declarations => (1_000_000, "groups and declared resources"),
+            Allowance::Comparisons => (50_000_000, "pairs of a request and a group"),
+            Allowance::Expansion => (yaml::MOST_EXPANSION, "nodes from aliases in serveConfigV2"),
+        };
+        self.used[allowance as usize] += amount;
+        if self.used[allowance as usize] > most {
+            self.exceeded.get_or_insert_with(|| format!("over {most} {what}"));
         }
+        self.exceeded.is_none()
     }
 
-    pub(super) fn has_judged(&self, node: &Node) -> bool {
-        self.judged.contains(&node.span)
+    /// Notes that a rule has dealt with a node's curly quotes, so that they aren't reported twice.
+    pub(super) fn mark_checked(&mut self, node: &Node) {
+        let children = node.own_entries().iter().flat_map(|Entry { key, value }| [key, value]);
+        let curly = children.chain([node]).filter(|node| node.plain() != node.text());
+        self.checked.extend(curly.filter_map(|node| node.plain().map(|_| node.span.clone())));
+    }
+
+    pub(super) fn is_checked(&self, node: &Node) -> bool {
+        self.checked.contains(&node.span)
     }
 
     pub(super) fn without_edits(mut self) -> Self {
@@ -71,7 +104,8 @@ impl<'a> Review<'a> {
     /// Gives an entry a new value, which is YAML on one line.
     pub(super) fn replace(&self, entry: &Entry, text: String) -> Option<Edit> {
         let value = &entry.value;
-        // Aliases of a string want it mended too, but those of a number or a map need its type.
+        // A string is replaced at its anchor, which mends its aliases too. A number or a map
+        // that has an anchor must stay, since its aliases may need that type.
         let is_string = value.text().is_some() && !is_typed(value) && !value.is_null();
         if value.span.is_empty() && value.alias.is_none() {
             let after_key = entry.key.site().end;
@@ -96,6 +130,7 @@ impl<'a> Review<'a> {
         } else if map.is_flow_map() {
             insert(first, format!("{entry}, "))
         } else {
+            // The map's only key shares its line with the dash of a list.
             let dash = self.text[..first].trim_end_matches([' ', '-']).len();
             let margin = self.margin(dash)?;
             insert(first, format!("{entry}{margin}{:1$}", "", first - dash))
@@ -126,13 +161,15 @@ impl<'a> Review<'a> {
     }
 }
 
-/// Whether kubectl, which reads YAML 1.1, takes this scalar for a number or a boolean.
-pub(super) fn is_typed(node: &Node) -> bool {
-    node.plain().is_some_and(|text| {
-        let booleans = ["true", "false", "yes", "no", "on", "off", "y", "n"];
-        super::resources::amount(&text.replace('_', "")).is_some()
-            || booleans.iter().any(|boolean| boolean.eq_ignore_ascii_case(text))
-    })
+/// Cuts the middle out of a message that quotes a long piece of the input.
+pub(super) fn shorten(message: impl AsRef<str>) -> String {
+    const KEPT_AT_EACH_END: usize = 250;
+    let message = message.as_ref();
+    let mut boundaries = message.char_indices().map(|(at, _)| at);
+    match (boundaries.nth(KEPT_AT_EACH_END), boundaries.nth_back(KEPT_AT_EACH_END)) {
+        (Some(start), Some(end)) => format!("{}…{}", &message[..start], &message[end..]),
+        _ => message.to_owned(),
+    }
 }
 
 /// `text` as a string of JSON, and so of YAML.

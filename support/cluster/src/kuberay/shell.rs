@@ -1,6 +1,11 @@
-//! What bash makes of a `rayStartParams` value, which the operator pastes unquoted after `--name=`.
+//! What bash makes of a script, and of a `rayStartParams` value that the operator pastes into one.
 
-/// How a value comes through.
+use std::ops::Range;
+
+/// Linux passes no longer argument to a program, and a pod's whole script is one argument.
+pub(super) const LONGEST_ARGUMENT: usize = 128 << 10;
+
+/// How a value reaches the program.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Outcome {
     /// As one argument, with this text.
@@ -11,6 +16,7 @@ pub(super) enum Outcome {
     Broken(String),
 }
 
+/// Reads a value as it stands, unquoted, after `--name=`.
 pub(super) fn read(value: &str) -> Outcome {
     let broken = |reason: &str| Outcome::Broken(format!("the shell {reason}"));
     let mut words = vec![String::new()];
@@ -69,6 +75,47 @@ pub(super) fn read(value: &str) -> Outcome {
         _ if expands => Outcome::Expands(words.concat()),
         _ => Outcome::Word(words.concat()),
     }
+}
+
+/// Cuts a script into its simple commands, each as the spans of its words with their quotes.
+///
+/// Comments and operators are left out, so `a && b` gives two commands.
+pub(super) fn commands(script: &str) -> Vec<Vec<Range<usize>>> {
+    let mut commands = vec![Vec::<Range<usize>>::new()];
+    // The characters that will end the open quotes and substitutions, innermost last.
+    let mut closers = Vec::new();
+    let mut characters = script.char_indices().peekable();
+    while let Some((at, character)) = characters.next() {
+        let Some(words) = commands.last_mut() else { break };
+        let word = words.last_mut().filter(|word| word.end == at);
+        match (closers.last(), character) {
+            (Some(&closer), _) if closer == character => _ = closers.pop(),
+            (Some('\''), _) => {}
+            (_, '\\') if characters.next().is_some_and(|(_, next)| next == '\n') => continue,
+            (_, '$') if characters.next_if(|&(_, next)| next == '(').is_some() => closers.push(')'),
+            (Some('"'), _) => {}
+            (_, '\'' | '"' | '`') => closers.push(character),
+            (Some(_), _) => {}
+            (None, '#') if word.is_none() => {
+                while characters.next_if(|&(_, next)| next != '\n').is_some() {}
+                continue;
+            }
+            (None, ' ' | '\t') => continue,
+            (None, '&') if script[..at].ends_with('>') => {}
+            (None, '\n' | ';' | '&' | '|' | '(' | ')') => {
+                commands.push(Vec::new());
+                continue;
+            }
+            (None, _) => {}
+        }
+        let end = characters.peek().map_or(script.len(), |&(next, _)| next);
+        match word {
+            Some(word) => word.end = end,
+            None => words.push(at..end),
+        }
+    }
+    commands.retain(|words| !words.is_empty());
+    commands
 }
 
 /// `text` as one word in which nothing is expanded.

@@ -1,74 +1,67 @@
-//! A manifest's bytes: their encoding, their lines, and changes to them.
+//! A manifest's bytes: their text, their lines, and changes to them.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
 use std::ops::Range;
 
+use encoding_rs::{Encoding, UTF_8, UTF_16BE};
+
 use super::yaml::SyntaxError;
 use super::{Error, curly};
 
 const LARGEST_MIB: usize = 64;
-const BOM: &str = "\u{feff}";
-
-#[derive(Clone, Copy)]
-enum Encoding {
-    Utf8 { bom: bool },
-    Utf16 { big_endian: bool },
-}
 
 pub(super) struct Source {
-    encoding: Encoding,
-    /// The content without its BOM. It may hold comments in a legacy encoding, as kubectl allows.
     bytes: Vec<u8>,
-    /// `bytes` with `?` for each one that is not UTF-8, so that both have the same offsets.
+    encoding: &'static Encoding,
     text: String,
-    line_starts: Vec<usize>,
 }
 
 impl Source {
     pub(super) fn read(input: impl Read) -> io::Result<Self> {
-        let mut raw = Vec::new();
-        input.take((LARGEST_MIB << 20) as u64 + 1).read_to_end(&mut raw)?;
-        if raw.len() > LARGEST_MIB << 20 {
+        let mut bytes = Vec::new();
+        input.take((LARGEST_MIB << 20) as u64 + 1).read_to_end(&mut bytes)?;
+        if bytes.len() > LARGEST_MIB << 20 {
             return Err(io::Error::other(format!("it is over {LARGEST_MIB} MiB. Split it")));
         }
-        let (encoding, bytes) = match raw.as_slice() {
-            [0xff, 0xfe, rest @ ..] => from_utf16(rest, false)?,
-            [0xfe, 0xff, rest @ ..] => from_utf16(rest, true)?,
-            [0xef, 0xbb, 0xbf, rest @ ..] => (Encoding::Utf8 { bom: true }, rest.to_vec()),
-            _ => (Encoding::Utf8 { bom: false }, raw),
-        };
-        if bytes.trim_ascii().is_empty() {
+        let (text, encoding, is_damaged) = UTF_8.decode(&bytes);
+        if text.trim_ascii().is_empty() {
             return Err(io::Error::other("it is empty"));
-        } else if bytes.contains(&0) {
-            return Err(io::Error::other("it has NUL bytes. Save it as UTF-8 text"));
+        } else if text.contains('\0') || is_damaged && encoding != UTF_8 {
+            return Err(io::Error::other("it is binary or damaged. Save it as UTF-8 text"));
         }
-        let mut text = String::with_capacity(bytes.len());
-        for chunk in bytes.utf8_chunks() {
-            text.push_str(chunk.valid());
-            text.extend(chunk.invalid().iter().map(|_| '?'));
-        }
-        let breaks = text.match_indices(['\n', '\r']).map(|(at, _)| at);
-        let starts = breaks.filter(|&at| !text[at..].starts_with("\r\n")).map(|at| at + 1);
-        let line_starts = [0].into_iter().chain(starts).collect();
-        Ok(Self { encoding, bytes, text, line_starts })
+        Ok(Self { text: text.into_owned(), encoding, bytes })
     }
 
     pub(super) fn text(&self) -> &str {
         &self.text
     }
 
-    pub(super) fn line(&self, offset: usize) -> usize {
-        self.line_starts.partition_point(|&start| start <= offset)
+    fn line_starts(&self) -> impl Iterator<Item = usize> {
+        let breaks = self.text.match_indices(['\n', '\r']).map(|(at, _)| at);
+        breaks.filter(|&at| !self.text[at..].starts_with("\r\n")).map(|at| at + 1)
     }
 
+    /// Gives the line, from 1, of each of a rising series of offsets.
+    pub(super) fn line_counter(&self) -> impl FnMut(usize) -> usize {
+        let (mut starts, mut line) = (self.line_starts().peekable(), 1);
+        move |offset| {
+            while starts.next_if(|&start| start <= offset).is_some() {
+                line += 1;
+            }
+            line
+        }
+    }
+
+    /// Adds the line, the column and a likely remedy to a parser's error.
     pub(super) fn explain(&self, SyntaxError { at, problem }: SyntaxError) -> Error {
-        let line = self.line(at);
-        let start = self.line_starts[line - 1];
+        let starts = self.line_starts().take_while(|&start| start <= at);
+        let (line, start_above, start) =
+            starts.fold((1, 0, 0), |(line, _, above), start| (line + 1, above, start));
         let text = self.text[start..].split(['\n', '\r']).next().unwrap_or_default();
         let column = text.char_indices().take_while(|(index, _)| start + index < at).count() + 1;
         // A key that lacks its plain space runs on into the next line, and fails there.
-        let above = &self.text[self.line_starts[line.saturating_sub(2)]..start];
+        let above = &self.text[start_above..start];
         let hint = if text.contains(curly::is_quote) {
             ". Replace the curly quotes with straight ones"
         } else if [text, above].iter().any(|text| text.contains(['\u{a0}', '\u{3000}'])) {
@@ -87,31 +80,35 @@ impl Source {
         Error::Syntax { line, column, problem: problem + hint }
     }
 
+    /// The input with these edits, and with every other byte as it came.
     pub(super) fn with_edits(&self, edits: &Edits) -> Vec<u8> {
-        let bytes = edits.apply(&self.bytes);
-        match self.encoding {
-            Encoding::Utf8 { bom: false } => bytes,
-            Encoding::Utf8 { bom: true } => [BOM.as_bytes(), &bytes].concat(),
-            Encoding::Utf16 { big_endian } => {
-                let to_bytes = if big_endian { u16::to_be_bytes } else { u16::to_le_bytes };
-                let text = BOM.to_owned() + &String::from_utf8_lossy(&bytes);
-                text.encode_utf16().flat_map(to_bytes).collect()
-            }
+        let bom_length = Encoding::for_bom(&self.bytes).map_or(0, |(_, length)| length);
+        let (bom, mut rest) = self.bytes.split_at(bom_length);
+        let mut edited = bom.to_vec();
+        if self.encoding != UTF_8 {
+            let unit = if self.encoding == UTF_16BE { u16::to_be_bytes } else { u16::to_le_bytes };
+            edited.extend(edits.apply(&self.text).encode_utf16().flat_map(unit));
+            return edited;
         }
+        // The text has a replacement character where a comment is in a legacy encoding, so copy
+        // from the input, counting characters.
+        let mut widths = rest.utf8_chunks().flat_map(|chunk| {
+            let invalid = Some(chunk.invalid().len()).filter(|&length| length > 0);
+            chunk.valid().chars().map(char::len_utf8).chain(invalid)
+        });
+        let mut done = 0;
+        for (&(start, end), text) in &edits.0 {
+            let [kept, replaced] = [done..start, start..end]
+                .map(|range| widths.by_ref().take(self.text[range].chars().count()).sum::<usize>());
+            edited.extend(rest[..kept].iter().chain(text.as_bytes()));
+            (rest, done) = (&rest[kept + replaced..], end);
+        }
+        edited.extend(rest);
+        edited
     }
 }
 
-/// Windows PowerShell saves redirected output this way.
-fn from_utf16(bytes: &[u8], big_endian: bool) -> io::Result<(Encoding, Vec<u8>)> {
-    let from_bytes = if big_endian { u16::from_be_bytes } else { u16::from_le_bytes };
-    let (pairs, odd_byte) = bytes.as_chunks();
-    let units = Vec::from_iter(pairs.iter().copied().map(from_bytes));
-    let text = String::from_utf16(&units).ok().filter(|_| odd_byte.is_empty());
-    let text = text.ok_or_else(|| io::Error::other("it is damaged UTF-16. Save it as UTF-8"))?;
-    Ok((Encoding::Utf16 { big_endian }, text.into_bytes()))
-}
-
-/// New text for a range of bytes.
+/// New text for a range of the manifest's text.
 #[derive(Clone)]
 pub(super) struct Edit {
     pub(super) range: Range<usize>,
@@ -130,15 +127,16 @@ impl Edits {
         }
     }
 
-    pub(super) fn apply(&self, original: &[u8]) -> Vec<u8> {
-        let mut edited = Vec::with_capacity(original.len());
-        let mut copied = 0;
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(super) fn apply(&self, original: &str) -> String {
+        let (mut edited, mut done) = (String::new(), 0);
         for (&(start, end), text) in &self.0 {
-            edited.extend(&original[copied..start]);
-            edited.extend(text.as_bytes());
-            copied = end;
+            edited.extend([&original[done..start], text]);
+            done = end;
         }
-        edited.extend(&original[copied..]);
-        edited
+        edited + &original[done..]
     }
 }

@@ -1,5 +1,6 @@
 //! YAML and JSON as a tree that remembers where each node was written.
 
+use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::rc::Rc;
@@ -8,11 +9,17 @@ use granit_parser::{Event, Parser, ScalarStyle, StructureStyle};
 use serde::de::IgnoredAny;
 
 use super::curly;
+use super::review::shorten;
 
-/// How much aliases may add to the input, in nodes and 64-byte pieces of text.
+/// 64 MiB of manifests as compact JSON have fewer, and a tree of this many takes about 1 GiB.
+const MOST_NODES: usize = 8_000_000;
+/// The most children of one list or map. 64 MiB hold fewer objects than this.
+const MOST_CHILDREN: usize = 1_000_000;
+/// How much aliases may add beyond the input's own size, in nodes and 64-byte pieces of text.
 pub(super) const MOST_EXPANSION: usize = 1_000_000;
-const DEEPEST: usize = 200;
+const DEEPEST: u8 = 200;
 
+#[derive(Clone)]
 pub(super) struct SyntaxError {
     pub(super) at: usize,
     pub(super) problem: String,
@@ -21,8 +28,10 @@ pub(super) struct SyntaxError {
 #[derive(Default)]
 pub(super) struct Stream {
     pub(super) documents: Vec<Node>,
-    /// The spans of the nodes that aliases refer to.
+    /// The spans of the nodes that aliases refer to, in order, with none inside another.
     pub(super) shared: Vec<Range<usize>>,
+    pub(super) nodes: usize,
+    /// What the aliases add, in the units of [`MOST_EXPANSION`].
     pub(super) expansion: usize,
 }
 
@@ -31,17 +40,17 @@ pub(super) struct Node {
     value: Rc<Value>,
     /// Where the content is written, which for an alias is at its anchor.
     pub(super) span: Range<usize>,
-    /// Where the `*name` is written, if this is one.
-    pub(super) alias: Option<Range<usize>>,
+    /// Where the `*name` is written, if this is one. The box keeps other nodes small.
+    pub(super) alias: Option<Box<Range<usize>>>,
     pub(super) has_anchor: bool,
-    expanded_size: usize,
-    depth: usize,
+    expanded_size: u32,
+    depth: u8,
 }
 
 enum Value {
-    Scalar { text: String, plain: bool },
-    List(Vec<Node>),
-    Map { entries: Vec<Entry>, flow: bool },
+    Scalar { text: Box<str>, plain: bool },
+    List(Box<[Node]>),
+    Map { entries: Box<[Entry]>, flow: bool },
 }
 
 pub(super) struct Entry {
@@ -54,7 +63,7 @@ impl Entry {
         self.key.text().unwrap_or_default()
     }
 
-    /// Where a fault in the value is to be mended.
+    /// Where to report a fault in the value: at the key, or for an alias at its anchor.
     pub(super) fn at(&self) -> usize {
         if self.value.alias.is_some() { self.value.span.start } else { self.key.span.start }
     }
@@ -94,26 +103,27 @@ impl Node {
         if let Value::Map { entries, .. } = &*self.value { entries } else { &[] }
     }
 
-    /// The entries that count, in the order of the text: merged ones too, and each key once.
+    /// The entries as a reader sees them, in the order of the text: merged ones too, each key once.
     pub(super) fn entries(&self) -> Vec<&Entry> {
         let (mut entries, mut names) = (Vec::new(), HashSet::new());
-        self.list_strongest_first(&mut entries);
+        self.list_by_precedence(&mut entries);
         entries.retain(|entry| names.insert(entry.name()));
         entries.sort_by_key(|entry| entry.key.span.start);
         entries
     }
 
-    fn list_strongest_first<'a>(&'a self, list: &mut Vec<&'a Entry>) {
+    /// Of two entries with one key, the later wins, and a map's own wins over a merged one.
+    fn list_by_precedence<'a>(&'a self, list: &mut Vec<&'a Entry>) {
         let is_merge = |entry: &&Entry| entry.key.plain() == Some("<<");
         list.extend(self.own_entries().iter().rev().filter(|entry| !is_merge(entry)));
         for Entry { value, .. } in self.own_entries().iter().filter(is_merge) {
-            value.items().iter().chain([value]).for_each(|map| map.list_strongest_first(list));
+            value.items().iter().chain([value]).for_each(|map| map.list_by_precedence(list));
         }
     }
 
     pub(super) fn entry(&self, key: &str) -> Option<&Entry> {
         let mut entries = Vec::new();
-        self.list_strongest_first(&mut entries);
+        self.list_by_precedence(&mut entries);
         entries.into_iter().find(|entry| entry.name() == key)
     }
 
@@ -135,34 +145,57 @@ impl Node {
         self.get(path).map(Node::entries).unwrap_or_default()
     }
 
-    /// The text that stands for this node in its parent.
+    pub(super) fn number_at(&self, path: &[&str]) -> Option<f64> {
+        number(self.text_at(path)?)
+    }
+
+    /// Whether the value is one of the words for true in YAML 1.1, which kubectl reads.
+    pub(super) fn is_true_at(&self, path: &[&str]) -> bool {
+        let is_true =
+            |text| ["true", "yes", "on", "y"].iter().any(|w| w.eq_ignore_ascii_case(text));
+        self.text_at(path).is_some_and(is_true)
+    }
+
+    /// Where this node stands in its parent, which for an alias is not where its content is.
     pub(super) fn site(&self) -> Range<usize> {
-        self.alias.as_ref().unwrap_or(&self.span).clone()
+        self.alias.as_deref().unwrap_or(&self.span).clone()
     }
 }
 
-pub(super) fn parse(text: &str) -> Result<Stream, SyntaxError> {
-    parse_masked(text, text)
+pub(super) fn number(text: &str) -> Option<f64> {
+    text.trim().parse().ok().filter(|number: &f64| number.is_finite())
 }
 
-/// Takes the structure from `masked`, which has the same offsets, and plain scalars from `text`.
-pub(super) fn parse_masked(text: &str, masked: &str) -> Result<Stream, SyntaxError> {
-    let mut builder = Builder { text, ..Builder::default() };
-    for part in json_values(masked).unwrap_or_else(|| Vec::from_iter(Some(0..masked.len()))) {
+/// For YAML inside a string, `outer_nodes` is the size of the tree around it, which counts
+/// towards the same limit.
+pub(super) fn parse(text: &str, outer_nodes: usize) -> Result<Stream, SyntaxError> {
+    build(text, text, outer_nodes)
+}
+
+/// Takes the structure from `blanked`, which has the same offsets, and plain scalars from `text`.
+pub(super) fn parse_as(text: &str, blanked: &str) -> Result<Stream, SyntaxError> {
+    build(text, blanked, 0)
+}
+
+fn build(text: &str, structure: &str, nodes: usize) -> Result<Stream, SyntaxError> {
+    let stream = Stream { nodes, ..Stream::default() };
+    let mut builder = Builder { text, stream, ..Builder::default() };
+    let options = granit_parser::options! { emit_comments: false };
+    for part in json_values(structure).unwrap_or_else(|| Vec::from_iter(Some(0..text.len()))) {
         let offset =
             |marker: &granit_parser::Marker| part.start + marker.byte_offset().unwrap_or(0);
-        for event in Parser::new_from_str(&masked[part.clone()]) {
+        for event in Parser::new_from_str_with_options(&structure[part.clone()], options.clone()) {
             let (event, span) = event.map_err(|error| SyntaxError {
                 at: offset(error.marker()),
-                problem: format!("this is not YAML: {}", error.info()),
+                problem: format!("this is not YAML: {}", shorten(error.info())),
             })?;
             let span = offset(&span.start)..offset(&span.end);
             let at = span.start;
             builder.take(event, span).map_err(|problem| SyntaxError { at, problem })?;
         }
     }
-    builder.stream.shared.sort_by_key(|span| (span.start, span.end));
-    builder.stream.shared.dedup();
+    builder.stream.shared.sort_by_key(|span| (span.start, Reverse(span.end)));
+    builder.stream.shared.dedup_by(|inner, outer| inner.end <= outer.end);
     Ok(builder.stream)
 }
 
@@ -170,7 +203,7 @@ pub(super) fn parse_masked(text: &str, masked: &str) -> Result<Stream, SyntaxErr
 fn json_values(text: &str) -> Option<Vec<Range<usize>>> {
     let mut values = serde_json::Deserializer::from_str(text).into_iter::<IgnoredAny>();
     let (mut parts, mut start) = (Vec::new(), 0);
-    while let Some(value) = values.next() {
+    while let Some(value) = values.next().filter(|_| parts.len() <= MOST_CHILDREN) {
         value.ok()?;
         parts.push(start..values.byte_offset());
         start = values.byte_offset();
@@ -217,11 +250,20 @@ impl Builder<'_> {
             return Err(format!("this is nested more than {DEEPEST} deep, as no manifest is"));
         }
         let node = Node { has_anchor: anchor != 0, ..node };
+        // An anchor takes about as much memory as three more nodes.
+        self.stream.nodes += if node.has_anchor { 4 } else { 1 };
+        if self.stream.nodes > MOST_NODES {
+            return Err(format!("the input has over {MOST_NODES} keys and values. Split it"));
+        }
         if node.has_anchor {
             self.anchors.insert(anchor, node.clone());
         }
         let parent = self.open.last_mut().map(|parent| &mut parent.children);
-        parent.unwrap_or(&mut self.stream.documents).push(node);
+        let siblings = parent.unwrap_or(&mut self.stream.documents);
+        if siblings.len() == MOST_CHILDREN {
+            return Err(format!("this list or map has over {MOST_CHILDREN} items. Split it"));
+        }
+        siblings.push(node);
         Ok(())
     }
 
@@ -235,9 +277,9 @@ impl Builder<'_> {
             }
             _ => {}
         }
-        let expanded_size = 1 + text.len() / 64;
+        let expanded_size = 1 + (text.len() / 64) as u32;
         let plain = matches!(style, ScalarStyle::Plain { .. }) && !tagged;
-        let value = Rc::new(Value::Scalar { text: text.to_owned(), plain });
+        let value = Rc::new(Value::Scalar { text: text.into(), plain });
         Node { value, span, alias: None, has_anchor: false, expanded_size, depth: 0 }
     }
 
@@ -252,14 +294,14 @@ impl Builder<'_> {
 
     fn alias(&mut self, anchor: usize, span: Range<usize>) -> Result<Node, String> {
         let target = self.anchors.get(&anchor).ok_or("this alias is inside its own anchor")?;
-        self.stream.expansion += target.expanded_size;
-        if self.stream.expansion > MOST_EXPANSION {
+        self.stream.expansion += target.expanded_size as usize;
+        if self.stream.expansion > MOST_EXPANSION + self.stream.nodes {
             return Err(format!(
-                "with this alias the input expands to over {MOST_EXPANSION} nodes. Nest fewer aliases"
+                "with this alias the input expands by over {MOST_EXPANSION} nodes. Nest fewer aliases"
             ));
         }
         self.stream.shared.push(target.span.clone());
-        Ok(Node { alias: Some(span), ..target.clone() })
+        Ok(Node { alias: Some(span.into()), ..target.clone() })
     }
 }
 
@@ -267,14 +309,14 @@ impl Collection {
     fn close(self, is_map: bool, end: usize) -> Node {
         let Self { start, flow, children, .. } = self;
         let end = children.last().filter(|_| !flow).map_or(end, |last| last.site().end);
-        let expanded_size = 1 + children.iter().map(|child| child.expanded_size).sum::<usize>();
+        let expanded_size = 1 + children.iter().map(|child| child.expanded_size).sum::<u32>();
         let depth = 1 + children.iter().map(|child| child.depth).max().unwrap_or(0);
         let value = if is_map {
             let mut children = children.into_iter();
             let next = || Some(Entry { key: children.next()?, value: children.next()? });
             Value::Map { entries: std::iter::from_fn(next).collect(), flow }
         } else {
-            Value::List(children)
+            Value::List(children.into())
         };
         let (value, span) = (Rc::new(value), start..end.max(start));
         Node { value, span, alias: None, has_anchor: false, expanded_size, depth }

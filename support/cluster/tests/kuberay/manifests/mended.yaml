@@ -14,6 +14,7 @@ metadata:
   annotations:
     motto: “prose may use curly quotes”
 spec:
+  enableInTreeAutoscaling: true
   headGroupSpec:
     rayStartParams:
       num-cpus: "0"

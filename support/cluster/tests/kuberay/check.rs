@@ -1,8 +1,8 @@
-//! What `kuberay check` finds, and what `--fix` makes of it.
+//! The form of a value: what is found in it, and what it is mended to.
 
-use serde_json::Value;
+use testkit::assert_has;
 
-use crate::support::{Ran, assert_has, program, run};
+use crate::{assert_clean, assert_unfixable, check, findings, mend, mended};
 
 pub(crate) const FAULTY: &str = include_str!("manifests/faulty.yaml");
 pub(crate) const MENDED: &str = include_str!("manifests/mended.yaml");
@@ -28,14 +28,15 @@ pub(crate) const BADLY_QUOTED: [(&str, &str); 15] = [
     ("'{“NPU”：1}'", "curly"),
     ("{“NPU”: 1}", "wants a string"),
 ];
-const RESOURCES_LINE: u64 = 7;
+const RESOURCES_LINE: usize = 8;
 
-/// A cluster whose head gets one NPU, with this as its `resources` parameter.
+/// An autoscaling cluster whose head gets one NPU, with this as its `resources` parameter.
 pub(crate) fn cluster(resources: &str) -> String {
     format!(
         "kind: RayCluster
 metadata: {{name: a, namespace: b}}
 spec:
+  enableInTreeAutoscaling: true
   workerGroupSpecs: []
   headGroupSpec:
     rayStartParams:
@@ -51,54 +52,25 @@ spec:
     )
 }
 
+fn without_autoscaler(resources: &str) -> String {
+    cluster(resources).replace("Autoscaling: true", "Autoscaling: false")
+}
+
 fn with_parameters(parameters: &str) -> String {
     cluster("").replace("    rayStartParams:\n      resources: \n", parameters)
-}
-
-pub(crate) fn check(flags: &[&str], manifest: impl AsRef<[u8]>) -> Ran {
-    run(program(&["kuberay", "check", "-"]).args(flags), manifest)
-}
-
-/// Each finding's line and message.
-#[track_caller]
-pub(crate) fn findings(manifest: impl AsRef<[u8]>) -> Vec<(u64, String)> {
-    let ran = check(&["--json"], manifest);
-    let found: Vec<Value> = serde_json::from_str(&ran.out).expect(&ran.err);
-    assert_eq!(ran.code, i32::from(!found.is_empty()));
-    let line_and_message = |finding: &Value| {
-        (finding["line"].as_u64().unwrap(), finding["message"].as_str().unwrap().to_owned())
-    };
-    found.iter().map(line_and_message).collect()
-}
-
-/// The mended manifest, which must have no finding left.
-#[track_caller]
-pub(crate) fn mend(manifest: &str) -> String {
-    let ran = check(&["--fix"], manifest);
-    assert_eq!(ran.code, 0, "{manifest}\n{}", ran.err);
-    assert_eq!(findings(&ran.out), [], "{}", ran.out);
-    ran.out
-}
-
-/// The manifest has one finding, which `--fix` leaves to a person.
-#[track_caller]
-fn assert_unfixable(manifest: &str, expected: &str) {
-    let ran = check(&["--fix"], manifest);
-    assert_eq!((ran.code, ran.out.as_str()), (1, manifest), "{}", ran.err);
-    assert_has(&ran.err, &["not fixed", expected, "0 of 1"]);
 }
 
 #[test]
 fn each_fault_is_found_at_its_line_and_only_those_lines_change() {
     let expected = [
-        (19, "wants a string for num-cpus"),
-        (30, "unexpected extra argument (1})"),
-        (36, r#"group "undeclared" gets 1 of huawei.com/Ascend910, but declares no NPU"#),
-        (40, "declares 8 NPU"),
-        (53, "asks for 1 NPU, but the cluster declares DCU"),
-        (58, "gets 2 of hygon.com/dcunum, but declares it to Ray as NPU"),
-        (82, "asks for 0.5 NPU, but the cluster declares DCU"),
-        (86, "declares 4 DCU"),
+        (20, "wants a string for num-cpus"),
+        (31, "unexpected extra argument (1})"),
+        (37, r#"group "undeclared" gets 1 of huawei.com/Ascend910, but declares no NPU"#),
+        (41, "declares 8 NPU"),
+        (54, "asks for 1 NPU, but the cluster declares DCU"),
+        (59, "gets 2 of hygon.com/dcunum, but declares it to Ray as NPU"),
+        (83, "asks for 0.5 NPU, but the cluster declares DCU"),
+        (87, "declares 4 DCU"),
     ];
     let found = findings(FAULTY);
     assert_eq!(found.len(), expected.len(), "{found:#?}");
@@ -107,7 +79,6 @@ fn each_fault_is_found_at_its_line_and_only_those_lines_change() {
         assert_has(message, &[part]);
     }
     assert_eq!(mend(FAULTY), MENDED);
-    assert_has(&check(&[], FAULTY).out, &["<stdin>:30: the shell splits"]);
 }
 
 #[test]
@@ -127,7 +98,8 @@ fn a_correct_manifest_has_no_finding_and_comes_back_unchanged() {
     let others = [
         MENDED.to_owned(),
         with_parameters("    resources: {NPU: \"1\", CPU: \"4\"}\n"),
-        cluster(r#"'"{\"NPU\": $NPUS}"'"#),
+        without_autoscaler(r#"'"{\"NPU\": $NPUS}"'"#),
+        without_autoscaler(r#"'{\"NPU\":1}'"#),
         cluster(RIGHT).replace("huawei.com/Ascend910: 1", "huawei.com/Ascend910B-memory: 2000"),
         with_parameters("").replace("huawei.com/Ascend910", "nvidia.com/gpu"),
         with_parameters("    rayStartParams: {num-gpus: '1'}\n")
@@ -135,8 +107,7 @@ fn a_correct_manifest_has_no_finding_and_comes_back_unchanged() {
         "kind: Pod\n".to_owned(),
     ];
     for manifest in WELL_QUOTED.map(cluster).into_iter().chain(others) {
-        assert_eq!(findings(&manifest), [], "{manifest}");
-        assert_eq!(mend(&manifest), manifest);
+        assert_clean(&manifest);
     }
 }
 
@@ -158,12 +129,15 @@ fn a_missing_resource_is_added_in_the_style_of_its_map() {
         assert_eq!(mend(&with_parameters(before)), with_parameters(&after));
     }
     let worker = |parameters: &str| {
-        let template = "{spec: {containers: [resources: {limits: {huawei.com/npu: 1}}]}}";
+        let template = "{spec: {containers: [resources: {limits: {hygon.com/dcu: 1}}]}}";
         format!(
             "kind: RayCluster\nspec:\n  workerGroupSpecs:\n  - {parameters}template: {template}\n"
         )
     };
-    assert_eq!(mend(&worker("")), worker(&format!("{}    ", flow.trim_start())));
+    assert_eq!(
+        mend(&worker("")),
+        worker(&format!("{}    ", flow.trim_start().replace("NPU", "DCU")))
+    );
 }
 
 #[test]
@@ -179,7 +153,12 @@ fn other_values_are_mended_too() {
     assert_eq!(mend(&right.replace("cpu: 1", "cpu: “1”")), right.replace("cpu: 1", "cpu: \"1\""));
     let of_kind = |kind| right.replace("RayCluster", kind);
     assert_eq!(mend(&of_kind("raycluster")), of_kind("\"RayCluster\""));
-    let on_gpus = |count| with(count).replace("huawei.com/Ascend910", "amd.com/gpu");
+    let on_gpus = |count| {
+        with(count).replace(
+            "huawei.com/Ascend910: 1",
+            "huawei.com/Ascend910: 1\n                amd.com/gpu: 1",
+        )
+    };
     assert_eq!(mend(&on_gpus("num-gpus: 4")), on_gpus("num-gpus: \"1\""));
 }
 
@@ -190,6 +169,7 @@ fn what_needs_a_choice_is_reported_and_left_alone() {
     assert_unfixable(&cluster(r#""'{\"GPU\": 1}'""#), "num-gpus");
     assert_unfixable(&cluster(&format!("{RIGHT}\n      memory: 8Gi")), "without a unit");
     assert_unfixable("apiVersion: ray.io/v1\nkind: Cluster\n", "has no kind");
+    assert_unfixable("apiVersion: ray.io/v1\nKind: RayJob\n", "has no kind");
     assert_unfixable(&cluster("lots"), "not a JSON map");
     assert_unfixable(&(right.clone() + "    resources: {NPU: '1'}\n"), "Keep one of the two");
     assert_unfixable(
@@ -198,7 +178,7 @@ fn what_needs_a_choice_is_reported_and_left_alone() {
     );
     let list = "            env: [{name: ASCEND_RT_VISIBLE_DEVICES, value: '1,0'}]\n";
     assert_unfixable(&(right.clone() + list), "ascending");
-    let filled_in = cluster(r#"'"{\"NPU\": $NPUS}"'"#) + "  enableInTreeAutoscaling: true\n";
+    let filled_in = cluster(r#"'"{\"NPU\": $NPUS}"'"#);
     assert_unfixable(&filled_in, "autoscaler");
     let job = "---\nkind: RayJob\nmetadata: {namespace: b}\nspec:\n  \
                clusterSelector: {ray.io/cluster: a}\n  entrypointResources: '{\"NPU\": 2}'\n";
@@ -221,6 +201,33 @@ fn a_shared_value_is_mended_once_and_only_if_that_suits_all_its_users() {
 
     assert_unfixable(&sharing(RIGHT, "huawei.com/Ascend910: 2"), "through an anchor");
     assert_unfixable(&sharing(r#""'{}'""#, "cpu: 1"), "through an anchor");
-    let ran = check(&["--fix"], sharing(r#"'{"NPU": 1}'"#, "huawei.com/Ascend910: 2"));
-    assert_eq!((ran.code, ran.out), (1, sharing(RIGHT, "huawei.com/Ascend910: 2")));
+    let badly_quoted = sharing(r#"'{"NPU": 1}'"#, "huawei.com/Ascend910: 2");
+    assert_eq!(mended(&badly_quoted), sharing(RIGHT, "huawei.com/Ascend910: 2"));
+    assert!(check(badly_quoted).findings.iter().any(|finding| !finding.fixable));
+}
+
+#[test]
+fn a_number_or_boolean_where_kubernetes_wants_a_string_gets_quotes() {
+    let with = |value: &str| {
+        format!(
+            "kind: RayCluster
+metadata: {{annotations: {{a: {value}}}, labels: {{b: {value}}}, generation: 1}}
+spec:
+  rayVersion: {value}
+  autoscalerOptions: {{env: [{{name: C, value: {value}}}]}}
+  headGroupSpec:
+    template:
+      spec:
+        nodeSelector: {{d: {value}}}
+        tolerations: [{{key: e, value: {value}, tolerationSeconds: 5}}]
+        initContainers: [{{args: [sleep, {value}]}}]
+        containers: [{{env: [{{name: F, value: {value}}}], ports: [containerPort: 80]}}]
+"
+        )
+    };
+    for value in ["1800", "2.50", "010", "0x1F", "true", "off"] {
+        assert_eq!(findings(with(value)).len(), 8, "{value}");
+        assert_eq!(mend(&with(value)), with(&format!("\"{value}\"")));
+    }
+    assert_clean(&with("2.61.0"));
 }

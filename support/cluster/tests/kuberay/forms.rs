@@ -1,9 +1,10 @@
 //! A manifest saved another way has the same findings, and what isn't one is refused at its place.
 
 use serde_json::{Value, json};
+use testkit::assert_has;
 
-use crate::check::{FAULTY, MENDED, check, cluster, findings, mend};
-use crate::support::{assert_has, program, run, tree};
+use crate::check::{FAULTY, MENDED, cluster};
+use crate::{check, findings, mend, refusal};
 
 fn utf16(text: &str, to_bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
     "\u{feff}".encode_utf16().chain(text.encode_utf16()).flat_map(to_bytes).collect()
@@ -23,7 +24,7 @@ fn encodings_and_line_ends_change_no_finding_and_survive_the_fix() {
     ];
     for (index, form) in forms.iter().enumerate() {
         assert_eq!(findings(form(FAULTY)), findings(FAULTY), "form {index}");
-        assert_eq!(check(&["--fix"], form(FAULTY)).bytes, form(MENDED), "form {index}");
+        assert_eq!(check(form(FAULTY)).mended, form(MENDED), "form {index}");
     }
 }
 
@@ -32,7 +33,8 @@ fn json_and_lists_have_the_same_findings_and_stay_json() {
     let object = |parameters: Value| {
         let container = json!({"resources": {"limits": {"huawei.com/Ascend910": "1"}}});
         let head = json!({"rayStartParams": parameters, "template": {"spec": {"containers": [container]}}});
-        json!({"kind": "RayCluster", "metadata": {"name": "😀"}, "spec": {"headGroupSpec": head}})
+        let spec = json!({"enableInTreeAutoscaling": true, "headGroupSpec": head});
+        json!({"kind": "RayCluster", "metadata": {"annotations": {"a": "😀"}}, "spec": spec})
     };
     let forms: [fn(&Value) -> String; 6] = [
         |object| format!("{object}"),
@@ -50,7 +52,7 @@ fn json_and_lists_have_the_same_findings_and_stay_json() {
     let right = "'{\"NPU\": 1}'";
     for form in forms {
         let split = form(&object(json!({"resources": "{\"NPU\": 1}"})));
-        let line = split.lines().position(|line| line.contains("NPU")).unwrap() as u64 + 1;
+        let line = split.lines().position(|line| line.contains("NPU")).unwrap() + 1;
         assert_eq!(findings(&split), [(line, in_yaml.clone())]);
         assert_eq!(mend(&split), form(&object(json!({"resources": right}))));
         for (before, after) in [
@@ -64,25 +66,13 @@ fn json_and_lists_have_the_same_findings_and_stay_json() {
 }
 
 #[test]
-fn a_file_is_named_in_its_findings_and_never_changed() {
-    let folder = tree([format!("a.yaml={FAULTY}")]);
-    let check_file = |arguments: &[&str]| {
-        run(program(&["kuberay", "check"]).args(arguments).current_dir(folder.path()), "")
-    };
-    assert_has(&check_file(&["a.yaml"]).out, &["a.yaml:30: "]);
-    assert_eq!(check_file(&["a.yaml", "--fix"]).out, MENDED);
-    assert_eq!(std::fs::read_to_string(folder.path().join("a.yaml")).unwrap(), FAULTY);
-    assert_has(&check_file(&["b.yaml"]).err, &["b.yaml", "No such file"]);
-}
-
-#[test]
 fn what_is_not_a_manifest_is_refused_with_its_place() {
     let layer = |n: u32| format!("a{n}: &a{n} [{}]\n", format!("*a{}, ", n - 1).repeat(10));
     let bomb = "a0: &a0 x\n".to_owned() + &String::from_iter((1..30).map(layer));
     let link = |n: u32| format!("a{n}: &a{n} {{<<: *a{}}}\n", n - 1);
     let chain = "a0: &a0 {}\n".to_owned() + &String::from_iter((1..5000).map(link));
     for (input, expected) in [
-        (cluster(r#""{"NPU": 1}""#), &["line 7, column 21", "Write this value as"][..]),
+        (cluster(r#""{"NPU": 1}""#), &["line 8, column 21", "Write this value as"][..]),
         ("kind: RayCluster\nspec:\n  a: b: c\n".to_owned(), &["line 3, column 7"]),
         ("kind: Pod\nnote: “a: b”\n".to_owned(), &["line 2", "curly"]),
         ("a: 1\n{{- if .Values.b }}\n".to_owned(), &["line 2", "helm template"]),
@@ -97,8 +87,6 @@ fn what_is_not_a_manifest_is_refused_with_its_place() {
         ("\n".to_owned(), &["empty"]),
         ("\0\u{1}".to_owned(), &["UTF-8 text"]),
     ] {
-        let ran = check(&["--fix"], &input);
-        assert_eq!((ran.code, ran.out.as_str()), (1, ""), "{}", ran.err);
-        assert_has(&ran.err, expected);
+        assert_has(&refusal(input), expected);
     }
 }

@@ -11,7 +11,7 @@ from ray.autoscaler._private.kuberay.autoscaling_config import (
     _derive_autoscaling_config_from_ray_cr as derive,
 )
 
-for document in yaml.safe_load_all(sys.stdin):
+for document in yaml.safe_load_all(sys.argv[1]):
     if not document["kind"].startswith("Ray"):
         continue
     spec = document["spec"]
