@@ -7,6 +7,7 @@ mod compare;
 mod interop;
 mod package;
 mod real_model;
+mod released;
 mod shell;
 mod sim;
 mod test;
@@ -33,6 +34,8 @@ enum Task {
     Package,
     /// Run the demo on distilgpt2, which this downloads, and check its hashes
     RealModel,
+    /// Check that programs and files of the last release still work
+    Released(released::Options),
 }
 
 fn main() -> anyhow::Result<()> {
@@ -46,5 +49,6 @@ fn main() -> anyhow::Result<()> {
         Task::Compare(options) => compare::run(&options),
         Task::Package => package::run(),
         Task::RealModel => real_model::run(),
+        Task::Released(options) => released::run(&options),
     }
 }

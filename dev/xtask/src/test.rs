@@ -35,7 +35,7 @@ fn test_on_older_ray() -> Result<()> {
 }
 
 /// All that needs the network, which the tests don't have.
-fn install() -> Result<()> {
+pub(crate) fn install() -> Result<()> {
     shell::run(&mut cargo("fetch --locked"))?;
     tools::system_program("ip", "iproute2")?;
     tools::system_program("cmake", "cmake")?;

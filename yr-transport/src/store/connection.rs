@@ -183,8 +183,9 @@ fn is_down(address: SocketAddr) -> bool {
 /// `None` if a call gave no answer by its deadline.
 fn unless_late<T>(result: Result<T, deadline::Error>) -> Result<Option<T>> {
     match result {
-        Err(deadline::Error::NoThread(error)) => Err(no_thread(error)),
-        answer => Ok(answer.ok()),
+        Ok(answer) => Ok(Some(answer)),
+        Err(deadline::Error::TimedOut) => Ok(None),
+        Err(error) => Err(ErrorKind::Other.because(error.to_string())),
     }
 }
 

@@ -1,12 +1,11 @@
 //! One installed copy, and building and running programs against it.
 
 use std::ffi::OsString;
-use std::fs;
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::LazyLock;
-use std::thread;
+use std::{env, fs, thread};
 
 use ascend_sim_cdylib::{Installed, Layout, Toolkit};
 use yr_transport::Worker;
@@ -25,6 +24,9 @@ static SCRATCH: LazyLock<PathBuf> = LazyLock::new(|| {
 pub(crate) static PREFIX: LazyLock<PathBuf> = LazyLock::new(|| {
     output(installer().arg(scratch("first prefix")));
     fs::rename(scratch("first prefix"), scratch("prefix")).unwrap();
+    if let Some(released) = released() {
+        output(Command::new("cp").arg("-r").arg(released.join("include")).arg(scratch("prefix")));
+    }
     scratch("prefix")
 });
 
@@ -35,8 +37,14 @@ pub(crate) fn installer() -> Command {
     Command::new(env!("CARGO_BIN_EXE_install-capi"))
 }
 
+/// The release's copy of this package, when `cargo xtask released` runs these tests. Its headers
+/// and programs then take the place of today's.
+fn released() -> Option<PathBuf> {
+    env::var_os("RELEASED_CAPI").map(PathBuf::from)
+}
+
 pub(crate) fn package(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+    released().unwrap_or_else(|| env!("CARGO_MANIFEST_DIR").into()).join(path)
 }
 
 pub(crate) fn scratch(name: &str) -> PathBuf {
