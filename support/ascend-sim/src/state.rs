@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use crate::abi::Handle;
+use crate::abi::OpaqueId;
 use crate::acl::callback::Reports;
 use crate::acl::device::{Context, Device, Lifecycle};
 use crate::acl::event::Event;
@@ -22,14 +22,14 @@ pub(crate) struct State {
     pub(crate) limits: Limits,
     /// By visible index.
     pub(crate) devices: Vec<Device>,
-    pub(crate) contexts: HashMap<Handle, Context>,
-    pub(crate) streams: HashMap<Handle, Stream>,
-    pub(crate) events: HashMap<Handle, Event>,
-    pub(crate) notifies: HashMap<Handle, Notify>,
+    pub(crate) contexts: HashMap<OpaqueId, Context>,
+    pub(crate) streams: HashMap<OpaqueId, Stream>,
+    pub(crate) events: HashMap<OpaqueId, Event>,
+    pub(crate) notifies: HashMap<OpaqueId, Notify>,
     pub(crate) reports: Reports,
     /// Device and pinned memory, by first address.
     pub(crate) allocations: BTreeMap<usize, Allocation>,
-    pub(crate) communicators: HashMap<Handle, Communicator>,
+    pub(crate) communicators: HashMap<OpaqueId, Communicator>,
     /// The root infos with which this process has made a communicator, and as which rank.
     pub(crate) spent_roots: HashSet<(u64, u32)>,
 }

@@ -1,6 +1,6 @@
 //! Which library holds which functions.
 
-use ascend_sim::export::Group;
+use ascend_sim::export::FunctionSet;
 
 /// How a CANN release spreads its functions over libraries.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -14,33 +14,33 @@ pub enum Layout {
 
 pub(crate) struct Library {
     pub(crate) file: &'static str,
-    pub(crate) groups: &'static [Group],
+    pub(crate) functions: &'static [FunctionSet],
     pub(crate) needs: &'static [&'static str],
 }
 
 impl Layout {
     /// Each comes after the ones that it needs.
     pub(crate) fn libraries(self) -> Vec<Library> {
-        let library = |file, groups, needs| Library { file, groups, needs };
+        let library = |file, functions, needs| Library { file, functions, needs };
         let mut libraries = vec![
-            library("libruntime.so", &[Group::Runtime], &[]),
-            library("libra.so", &[Group::Rdma], &[]),
-            library("libhccl_plf.so", &[Group::Platform], &["libra.so"]),
+            library("libruntime.so", &[FunctionSet::Runtime], &[]),
+            library("libra.so", &[FunctionSet::Rdma], &[]),
+            library("libhccl_plf.so", &[FunctionSet::Platform], &["libra.so"]),
         ];
         match self {
             Self::Classic => libraries.extend([
-                library("libascendcl.so", &[Group::Acl], &["libruntime.so"]),
+                library("libascendcl.so", &[FunctionSet::Acl], &["libruntime.so"]),
                 library(
                     "libhccl.so",
-                    &[Group::Collectives, Group::Communicators],
+                    &[FunctionSet::Collectives, FunctionSet::Communicators],
                     &["libhccl_plf.so"],
                 ),
             ]),
             Self::Split => libraries.extend([
-                library("libacl_rt.so", &[Group::Acl], &["libruntime.so"]),
+                library("libacl_rt.so", &[FunctionSet::Acl], &["libruntime.so"]),
                 library("libascendcl.so", &[], &["libacl_rt.so"]),
-                library("libhcomm.so", &[Group::Communicators], &["libhccl_plf.so"]),
-                library("libhccl.so", &[Group::Collectives], &["libhcomm.so"]),
+                library("libhcomm.so", &[FunctionSet::Communicators], &["libhccl_plf.so"]),
+                library("libhccl.so", &[FunctionSet::Collectives], &["libhcomm.so"]),
             ]),
         }
         libraries

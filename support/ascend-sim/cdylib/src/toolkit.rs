@@ -115,7 +115,7 @@ impl Toolkit {
 }
 
 fn functions(library: &Library) -> impl Iterator<Item = &'static str> {
-    library.groups.iter().flat_map(|group| group.names())
+    library.functions.iter().flat_map(|set| set.names())
 }
 
 /// This crate's `cdylib`. Cargo leaves it in `deps`, and puts that on a test's loader path.

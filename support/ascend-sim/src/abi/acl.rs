@@ -2,7 +2,7 @@
 
 use std::ffi::c_char;
 
-use super::{Handle, In, Out, Text};
+use super::{In, OpaqueId, Out, Text};
 use crate::acl::callback::{self, Callback};
 use crate::acl::copy::{self, Batch};
 use crate::acl::{device, event, memory, stream};
@@ -44,36 +44,36 @@ exports! {
         aclrtSynchronizeDevice() => stream::synchronize_device(FOREVER);
         aclrtSynchronizeDeviceWithTimeout(ms: i32) => stream::synchronize_device(ms);
 
-        aclrtCreateContext(context: Out<Handle>, index: i32) =>
+        aclrtCreateContext(context: Out<OpaqueId>, index: i32) =>
             device::create_context(context, index);
-        aclrtDestroyContext(context: Handle) => device::destroy_context(context);
-        aclrtSetCurrentContext(context: Handle) => device::set_context(context);
-        aclrtGetCurrentContext(context: Out<Handle>) => device::get_context(context);
-        aclrtCtxGetCurrentDefaultStream(default: Out<Handle>) => stream::get_default(default);
+        aclrtDestroyContext(context: OpaqueId) => device::destroy_context(context);
+        aclrtSetCurrentContext(context: OpaqueId) => device::set_context(context);
+        aclrtGetCurrentContext(context: Out<OpaqueId>) => device::get_context(context);
+        aclrtCtxGetCurrentDefaultStream(default: Out<OpaqueId>) => stream::get_default(default);
 
-        aclrtCreateStream(new: Out<Handle>) => stream::create(new, 0, 0);
-        aclrtCreateStreamWithConfig(new: Out<Handle>, priority: u32, flags: u32) =>
+        aclrtCreateStream(new: Out<OpaqueId>) => stream::create(new, 0, 0);
+        aclrtCreateStreamWithConfig(new: Out<OpaqueId>, priority: u32, flags: u32) =>
             stream::create(new, priority, flags);
-        aclrtDestroyStream(on: Handle) => stream::destroy(on, false);
-        aclrtDestroyStreamForce(on: Handle) => stream::destroy(on, true);
-        aclrtSynchronizeStream(on: Handle) => stream::synchronize(on, FOREVER);
-        aclrtSynchronizeStreamWithTimeout(on: Handle, ms: i32) => stream::synchronize(on, ms);
-        aclrtStreamQuery(on: Handle, status: Out<u32>) => stream::query(on, status);
-        aclrtStreamAbort(on: Handle) => stream::abort(on);
-        aclrtSetStreamFailureMode(on: Handle, mode: u64) => stream::set_failure_mode(on, mode);
+        aclrtDestroyStream(on: OpaqueId) => stream::destroy(on, false);
+        aclrtDestroyStreamForce(on: OpaqueId) => stream::destroy(on, true);
+        aclrtSynchronizeStream(on: OpaqueId) => stream::synchronize(on, FOREVER);
+        aclrtSynchronizeStreamWithTimeout(on: OpaqueId, ms: i32) => stream::synchronize(on, ms);
+        aclrtStreamQuery(on: OpaqueId, status: Out<u32>) => stream::query(on, status);
+        aclrtStreamAbort(on: OpaqueId) => stream::abort(on);
+        aclrtSetStreamFailureMode(on: OpaqueId, mode: u64) => stream::set_failure_mode(on, mode);
         aclrtGetStreamAvailableNum(count: Out<u32>) => stream::available(count);
 
-        aclrtCreateEvent(new: Out<Handle>) => event::create(new, event::SYNC | event::TIMED, false);
-        aclrtCreateEventWithFlag(new: Out<Handle>, flags: u32) => event::create(new, flags, false);
-        aclrtCreateEventExWithFlag(new: Out<Handle>, flags: u32) => event::create(new, flags, true);
-        aclrtDestroyEvent(which: Handle) => event::destroy(which);
-        aclrtRecordEvent(which: Handle, on: Handle) => event::record(which, on);
-        aclrtResetEvent(which: Handle, on: Handle) => event::reset(which, on);
-        aclrtStreamWaitEvent(on: Handle, which: Handle) => event::make_stream_wait(on, which);
-        aclrtQueryEventStatus(which: Handle, status: Out<u32>) => event::query(which, status);
-        aclrtSynchronizeEvent(which: Handle) => event::synchronize(which, FOREVER);
-        aclrtSynchronizeEventWithTimeout(which: Handle, ms: i32) => event::synchronize(which, ms);
-        aclrtEventElapsedTime(ms: Out<f32>, start: Handle, end: Handle) =>
+        aclrtCreateEvent(new: Out<OpaqueId>) => event::create(new, event::SYNC | event::TIMED, false);
+        aclrtCreateEventWithFlag(new: Out<OpaqueId>, flags: u32) => event::create(new, flags, false);
+        aclrtCreateEventExWithFlag(new: Out<OpaqueId>, flags: u32) => event::create(new, flags, true);
+        aclrtDestroyEvent(which: OpaqueId) => event::destroy(which);
+        aclrtRecordEvent(which: OpaqueId, on: OpaqueId) => event::record(which, on);
+        aclrtResetEvent(which: OpaqueId, on: OpaqueId) => event::reset(which, on);
+        aclrtStreamWaitEvent(on: OpaqueId, which: OpaqueId) => event::make_stream_wait(on, which);
+        aclrtQueryEventStatus(which: OpaqueId, status: Out<u32>) => event::query(which, status);
+        aclrtSynchronizeEvent(which: OpaqueId) => event::synchronize(which, FOREVER);
+        aclrtSynchronizeEventWithTimeout(which: OpaqueId, ms: i32) => event::synchronize(which, ms);
+        aclrtEventElapsedTime(ms: Out<f32>, start: OpaqueId, end: OpaqueId) =>
             event::elapsed(ms, start, end);
 
         aclrtMalloc(new: Out<usize>, size: usize, policy: u32) =>
@@ -91,7 +91,7 @@ exports! {
 
         aclrtMemcpy(to: usize, room: usize, from: usize, len: usize, kind: u32) =>
             copy::blocking(to, room, from, len, kind);
-        aclrtMemcpyAsync(to: usize, room: usize, from: usize, len: usize, kind: u32, on: Handle) =>
+        aclrtMemcpyAsync(to: usize, room: usize, from: usize, len: usize, kind: u32, on: OpaqueId) =>
             copy::queued(to, room, from, len, kind, on);
         aclrtMemcpyBatch(
             to: In<usize>, room: In<usize>, from: In<usize>, len: In<usize>, count: usize,
@@ -99,12 +99,12 @@ exports! {
         ) => copy::batch(Batch { to, room, from, len, count }, attributes, failed);
         aclrtMemset(to: usize, room: usize, value: i32, len: usize) =>
             copy::fill(to, room, value, len, None);
-        aclrtMemsetAsync(to: usize, room: usize, value: i32, len: usize, on: Handle) =>
+        aclrtMemsetAsync(to: usize, room: usize, value: i32, len: usize, on: OpaqueId) =>
             copy::fill(to, room, value, len, Some(on));
 
-        aclrtSubscribeReport(thread: u64, on: Handle) => callback::subscribe(thread, on);
-        aclrtUnSubscribeReport(thread: u64, on: Handle) => callback::unsubscribe(thread, on);
-        aclrtLaunchCallback(function: Option<Callback>, data: usize, blocks: u32, on: Handle) =>
+        aclrtSubscribeReport(thread: u64, on: OpaqueId) => callback::subscribe(thread, on);
+        aclrtUnSubscribeReport(thread: u64, on: OpaqueId) => callback::unsubscribe(thread, on);
+        aclrtLaunchCallback(function: Option<Callback>, data: usize, blocks: u32, on: OpaqueId) =>
             callback::launch(function, data, blocks != 0, on);
         aclrtProcessReport(ms: i32) => callback::process(ms);
     }

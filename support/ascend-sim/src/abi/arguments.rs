@@ -10,19 +10,19 @@ use crate::error::{Result, acl};
 /// An opaque handle. It is never reused and points at nothing.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[repr(transparent)]
-pub(crate) struct Handle(usize);
+pub(crate) struct OpaqueId(usize);
 
-impl Handle {
+impl OpaqueId {
     pub(crate) const NULL: Self = Self(0);
     const FIRST: usize = 1 << 54;
 
     pub(crate) fn fresh() -> Self {
-        static NEXT: AtomicUsize = AtomicUsize::new(Handle::FIRST);
+        static NEXT: AtomicUsize = AtomicUsize::new(OpaqueId::FIRST);
         Self(NEXT.fetch_add(16, Ordering::Relaxed))
     }
 }
 
-impl fmt::Display for Handle {
+impl fmt::Display for OpaqueId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:#x}", self.0)
     }

@@ -34,13 +34,13 @@ mod arguments;
 mod hccl;
 mod plugin;
 
-pub(crate) use arguments::{Handle, In, Out, Text};
+pub(crate) use arguments::{In, OpaqueId, Out, Text};
 
 type Export = (&'static str, *mut c_void);
 
 /// The sets of functions that CANN keeps together in one library.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Group {
+pub enum FunctionSet {
     /// `aclInit`, `aclrt*` and the simulator's own control function.
     Acl,
     /// HCCL's operations.
@@ -55,7 +55,7 @@ pub enum Group {
     Rdma,
 }
 
-impl Group {
+impl FunctionSet {
     const ALL: [Self; 6] = [
         Self::Acl,
         Self::Collectives,
@@ -65,7 +65,7 @@ impl Group {
         Self::Rdma,
     ];
 
-    /// The names of the group's functions.
+    /// The names of the set's functions.
     pub fn names(self) -> impl Iterator<Item = &'static str> {
         self.table().iter().map(|(name, _)| *name)
     }
@@ -85,12 +85,12 @@ impl Group {
 /// Looks a function up in this copy of the simulator.
 pub fn find(name: &CStr) -> Option<NonNull<c_void>> {
     let name = name.to_str().ok().filter(|name| !monitor::is_missing(name))?;
-    let mut exports = Group::ALL.into_iter().flat_map(Group::table);
+    let mut exports = FunctionSet::ALL.into_iter().flat_map(FunctionSet::table);
     NonNull::new(exports.find(|(exported, _)| *exported == name)?.1)
 }
 
 pub(crate) fn exists(function: &str) -> bool {
-    Group::ALL.into_iter().flat_map(Group::names).any(|name| name == function)
+    FunctionSet::ALL.into_iter().flat_map(FunctionSet::names).any(|name| name == function)
 }
 
 thread_local! {

@@ -3,7 +3,7 @@
 //! The plugin binds all of them as it loads, but its RDMA route is the only caller of most. Those
 //! refuse, so that taking that route is an error rather than a transfer of nothing.
 
-use super::{Handle, In, Out, call};
+use super::{In, OpaqueId, Out, call};
 use crate::acl::ffts::{self, Launch};
 use crate::acl::{device, notify};
 use crate::error::{Result, acl};
@@ -23,10 +23,10 @@ extern "C" fn net_deinit() -> i32 {
 
 exports! {
     RUNTIME {
-        rtNotifyCreate(index: i32, new: Out<Handle>) => notify::create(index, new);
-        rtNotifyDestroy(which: Handle) => notify::destroy(which);
-        rtNotifyRecord(which: Handle, on: Handle) => notify::record(which, on);
-        rtNotifyWait(which: Handle, on: Handle) => notify::wait(which, on);
+        rtNotifyCreate(index: i32, new: Out<OpaqueId>) => notify::create(index, new);
+        rtNotifyDestroy(which: OpaqueId) => notify::destroy(which);
+        rtNotifyRecord(which: OpaqueId, on: OpaqueId) => notify::record(which, on);
+        rtNotifyWait(which: OpaqueId, on: OpaqueId) => notify::wait(which, on);
         rtGeneralCtrl(launch: In<Launch>, words: u32, kind: u32) =>
             ffts::launch(launch, words, kind);
         rtGetDeviceInfo(index: i32, module: i32, item: i32, value: Out<i64>) =>

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::ordering::{Mark, Uses};
 use super::stream;
-use crate::abi::Handle;
+use crate::abi::OpaqueId;
 use crate::error::{Result, acl};
 use crate::state::{self, State};
 
@@ -16,7 +16,7 @@ pub(crate) type Callback = unsafe extern "C" fn(*mut c_void);
 #[derive(Default)]
 pub(crate) struct Reports {
     /// Each stream's thread, as a `pthread_t`.
-    subscribers: HashMap<Handle, u64>,
+    subscribers: HashMap<OpaqueId, u64>,
     due: VecDeque<Report>,
 }
 
@@ -29,12 +29,12 @@ struct Report {
 }
 
 impl Reports {
-    pub(crate) fn forget(&mut self, stream: Handle) {
+    pub(crate) fn forget(&mut self, stream: OpaqueId) {
         self.subscribers.remove(&stream);
     }
 }
 
-pub(crate) fn subscribe(thread: u64, stream: Handle) -> Result {
+pub(crate) fn subscribe(thread: u64, stream: OpaqueId) -> Result {
     let mut state = state::lock();
     let stream = state.own_stream(stream)?;
     let subscribers = &mut state.reports.subscribers;
@@ -43,7 +43,7 @@ pub(crate) fn subscribe(thread: u64, stream: Handle) -> Result {
     Ok(())
 }
 
-pub(crate) fn unsubscribe(thread: u64, stream: Handle) -> Result {
+pub(crate) fn unsubscribe(thread: u64, stream: OpaqueId) -> Result {
     let mut state = state::lock();
     let stream = state.own_stream(stream)?;
     let subscriber = state.reports.subscribers.get(&stream);
@@ -52,7 +52,12 @@ pub(crate) fn unsubscribe(thread: u64, stream: Handle) -> Result {
     Ok(())
 }
 
-pub(crate) fn launch(function: Option<Callback>, data: usize, blocks: bool, on: Handle) -> Result {
+pub(crate) fn launch(
+    function: Option<Callback>,
+    data: usize,
+    blocks: bool,
+    on: OpaqueId,
+) -> Result {
     let mut state = state::lock();
     let stream = state.own_stream(on)?;
     let function = function.ok_or_else(|| misuse!(acl::NULL_POINTER, "the callback is null"))?;

@@ -3,7 +3,7 @@
 use super::block::{Place, Span};
 use super::ordering::Uses;
 use super::queue;
-use crate::abi::{Handle, In, Out};
+use crate::abi::{In, OpaqueId, Out};
 use crate::error::{Result, acl};
 use crate::state::{self, State};
 
@@ -101,7 +101,7 @@ pub(crate) fn queued(
     from: usize,
     len: usize,
     kind: u32,
-    stream: Handle,
+    stream: OpaqueId,
 ) -> Result {
     if len == 0 {
         return Ok(());
@@ -146,7 +146,7 @@ pub(crate) fn batch(batch: Batch, attributes: In<u8>, failed: Out<usize>) -> Res
     Ok(())
 }
 
-pub(crate) fn fill(to: usize, room: usize, value: i32, len: usize, on: Option<Handle>) -> Result {
+pub(crate) fn fill(to: usize, room: usize, value: i32, len: usize, on: Option<OpaqueId>) -> Result {
     let mut state = state::lock();
     let device = state.context()?.device;
     require!(len <= room, acl::BAD_PARAMETER, "{len} bytes don't fit the stated {room}");

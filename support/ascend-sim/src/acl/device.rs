@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use super::{memory, stream};
-use crate::abi::{Handle, Out, Text};
+use crate::abi::{OpaqueId, Out, Text};
 use crate::error::{Result, acl};
 use crate::hccl::communicator::DeviceShare;
 use crate::settings::SETTINGS;
@@ -14,7 +14,7 @@ use crate::state::{self, Guard, State};
 pub(crate) const RUNS_ON_HOST: u32 = 1;
 
 thread_local! {
-    static CURRENT: Cell<Handle> = const { Cell::new(Handle::NULL) };
+    static CURRENT: Cell<OpaqueId> = const { Cell::new(OpaqueId::NULL) };
 }
 
 #[derive(Default)]
@@ -25,7 +25,7 @@ pub(crate) struct Lifecycle {
 
 #[derive(Default)]
 pub(crate) struct Device {
-    default_context: Option<Handle>,
+    default_context: Option<OpaqueId>,
     /// `aclrtSetDevice` calls not yet matched by a reset.
     references: u64,
     pub(crate) peers: HashSet<usize>,
@@ -36,9 +36,9 @@ pub(crate) struct Device {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Context {
-    pub(crate) handle: Handle,
+    pub(crate) handle: OpaqueId,
     pub(crate) device: usize,
-    pub(crate) default_stream: Handle,
+    pub(crate) default_stream: OpaqueId,
 }
 
 impl State {
@@ -46,7 +46,7 @@ impl State {
     pub(crate) fn context(&self) -> Result<Context> {
         self.check_initialized()?;
         self.contexts.get(&CURRENT.get()).copied().ok_or_else(|| match CURRENT.get() {
-            Handle::NULL => misuse!(acl::NO_CONTEXT, "this thread has no current context"),
+            OpaqueId::NULL => misuse!(acl::NO_CONTEXT, "this thread has no current context"),
             _ => misuse!(acl::NO_CONTEXT, "this thread's context has been destroyed"),
         })
     }
@@ -58,8 +58,8 @@ impl State {
         Ok(())
     }
 
-    fn add_context(&mut self, device: usize) -> Handle {
-        let handle = Handle::fresh();
+    fn add_context(&mut self, device: usize) -> OpaqueId {
+        let handle = OpaqueId::fresh();
         let default_stream = self.add_stream(handle, device, true);
         self.contexts.insert(handle, Context { handle, device, default_stream });
         handle
@@ -70,7 +70,7 @@ impl State {
     }
 
     /// Takes a reference to the device's default context.
-    fn retain_device(&mut self, device: usize) -> Result<Handle> {
+    fn retain_device(&mut self, device: usize) -> Result<OpaqueId> {
         self.check_initialized()?;
         let context = match self.devices[device].default_context {
             Some(context) => context,
@@ -170,7 +170,7 @@ pub(crate) fn reset(device: i32, force: bool) -> Result {
     Ok(())
 }
 
-pub(crate) fn create_context(new: Out<Handle>, device: i32) -> Result {
+pub(crate) fn create_context(new: Out<OpaqueId>, device: i32) -> Result {
     new.check()?;
     let mut state = state::lock();
     state.check_initialized()?;
@@ -178,7 +178,7 @@ pub(crate) fn create_context(new: Out<Handle>, device: i32) -> Result {
     new.set(CURRENT.get())
 }
 
-pub(crate) fn destroy_context(context: Handle) -> Result {
+pub(crate) fn destroy_context(context: OpaqueId) -> Result {
     let mut state = state::lock();
     require!(state.contexts.contains_key(&context), acl::NO_CONTEXT, "{context} is no context");
     require!(
@@ -191,7 +191,7 @@ pub(crate) fn destroy_context(context: Handle) -> Result {
 }
 
 /// Drains and destroys the context's streams. The device's last context takes the rest with it.
-fn remove_context(state: &mut Guard, context: Handle) {
+fn remove_context(state: &mut Guard, context: OpaqueId) {
     let Some(Context { device, .. }) = state.contexts.remove(&context) else { return };
     for stream in state.streams_where(|stream| stream.context == context) {
         stream::drain_and_remove(state, stream);
@@ -203,19 +203,19 @@ fn remove_context(state: &mut Guard, context: Handle) {
         state.devices[device].peers.clear();
     }
     if CURRENT.get() == context {
-        CURRENT.set(Handle::NULL);
+        CURRENT.set(OpaqueId::NULL);
     }
 }
 
-pub(crate) fn set_context(context: Handle) -> Result {
-    require!(context != Handle::NULL, acl::NULL_POINTER, "the context is null");
+pub(crate) fn set_context(context: OpaqueId) -> Result {
+    require!(context != OpaqueId::NULL, acl::NULL_POINTER, "the context is null");
     let is_live = state::lock().contexts.contains_key(&context);
     require!(is_live, acl::NO_CONTEXT, "{context} is no context");
     CURRENT.set(context);
     Ok(())
 }
 
-pub(crate) fn get_context(context: Out<Handle>) -> Result {
+pub(crate) fn get_context(context: Out<OpaqueId>) -> Result {
     context.set(probe_context()?.handle)
 }
 

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use super::ordering::{Mark, Uses};
 use super::{queue, stream};
-use crate::abi::{Handle, Out};
+use crate::abi::{OpaqueId, Out};
 use crate::error::{Result, acl};
 use crate::settings::SETTINGS;
 use crate::state::{self, State};
@@ -31,12 +31,12 @@ struct Record {
 
 impl State {
     /// Needs no context: the datasystem polls events from threads that have none.
-    fn event(&mut self, handle: Handle) -> Result<&mut Event> {
+    fn event(&mut self, handle: OpaqueId) -> Result<&mut Event> {
         let event = self.events.get_mut(&handle);
         event.ok_or_else(|| misuse!(acl::BAD_PARAMETER, "{handle} is not a live event"))
     }
 
-    fn event_on_this_device(&mut self, handle: Handle) -> Result<&mut Event> {
+    fn event_on_this_device(&mut self, handle: OpaqueId) -> Result<&mut Event> {
         let device = self.context()?.device;
         let event = self.event(handle)?;
         let owner = event.device;
@@ -49,7 +49,7 @@ impl State {
     }
 }
 
-pub(crate) fn create(new: Out<Handle>, flags: u32, is_reusable: bool) -> Result {
+pub(crate) fn create(new: Out<OpaqueId>, flags: u32, is_reusable: bool) -> Result {
     new.check()?;
     let mut state = state::lock();
     let device = state.context()?.device;
@@ -58,14 +58,14 @@ pub(crate) fn create(new: Out<Handle>, flags: u32, is_reusable: bool) -> Result 
         return Err(failure!(acl::NO_EVENT_LEFT, "device {device} has no event left"));
     }
     state.devices[device].events += 1;
-    let handle = Handle::fresh();
+    let handle = OpaqueId::fresh();
     state
         .events
         .insert(handle, Event { device, flags, is_reusable, needs_reset: false, record: None });
     new.set(handle)
 }
 
-pub(crate) fn destroy(event: Handle) -> Result {
+pub(crate) fn destroy(event: OpaqueId) -> Result {
     let mut state = state::lock();
     let device = state.event(event)?.device;
     state.events.remove(&event);
@@ -73,7 +73,7 @@ pub(crate) fn destroy(event: Handle) -> Result {
     Ok(())
 }
 
-pub(crate) fn record(event: Handle, stream: Handle) -> Result {
+pub(crate) fn record(event: OpaqueId, stream: OpaqueId) -> Result {
     let mut state = state::lock();
     let stream = state.own_stream(stream)?;
     require!(
@@ -92,7 +92,7 @@ pub(crate) fn record(event: Handle, stream: Handle) -> Result {
     Ok(())
 }
 
-pub(crate) fn reset(event: Handle, stream: Handle) -> Result {
+pub(crate) fn reset(event: OpaqueId, stream: OpaqueId) -> Result {
     let mut state = state::lock();
     state.own_stream(stream)?;
     let event = state.event_on_this_device(event)?;
@@ -101,7 +101,7 @@ pub(crate) fn reset(event: Handle, stream: Handle) -> Result {
     Ok(())
 }
 
-pub(crate) fn make_stream_wait(stream: Handle, event: Handle) -> Result {
+pub(crate) fn make_stream_wait(stream: OpaqueId, event: OpaqueId) -> Result {
     let mut state = state::lock();
     let stream = state.own_stream(stream)?;
     let event = state.event_on_this_device(event)?;
@@ -119,13 +119,13 @@ pub(crate) fn make_stream_wait(stream: Handle, event: Handle) -> Result {
 }
 
 /// Unlike a stream's status, 1 means complete.
-pub(crate) fn query(event: Handle, status: Out<u32>) -> Result {
+pub(crate) fn query(event: OpaqueId, status: Out<u32>) -> Result {
     let mut state = state::lock();
     let record = state.event(event)?.record.clone();
     status.set(record.is_some_and(|record| state.poll(&record.mark)).into())
 }
 
-pub(crate) fn synchronize(event: Handle, timeout_ms: i32) -> Result {
+pub(crate) fn synchronize(event: OpaqueId, timeout_ms: i32) -> Result {
     let mut state = state::lock();
     let deadline = stream::deadline(timeout_ms)?;
     let Some(record) = state.event(event)?.record.clone() else { return Ok(()) };
@@ -135,7 +135,7 @@ pub(crate) fn synchronize(event: Handle, timeout_ms: i32) -> Result {
     Ok(())
 }
 
-pub(crate) fn elapsed(milliseconds: Out<f32>, start: Handle, end: Handle) -> Result {
+pub(crate) fn elapsed(milliseconds: Out<f32>, start: OpaqueId, end: OpaqueId) -> Result {
     let mut state = state::lock();
     let mut time = |handle| {
         let event = state.event(handle)?;

@@ -3,7 +3,7 @@
 use super::copy::Transfer;
 use super::device;
 use super::ordering::Uses;
-use crate::abi::{Handle, In, Out};
+use crate::abi::{In, OpaqueId, Out};
 use crate::error::{Result, acl};
 use crate::settings::SETTINGS;
 use crate::state;
@@ -22,7 +22,7 @@ const PHYSICAL_CHIP_ID: i32 = 18;
 #[repr(C)]
 pub(crate) struct Launch {
     task: In<TaskInfo>,
-    stream: Handle,
+    stream: OpaqueId,
 }
 
 #[derive(Clone, Copy)]

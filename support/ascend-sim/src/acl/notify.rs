@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::device;
 use super::ordering::{Mark, Position, Uses};
-use crate::abi::{Handle, Out};
+use crate::abi::{OpaqueId, Out};
 use crate::error::{Result, acl};
 use crate::state::{self, State};
 
@@ -14,17 +14,17 @@ use crate::state::{self, State};
 pub(crate) struct Notify {
     records: VecDeque<Mark>,
     /// Streams that wait for a record yet to be queued.
-    waits: VecDeque<(Handle, Arc<OnceLock<Position>>)>,
+    waits: VecDeque<(OpaqueId, Arc<OnceLock<Position>>)>,
 }
 
 impl State {
-    fn notify(&mut self, handle: Handle) -> Result<&mut Notify> {
+    fn notify(&mut self, handle: OpaqueId) -> Result<&mut Notify> {
         let notify = self.notifies.get_mut(&handle);
         notify.ok_or_else(|| misuse!(acl::BAD_PARAMETER, "{handle} is not a live notify"))
     }
 
     /// Pairs the oldest wait with the oldest record.
-    fn match_up(&mut self, handle: Handle) -> Result {
+    fn match_up(&mut self, handle: OpaqueId) -> Result {
         let notify = self.notify(handle)?;
         if !notify.records.is_empty()
             && let Some((stream, awaited)) = notify.waits.pop_front()
@@ -38,31 +38,31 @@ impl State {
     }
 }
 
-pub(crate) fn create(index: i32, new: Out<Handle>) -> Result {
+pub(crate) fn create(index: i32, new: Out<OpaqueId>) -> Result {
     device::index(index)?;
     let mut state = state::lock();
     state.context()?;
-    let handle = Handle::fresh();
+    let handle = OpaqueId::fresh();
     new.set(handle)?;
     state.notifies.insert(handle, Notify::default());
     Ok(())
 }
 
-pub(crate) fn destroy(notify: Handle) -> Result {
+pub(crate) fn destroy(notify: OpaqueId) -> Result {
     let mut state = state::lock();
     state.notify(notify)?;
     state.notifies.remove(&notify);
     Ok(())
 }
 
-pub(crate) fn record(notify: Handle, stream: Handle) -> Result {
+pub(crate) fn record(notify: OpaqueId, stream: OpaqueId) -> Result {
     let mut state = state::lock();
     let mark = state.mark(state.own_stream(stream)?);
     state.notify(notify)?.records.push_back(mark);
     state.match_up(notify)
 }
 
-pub(crate) fn wait(notify: Handle, stream: Handle) -> Result {
+pub(crate) fn wait(notify: OpaqueId, stream: OpaqueId) -> Result {
     let mut state = state::lock();
     let stream = state.own_stream(stream)?;
     let awaited = Arc::new(OnceLock::new());

@@ -8,17 +8,17 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
 use super::block::{Span, overlap};
-use crate::abi::Handle;
+use crate::abi::OpaqueId;
 use crate::monitor;
 use crate::state::State;
 
 /// For each stream, how many of its tasks come before.
-pub(crate) type Clock = BTreeMap<Handle, u64>;
+pub(crate) type Clock = BTreeMap<OpaqueId, u64>;
 
 /// The point at which a stream has finished `tasks` tasks.
 #[derive(Clone, Copy)]
 pub(crate) struct Position {
-    pub(crate) stream: Handle,
+    pub(crate) stream: OpaqueId,
     pub(crate) tasks: u64,
 }
 
@@ -51,7 +51,7 @@ impl Uses {
 
 /// An allocation's queued accesses by stream, oldest first.
 #[derive(Default)]
-pub(crate) struct History(BTreeMap<Handle, VecDeque<Access>>);
+pub(crate) struct History(BTreeMap<OpaqueId, VecDeque<Access>>);
 
 struct Access {
     task: u64,
@@ -62,7 +62,7 @@ struct Access {
 
 impl State {
     /// How many of a stream's tasks the host has seen finish.
-    fn seen(&self, stream: Handle) -> u64 {
+    fn seen(&self, stream: OpaqueId) -> u64 {
         self.streams.get(&stream).map_or(u64::MAX, |stream| stream.seen)
     }
 
@@ -76,7 +76,7 @@ impl State {
     }
 
     /// Orders the stream's later tasks after `mark`.
-    pub(crate) fn order_after(&mut self, stream: Handle, mark: &Mark) {
+    pub(crate) fn order_after(&mut self, stream: OpaqueId, mark: &Mark) {
         let mut clock = self.mark(stream).clock;
         for (&other, &tasks) in &mark.clock {
             let known = clock.entry(other).or_default();
@@ -89,11 +89,11 @@ impl State {
     }
 
     /// Whether `position` is known to come before the next task of `stream`, or before now.
-    pub(crate) fn precedes(&self, position: Position, stream: Option<Handle>) -> bool {
+    pub(crate) fn precedes(&self, position: Position, stream: Option<OpaqueId>) -> bool {
         position.tasks <= self.tasks_before(position.stream, stream)
     }
 
-    fn tasks_before(&self, other: Handle, stream: Option<Handle>) -> u64 {
+    fn tasks_before(&self, other: OpaqueId, stream: Option<OpaqueId>) -> u64 {
         if stream == Some(other) {
             return u64::MAX;
         }
@@ -106,7 +106,7 @@ impl State {
         self.check(span, verb, writes, None)
     }
 
-    fn check(&self, span: &Span, verb: &str, writes: bool, stream: Option<Handle>) -> bool {
+    fn check(&self, span: &Span, verb: &str, writes: bool, stream: Option<OpaqueId>) -> bool {
         let Some(allocation) = self.allocations.get(&span.block.address) else { return false };
         let range = span.range();
         let conflict = allocation.history.0.iter().find_map(|(&other, accesses)| {

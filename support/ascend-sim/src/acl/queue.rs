@@ -13,14 +13,14 @@ use std::time::Instant;
 use parking_lot::{Condvar, MutexGuard};
 
 use super::ordering::{Clock, Mark, Position, Uses};
-use crate::abi::Handle;
+use crate::abi::OpaqueId;
 use crate::error::{Error, Result, acl};
 use crate::monitor::{self, Call, WorkFault};
 use crate::state::{self, Guard, State};
 
 #[derive(Default)]
 pub(crate) struct Stream {
-    pub(crate) context: Handle,
+    pub(crate) context: OpaqueId,
     pub(crate) device: usize,
     pub(crate) is_default: bool,
     pub(crate) stops_on_failure: bool,
@@ -80,17 +80,17 @@ fn aborted() -> Error {
 impl State {
     pub(crate) fn add_stream(
         &mut self,
-        context: Handle,
+        context: OpaqueId,
         device: usize,
         is_default: bool,
-    ) -> Handle {
-        let handle = Handle::fresh();
+    ) -> OpaqueId {
+        let handle = OpaqueId::fresh();
         self.streams.insert(handle, Stream { context, device, is_default, ..Stream::default() });
         handle
     }
 
     /// The end of all that is queued on the stream now.
-    pub(crate) fn mark(&self, stream: Handle) -> Mark {
+    pub(crate) fn mark(&self, stream: OpaqueId) -> Mark {
         let found = self.streams.get(&stream);
         let (tasks, mut clock) = found.map(|s| (s.queued, s.clock.clone())).unwrap_or_default();
         clock.insert(stream, tasks);
@@ -99,7 +99,7 @@ impl State {
 
     pub(crate) fn enqueue(
         &mut self,
-        handle: Handle,
+        handle: OpaqueId,
         uses: Uses,
         work: impl FnOnce(&Running) -> Result + Send + 'static,
     ) -> Result<Position> {
@@ -137,7 +137,7 @@ impl State {
         is_reached
     }
 
-    fn discarded(&self, stream: Handle) -> Option<u64> {
+    fn discarded(&self, stream: OpaqueId) -> Option<u64> {
         self.streams.get(&stream).map(|stream| stream.discarded)
     }
 }
@@ -160,7 +160,7 @@ pub(crate) fn wait(state: &mut Guard, mark: &Mark, deadline: Option<Instant>) ->
 }
 
 /// Drops all queued work, and waits for the running task to notice.
-pub(crate) fn discard(state: &mut Guard, handle: Handle) {
+pub(crate) fn discard(state: &mut Guard, handle: OpaqueId) {
     let position = state.mark(handle).position;
     let Some(stream) = state.streams.get_mut(&handle) else { return };
     stream.discarded = position.tasks;
@@ -175,7 +175,7 @@ pub(crate) fn discard(state: &mut Guard, handle: Handle) {
 }
 
 /// Forgets an idle stream, and joins its thread.
-pub(crate) fn remove(state: &mut Guard, handle: Handle) {
+pub(crate) fn remove(state: &mut Guard, handle: OpaqueId) {
     let Some(stream) = state.streams.remove(&handle) else { return };
     state.reports.forget(handle);
     stream.wake_worker.notify_one();
@@ -185,7 +185,7 @@ pub(crate) fn remove(state: &mut Guard, handle: Handle) {
     }
 }
 
-fn serve(handle: Handle) {
+fn serve(handle: OpaqueId) {
     let mut state = state::lock();
     while let Some(stream) = state.streams.get_mut(&handle) {
         let next = (stream.finished < stream.released).then(|| stream.tasks.pop_front());

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::queue::{self, Stream};
-use crate::abi::{Handle, Out};
+use crate::abi::{OpaqueId, Out};
 use crate::control::Limit;
 use crate::error::{Result, acl};
 use crate::settings::SETTINGS;
@@ -15,9 +15,9 @@ const NOT_READY: u32 = 1;
 
 impl State {
     /// Checks that a stream belongs to the current context. Null means its default stream.
-    pub(crate) fn own_stream(&self, handle: Handle) -> Result<Handle> {
+    pub(crate) fn own_stream(&self, handle: OpaqueId) -> Result<OpaqueId> {
         let context = self.context()?;
-        if handle == Handle::NULL {
+        if handle == OpaqueId::NULL {
             return Ok(context.default_stream);
         }
         let Some(stream) = self.streams.get(&handle) else {
@@ -33,7 +33,7 @@ impl State {
         Ok(handle)
     }
 
-    pub(crate) fn streams_where(&self, wanted: impl Fn(&Stream) -> bool) -> Vec<Handle> {
+    pub(crate) fn streams_where(&self, wanted: impl Fn(&Stream) -> bool) -> Vec<OpaqueId> {
         let found = self.streams.iter().filter(|(_, stream)| wanted(stream));
         found.map(|(&handle, _)| handle).collect()
     }
@@ -53,7 +53,7 @@ impl State {
         }
     }
 
-    fn take_failure(&mut self, stream: Handle) -> Result {
+    fn take_failure(&mut self, stream: OpaqueId) -> Result {
         self.streams.get_mut(&stream).and_then(|stream| stream.failure.take()).map_or(Ok(()), Err)
     }
 }
@@ -66,7 +66,7 @@ pub(crate) fn deadline(timeout_ms: i32) -> Result<Option<Instant>> {
     }
 }
 
-pub(crate) fn create(new: Out<Handle>, priority: u32, flags: u32) -> Result {
+pub(crate) fn create(new: Out<OpaqueId>, priority: u32, flags: u32) -> Result {
     new.check()?;
     let mut state = state::lock();
     let context = state.context()?;
@@ -76,7 +76,7 @@ pub(crate) fn create(new: Out<Handle>, priority: u32, flags: u32) -> Result {
     new.set(state.add_stream(context.handle, context.device, false))
 }
 
-pub(crate) fn get_default(default: Out<Handle>) -> Result {
+pub(crate) fn get_default(default: Out<OpaqueId>) -> Result {
     default.set(state::lock().context()?.default_stream)
 }
 
@@ -85,7 +85,7 @@ pub(crate) fn available(count: Out<u32>) -> Result {
     count.set(state.streams_left(state.context()?.device).try_into().unwrap_or(u32::MAX))
 }
 
-pub(crate) fn destroy(stream: Handle, force: bool) -> Result {
+pub(crate) fn destroy(stream: OpaqueId, force: bool) -> Result {
     let mut state = state::lock();
     let stream = state.own_stream(stream)?;
     require!(!state.streams[&stream].is_default, acl::NULL_POINTER, "this is a default stream");
@@ -96,13 +96,13 @@ pub(crate) fn destroy(stream: Handle, force: bool) -> Result {
     Ok(())
 }
 
-pub(crate) fn drain_and_remove(state: &mut Guard, stream: Handle) {
+pub(crate) fn drain_and_remove(state: &mut Guard, stream: OpaqueId) {
     let end = state.mark(stream);
     _ = queue::wait(state, &end, None);
     queue::remove(state, stream);
 }
 
-pub(crate) fn synchronize(stream: Handle, timeout_ms: i32) -> Result {
+pub(crate) fn synchronize(stream: OpaqueId, timeout_ms: i32) -> Result {
     let mut state = state::lock();
     let stream = state.own_stream(stream)?;
     synchronize_all(&mut state, &[stream], timeout_ms)
@@ -116,7 +116,7 @@ pub(crate) fn synchronize_device(timeout_ms: i32) -> Result {
 }
 
 /// The only place where failed work comes to light.
-fn synchronize_all(state: &mut Guard, streams: &[Handle], timeout_ms: i32) -> Result {
+fn synchronize_all(state: &mut Guard, streams: &[OpaqueId], timeout_ms: i32) -> Result {
     let deadline = deadline(timeout_ms)?;
     let ends: Vec<_> = streams.iter().map(|&stream| state.mark(stream)).collect();
     for end in &ends {
@@ -132,20 +132,20 @@ fn synchronize_all(state: &mut Guard, streams: &[Handle], timeout_ms: i32) -> Re
     Ok(())
 }
 
-pub(crate) fn query(stream: Handle, status: Out<u32>) -> Result {
+pub(crate) fn query(stream: OpaqueId, status: Out<u32>) -> Result {
     let mut state = state::lock();
     let end = state.mark(state.own_stream(stream)?);
     status.set(if state.poll(&end) { COMPLETE } else { NOT_READY })
 }
 
-pub(crate) fn abort(stream: Handle) -> Result {
+pub(crate) fn abort(stream: OpaqueId) -> Result {
     let mut state = state::lock();
     let stream = state.own_stream(stream)?;
     queue::discard(&mut state, stream);
     Ok(())
 }
 
-pub(crate) fn set_failure_mode(stream: Handle, mode: u64) -> Result {
+pub(crate) fn set_failure_mode(stream: OpaqueId, mode: u64) -> Result {
     let mut state = state::lock();
     let stream = state.own_stream(stream)?;
     require!(mode <= 1, acl::BAD_PARAMETER, "{mode} is no failure mode");

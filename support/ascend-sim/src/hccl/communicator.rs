@@ -10,7 +10,7 @@ use super::config::{Config, NAME_BYTES};
 use super::link::{Frame, Links, Mailbox};
 use super::meeting::system_error;
 use super::ports::Port;
-use crate::abi::{Handle, Out};
+use crate::abi::{OpaqueId, Out};
 use crate::acl::device::Context;
 use crate::acl::ordering::Position;
 use crate::chip::Chip;
@@ -47,7 +47,7 @@ pub(crate) struct Communicator {
 #[derive(Default)]
 pub(crate) struct DeviceShare {
     pub(super) port: Weak<Port>,
-    calls: Vec<(Activity, Handle)>,
+    calls: Vec<(Activity, OpaqueId)>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -57,13 +57,13 @@ pub(super) enum Activity {
 }
 
 /// Lasts for one call, to find threads that use a device at the same time. Takes the state's lock.
-pub(super) struct Turn {
+pub(super) struct ActiveCall {
     device: usize,
-    call: (Activity, Handle),
+    call: (Activity, OpaqueId),
 }
 
-impl Turn {
-    pub(super) fn take(device: usize, activity: Activity, communicator: Handle) -> Self {
+impl ActiveCall {
+    pub(super) fn begin(device: usize, activity: Activity, communicator: OpaqueId) -> Self {
         let calls = &mut state::lock().devices[device].hccl.calls;
         if calls.iter().any(|&(other, _)| other == activity) {
             let what = match activity {
@@ -77,7 +77,7 @@ impl Turn {
     }
 }
 
-impl Drop for Turn {
+impl Drop for ActiveCall {
     fn drop(&mut self) {
         let calls = &mut state::lock().devices[self.device].hccl.calls;
         if let Some(index) = calls.iter().position(|&call| call == self.call) {
@@ -112,8 +112,8 @@ impl Communicator {
         }
     }
 
-    pub(super) fn register(self) -> Result<Handle> {
-        let (handle, links) = (Handle::fresh(), self.links.clone());
+    pub(super) fn register(self) -> Result<OpaqueId> {
+        let (handle, links) = (OpaqueId::fresh(), self.links.clone());
         let mut state = state::lock();
         state.devices[self.context.device].memory_used += self.config.footprint();
         state.communicators.insert(handle, self);
@@ -128,14 +128,14 @@ impl Communicator {
 }
 
 impl State {
-    pub(super) fn communicator(&mut self, handle: Handle) -> Result<&mut Communicator> {
-        require!(handle != Handle::NULL, hccl::PTR, "the communicator is null");
+    pub(super) fn communicator(&mut self, handle: OpaqueId) -> Result<&mut Communicator> {
+        require!(handle != OpaqueId::NULL, hccl::PTR, "the communicator is null");
         let communicator = self.communicators.get_mut(&handle);
         communicator.ok_or_else(|| misuse!(hccl::PARA, "{handle} is not a live communicator"))
     }
 
     /// Also checks that the communicator was made in the current context.
-    pub(super) fn own_communicator(&mut self, handle: Handle) -> Result<&mut Communicator> {
+    pub(super) fn own_communicator(&mut self, handle: OpaqueId) -> Result<&mut Communicator> {
         let context = self.context()?;
         let communicator = self.communicator(handle)?;
         require!(
@@ -151,7 +151,7 @@ impl State {
 
 /// Link set-up: blocks the host until each of `ranks` has sent its own note on the same topic.
 pub(super) fn trade_notes(
-    handle: Handle,
+    handle: OpaqueId,
     topic: &str,
     note: &Value,
     ranks: &[usize],
@@ -198,7 +198,7 @@ pub(super) fn trade_notes(
     ))
 }
 
-pub(crate) fn destroy(handle: Handle) -> Result {
+pub(crate) fn destroy(handle: OpaqueId) -> Result {
     let mut state = state::lock();
     state.context()?;
     let communicator = state.communicator(handle)?;
@@ -216,7 +216,7 @@ pub(crate) fn destroy(handle: Handle) -> Result {
     Ok(())
 }
 
-pub(super) fn remove(handle: Handle) {
+pub(super) fn remove(handle: OpaqueId) {
     let mut state = state::lock();
     let Some(communicator) = state.communicators.remove(&handle) else { return };
     state.devices[communicator.context.device].memory_used -= communicator.config.footprint();
@@ -225,15 +225,15 @@ pub(super) fn remove(handle: Handle) {
     communicator.links.sever();
 }
 
-pub(crate) fn size(handle: Handle, size: Out<u32>) -> Result {
+pub(crate) fn size(handle: OpaqueId, size: Out<u32>) -> Result {
     size.set(state::lock().communicator(handle)?.size() as u32)
 }
 
-pub(crate) fn rank(handle: Handle, rank: Out<u32>) -> Result {
+pub(crate) fn rank(handle: OpaqueId, rank: Out<u32>) -> Result {
     rank.set(state::lock().communicator(handle)?.rank as u32)
 }
 
-pub(crate) fn name(handle: Handle, name: Out<u8>) -> Result {
+pub(crate) fn name(handle: OpaqueId, name: Out<u8>) -> Result {
     match state::lock().communicator(handle)?.config.name.as_str() {
         "" => name.set_text(&format!("simulated_{handle}"), NAME_BYTES),
         given => name.set_text(given, NAME_BYTES),
@@ -241,7 +241,7 @@ pub(crate) fn name(handle: Handle, name: Out<u8>) -> Result {
 }
 
 /// Says nothing of a dead peer. Only the `fail` fault makes it report an error.
-pub(crate) fn async_error(handle: Handle, error: Out<i32>) -> Result {
+pub(crate) fn async_error(handle: OpaqueId, error: Out<i32>) -> Result {
     state::lock().communicator(handle)?;
     if SETTINGS.chip == Chip::Ascend950 {
         return Err(failure!(hccl::NOT_SUPPORT, "Ascend 950 reports no asynchronous errors"));

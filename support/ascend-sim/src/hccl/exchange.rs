@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::link::{Direction, Frame, Links, Tag};
-use crate::abi::Handle;
+use crate::abi::OpaqueId;
 use crate::acl::block::Span;
 use crate::acl::queue::Running;
 use crate::error::{Error, Result, acl};
@@ -21,7 +21,7 @@ pub(super) struct Transfer {
 
 pub(super) struct Exchange<'a> {
     pub(super) running: &'a Running,
-    pub(super) communicator: Handle,
+    pub(super) communicator: OpaqueId,
     pub(super) links: &'a Links,
     pub(super) rank: usize,
     pub(super) timeout: Option<Duration>,

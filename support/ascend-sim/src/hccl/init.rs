@@ -6,14 +6,14 @@ use std::time::Instant;
 
 use serde_json::json;
 
-use super::communicator::{self, Activity, Communicator, Origin, Turn};
+use super::communicator::{self, ActiveCall, Activity, Communicator, Origin};
 use super::config::Config;
 use super::link::Links;
-use super::meeting::{Member, Root, RootInfo, Seat, system_error};
+use super::meeting::{Member, PeerListener, Root, RootInfo, system_error};
 use super::ports::{self, Port};
 use super::rank_table::RankTable;
 use super::socket::{self, Listener};
-use crate::abi::{Handle, In, Out, Text};
+use crate::abi::{In, OpaqueId, Out, Text};
 use crate::acl::device::{self, Context};
 use crate::chip::Chip;
 use crate::error::{Result, hccl};
@@ -24,20 +24,20 @@ use crate::state;
 const NOT_A_MEMBER: u64 = 0xFFFF_FFFF;
 
 /// A communicator in the making.
-struct Founding {
+struct Creation {
     context: Context,
     config: Config,
     port: Arc<Port>,
-    seat: Seat,
+    listener: PeerListener,
     deadline: Instant,
-    _turn: Turn,
+    _call: ActiveCall,
 }
 
-impl Founding {
+impl Creation {
     fn begin(context: Context, config: Option<In<u8>>) -> Result<Self> {
         let config = Config::read(config)?;
-        let turn = Turn::take(context.device, Activity::Creating, Handle::NULL);
-        let seat = Seat::new(context.device)?;
+        let call = ActiveCall::begin(context.device, Activity::Creating, OpaqueId::NULL);
+        let listener = PeerListener::new(context.device)?;
         let mut state = state::lock();
         state.check_memory(context.device, config.footprint())?;
         state.check_stream_left(context.device)?;
@@ -48,7 +48,7 @@ impl Founding {
         };
         share.port = Arc::downgrade(&port);
         let deadline = Instant::now() + config.connect_timeout(&state);
-        Ok(Self { context, config, port, seat, deadline, _turn: turn })
+        Ok(Self { context, config, port, listener, deadline, _call: call })
     }
 
     fn here(config: Option<In<u8>>) -> Result<Self> {
@@ -56,14 +56,14 @@ impl Founding {
         Self::begin(context, config)
     }
 
-    fn meet(self, root: &Root, size: usize, rank: usize, origin: Origin) -> Result<Handle> {
-        let members = root.attend(&self.seat, size, rank, self.deadline)?;
+    fn meet(self, root: &Root, size: usize, rank: usize, origin: Origin) -> Result<OpaqueId> {
+        let members = root.attend(&self.listener, size, rank, self.deadline)?;
         self.finish(&members, rank, origin)
     }
 
-    fn finish(self, members: &[Member], rank: usize, origin: Origin) -> Result<Handle> {
-        let Self { context, config, port, seat, deadline, _turn } = self;
-        let links = Links::new(seat.connect(members, rank, deadline)?).map_err(system_error)?;
+    fn finish(self, members: &[Member], rank: usize, origin: Origin) -> Result<OpaqueId> {
+        let Self { context, config, port, listener, deadline, _call } = self;
+        let links = Links::new(listener.connect(members, rank, deadline)?).map_err(system_error)?;
         let hosts = members.iter().map(|member| member.host.clone()).collect();
         Communicator::new(context, config, origin, rank, hosts, links, port).register()
     }
@@ -85,16 +85,16 @@ pub(crate) fn from_root_info(
     info: In<RootInfo>,
     rank: u32,
     config: Option<In<u8>>,
-    new: Out<Handle>,
+    new: Out<OpaqueId>,
 ) -> Result {
     new.check()?;
     require!(rank < size, hccl::PARA, "rank {rank} is not one of {size}");
     let root = Root::decode(&info.get()?)?;
-    let founding = Founding::here(config)?;
+    let creation = Creation::here(config)?;
     if state::lock().spent_roots.contains(&(root.token, rank)) {
         monitor::report("a root info serves one communicator, and this one has been used");
     }
-    let handle = founding.meet(&root, size as usize, rank as usize, Origin::RootInfo)?;
+    let handle = creation.meet(&root, size as usize, rank as usize, Origin::RootInfo)?;
     state::lock().spent_roots.insert((root.token, rank));
     new.set(handle)
 }
@@ -103,12 +103,12 @@ pub(crate) fn from_rank_table(
     path: Text,
     rank: u32,
     config: Option<In<u8>>,
-    new: Out<Handle>,
+    new: Out<OpaqueId>,
 ) -> Result {
     new.check()?;
     let RankTable { physical_ids, token } = RankTable::read(&path.get()?)?;
-    let founding = Founding::here(config)?;
-    let (device, rank) = (founding.context.device, rank as usize);
+    let creation = Creation::here(config)?;
+    let (device, rank) = (creation.context.device, rank as usize);
     let listed = physical_ids.get(rank);
     let listed =
         *listed.ok_or_else(|| failure!(hccl::PARA, "EI0004: the table has no rank {rank}"))?;
@@ -128,31 +128,32 @@ pub(crate) fn from_rank_table(
         ));
     }
     let root = match rank {
-        0 => Root::open(Listener::named(token).map_err(system_error)?, None, founding.deadline)?,
+        0 => Root::open(Listener::named(token).map_err(system_error)?, None, creation.deadline)?,
         _ => Root { token, address: socket::path_for(token).display().to_string() },
     };
-    new.set(founding.meet(&root, physical_ids.len(), rank, Origin::RankTable)?)
+    new.set(creation.meet(&root, physical_ids.len(), rank, Origin::RankTable)?)
 }
 
-pub(crate) fn for_devices(count: u32, devices: In<i32>, new: Out<Handle>) -> Result {
+pub(crate) fn for_devices(count: u32, devices: In<i32>, new: Out<OpaqueId>) -> Result {
     new.check()?;
     let visible = SETTINGS.visible.len();
     require!((1..=visible).contains(&(count as usize)), hccl::PARA, "{count} of {visible} devices");
     let devices = devices.to_vec(count as usize)?;
-    let mut foundings = Vec::new();
+    let mut creations = Vec::new();
     for (rank, &index) in devices.iter().enumerate() {
         require!(!devices[..rank].contains(&index), hccl::PARA, "device {index} is listed twice");
         let context = state::lock().default_context(device::index(index)?);
         let context = context.ok_or_else(|| misuse!(hccl::RUNTIME, "device {index} is not set"))?;
-        foundings.push(Founding::begin(context, None)?);
+        creations.push(Creation::begin(context, None)?);
     }
-    let members: Vec<_> = foundings.iter().map(|founding| founding.seat.member.clone()).collect();
-    let outcomes: Vec<Result<Handle>> = thread::scope(|scope| {
+    let members: Vec<_> =
+        creations.iter().map(|creation| creation.listener.member.clone()).collect();
+    let outcomes: Vec<Result<OpaqueId>> = thread::scope(|scope| {
         let members = &members;
-        let finish = |(rank, founding): (usize, Founding)| {
-            scope.spawn(move || founding.finish(members, rank, Origin::RootInfo))
+        let finish = |(rank, creation): (usize, Creation)| {
+            scope.spawn(move || creation.finish(members, rank, Origin::RootInfo))
         };
-        let threads: Vec<_> = foundings.into_iter().enumerate().map(finish).collect();
+        let threads: Vec<_> = creations.into_iter().enumerate().map(finish).collect();
         threads.into_iter().flat_map(|thread| thread.join()).collect()
     });
     match outcomes.iter().cloned().collect::<Result<Vec<_>>>() {
@@ -165,13 +166,13 @@ pub(crate) fn for_devices(count: u32, devices: In<i32>, new: Out<Handle>) -> Res
 }
 
 pub(crate) fn split(
-    parent: In<Handle>,
+    parent: In<OpaqueId>,
     size: u32,
     ranks: In<u32>,
     id: u64,
     rank: u32,
     config: In<u8>,
-    new: Out<Handle>,
+    new: Out<OpaqueId>,
 ) -> Result {
     if ranks.is_null() && id == NOT_A_MEMBER {
         return Ok(());
@@ -199,13 +200,13 @@ pub(crate) fn split(
         hccl::PARA,
         "entry {rank} of {ranks:?} is not the caller's rank, {parent_rank}"
     );
-    let founding = Founding::here(Some(config))?;
-    let note = json!([ranks, founding.seat.member.to_json()]);
+    let creation = Creation::here(Some(config))?;
+    let note = json!([ranks, creation.listener.member.to_json()]);
     let notes = communicator::trade_notes(parent, &format!("split {id}"), &note, &ranks)?;
     let member = |theirs: &serde_json::Value| {
         require!(theirs[0] == note[0], hccl::PARA, "members list {} and {}", note[0], theirs[0]);
         Member::from_json(&theirs[1]).ok_or_else(|| failure!(hccl::INTERNAL, "a garbled note"))
     };
     let members = notes.iter().map(member).collect::<Result<Vec<_>>>()?;
-    new.set(founding.finish(&members, rank, Origin::Split)?)
+    new.set(creation.finish(&members, rank, Origin::Split)?)
 }

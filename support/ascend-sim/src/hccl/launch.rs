@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use serde_json::json;
 
-use super::communicator::{self, Activity, Turn};
+use super::communicator::{self, ActiveCall, Activity};
 use super::dtype::Dtype;
 use super::exchange::{Exchange, Transfer};
 use super::link::{Direction, Tag};
-use crate::abi::Handle;
+use crate::abi::OpaqueId;
 use crate::acl::block::Span;
 use crate::acl::ordering::Uses;
 use crate::chip::Chip;
@@ -22,8 +22,8 @@ const MAX_COUNT: u64 = 0x7_FFFF_FFFF;
 /// The last two arguments of every operation.
 #[derive(Clone, Copy)]
 pub(crate) struct Target {
-    pub(crate) comm: Handle,
-    pub(crate) stream: Handle,
+    pub(crate) comm: OpaqueId,
+    pub(crate) stream: OpaqueId,
 }
 
 /// An operation whose communicator, context and stream have passed their checks.
@@ -33,7 +33,7 @@ pub(crate) struct Launch {
     pub(super) rank: usize,
     pub(super) size: usize,
     pub(super) hosts: Vec<String>,
-    _turn: Turn,
+    _call: ActiveCall,
 }
 
 /// A running collective. In each round, every rank trades some bytes, or none, with every other.
@@ -94,11 +94,11 @@ impl Launch {
         let communicator = state.own_communicator(target.comm)?;
         let (device, rank) = (communicator.context.device, communicator.rank);
         let hosts = communicator.hosts.clone();
-        require!(target.stream != Handle::NULL, hccl::PTR, "the stream is null");
+        require!(target.stream != OpaqueId::NULL, hccl::PTR, "the stream is null");
         state.own_stream(target.stream)?;
         drop(state);
-        let turn = Turn::take(device, Activity::Submitting, target.comm);
-        Ok(Self { target, device, rank, size: hosts.len(), hosts, _turn: turn })
+        let call = ActiveCall::begin(device, Activity::Submitting, target.comm);
+        Ok(Self { target, device, rank, size: hosts.len(), hosts, _call: call })
     }
 
     /// A count of 0 succeeds before any check, without meeting the peers.
@@ -230,7 +230,7 @@ impl Launch {
         Ok(())
     }
 
-    pub(super) fn communicator(&self) -> Handle {
+    pub(super) fn communicator(&self) -> OpaqueId {
         self.target.comm
     }
 }

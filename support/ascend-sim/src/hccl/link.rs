@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::socket;
-use crate::abi::Handle;
+use crate::abi::OpaqueId;
 use crate::acl::block::Span;
 use crate::acl::ordering::Position;
 use crate::state::{self, State};
@@ -92,7 +92,7 @@ impl Mailbox {
 }
 
 impl State {
-    pub(super) fn mailbox(&mut self, communicator: Handle, peer: usize) -> Option<&mut Mailbox> {
+    pub(super) fn mailbox(&mut self, communicator: OpaqueId, peer: usize) -> Option<&mut Mailbox> {
         Some(&mut self.communicators.get_mut(&communicator)?.mail[peer])
     }
 }
@@ -119,7 +119,7 @@ impl Links {
         Ok(Self { wires, readers: Mutex::default() })
     }
 
-    pub(super) fn listen(&self, communicator: Handle) -> io::Result<()> {
+    pub(super) fn listen(&self, communicator: OpaqueId) -> io::Result<()> {
         for (peer, wire) in self.wires.iter().enumerate() {
             let Some(wire) = wire.clone() else { continue };
             let read = move || while read_frame(&wire.socket, communicator, peer).is_ok() {};
@@ -171,7 +171,7 @@ impl Links {
     }
 }
 
-fn read_frame(mut socket: &UnixStream, communicator: Handle, peer: usize) -> io::Result<()> {
+fn read_frame(mut socket: &UnixStream, communicator: OpaqueId, peer: usize) -> io::Result<()> {
     let mut header = Header::default();
     socket.read_exact(header.as_flattened_mut())?;
     let [kind, tag, text_len, data_len] = header.map(u64::from_ne_bytes);

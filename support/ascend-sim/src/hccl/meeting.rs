@@ -31,8 +31,8 @@ pub(super) struct Member {
     token: u64,
 }
 
-/// A rank's readiness to be called by the others.
-pub(super) struct Seat {
+/// The socket on which a rank waits for the others to connect.
+pub(super) struct PeerListener {
     listener: Listener,
     pub(super) member: Member,
 }
@@ -85,12 +85,12 @@ impl Root {
     /// Blocks until all ranks have come. Like HCCL, it keeps calling a root that is gone.
     pub(super) fn attend(
         &self,
-        seat: &Seat,
+        listener: &PeerListener,
         size: usize,
         rank: usize,
         deadline: Instant,
     ) -> Result<Vec<Member>> {
-        let greeting = json!([size, rank, seat.member.to_json()]);
+        let greeting = json!([size, rank, listener.member.to_json()]);
         let mut was_reached = false;
         while socket::remaining(deadline).is_ok() {
             if let Ok(root) = socket::call(&self.address, self.token, greeting.clone(), deadline) {
@@ -162,7 +162,7 @@ impl Member {
     }
 }
 
-impl Seat {
+impl PeerListener {
     pub(super) fn new(device: usize) -> Result<Self> {
         let listener = Listener::anonymous().map_err(system_error)?;
         let member = Member {

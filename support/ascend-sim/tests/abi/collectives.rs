@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 
 use crate::client::*;
-use crate::job::{Group, Job, Rank, on_device};
+use crate::job::{Endpoint, Job, Rank, on_device};
 
 /// Distinct for every rank and index.
 fn values(rank: usize, count: usize) -> Vec<i32> {
@@ -14,7 +14,7 @@ fn sums(size: usize, count: usize) -> Vec<i32> {
     (0..count).map(|index| (size * (size - 1) / 2 * 1_000_000 + size * index) as i32).collect()
 }
 
-fn for_several_sizes(body: impl Fn(&Rank, &Group)) {
+fn for_several_sizes(body: impl Fn(&Rank, &Endpoint)) {
     for size in [1, 2, 3, 8] {
         Job::of(size).run(|rank| {
             let group = rank.join();
@@ -26,7 +26,7 @@ fn for_several_sizes(body: impl Fn(&Rank, &Group)) {
 
 #[test]
 fn broadcast_and_scatter_from_every_root() {
-    for_several_sizes(|&Rank { id, size, .. }, group @ &Group { comm, stream }| {
+    for_several_sizes(|&Rank { id, size, .. }, group @ &Endpoint { comm, stream }| {
         for root in 0..size {
             let buffer = upload(&values(id, 300_000));
             ok!(HcclBroadcast(buffer, 300_000, I32, root, comm, stream));
@@ -41,7 +41,7 @@ fn broadcast_and_scatter_from_every_root() {
 
 #[test]
 fn reductions_work_in_and_out_of_place() {
-    for_several_sizes(|&Rank { id, size, .. }, group @ &Group { comm, stream }| {
+    for_several_sizes(|&Rank { id, size, .. }, group @ &Endpoint { comm, stream }| {
         for (count, in_place) in [(1, false), (7, true), (100_003, false), (100_003, true)] {
             let buffers = |parts: usize| {
                 let send = upload(&values(id, count * parts));
@@ -66,7 +66,7 @@ fn reductions_work_in_and_out_of_place() {
 
 #[test]
 fn all_gather_and_all_to_all() {
-    for_several_sizes(|&Rank { id, size, .. }, group @ &Group { comm, stream }| {
+    for_several_sizes(|&Rank { id, size, .. }, group @ &Endpoint { comm, stream }| {
         let gathered: Vec<_> = (0..size).flat_map(|rank| values(rank, 3)).collect();
         let (send, recv) = (upload(&values(id, 3 * size)), allocate(12 * size));
         ok!(HcclAllGather(send, recv, 3, I32, comm, stream));
@@ -86,7 +86,7 @@ fn all_gather_and_all_to_all() {
 fn uneven_forms_follow_their_counts_and_offsets() {
     Job::of(3).run(|rank| {
         let (id, group) = (rank.id, rank.join());
-        let Group { comm, stream } = group;
+        let Endpoint { comm, stream } = group;
         let (counts, offsets) = ([2_u64, 0, 1], [2_u64, 0, 0]);
         let (c, o) = (counts.as_ptr(), offsets.as_ptr());
         let (send, recv) = (upload(&values(id, 4)), upload(&[-1; 6]));
@@ -112,7 +112,7 @@ struct Item(u32, usize, u64, u32, u32);
 
 #[test]
 fn a_batch_passes_data_round_a_ring() {
-    for_several_sizes(|&Rank { id, size, .. }, group @ &Group { comm, stream }| {
+    for_several_sizes(|&Rank { id, size, .. }, group @ &Endpoint { comm, stream }| {
         let (next, previous) = ((id + 1) % size, (id + size - 1) % size);
         let (send, recv) = (upload(&values(id, 900_000)), allocate(3_600_000));
         let items = [
@@ -133,7 +133,7 @@ fn a_batch_passes_data_round_a_ring() {
 fn every_type_and_op_of_the_950_computes() {
     fn check<T: Copy + Default + PartialEq>(
         id: usize,
-        group: &Group,
+        group: &Endpoint,
         dtype: u32,
         make: impl Fn(i8) -> T,
     ) {
@@ -172,7 +172,7 @@ fn each_chip_has_its_own_type_table() {
     ];
     for (chip, expected) in tables {
         Job::of(1).env("RAY_ASCEND_SIM_CHIP", chip).run(|rank| {
-            let (Group { comm, stream }, buffer) = (rank.join(), allocate(64));
+            let (Endpoint { comm, stream }, buffer) = (rank.join(), allocate(64));
             let letter = |dtype: u32| {
                 let moves = c!(HcclAllGather(buffer, buffer, 1, dtype, comm, stream));
                 let reduces = [0, 1, 2, 3]
@@ -240,7 +240,7 @@ fn ranks_meet_across_network_namespaces_which_are_separate_hosts() {
 fn older_chips_lack_whole_operations() {
     for (chip, expected) in [("Ascend310P3", [5, 5, 5, 0]), ("Ascend910A", [0, 0, 0, 5])] {
         Job::of(1).env("RAY_ASCEND_SIM_CHIP", chip).run(|rank| {
-            let (Group { comm, stream }, a, b) = (rank.join(), allocate(4), allocate(4));
+            let (Endpoint { comm, stream }, a, b) = (rank.join(), allocate(4), allocate(4));
             let (one, zero) = (&1_u64 as *const u64, &0_u64 as *const u64);
             let codes = [
                 c!(HcclBarrier(comm, stream)),

@@ -5,7 +5,7 @@ use std::{fs, thread};
 use ascend_sim::{Limit, live, set_limit};
 
 use crate::client::*;
-use crate::job::{Group, Job, Rank, eventually};
+use crate::job::{Endpoint, Job, Rank, eventually};
 
 /// An `HcclCommConfig` of version 6 with all but the buffer size unset.
 fn config(buffer_mb: u32) -> [u32; 78] {
@@ -16,7 +16,7 @@ fn config(buffer_mb: u32) -> [u32; 78] {
 }
 
 fn sum(comm: usize, value: usize) -> usize {
-    let (group, buffer) = (Group { comm, stream: new_stream() }, upload(&[value as i32]));
+    let (group, buffer) = (Endpoint { comm, stream: new_stream() }, upload(&[value as i32]));
     ok!(HcclAllReduce(buffer, buffer, 1, I32, SUM, comm, group.stream));
     let sum = group.read::<i32>(buffer, 1)[0] as usize;
     ok!(aclrtFree(buffer));
@@ -240,7 +240,7 @@ fn a_thousand_communicators_leak_nothing() {
         let census = || (live(), count("/proc/self/task"), count("/proc/self/fd"));
         let before = census();
         for cycle in 0..1000 {
-            let Group { comm, stream } = rank.form_group(&format!("root{cycle}"));
+            let Endpoint { comm, stream } = rank.form_group(&format!("root{cycle}"));
             assert_eq!(sum(comm, cycle), 2 * cycle);
             ok!(HcclCommDestroy(comm));
             ok!(aclrtDestroyStream(stream));

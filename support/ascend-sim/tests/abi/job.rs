@@ -28,7 +28,7 @@ pub(crate) struct Rank {
 }
 
 /// A rank's communicator and stream.
-pub(crate) struct Group {
+pub(crate) struct Endpoint {
     pub(crate) comm: usize,
     pub(crate) stream: usize,
 }
@@ -146,19 +146,19 @@ impl Rank {
     }
 
     /// Sets the rank's own device and makes a communicator of all ranks.
-    pub(crate) fn join(&self) -> Group {
+    pub(crate) fn join(&self) -> Endpoint {
         self.set_device();
         self.form_group("root")
     }
 
-    pub(crate) fn form_group(&self, name: &str) -> Group {
+    pub(crate) fn form_group(&self, name: &str) -> Endpoint {
         let info = self.root_info(name);
         let comm = get!(out => HcclCommInitRootInfo(self.size, info.as_ptr(), self.id, out));
-        Group { comm, stream: new_stream() }
+        Endpoint { comm, stream: new_stream() }
     }
 }
 
-impl Group {
+impl Endpoint {
     /// Waits for the stream, and reads a buffer.
     pub(crate) fn read<T: Copy + Default>(&self, buffer: usize, count: usize) -> Vec<T> {
         ok!(aclrtSynchronizeStream(self.stream));

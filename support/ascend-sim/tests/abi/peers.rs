@@ -5,10 +5,10 @@ use std::thread;
 use ascend_sim::{Limit, set_limit};
 
 use crate::client::*;
-use crate::job::{Group, Job, Rank, eventually};
+use crate::job::{Endpoint, Job, Rank, eventually};
 
 /// Two ranks that have set up their links for a broadcast, and a buffer that holds rank 0's `[1]`.
-fn linked_pair(rank: &Rank) -> (Group, usize) {
+fn linked_pair(rank: &Rank) -> (Endpoint, usize) {
     let (group, buffer) = (rank.join(), upload(&[1 + rank.id as i32]));
     ok!(HcclBroadcast(buffer, 1, I32, 0, group.comm, group.stream));
     assert_eq!(group.read::<i32>(buffer, 1), [1]);
@@ -51,7 +51,7 @@ fn an_early_free_is_caught_even_if_the_operation_has_run() {
 #[test]
 fn sends_are_not_buffered() {
     Job::of(2).env("RAY_ASCEND_SIM_EXEC_MS", "200").run(|rank| {
-        let Group { comm, stream } = rank.join();
+        let Endpoint { comm, stream } = rank.join();
         ok!(HcclSend(allocate(1), 1, U8, 1 - rank.id, comm, stream));
         ok!(HcclRecv(allocate(1), 1, U8, 1 - rank.id, comm, stream));
         fails!(507_048, "a queued HcclSend failed: EI0002", aclrtSynchronizeStream(stream));
@@ -76,7 +76,7 @@ fn sends_and_receives_pair_up_in_order() {
 #[test]
 fn a_barrier_blocks_the_stream_and_not_the_host() {
     Job::of(2).run(|rank| {
-        let Group { comm, stream } = rank.join();
+        let Endpoint { comm, stream } = rank.join();
         ok!(HcclBarrier(comm, stream));
         if rank.id == 0 {
             ok!(HcclBarrier(comm, stream));
@@ -93,7 +93,7 @@ fn a_barrier_blocks_the_stream_and_not_the_host() {
 #[test]
 fn a_dead_peer_looks_slow_until_the_exec_timeout() {
     Job::of(2).expecting_signal(1, libc::SIGKILL).run(|rank| {
-        let (Group { comm, stream }, buffer) = linked_pair(rank);
+        let (Endpoint { comm, stream }, buffer) = linked_pair(rank);
         if rank.id == 1 {
             ascend_sim::inject("HcclBroadcast=die").unwrap();
         }
@@ -113,7 +113,7 @@ fn a_dead_peer_looks_slow_until_the_exec_timeout() {
 #[test]
 fn a_late_first_use_times_out_as_not_found() {
     Job::of(2).run(|rank| {
-        let (Group { comm, stream }, buffer) = linked_pair(rank);
+        let (Endpoint { comm, stream }, buffer) = linked_pair(rank);
         set_limit(Limit::ConnectMs, 100);
         if rank.id == 1 {
             rank.meet("gave up");
@@ -126,7 +126,7 @@ fn a_late_first_use_times_out_as_not_found() {
 #[test]
 fn overlapping_submission_is_recorded_and_destroy_interrupts_link_set_up() {
     Job::of(2).run(|rank| {
-        let (Group { comm, stream }, buffer) = linked_pair(rank);
+        let (Endpoint { comm, stream }, buffer) = linked_pair(rank);
         if rank.id == 0 {
             let stuck = thread::spawn(move || {
                 ok!(aclrtSetDevice(0));
@@ -148,7 +148,7 @@ fn overlapping_submission_is_recorded_and_destroy_interrupts_link_set_up() {
 fn a_mismatch_is_an_error_only_at_first_use() {
     Job::of(2).run(|rank| {
         let (group, buffer) = linked_pair(rank);
-        let (Group { comm, stream }, dtype) = (&group, [F32, I32][rank.id]);
+        let (Endpoint { comm, stream }, dtype) = (&group, [F32, I32][rank.id]);
         misused!(1, "1 x f32", HcclReduce(buffer, buffer, 1, dtype, SUM, 0, *comm, *stream));
 
         ok!(HcclBroadcast(buffer, 1, dtype, 0, *comm, *stream));
@@ -160,7 +160,7 @@ fn a_mismatch_is_an_error_only_at_first_use() {
 #[test]
 fn one_communicator_on_two_streams_needs_an_event() {
     Job::of(1).run(|rank| {
-        let (Group { comm, stream }, other) = (rank.join(), new_stream());
+        let (Endpoint { comm, stream }, other) = (rank.join(), new_stream());
         ok!(HcclBarrier(comm, stream));
         misused!(0, "on another stream", HcclBarrier(comm, other));
         let event = get!(out => aclrtCreateEvent(out));
@@ -173,7 +173,7 @@ fn one_communicator_on_two_streams_needs_an_event() {
 #[test]
 fn bad_arguments_are_refused() {
     Job::of(2).run(|rank| {
-        let Group { comm, stream } = rank.join();
+        let Endpoint { comm, stream } = rank.join();
         let (a, b, host) = (allocate(16), allocate(16), [0_i32; 4]);
         misused!(1, "overrun", HcclAllGather(a, b, 3, I32, comm, stream));
         misused!(1, "host memory", HcclBroadcast(host.as_ptr(), 4, I32, 0, comm, stream));
