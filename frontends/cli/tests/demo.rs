@@ -111,7 +111,8 @@ fn a_folder_of_shards_arrives_as_its_index_says() {
 
 #[test]
 fn an_existing_cluster_and_store_are_used_and_left_running() {
-    let [port] = tether::free_ports(Ipv4Addr::LOCALHOST.into()).unwrap();
+    let reserved = tether::ReservedPort::new(Ipv4Addr::LOCALHOST.into()).unwrap();
+    let port = reserved.number;
     let flags = ["--head", &format!("--port={port}"), r#"--resources={"NPU": 2}"#];
     let (head, store) =
         (RayInstall::pinned().start(None, &flags, &[]), yr::Worker::start().unwrap());

@@ -2,25 +2,27 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::net::{TcpListener, TcpStream};
+use std::net::{Ipv4Addr, TcpStream};
 use std::os::unix::fs::symlink;
 use std::process::{Command, Output};
 
 use ray_ascend::{DType, Tensor, safetensors};
 use tempfile::TempDir;
 use testkit::{Process, signal, wait_until};
+use tether::ReservedPort;
 
 struct Store {
     server: Process,
     port: String,
+    _reserved: ReservedPort,
     folder: TempDir,
 }
 
 impl Store {
     /// Also writes `model`, a small file.
     fn serve() -> Self {
-        let port =
-            TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string();
+        let _reserved = ReservedPort::new(Ipv4Addr::LOCALHOST.into()).unwrap();
+        let port = _reserved.number.to_string();
         let mut serve = Command::new(env!("CARGO_BIN_EXE_ray-ascend"));
         serve.args(["store", "serve", "--size-mb", "64", "--port", &port]);
         let mut server = Process::spawn(serve);
@@ -35,7 +37,7 @@ impl Store {
         let tensors = tensors.iter().map(|(name, tensor)| (name, tensor));
         let metadata = BTreeMap::from([("format".to_owned(), "pt".to_owned())]);
         safetensors::save(folder.path().join("model"), tensors, &metadata).unwrap();
-        Self { server, port, folder }
+        Self { server, port, _reserved, folder }
     }
 
     fn run(&self, arguments: &[&str]) -> Output {

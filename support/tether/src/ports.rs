@@ -9,13 +9,15 @@ use socket2::{Domain, Socket, Type};
 /// free port or makes a connection, while a server that sets `SO_REUSEADDR`, as nearly all do, can
 /// still listen on it. Until one does, connections to it are refused.
 #[derive(Debug)]
-pub(crate) struct Reservation {
+pub struct ReservedPort {
     _socket: Socket,
-    pub(crate) port: u16,
+    /// The port's number.
+    pub number: u16,
 }
 
-impl Reservation {
-    pub(crate) fn of_free_port(host: IpAddr) -> io::Result<Self> {
+impl ReservedPort {
+    /// Reserves a free port of `host` until the result is dropped.
+    pub fn new(host: IpAddr) -> io::Result<Self> {
         let reserve = || {
             let address = SocketAddr::new(host, 0);
             let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
@@ -23,7 +25,7 @@ impl Reservation {
             // Only now, or the kernel might have picked a port that is reserved already.
             socket.set_reuse_address(true)?;
             let bound = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidData)?;
-            Ok(Self { _socket: socket, port: bound.port() })
+            Ok(Self { _socket: socket, number: bound.port() })
         };
         reserve().map_err(|error: io::Error| {
             let fix = "Give an address of this machine";
@@ -33,14 +35,14 @@ impl Reservation {
 }
 
 /// Distinct ports that are free at this moment, and that anyone may take next. To start a server,
-/// use [`Tether::on_free_ports`](crate::Tether::on_free_ports).
+/// use [`Tether::on_free_ports`](crate::Tether::on_free_ports), or hold a [`ReservedPort`].
 pub fn free_ports<const N: usize>(host: IpAddr) -> io::Result<[u16; N]> {
     Ok(reserve(host)?.0)
 }
 
-pub(crate) fn reserve<const N: usize>(host: IpAddr) -> io::Result<([u16; N], Vec<Reservation>)> {
-    let held = (0..N).map(|_| Reservation::of_free_port(host)).collect::<io::Result<Vec<_>>>()?;
-    Ok((std::array::from_fn(|index| held[index].port), held))
+pub(crate) fn reserve<const N: usize>(host: IpAddr) -> io::Result<([u16; N], Vec<ReservedPort>)> {
+    let held = (0..N).map(|_| ReservedPort::new(host)).collect::<io::Result<Vec<_>>>()?;
+    Ok((std::array::from_fn(|index| held[index].number), held))
 }
 
 /// Fails if a server could not listen on this port.

@@ -7,7 +7,7 @@ use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 use std::{env, mem, thread};
 
-use crate::ports::{self, Reservation, check_port};
+use crate::ports::{self, ReservedPort, check_port};
 use crate::watchdog::{Watchdog, shell_in_own_session};
 
 const POLL: Duration = Duration::from_millis(20);
@@ -33,7 +33,7 @@ pub struct Tether {
     watchdog: Watchdog,
     server: Option<Server>,
     folder: PathBuf,
-    reserved: Vec<Reservation>,
+    reserved: Vec<ReservedPort>,
 }
 
 impl Tether {

@@ -8,6 +8,7 @@ use std::sync::LazyLock;
 use std::{env, fs, thread};
 
 use ascend_sim_cdylib::{Installed, Layout, Toolkit};
+use tether::ReservedPort;
 use yr_transport::Worker;
 
 pub(crate) const STRICT: &str = "-Wall -Wextra -Wpedantic -Werror";
@@ -98,7 +99,8 @@ pub(crate) fn simulate(command: &mut Command) -> String {
 
 /// What two processes print, each with its rank as its device.
 pub(crate) fn two_ranks(program: &Path) -> [String; 2] {
-    let port = free_port();
+    let reserved = reserve_port();
+    let port = reserved.number.to_string();
     let run = |rank: &str| {
         let mut command = Command::new(program);
         command.arg(rank).env("RANK", rank).env("WORLD_SIZE", "2");
@@ -109,8 +111,9 @@ pub(crate) fn two_ranks(program: &Path) -> [String; 2] {
     })
 }
 
-pub(crate) fn free_port() -> String {
-    tether::free_ports::<1>(Ipv4Addr::LOCALHOST.into()).unwrap()[0].to_string()
+/// A port that nobody else is given while the result lives.
+pub(crate) fn reserve_port() -> ReservedPort {
+    ReservedPort::new(Ipv4Addr::LOCALHOST.into()).unwrap()
 }
 
 pub(crate) fn client_of(worker: &Worker, program: &Path) -> Command {

@@ -5,7 +5,7 @@ use std::process::Command;
 use ascend_tensor::DType;
 use yr_transport::{Handle, Worker, WorkerOptions};
 
-use crate::prefix::{client_of, compile, free_port, simulate, two_ranks};
+use crate::prefix::{client_of, compile, reserve_port, simulate, two_ranks};
 
 #[test]
 fn the_abi_is_as_released_and_refuses_bad_arguments() {
@@ -39,6 +39,7 @@ fn each_failure_of_a_worker_has_its_own_status() {
     let keys = ["--system_access_key=visitor", "--system_secret_key=open-sesame"];
     let locked = WorkerOptions::new().size_mb(64).arguments(keys).start().unwrap();
     let mut program = client_of(&small, &compile("tests/programs/failures.cpp"));
-    program.args([locked.address().to_string(), format!("127.0.0.1:{}", free_port())]);
+    let closed = reserve_port();
+    program.args([locked.address().to_string(), format!("127.0.0.1:{}", closed.number)]);
     assert_eq!(simulate(&mut program), "passed\n");
 }

@@ -6,7 +6,7 @@ use std::process::Command;
 use ray_actor::Config;
 use yr_transport::Worker;
 
-use crate::prefix::{cmake, free_port, output, simulate};
+use crate::prefix::{cmake, output, reserve_port, simulate};
 
 #[test]
 fn ordinary_cpp_actors_all_reduce_put_and_get() {
@@ -24,7 +24,8 @@ fn ordinary_cpp_actors_all_reduce_put_and_get() {
     let store = Worker::start().unwrap();
     let mut driver = Command::new(format!("{build}/ray_actors"));
     driver.args([ray.address(), &format!("{build}/libtrainer.so")]);
-    driver.args([store.address().to_string(), free_port()]);
+    let rendezvous = reserve_port();
+    driver.args([store.address().to_string(), rendezvous.number.to_string()]);
     // Otherwise Ray opens a socket towards the internet to learn its own address.
     driver.arg(format!("--ray_node_ip_address={}", ray.node_address()));
     print!("{}", output(&mut driver));
