@@ -14,6 +14,7 @@ namespace datasystem {
 namespace flS { extern std::string FLAGS_log_dir __attribute__((weak)); }
 namespace flI32 { extern int32_t FLAGS_minloglevel __attribute__((weak)); }
 namespace flI32 { extern int32_t FLAGS_zmq_client_io_context __attribute__((weak)); }
+namespace flI32 { extern int32_t FLAGS_io_thread_nice __attribute__((weak)); }
 namespace flB { extern bool FLAGS_log_monitor __attribute__((weak)); }
 }  // namespace datasystem
 
@@ -89,6 +90,12 @@ void use_fewer_queues() {
     if (auto *sets = &ds::flI32::FLAGS_zmq_client_io_context) *sets = 2;
 }
 
+// Where it may, the client gives a few threads a far higher priority than the caller's. They then
+// spin on a lock whose holder they keep from running. At 0, every thread inherits its priority.
+void leave_priorities_alone() {
+    if (auto *nice = &ds::flI32::FLAGS_io_thread_nice) *nice = 0;
+}
+
 template <typename Client>
 yr_status connect(const yr_connect_options &from, Client **out) {
     return guarded([&] {
@@ -124,6 +131,7 @@ void yr_configure(yr_text folder) {
         set_unless("DATASYSTEM_MIN_LOG_LEVEL", &ds::flI32::FLAGS_minloglevel, fatal);
         set_unless("DATASYSTEM_CLIENT_LOG_DIR", &ds::flS::FLAGS_log_dir, to_string(folder));
         use_fewer_queues();
+        leave_priorities_alone();
         return Status::OK();
     });
 }
