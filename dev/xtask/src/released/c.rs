@@ -30,7 +30,7 @@ pub(super) fn check(release: &Path) -> Result<()> {
 
 fn compile_with_todays_headers(capi: &Path) -> Result<()> {
     let header = fs::read_to_string(capi.join("include/ray_ascend.h"))?;
-    fs::write(capi.join("examples/prototypes.c"), redeclare_functions(&header)?)?;
+    fs::write(capi.join("examples/declarations.c"), redeclare(&header)?)?;
     let sources = [files_in(&capi.join("examples"))?, files_in(&capi.join("tests/programs"))?];
     let ray = ray_sys::SDK.find()?.root.join("cpp/include");
     for (compiler, standard, extension) in [("cc", "-std=c11", "c"), ("c++", "-std=c++17", "cpp")] {
@@ -43,9 +43,9 @@ fn compile_with_todays_headers(capi: &Path) -> Result<()> {
     Ok(())
 }
 
-/// C that compiles only if today's header has each function of `header`, with the same type. That
-/// also covers the functions that no program calls.
-fn redeclare_functions(header: &str) -> Result<String> {
+/// C that compiles only if today's header has each function of `header` with the same type, and
+/// each constant with the same value. That also covers those that no program uses.
+fn redeclare(header: &str) -> Result<String> {
     let code: Vec<_> = header.lines().filter(|line| !line.trim().starts_with("//")).collect();
     let code = code.join("\n");
     let is_prototype = |block: &&str| block.ends_with(");") && !block.starts_with("typedef");
@@ -56,5 +56,9 @@ fn redeclare_functions(header: &str) -> Result<String> {
         checks += &format!("void *has_{name} = (void *){name};\n{prototype}\n");
     }
     ensure!(!checks.is_empty(), "found no function in the released header");
+    for (name, value) in code.lines().filter_map(|it| it.strip_prefix("#define ")?.split_once(' '))
+    {
+        checks += &format!("_Static_assert({name} == {value}, \"{name} was {value}\");\n");
+    }
     Ok(format!("#include <ray_ascend.h>\n{checks}"))
 }
