@@ -6,6 +6,7 @@ use hccl_sys::HcclCommConfig;
 
 /// The settings of a new communicator. Give every rank the same ones.
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[must_use]
 pub struct Options {
     pub(crate) name: String,
@@ -43,6 +44,11 @@ impl Options {
     /// An operation never gets longer than `HCCL_EXEC_TIMEOUT`.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
+    }
+
+    /// What [`timeout`](Self::timeout) has set.
+    pub fn get_timeout(&self) -> Duration {
+        self.timeout
     }
 
     /// Check mode: before each call, the ranks compare its operation, dtypes, counts and root.

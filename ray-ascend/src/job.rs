@@ -1,12 +1,12 @@
 //! Starting a job, and what an actor of it has been given.
 
 use std::env;
-use std::sync::OnceLock;
 
 use ascend_tensor::{Device, PhysicalId};
 use ray_actor::{ActorId, Config, Context, Ray};
 
 use crate::accelerators::Inventory;
+use crate::process::PROCESS;
 use crate::{Error, Result};
 
 /// Actors on an existing cluster don't inherit the driver's environment.
@@ -58,17 +58,17 @@ pub fn device() -> Result<Device> {
 }
 
 pub(crate) fn assigned_device() -> Result<Option<Device>> {
-    static DEVICE: OnceLock<Device> = OnceLock::new();
     let Some(context) = Context::current() else { return Ok(None) };
     let is_actor = context.actor_id()?.is_some();
-    if let Some(device) = DEVICE.get().filter(|_| is_actor) {
+    // A process that runs functions may be given another device for each.
+    if let Some(device) = PROCESS.device.get().filter(|_| is_actor) {
         return Ok(Some(*device));
     }
     let Some(id) = context.accelerator_ids("NPU")?.into_iter().next() else { return Ok(None) };
     let unreadable =
         |_| Error::invalid(format!("{id:?} in ASCEND_RT_VISIBLE_DEVICES is no device number"));
     let device = Device::open_physical(PhysicalId(id.parse().map_err(unreadable)?))?;
-    let _ = DEVICE.set(device);
+    let _ = PROCESS.device.set(device);
     Ok(Some(device))
 }
 

@@ -1,5 +1,40 @@
 //! HCCL collectives and zero-copy tensor transport for Rust workers on Ray and Huawei Ascend NPUs.
 //!
+//! One program is both a Ray *driver* and its *actors*, which Ray starts as copies of it. A call to
+//! an actor returns at once, with a *ref* to its result. If that result is [`Tensors`], Ray carries
+//! only a small handle. The bytes go through a [`Store`], which is shared memory on each node, and
+//! the reader sees them there without a copy. Actors that hold NPUs can also form a [`Group`], and
+//! then reduce, broadcast and send between their devices by HCCL.
+//!
+//! ```no_run
+//! # #[cfg(feature = "ray")] {
+//! use ray_ascend::{Store, Tensor, Tensors, actor};
+//!
+//! struct Stage;
+//!
+//! #[actor]
+//! impl Stage {
+//!     fn new() -> Self {
+//!         Self
+//!     }
+//!
+//!     fn produce(&self) -> ray_ascend::Result<Tensors> {
+//!         Tensors::new([&Tensor::from_slice(&[1.0f32, 2.0, 3.0], &[3])?])
+//!     }
+//!
+//!     fn count_bytes(&self, batch: Tensors) -> usize {
+//!         batch.as_slice().iter().map(Tensor::byte_len).sum()
+//!     }
+//! }
+//!
+//! let ray = ray_ascend::init()?;
+//! let _store = Store::start(&ray)?;
+//! let (first, second) = (Stage::remote().spawn(&ray)?, Stage::remote().spawn(&ray)?);
+//! assert_eq!(second.count_bytes(first.produce()).get()?, 12);
+//! # }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
 //! | To | Start at |
 //! |---|---|
 //! | Run actors | [`init`], [`macro@actor`] and [`ray`] |
@@ -14,15 +49,17 @@ mod calls;
 #[cfg(feature = "ray")]
 pub mod collective;
 #[cfg(feature = "ray")]
-mod direct;
-#[cfg(feature = "ray")]
 mod error;
 #[cfg(feature = "ray")]
 mod job;
+#[cfg(feature = "ray")]
+mod process;
 #[cfg(feature = "safetensors")]
 pub mod safetensors;
 #[cfg(feature = "ray")]
 mod store;
+#[cfg(feature = "ray")]
+mod tensor_refs;
 #[cfg(feature = "ray")]
 pub mod train;
 #[cfg(feature = "ray")]
@@ -45,11 +82,11 @@ pub use yr_transport as yr;
 #[cfg(feature = "ray")]
 pub use {
     collective::Group,
-    direct::{Tensors, Transport, Via, actor_has_tensor_transport},
     error::{Error, Result},
     job::{config, device, init, setup},
     ray::{actor, remote},
     store::{Store, client as store_client},
+    tensor_refs::{Tensors, Transport, Via, actor_has_tensor_transport},
     weights::{WeightSync, Weights, WeightsGuard},
 };
 
@@ -57,5 +94,12 @@ pub use {
 #[cfg(feature = "ray")]
 pub mod ray {
     pub use ray_actor::*;
-    pub use ray_actor_macros::{reexported_actor as actor, reexported_remote as remote};
+    pub use ray_ascend_macros::{actor, remote};
+}
+
+/// For the code that the attributes generate, and nothing else.
+#[cfg(feature = "ray")]
+#[doc(hidden)]
+pub mod __private {
+    pub use ray_actor::{actor, remote};
 }

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::ops::Deref;
-use std::sync::OnceLock;
 use std::time::Duration;
 
 use ray_actor::{PlacementGroup, Ray, Remote, Strategy, TypedHandle, remote};
@@ -11,11 +10,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::accelerators::Accelerator;
 use crate::collective::{self, Communicator, Group, GroupOptions};
+use crate::process::PROCESS;
 use crate::{Error, Result, calls, job};
 
 const GROUP: &str = "train";
-
-static CONTEXT: OnceLock<TrainContext> = OnceLock::new();
 
 /// How many workers to start, and with what.
 #[derive(Clone, Debug)]
@@ -55,9 +53,9 @@ pub struct TrainContext {
 
 /// Where a worker landed. The order of these is that of the ranks.
 #[derive(PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-struct Site {
+struct Placement {
     node: String,
-    /// Shorter ids first, which orders numbers.
+    /// The id's length and the id, so that 10 sorts after 9.
     device: (usize, String),
     free_port: u16,
 }
@@ -127,7 +125,7 @@ impl<H: TypedHandle> WorkerGroup<H> {
         placed.sort_by(|a, b| a.0.cmp(&b.0));
 
         let nodes: BTreeSet<_> = placed.iter().map(|(site, _)| &site.node).collect();
-        let settle = |(rank, (site, worker)): (usize, &(Site, H))| {
+        let set_context = |(rank, (site, worker)): (usize, &(Placement, H))| {
             let neighbours: Vec<_> = placed
                 .iter()
                 .map(|(other, _)| other)
@@ -156,13 +154,13 @@ impl<H: TypedHandle> WorkerGroup<H> {
                 ),
                 (accelerator.visible_variable(), devices.join(",")),
             ];
-            settle::remote(
+            set_context::remote(
                 context,
                 Vec::from(variables.map(|(name, value)| (name.to_owned(), value))),
             )
             .run_in(worker)
         };
-        calls::all(ray, placed.iter().enumerate().map(settle).collect(), timeout)?;
+        calls::all(ray, placed.iter().enumerate().map(set_context).collect(), timeout)?;
 
         let workers: Vec<_> = placed.into_iter().map(|(_, worker)| worker).collect();
         let group =
@@ -182,7 +180,7 @@ impl<H> Deref for WorkerGroup<H> {
 impl TrainContext {
     /// This worker's context.
     pub fn current() -> Result<&'static Self> {
-        CONTEXT.get().ok_or_else(|| {
+        PROCESS.train_context.get().ok_or_else(|| {
             Error::invalid(
                 "there is no training context here. Ask in a method, not the `new`, of an actor \
                  that a `WorkerGroup` started",
@@ -198,7 +196,7 @@ impl TrainContext {
 }
 
 #[remote]
-fn locate(resource: &str) -> Result<Site> {
+fn locate(resource: &str) -> Result<Placement> {
     // CANN must have read this worker's own visible list before that is widened for its children.
     job::assigned_device()?;
     let context = job::context()?;
@@ -210,11 +208,11 @@ fn locate(resource: &str) -> Result<Site> {
     let free_port = listener
         .map_err(|error| Error::Other(format!("cannot find a free port on {node}: {error}")))?
         .port();
-    Ok(Site { node, device: (device.len(), device), free_port })
+    Ok(Placement { node, device: (device.len(), device), free_port })
 }
 
 #[remote]
-fn settle(context: TrainContext, variables: Vec<(String, String)>) {
+fn set_context(context: TrainContext, variables: Vec<(String, String)>) {
     variables.iter().for_each(|(name, value)| sdk_loader::set_variable(name, value));
-    let _ = CONTEXT.set(context);
+    let _ = PROCESS.train_context.set(context);
 }

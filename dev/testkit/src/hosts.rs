@@ -42,6 +42,13 @@ impl Host {
         Self { namespace: Arc::new(namespace), ip }
     }
 
+    /// The same host, known by the address 10.77.0.`number`, which `eth0` gains.
+    pub fn with_address(&self, number: u8) -> Self {
+        let ip = Ipv4Addr::new(10, 77, 0, number).into();
+        self.configure(&format!("address replace {ip}/24 dev eth0"));
+        Self { ip, ..self.clone() }
+    }
+
     /// The address of `eth0`.
     pub fn ip(&self) -> IpAddr {
         self.ip

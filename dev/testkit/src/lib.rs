@@ -1,7 +1,9 @@
 //! What the project's tests share. Everything here panics on failure, as a test does.
 
+mod cluster;
 mod devices;
 mod fixtures;
+mod hidden;
 mod hosts;
 mod idle_cann;
 mod process;
@@ -11,12 +13,15 @@ mod waker;
 use std::thread;
 use std::time::{Duration, Instant};
 
+pub use cluster::Cluster;
 pub use devices::with_npu_files;
 pub use fixtures::{assert_has, tree};
+pub use hidden::from_hidden_mount;
 pub use hosts::{Host, two_hosts};
 pub use idle_cann::install_idle_cann;
 pub use process::{
-    Process, Thread, freeze, hear, kill, role, say, signal, test_as, thaw, threads, wrap,
+    Process, Thread, freeze, hear, kill, role, say, signal, test_as, thaw, threads,
+    without_settings, wrap,
 };
 pub use ray::RayInstall;
 pub use waker::PanickingWaker;

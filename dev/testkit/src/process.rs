@@ -155,3 +155,23 @@ impl Drop for Process {
         let _ = self.child.wait();
     }
 }
+
+/// Hides the settings of whoever runs the tests.
+pub fn without_settings(mut command: Command) -> Command {
+    let prefixes = [
+        "ASCEND_",
+        "HCCL_",
+        "HIP_",
+        "ROCR_",
+        "YR_DS_",
+        "RAY_ADDRESS",
+        "RAY_AUTH",
+        "RAY_ASCEND_SIM",
+    ];
+    for (name, _) in std::env::vars_os() {
+        if prefixes.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+            command.env_remove(name);
+        }
+    }
+    command
+}

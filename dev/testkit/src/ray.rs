@@ -13,33 +13,61 @@ const RAY: &str =
 
 /// One of the Rays that `cargo xtask test` installs, for clusters that a driver did not start.
 #[derive(Debug)]
-pub struct RayInstall(PythonEnv);
+pub struct RayInstall {
+    environment: PythonEnv,
+    is_foreign: bool,
+}
 
 /// The Ray of another environment, whose packages its Python workers then have.
 impl From<PythonEnv> for RayInstall {
     fn from(environment: PythonEnv) -> Self {
-        Self(environment)
+        Self { environment, is_foreign: false }
     }
 }
 
 impl RayInstall {
+    /// A release of each supported version, oldest first.
+    pub const SUPPORTED: [&str; 4] = ["2.48.0", "2.54.0", "2.55.1", "2.61.0"];
+    /// A release that is not supported. It is installed only [without ray-cpp](Self::plain).
+    pub const UNSUPPORTED: &str = "2.47.1";
+
     /// The version that `setup` installs.
     pub fn pinned() -> Self {
         Self::of("2.61.0")
     }
 
-    /// The oldest tested version.
+    /// The oldest supported version.
     pub fn oldest() -> Self {
-        Self::of("2.55.1")
+        Self::of(Self::SUPPORTED[0])
     }
 
-    fn of(version: &str) -> Self {
-        Self(PythonEnv::find(&format!("ray-{version}")).expect("`cargo xtask test` installs Ray"))
+    /// A supported version, with its ray-cpp.
+    pub fn of(version: &str) -> Self {
+        Self::named(&format!("ray-{version}"))
+    }
+
+    /// What `pip install ray` gives, which has no ray-cpp.
+    pub fn plain(version: &str) -> Self {
+        Self::named(&format!("plain-ray-{version}"))
+    }
+
+    fn named(name: &str) -> Self {
+        PythonEnv::find(name).expect("`cargo xtask test` installs Ray").into()
+    }
+
+    /// Its nodes then say that they are of another architecture than this machine's.
+    pub fn foreign(self) -> Self {
+        Self { is_foreign: true, ..self }
+    }
+
+    /// The folder of its programs, which is first on `PATH` where the environment is active.
+    pub fn programs(&self) -> PathBuf {
+        self.environment.program("")
     }
 
     /// Its package folder.
     pub fn root(&self) -> PathBuf {
-        self.0.package("ray").unwrap()
+        self.environment.package("ray").unwrap()
     }
 
     /// Makes `command` use this Ray, with the token of the nodes that it starts.
@@ -53,7 +81,8 @@ impl RayInstall {
     pub fn start(&self, host: Option<&Host>, flags: &[&str], variables: &[(&str, &str)]) -> Tether {
         let mut node = Tether::new("ray-").unwrap();
         let address = host.map_or("127.0.0.1".to_owned(), |host| host.ip().to_string());
-        let mut ray = Command::new(self.0.program("python"));
+        let mut ray = Command::new(if self.is_foreign { "linux32" } else { "env" });
+        ray.arg(self.environment.program("python"));
         ray.args([RAY, "start", "--block", "--disable-usage-stats", "--node-ip-address", &address]);
         ray.args([
             "--num-cpus=2",

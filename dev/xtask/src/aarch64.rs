@@ -30,8 +30,8 @@ pub(crate) fn run() -> Result<()> {
     sdk_loader::set_variable("CRATE_CC_NO_DEFAULTS", "1");
     sdk_loader::set_variable("CXX", CXX);
     sdk_loader::set_variable("CXXFLAGS", "-Wl,--no-undefined,--copy-dt-needed-entries");
-    link_bridges(&yr_datasystem_sys::SDK, &[yr_datasystem_sys::BRIDGE])?;
-    link_bridges(&ray_sys::SDK, &[ray_sys::BRIDGE, ray_sys::TRAMPOLINE])
+    link_bridge(&yr_datasystem_sys::SDK, &yr_datasystem_sys::BRIDGE)?;
+    link_bridge(&ray_sys::SDK, &ray_sys::BRIDGE)
 }
 
 /// The root of a Rust toolchain that has the target.
@@ -73,7 +73,7 @@ fn cargo(toolchain: &Path, words: &str) -> Result<Command> {
 }
 
 /// Compiles against the SDK's aarch64 wheel, whose libraries must have every symbol used.
-fn link_bridges(sdk: &Sdk, bridges: &[Bridge]) -> Result<()> {
+fn link_bridge(sdk: &Sdk, bridge: &Bridge) -> Result<()> {
     let (wheel, version) = (sdk.distributions[0], sdk.pinned);
     let pins = [
         &format!("{wheel}=={version}"),
@@ -84,8 +84,6 @@ fn link_bridges(sdk: &Sdk, bridges: &[Bridge]) -> Result<()> {
     let env = PythonEnv::install(&name, &pins, Wheels::UnpackedFor("3.11"), &tools::progress)?;
     let installed = env.package(sdk.package).and_then(|root| sdk.at(&root));
     let installed = installed.with_context(|| format!("{name} has no {}", sdk.marker))?;
-    for bridge in bridges {
-        eprintln!("Built {}", bridge.build(&installed)?.display());
-    }
+    eprintln!("Built {}", bridge.build(&installed)?.display());
     Ok(())
 }

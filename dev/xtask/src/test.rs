@@ -23,14 +23,22 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     }
     test.args(&options.only).env("CARGO_NET_OFFLINE", "true");
     shell::run(&mut isolated(test))?;
-    if options.only.is_empty() { test_on_older_ray() } else { Ok(()) }
+    if options.only.is_empty() { test_on_oldest_ray() } else { Ok(()) }
 }
 
 /// The tests that start their cluster in their own process.
-fn test_on_older_ray() -> Result<()> {
+fn test_on_oldest_ray() -> Result<()> {
     let mut test = cargo("test --offline --all-features --workspace --test actors --test on_ray");
-    test.args(["--", "--skip", "drivers::", "--skip", "two_nodes::"]);
-    test.env(ray_sys::SDK.variable, tools::older_ray()?);
+    test.args([
+        "--",
+        "--skip",
+        "drivers::",
+        "--skip",
+        "two_nodes::",
+        "--skip",
+        "shared_clusters::",
+    ]);
+    test.env(ray_sys::SDK.variable, tools::rays()?);
     shell::run(&mut isolated(test))
 }
 
@@ -46,7 +54,7 @@ pub(crate) fn install() -> Result<()> {
     tools::system_program("etcd", "etcd-server")?;
     yr_datasystem_sys::setup(&tools::progress)?;
     ray_sys::setup(&tools::progress)?;
-    tools::older_ray()?;
+    tools::rays()?;
     tools::python_driver()?;
     Ok(())
 }

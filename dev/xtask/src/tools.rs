@@ -5,6 +5,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use sdk_loader::{PythonEnv, Wheels};
+use testkit::RayInstall;
 
 use crate::shell::{run, succeeds};
 
@@ -54,9 +55,17 @@ pub(crate) fn cann_headers() -> Result<PathBuf> {
     env.package("torch_npu/include/third_party").context("torch-npu has no CANN headers")
 }
 
-/// The oldest tested Ray, which the tests run beside the pinned one.
-pub(crate) fn older_ray() -> Result<PathBuf> {
-    Ok(sdk_loader::Sdk { pinned: "2.55.1", ..ray_sys::SDK }.install(&progress)?.root)
+/// Each supported Ray with its ray-cpp, and these and an unsupported one without. Gives the package
+/// folder of the oldest.
+pub(crate) fn rays() -> Result<PathBuf> {
+    for version in RayInstall::SUPPORTED {
+        sdk_loader::Sdk { pinned: version, ..ray_sys::SDK }.install(&progress)?;
+    }
+    for version in RayInstall::SUPPORTED.into_iter().chain([RayInstall::UNSUPPORTED]) {
+        let (name, ray) = (format!("plain-ray-{version}"), format!("ray=={version}"));
+        PythonEnv::install(&name, &[&ray], Wheels::Runnable, &progress)?;
+    }
+    Ok(RayInstall::oldest().root())
 }
 
 /// What a Python program needs to call Rust actors and read their tensors.

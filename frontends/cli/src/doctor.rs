@@ -8,17 +8,19 @@ use ray_ascend::doctor::{self, Check, Status};
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
-    /// How long the checks may take together
-    #[arg(long, value_name = "SECONDS", default_value_t = 10)]
+    /// How long the checks may take together [default: 10, or 60 with a cluster to inspect]
+    #[arg(long, value_name = "SECONDS")]
     #[arg(value_parser = clap::value_parser!(u16).range(1..))]
-    timeout: u16,
+    timeout: Option<u16>,
     /// Print the report as JSON
     #[arg(long)]
     json: bool,
 }
 
 pub(crate) fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
-    let report = doctor::examine(Duration::from_secs(arguments.timeout.into()));
+    let default_timeout = if ray_ascend::ray::Config::new().is_local() { 10 } else { 60 };
+    let seconds = arguments.timeout.unwrap_or(default_timeout);
+    let report = doctor::examine(Duration::from_secs(seconds.into()));
     let mut out = io::stdout().lock();
     if arguments.json {
         writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?;

@@ -17,7 +17,10 @@ pub(crate) fn install_missing() -> Result<()> {
     let spinner = ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear);
     spinner.enable_steady_tick(Duration::from_millis(100));
     let progress = |line: &str| {
-        if ["Installing", "Building", "Successfully"].iter().any(|step| line.starts_with(step)) {
+        if ["Installing", "Building", "Successfully", "Note"]
+            .iter()
+            .any(|step| line.starts_with(step))
+        {
             spinner.suspend(|| eprintln!("{line}"));
         }
         spinner.set_message(line.trim().chars().take(76).collect::<String>());

@@ -11,7 +11,7 @@ use ray_ascend::yr;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
-use testkit::{RayInstall, signal, wait_until, with_npu_files};
+use testkit::{Cluster, RayInstall, from_hidden_mount, signal, wait_until, with_npu_files};
 
 /// A run whose processes carry a mark, and whose temporary files are in a folder of its own.
 struct Demo {
@@ -107,6 +107,54 @@ fn a_folder_of_shards_arrives_as_its_index_says() {
     }
     let in_name_order = [&data[..4], &data[6..]].concat();
     assert_eq!(Demo::new().report_on(folder.path()), expected(2, &in_name_order));
+}
+
+/// One tensor, as a file and as the demo should report it.
+fn small_model() -> (Vec<u8>, Value) {
+    let data = Vec::from_iter((0..300_000u32).map(|at| (at % 241) as u8));
+    let header = json!({"a": {"dtype": "U8", "shape": [300_000], "data_offsets": [0, 300_000]}});
+    (safetensors(&header, &data), expected(1, &data))
+}
+
+#[test]
+fn it_runs_on_every_supported_ray() {
+    let (file, report) = small_model();
+    for version in RayInstall::SUPPORTED {
+        let mut demo = Demo::new();
+        RayInstall::of(version).configure(&mut demo.command);
+        assert_eq!(demo.report(&file), report, "Ray {version}");
+    }
+}
+
+const TWO_NPUS: &str = r#"--resources={"NPU": 2}"#;
+
+#[test]
+fn a_hidden_program_runs_on_the_one_node_of_two_that_has_ray_cpp() {
+    let (file, report) = small_model();
+    let (ray, plain) = (RayInstall::pinned(), RayInstall::plain("2.61.0"));
+    for [head, other] in [[&ray, &plain], [&plain, &ray]] {
+        let mut cluster = Cluster::start(head, &[TWO_NPUS], &[]);
+        cluster.add(other, &[TWO_NPUS], &[]);
+        let (mut demo, folder) = (Demo::new(), TempDir::new().unwrap());
+        demo.command = cluster.driver(&ray, from_hidden_mount(&demo.command, folder.path()));
+        assert_eq!(demo.report(&file), report);
+        cluster.assert_unharmed();
+    }
+}
+
+#[test]
+fn a_cluster_that_cannot_run_it_is_refused_and_unharmed() {
+    for (version, cause, fix) in [
+        ("2.61.0", "node 10.77.0.1 lacks ray-cpp", "pip install ray-cpp==2.61.0"),
+        ("2.48.0", "the cluster runs Ray 2.48.0", "pip install ray-cpp==2.48.0"),
+        (RayInstall::UNSUPPORTED, "Ray 2.47.1, which is untested", "pip install ray==2.61.0"),
+    ] {
+        let cluster = Cluster::start(&RayInstall::plain(version), &[TWO_NPUS], &[]);
+        let mut demo = Demo::new();
+        demo.command = cluster.driver(&RayInstall::pinned(), demo.command);
+        demo.assert_fails(cause, fix);
+        cluster.assert_unharmed();
+    }
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::time::Duration;
 use ray_actor::{ActorHandle, ObjectRef, Ray, TypedHandle, remote};
 use uuid::Uuid;
 
-use super::rendezvous::{Board, BoardHandle};
+use super::rendezvous::{MeetingPoint, MeetingPointHandle};
 use super::{GroupOptions, member};
 use crate::{Error, Result, calls};
 
@@ -43,18 +43,18 @@ impl Group {
             name: name.to_owned(),
             members,
             incarnation: Uuid::new_v4(),
-            timeout: options.timeout,
+            timeout: options.0.get_timeout(),
         };
 
         let world_size = group.members.len();
-        let board = Board::remote(world_size).spawn(ray)?;
+        let point = MeetingPoint::remote(world_size).spawn(ray)?;
         let joins = group.members.iter().enumerate().map(|(rank, actor)| {
-            enter::remote(name, rank, world_size, options, &board, group.incarnation).run_in(actor)
+            enter::remote(name, rank, world_size, options, &point, group.incarnation).run_in(actor)
         });
-        // The members' own deadlines come first, with the better message.
-        let outcome = calls::all(ray, joins.collect(), options.timeout.saturating_mul(4));
+        // Wait longer than the members do, since their own timeouts say which ranks were missing.
+        let outcome = calls::all(ray, joins.collect(), group.timeout.saturating_mul(4));
         // This also releases those that still wait for a rank that failed.
-        board.kill()?;
+        point.kill()?;
         outcome.map(|_| group)
     }
 
@@ -65,7 +65,7 @@ impl Group {
 
     /// Destroys the group once the members' earlier calls have run, and waits for that.
     pub fn destroy(mut self) -> Result<()> {
-        for left in self.dismiss() {
+        for left in self.ask_to_leave() {
             match left.get_timeout(self.timeout) {
                 Err(error) if error.kind() != ray_actor::ErrorKind::ActorDied => {
                     return Err(error.into());
@@ -76,7 +76,7 @@ impl Group {
         Ok(())
     }
 
-    fn dismiss(&mut self) -> Vec<ObjectRef<()>> {
+    fn ask_to_leave(&mut self) -> Vec<ObjectRef<()>> {
         let members = std::mem::take(&mut self.members).into_iter();
         members.map(|actor| leave::remote(&self.name, self.incarnation).run_in(&actor)).collect()
     }
@@ -84,7 +84,7 @@ impl Group {
 
 impl Drop for Group {
     fn drop(&mut self) {
-        self.dismiss();
+        self.ask_to_leave();
     }
 }
 
@@ -109,10 +109,10 @@ fn enter(
     rank: usize,
     world_size: usize,
     options: &GroupOptions,
-    board: BoardHandle,
+    point: MeetingPointHandle,
     incarnation: Uuid,
 ) -> Result<()> {
-    let entered = member::enter(name, rank, world_size, options, Some(board), incarnation);
+    let entered = member::enter(name, rank, world_size, options, Some(point), incarnation);
     entered.map(drop).map_err(|error| Error::invalid(format!("rank {rank}: {error}")))
 }
 

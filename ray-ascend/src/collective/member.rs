@@ -1,27 +1,24 @@
 //! A group, as one of its actors sees it.
 
-use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::sync::Arc;
 
 use hccl::Communicator;
-use parking_lot::Mutex;
 use ray_actor::ActorId;
 use uuid::Uuid;
 
 use super::GroupOptions;
-use super::rendezvous::{BoardHandle, Meeting, Seat};
+use super::rendezvous::{Meeting, MeetingPointHandle, Participant};
 use super::watch::{self, Peer};
+use crate::process::PROCESS;
 use crate::{Error, Result, job};
-
-static GROUPS: Mutex<BTreeMap<String, Arc<Joined>>> = Mutex::new(BTreeMap::new());
 
 #[derive(Debug)]
 pub(crate) struct Joined {
     pub(crate) communicator: Communicator,
     /// By rank.
     pub(crate) peers: Vec<Peer>,
-    /// Keeps the end of a group from ending a later one of the same name.
+    /// Tells groups of one name apart, so that dropping an old one does not destroy its successor.
     incarnation: Uuid,
 }
 
@@ -31,7 +28,7 @@ pub struct Membership(Arc<Joined>);
 
 /// This actor's communicator for the group of this name.
 pub fn get(name: &str) -> Result<Communicator> {
-    let groups = GROUPS.lock();
+    let groups = PROCESS.groups.lock();
     groups.get(name).map(|joined| joined.communicator.clone()).ok_or_else(|| {
         Error::invalid(format!(
             "this actor is in no group named {name:?}, only in {:?}. Create the group, and keep \
@@ -56,7 +53,7 @@ pub(super) fn enter(
     rank: usize,
     world_size: usize,
     options: &GroupOptions,
-    board: Option<BoardHandle>,
+    point: Option<MeetingPointHandle>,
     incarnation: Uuid,
 ) -> Result<Arc<Joined>> {
     if rank >= world_size {
@@ -66,7 +63,7 @@ pub(super) fn enter(
     }
     let (ray, actor, device) = (job::context()?.ray().clone(), job::own_actor()?, job::device()?);
 
-    let earlier = GROUPS.lock().get(name).cloned();
+    let earlier = PROCESS.groups.lock().get(name).cloned();
     if let Some(earlier) = earlier {
         earlier.check_ranks(&ray, 0..earlier.peers.len());
         if earlier.communicator.health_check().is_ok() {
@@ -79,18 +76,19 @@ pub(super) fn enter(
     }
 
     let peer = Peer { actor, restarts: ray.actor_status(actor)?.restarts };
-    let mut meeting = Meeting::new(ray.clone(), Seat { rank, world_size, peer }, name, board);
-    let communicator = Communicator::new(device, &mut meeting, &options.for_hccl(name))?;
+    let mut meeting =
+        Meeting::new(ray.clone(), Participant { rank, world_size, peer }, name, point);
+    let communicator = Communicator::new(device, &mut meeting, &options.0.clone().name(name))?;
     let joined =
         Arc::new(Joined { communicator, peers: std::mem::take(&mut meeting.peers), incarnation });
     watch::start(ray, &joined)?;
-    GROUPS.lock().insert(name.to_owned(), Arc::clone(&joined));
+    PROCESS.groups.lock().insert(name.to_owned(), Arc::clone(&joined));
     Ok(joined)
 }
 
 /// Waits for the group's queued operations, and destroys it. It may be repeated.
 pub(super) fn leave(name: &str, incarnation: Uuid) -> Result<()> {
-    let mut groups = GROUPS.lock();
+    let mut groups = PROCESS.groups.lock();
     let is_current = groups.get(name).is_some_and(|joined| joined.incarnation == incarnation);
     let left = is_current.then(|| groups.remove(name)).flatten();
     drop(groups);
@@ -99,7 +97,7 @@ pub(super) fn leave(name: &str, incarnation: Uuid) -> Result<()> {
 
 /// The working groups that hold both this actor and `other`, by name, each with its rank there.
 pub(crate) fn groups_with(other: ActorId) -> Vec<(Arc<Joined>, usize)> {
-    let groups: Vec<_> = GROUPS.lock().values().cloned().collect();
+    let groups: Vec<_> = PROCESS.groups.lock().values().cloned().collect();
     let working = groups.into_iter().filter(|joined| joined.communicator.health_check().is_ok());
     let with_rank = |joined: Arc<Joined>| {
         let rank = joined.peers.iter().position(|peer| peer.actor == other)?;

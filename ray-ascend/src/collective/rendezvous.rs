@@ -1,4 +1,8 @@
-//! A short-lived actor at which a group's members meet.
+//! A short-lived actor at which a group's members exchange their first messages.
+//!
+//! Each rank posts its message of a round, and asks again until every rank has. The meeting
+//! *begins* when every rank has come. Before that, a rank that dies can be replaced. After that, its
+//! death fails the meeting. The driver starts the actor, or else the first member to get its name.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::thread;
@@ -12,14 +16,15 @@ use serde_bytes::ByteBuf;
 use super::watch::Peer;
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
-const LIFE_CHECK: Duration = Duration::from_secs(1);
-/// How long a call may take once the time is up, and how long the host waits for its guests.
-const GRACE: Duration = Duration::from_secs(5);
+const LIFE_CHECK_PERIOD: Duration = Duration::from_secs(1);
+/// How long a call may take once the meeting's time is up. The rank that started the meeting point
+/// also waits this long for the others to leave, before it kills it.
+const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// No method blocks, so one thread serves any number of ranks.
-pub(super) struct Board {
+pub(super) struct MeetingPoint {
     world_size: usize,
-    seats: BTreeMap<usize, Peer>,
+    participants: BTreeMap<usize, Peer>,
     /// The ranks that have left since the meeting began.
     departed: BTreeSet<usize>,
     rounds: Vec<BTreeMap<usize, ByteBuf>>,
@@ -33,16 +38,16 @@ enum Reply {
         peers: Vec<Peer>,
     },
     Missing(Vec<usize>),
-    /// This board belongs to a meeting that has begun without the caller.
-    Spent,
+    /// This point belongs to a meeting that has begun without the caller.
+    Closed,
 }
 
 #[actor]
-impl Board {
+impl MeetingPoint {
     pub(super) fn new(world_size: usize) -> Self {
         Self {
             world_size,
-            seats: BTreeMap::new(),
+            participants: BTreeMap::new(),
             departed: BTreeSet::new(),
             rounds: Vec::new(),
             checked_at: Instant::now(),
@@ -50,20 +55,25 @@ impl Board {
     }
 
     /// Posts a message, or with the same one asks again.
-    fn post(&mut self, seat: Seat, round: usize, message: ByteBuf) -> Result<Reply, String> {
-        let Seat { rank, world_size, peer } = seat;
-        if self.seats.get(&rank) != Some(&peer) || self.departed.contains(&rank) {
+    fn post(
+        &mut self,
+        participant: Participant,
+        round: usize,
+        message: ByteBuf,
+    ) -> Result<Reply, String> {
+        let Participant { rank, world_size, peer } = participant;
+        if self.participants.get(&rank) != Some(&peer) || self.departed.contains(&rank) {
             if self.has_begun() {
-                return Ok(Reply::Spent);
+                return Ok(Reply::Closed);
             }
-            self.admit(seat)?;
+            self.admit(participant)?;
         }
         self.rounds.resize_with(self.rounds.len().max(round + 1), BTreeMap::new);
         self.rounds[round].insert(rank, message);
         let posted = &self.rounds[round];
         let missing: Vec<_> = (0..world_size).filter(|rank| !posted.contains_key(rank)).collect();
-        if self.has_begun() && self.checked_at.elapsed() > LIFE_CHECK {
-            self.departed.extend(missing.iter().filter(|rank| !is_alive(&self.seats[rank])));
+        if self.has_begun() && self.checked_at.elapsed() > LIFE_CHECK_PERIOD {
+            self.departed.extend(missing.iter().filter(|rank| !is_alive(&self.participants[rank])));
             self.checked_at = Instant::now();
         }
         if let Some(rank) = missing.iter().find(|rank| self.departed.contains(rank)) {
@@ -73,54 +83,58 @@ impl Board {
         }
         Ok(Reply::Complete {
             messages: posted.values().cloned().collect(),
-            peers: self.seats.values().copied().collect(),
+            peers: self.participants.values().copied().collect(),
         })
     }
 
-    fn leave(&mut self, seat: Seat) {
-        if self.seats.get(&seat.rank) != Some(&seat.peer) {
+    fn leave(&mut self, participant: Participant) {
+        if self.participants.get(&participant.rank) != Some(&participant.peer) {
             return;
         }
         if self.has_begun() {
-            self.departed.insert(seat.rank);
+            self.departed.insert(participant.rank);
         } else {
-            self.unseat(seat.rank);
+            self.remove(participant.rank);
         }
     }
 
     /// The ranks that have yet to read their last answer.
-    fn guests(&self) -> usize {
-        self.seats.len() - self.departed.len()
+    fn remaining(&self) -> usize {
+        self.participants.len() - self.departed.len()
     }
 }
 
-impl Board {
+impl MeetingPoint {
     fn has_begun(&self) -> bool {
-        self.seats.len() == self.world_size
+        self.participants.len() == self.world_size
     }
 
-    fn admit(&mut self, Seat { rank, world_size, peer }: Seat) -> Result<(), String> {
+    fn admit(&mut self, Participant { rank, world_size, peer }: Participant) -> Result<(), String> {
         if world_size != self.world_size {
             let first = self.world_size;
             return Err(format!(
                 "rank {rank} gives a world size of {world_size}, but another gave {first}"
             ));
         }
-        if self.seats.get(&rank).is_some_and(|other| other.actor != peer.actor && is_alive(other)) {
+        if self
+            .participants
+            .get(&rank)
+            .is_some_and(|other| other.actor != peer.actor && is_alive(other))
+        {
             return Err(format!("two actors claim rank {rank}. Give each its own"));
         }
-        self.seats.insert(rank, peer);
+        self.participants.insert(rank, peer);
         if self.has_begun() {
-            let dead = self.seats.iter().filter(|(_, peer)| !is_alive(peer));
+            let dead = self.participants.iter().filter(|(_, peer)| !is_alive(peer));
             let dead: Vec<_> = dead.map(|(rank, _)| *rank).collect();
-            dead.into_iter().for_each(|rank| self.unseat(rank));
+            dead.into_iter().for_each(|rank| self.remove(rank));
         }
         Ok(())
     }
 
-    /// Nobody may later meet a rank that is gone.
-    fn unseat(&mut self, rank: usize) {
-        self.seats.remove(&rank);
+    /// Its messages go too, or a later rank would take them for those of its replacement.
+    fn remove(&mut self, rank: usize) {
+        self.participants.remove(&rank);
         self.rounds.iter_mut().for_each(|round| drop(round.remove(&rank)));
     }
 }
@@ -130,7 +144,7 @@ fn is_alive(peer: &Peer) -> bool {
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Seat {
+pub(super) struct Participant {
     pub(super) rank: usize,
     pub(super) world_size: usize,
     pub(super) peer: Peer,
@@ -139,44 +153,50 @@ pub(super) struct Seat {
 /// One rank's part in a meeting.
 pub(super) struct Meeting {
     ray: Ray,
-    seat: Seat,
-    /// The board's name, where the members find or make it themselves.
+    participant: Participant,
+    /// The point's name, where the members find or make it themselves.
     name: Option<String>,
-    board: Option<BoardHandle>,
-    /// The board that this rank started, and must end.
-    hosted: Option<BoardHandle>,
+    point: Option<MeetingPointHandle>,
+    /// The point that this rank started, and must end.
+    started: Option<MeetingPointHandle>,
     round: usize,
     /// Every rank's actor, after the first round.
     pub(super) peers: Vec<Peer>,
 }
 
 impl Meeting {
-    pub(super) fn new(ray: Ray, seat: Seat, group: &str, board: Option<BoardHandle>) -> Self {
-        let name = board.is_none().then(|| format!("ray-ascend/rendezvous/{group}"));
-        Self { ray, seat, name, board, hosted: None, round: 0, peers: Vec::new() }
+    pub(super) fn new(
+        ray: Ray,
+        participant: Participant,
+        group: &str,
+        point: Option<MeetingPointHandle>,
+    ) -> Self {
+        let name = point.is_none().then(|| format!("ray-ascend/rendezvous/{group}"));
+        Self { ray, participant, name, point, started: None, round: 0, peers: Vec::new() }
     }
 
     fn post(&mut self, message: &[u8], timeout: Duration) -> ray_actor::Result<Reply> {
-        if let (None, Some(name)) = (&self.board, &self.name) {
-            let spawned = Board::remote(self.seat.world_size).name(name).spawn(&self.ray);
-            self.hosted = spawned.as_ref().ok().cloned().or(self.hosted.take());
-            self.board = match spawned {
+        if let (None, Some(name)) = (&self.point, &self.name) {
+            let spawned =
+                MeetingPoint::remote(self.participant.world_size).name(name).spawn(&self.ray);
+            self.started = spawned.as_ref().ok().cloned().or(self.started.take());
+            self.point = match spawned {
                 Err(error) if error.kind() == ErrorKind::NameTaken => self.ray.named_actor(name)?,
                 spawned => Some(spawned?),
             };
         }
-        let Some(board) = &self.board else { return Ok(Reply::Spent) };
-        board.post(self.seat, self.round, ByteBuf::from(message)).get_timeout(timeout)
+        let Some(point) = &self.point else { return Ok(Reply::Closed) };
+        point.post(self.participant, self.round, ByteBuf::from(message)).get_timeout(timeout)
     }
 }
 
 impl hccl::Rendezvous for Meeting {
     fn rank(&self) -> usize {
-        self.seat.rank
+        self.participant.rank
     }
 
     fn world_size(&self) -> usize {
-        self.seat.world_size
+        self.participant.world_size
     }
 
     fn all_gather(
@@ -185,12 +205,15 @@ impl hccl::Rendezvous for Meeting {
         timeout: Duration,
     ) -> Result<Vec<Vec<u8>>, RendezvousError> {
         let start = Instant::now();
-        let mut missing: Vec<_> =
-            (0..self.seat.world_size).filter(|&rank| rank != self.seat.rank).collect();
-        // An earlier run's board goes with its host, and so does that of a host that gave up.
+        let mut missing: Vec<_> = (0..self.participant.world_size)
+            .filter(|&rank| rank != self.participant.rank)
+            .collect();
+        // A named meeting point may be an earlier run's, or its starter may give up and kill it. So
+        // in the first round, a rank that finds it closed or dead looks for a new one.
         let may_move = self.round == 0 && self.name.is_some();
         loop {
-            match self.post(message, timeout.saturating_sub(start.elapsed()).saturating_add(GRACE))
+            match self
+                .post(message, timeout.saturating_sub(start.elapsed()).saturating_add(CALL_TIMEOUT))
             {
                 Ok(Reply::Complete { messages, peers }) => {
                     if self.round == 0 {
@@ -199,18 +222,18 @@ impl hccl::Rendezvous for Meeting {
                     self.round += 1;
                     return Ok(messages.into_iter().map(ByteBuf::into_vec).collect());
                 }
-                // Those that never came are the cause, rather than those that gave up on them.
+                // Blame the ranks that were missing all along, not those that came and gave up.
                 Ok(Reply::Missing(ranks)) => {
                     missing.retain(|rank| ranks.binary_search(rank).is_ok());
                     if missing.is_empty() {
                         missing = ranks;
                     }
                 }
-                Ok(Reply::Spent) if may_move => self.board = None,
-                Ok(Reply::Spent) => {
+                Ok(Reply::Closed) if may_move => self.point = None,
+                Ok(Reply::Closed) => {
                     return Err(RendezvousError::Failed("another actor took this rank".into()));
                 }
-                Err(error) if error.kind() == ErrorKind::ActorDied && may_move => self.board = None,
+                Err(error) if error.kind() == ErrorKind::ActorDied && may_move => self.point = None,
                 Err(error) if error.kind() == ErrorKind::TimedOut => (),
                 Err(error) => return Err(RendezvousError::Failed(error.to_string())),
             }
@@ -224,16 +247,17 @@ impl hccl::Rendezvous for Meeting {
 
 impl Drop for Meeting {
     fn drop(&mut self) {
-        if let Some(board) = &self.board {
-            let _ = board.leave(self.seat).get_timeout(GRACE);
+        if let Some(point) = &self.point {
+            let _ = point.leave(self.participant).get_timeout(CALL_TIMEOUT);
         }
-        if let Some(board) = &self.hosted {
+        if let Some(point) = &self.started {
             let start = Instant::now();
-            let has_guests = || board.guests().get_timeout(GRACE).is_ok_and(|guests| guests > 0);
-            while has_guests() && start.elapsed() < GRACE {
+            let has_remaining =
+                || point.remaining().get_timeout(CALL_TIMEOUT).is_ok_and(|remaining| remaining > 0);
+            while has_remaining() && start.elapsed() < CALL_TIMEOUT {
                 thread::sleep(LONGEST_PAUSE / 10);
             }
-            let _ = board.kill();
+            let _ = point.kill();
         }
     }
 }

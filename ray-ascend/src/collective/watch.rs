@@ -11,10 +11,11 @@ use super::member::Joined;
 use crate::{Error, Result};
 
 const INTERVAL: Duration = Duration::from_millis(500);
-/// Bounds each member's load on the cluster's head. Larger groups take turns.
+/// Bounds each member's load on the cluster's head. In a larger group, each round checks the next
+/// peers.
 const PEERS_PER_INTERVAL: usize = 16;
 
-/// One life of an actor.
+/// An actor, between two of its restarts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Peer {
     pub(crate) actor: ActorId,

@@ -1,40 +1,42 @@
-//! A datasystem worker on every node.
+//! A datasystem worker on each node that needs one.
 
+mod client;
+mod coverage;
 mod node;
-mod workers;
 
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use node::HEAD;
-pub use node::client;
-pub(crate) use node::with_client;
-use parking_lot::Mutex;
+pub use client::client;
+pub(crate) use client::{CachedClient, with_client};
 use ray_actor::Ray;
 use sdk_loader::variable;
-use workers::Workers;
 use yr_transport::{Client, WorkerOptions};
 
+use self::coverage::Coverage;
+use self::node::HEAD;
+use crate::process::PROCESS;
 use crate::{Error, Result};
 
-const START_TIMEOUT: Duration = Duration::from_secs(180);
-const NODE_POLL: Duration = Duration::from_secs(2);
+const UPDATE_PERIOD: Duration = Duration::from_secs(1);
 
-/// The datasystem workers that the YR transport uses: one on every node, also on later ones.
+/// The datasystem workers that the YR transport uses: one on every node that can run this program,
+/// also on later ones. A worker that has no client and no object retires until it is needed again,
+/// so that an autoscaler can remove its node.
 ///
 /// They are removed when the last clone is dropped, or when the job ends. Where
 /// `YR_DS_WORKER_HOST` names a worker, that one is used and none is started.
 #[derive(Clone, Debug)]
 #[must_use = "dropping it removes the workers"]
 pub struct Store {
-    _manager: Option<Arc<Manager>>,
+    _thread: Option<Arc<StoreThread>>,
 }
 
 /// The thread that owns the workers. Dropping the sender makes it remove them.
 #[derive(Debug)]
-struct Manager(Option<(Sender<()>, JoinHandle<()>)>);
+pub(crate) struct StoreThread(Option<(Sender<()>, JoinHandle<()>)>);
 
 impl Store {
     /// Starts the workers, unless the job has them already, and waits until they are ready.
@@ -54,33 +56,34 @@ impl Store {
     /// Like [`Store::start`], with options. Each worker's host is its node's address, and its
     /// node's own `YR_DS_WORKER_ARGS` override the options.
     pub fn start_with(ray: &Ray, options: &WorkerOptions) -> Result<Self> {
-        static CURRENT: Mutex<Weak<Manager>> = Mutex::new(Weak::new());
-        if node::is_external() {
+        if client::is_external() {
             Client::from_env()?.health_check()?;
-            return Ok(Self { _manager: None });
+            return Ok(Self { _thread: None });
         }
-        let mut current = CURRENT.lock();
-        let manager = match current.upgrade() {
-            None if !node::is_running(ray, HEAD)? => Some(Arc::new(Manager::start(ray, options)?)),
+        let mut current = PROCESS.store_thread.lock();
+        let thread = match current.upgrade() {
+            None if !node::is_running(ray, HEAD)? => {
+                Some(Arc::new(StoreThread::start(ray, options)?))
+            }
             // Either this process or another of the job has started them.
-            manager => manager,
+            thread => thread,
         };
-        *current = manager.as_ref().map_or_else(Weak::new, Arc::downgrade);
-        Ok(Self { _manager: manager })
+        *current = thread.as_ref().map_or_else(Weak::new, Arc::downgrade);
+        Ok(Self { _thread: thread })
     }
 
     /// Removes the workers, if this is the last clone, and waits until they are gone.
     pub fn stop(self) {}
 }
 
-impl Manager {
+impl StoreThread {
     fn start(ray: &Ray, options: &WorkerOptions) -> Result<Self> {
-        let mut workers = Workers::start(ray.clone(), options.clone())?;
+        let mut coverage = Coverage::start(ray.clone(), options.clone())?;
         let (stop, stopped) = mpsc::channel();
         let follow_nodes = move || {
-            while stopped.recv_timeout(NODE_POLL) == Err(RecvTimeoutError::Timeout) {
+            while stopped.recv_timeout(UPDATE_PERIOD) == Err(RecvTimeoutError::Timeout) {
                 // A new node's failure is reported to the actors that need its worker.
-                let _ = workers.cover_nodes();
+                let _ = coverage.update();
             }
         };
         let thread = thread::Builder::new().name("store-nodes".to_owned()).spawn(follow_nodes);
@@ -90,7 +93,7 @@ impl Manager {
     }
 }
 
-impl Drop for Manager {
+impl Drop for StoreThread {
     fn drop(&mut self) {
         if let Some((stop, thread)) = self.0.take() {
             drop(stop);

@@ -13,8 +13,8 @@ use yr_transport::Handle;
 
 use super::{State, Weights};
 use crate::collective::{self, groups_with};
-use crate::direct::held::{self, Held};
 use crate::store::with_client;
+use crate::tensor_refs::kept::{self, Kept};
 use crate::{DType, Error, Result, Tensor};
 
 /// An actor's weights, without their data.
@@ -83,7 +83,7 @@ pub(super) fn put_bucket(name: &str, edits: u64, bucket: &Bucket, id: Uuid) -> R
 
     let owner = with_client(|client| client.put(&parts))?;
     let handle = owner.handle().clone();
-    held::keep(id, Held::Stored { _owner: Arc::new(owner) });
+    kept::keep(id, Kept::Stored { _owner: Arc::new(owner) });
     Ok(handle)
 }
 

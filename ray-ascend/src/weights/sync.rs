@@ -7,8 +7,8 @@ use ray_actor::{ActorHandle, ObjectRef, Ray, TypedHandle};
 use uuid::Uuid;
 
 use super::steps::{Bucket, Summary, broadcast, commit, get_bucket, put_bucket, summarize};
-use crate::collective::{SUBMISSION_ORDER, check_distinct};
-use crate::direct::held::release;
+use crate::collective::check_distinct;
+use crate::tensor_refs::kept::release;
 use crate::{DType, Error, Result, Transport, calls};
 
 /// One bucket is read while the next is written.
@@ -176,7 +176,7 @@ impl WeightSync {
                            the tensors on their NPUs. Create that group, or use `Transport::Yr`";
             return Err(self.error(Error::InvalidInput, problem));
         };
-        let (order, id) = (SUBMISSION_ORDER.lock(), Uuid::new_v4());
+        let (order, id) = (crate::process::PROCESS.submission_order.lock(), Uuid::new_v4());
         let steps = parties.iter().map(|(actor, edits)| {
             broadcast::remote(&self.name, edits, group, root, id).run_in(*actor)
         });

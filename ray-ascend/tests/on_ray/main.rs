@@ -2,6 +2,7 @@
 
 mod device_route;
 mod groups;
+mod shared_clusters;
 mod store_limits;
 mod support;
 mod training;

@@ -3,6 +3,9 @@ use serde::{Deserialize, Serialize};
 /// The result of a call to Ray.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// Any error.
+pub type Cause = Box<dyn std::error::Error + Send + Sync>;
+
 /// Why a call failed, here or in an actor. The message has the cause and what to do next.
 #[derive(Clone, thiserror::Error, Serialize, Deserialize)]
 #[error("{message}")]
@@ -17,11 +20,12 @@ pub struct Error {
 pub enum ErrorKind {
     /// Ray is not installed, or a local cluster did not start.
     Setup,
-    /// The cluster's address, token or version is wrong, or the connection has been closed.
+    /// The cluster's address, token or version is wrong, none of its nodes can run this program, or
+    /// the connection has been closed.
     Connection,
     /// An option or a value does not suit the call.
     InvalidInput,
-    /// No node has the resources that were asked for.
+    /// No node that can run this program has the resources that were asked for.
     Infeasible,
     /// Another actor has this name.
     NameTaken,

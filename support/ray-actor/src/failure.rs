@@ -2,7 +2,7 @@
 
 use prost::Message;
 
-use crate::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind};
 
 /// The field that we read of Ray's `RayErrorInfo`.
 #[derive(Message)]
@@ -11,7 +11,7 @@ struct ErrorRecord {
     message: String,
 }
 
-/// The same of `RayException`.
+/// The fields that we read of Ray's `RayException`.
 #[derive(Message)]
 struct ExceptionRecord {
     #[prost(bytes, tag = "2")]

@@ -6,8 +6,9 @@ use std::task::{self, Poll, Waker};
 
 use parking_lot::Mutex;
 
-use crate::object::untyped;
-use crate::{ObjectRef, Result, Value, reactor};
+use crate::error::Result;
+use crate::object_ref::{ObjectRef, untyped};
+use crate::value::Value;
 
 /// An awaited [`ObjectRef`]. It works on any executor, and leaves deadlines to that.
 #[derive(Debug)]
@@ -38,8 +39,9 @@ impl<T: Value> Future for GetFuture<T> {
             return Poll::Ready(self.awaited.get());
         }
         if !is_watched {
-            let reference = Arc::clone(&untyped(&self.awaited)?.reference);
-            reactor::when_ready(vec![reference], move || waker.lock().wake_by_ref());
+            let object = untyped(&self.awaited)?;
+            let awaited = vec![Arc::clone(&object.reference)];
+            object.connection.reactor.when_ready(awaited, move || waker.lock().wake_by_ref());
         }
         Poll::Pending
     }

@@ -1,4 +1,4 @@
-//! The runtime environment that makes Ray's C++ worker become this program.
+//! The runtime environment that makes Ray's C++ worker become this program. `launch.sh` does that.
 
 use std::collections::BTreeMap;
 use std::env;
@@ -12,20 +12,37 @@ use sdk_loader::Installed;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::cluster::hex;
-use crate::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 
-/// Holds a worker's own [`Launch`], so that it can start others.
+/// Holds a worker process's own [`Launch`], so that it can start others.
 const VARIABLE: &str = "RAY_ASCEND_JOB";
+/// The variable from which bash imports a function named `exec`.
+const EXEC_FUNCTION: &str = "BASH_FUNC_exec%%";
 
+/// What a node needs to know to start this program.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Launch {
-    program: PathBuf,
+    /// Its path on the driver's node. It is empty where we only ask whether the nodes could run
+    /// some Rust program.
+    pub(crate) program: PathBuf,
     build: u64,
-    trampoline: PathBuf,
-    /// Ray's worker insists on a library to load functions from, and this one is always there.
-    pub(crate) search_path: PathBuf,
+    pub(crate) ray_version: String,
+    /// The driver's `RAY_ASCEND_HOME`.
+    home: PathBuf,
     default_env: BTreeMap<String, String>,
+    /// `None` on a private cluster, whose one node sees the driver's files.
+    pub(crate) package: Option<Package>,
+    /// The start of the id of each node that was found usable, which spares a worker process from
+    /// inspecting it again.
+    pub(crate) usable_nodes: Vec<String>,
+}
+
+/// A zip file in the cluster's head, which Ray unpacks on a node and adds to `PYTHONPATH`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Package {
+    pub(crate) uri: String,
+    /// Why the program is not in it, if it is not.
+    pub(crate) lacks_program: Option<String>,
 }
 
 impl Launch {
@@ -35,64 +52,116 @@ impl Launch {
     ) -> Result<Self> {
         let unreadable =
             |error| ErrorKind::Setup.because(format!("cannot read this program's file: {error}"));
-        let mut default_env = default_env.clone();
-        let home = sdk_loader::home()?.to_string_lossy().into_owned();
-        default_env.entry("RAY_ASCEND_HOME".to_owned()).or_insert(home);
         Ok(Self {
             program: env::current_exe().map_err(unreadable)?,
             build: own_build().map_err(unreadable)?,
-            trampoline: ray_sys::TRAMPOLINE.build(sdk)?,
-            search_path: sdk.root.join(ray_sys::SDK.marker),
-            default_env,
+            ray_version: sdk.version.clone(),
+            home: sdk_loader::home()?,
+            default_env: default_env.clone(),
+            package: None,
+            usable_nodes: Vec::new(),
         })
     }
 
-    /// What started this worker.
+    /// What started this worker process.
     pub(crate) fn inherited() -> Option<Self> {
         serde_json::from_str(&env::var(VARIABLE).ok()?).ok()
     }
 
-    pub(crate) fn check_own_build(&self) -> Result<()> {
-        if own_build().is_ok_and(|build| build == self.build) {
-            return Ok(());
+    pub(crate) fn has_program(&self) -> bool {
+        !self.program.as_os_str().is_empty()
+    }
+
+    /// Whether the cluster runs Ray 2.`minor` or a later one.
+    pub(crate) fn has_ray_since(&self, minor: u32) -> bool {
+        let own = self.ray_version.strip_prefix("2.").and_then(|rest| rest.split('.').next());
+        own.and_then(|own| own.parse::<u32>().ok()).is_none_or(|own| own >= minor)
+    }
+
+    /// The program's path inside the package.
+    pub(crate) fn shipped_program(&self) -> PathBuf {
+        let name = self.program.file_name().unwrap_or_default();
+        PathBuf::from(format!("ray-ascend-{:016x}", self.build)).join(name)
+    }
+
+    /// The path of the bridge to Ray inside the package.
+    pub(crate) fn shipped_bridge(&self) -> PathBuf {
+        format!("ray-ascend-{:016x}-bridge.so", self.build).into()
+    }
+
+    /// Where Ray has unpacked the bridge for this worker process.
+    pub(crate) fn unpacked_bridge(&self) -> Option<PathBuf> {
+        let folders = env::var_os("PYTHONPATH")?;
+        let mut files = env::split_paths(&folders).map(|folder| folder.join(self.shipped_bridge()));
+        files.find(|file| file.exists())
+    }
+
+    /// Makes this worker process use the driver's installs, if it sees them and names no others.
+    pub(crate) fn share_home(&self) {
+        const HOME: &str = "RAY_ASCEND_HOME";
+        if env::var_os(HOME).is_none() && self.home.join("bridges").exists() {
+            sdk_loader::set_variable(HOME, &self.home.to_string_lossy());
         }
-        Err(self.wrong_program("has another build of"))
+    }
+
+    pub(crate) fn is_own_build(&self) -> bool {
+        own_build().is_ok_and(|build| build == self.build)
     }
 
     pub(crate) fn wrong_program(&self, fault: &str) -> Error {
         ErrorKind::WrongProgram.because(format!(
-            "the actor's node {fault} {}. Every node needs the driver's build of that program and \
-             {} (from `ray-ascend setup`), at the same paths",
+            "the actor's node {fault} {}. That file must not change while the job runs",
             self.program.display(),
-            self.trampoline.display(),
         ))
     }
 
-    /// Ray's `runtime_env`, in the format that `trampoline.cc` reads.
+    /// Ray's `runtime_env` for a worker process that also gets the variables of `env`.
     pub(crate) fn runtime_env(&self, env: &BTreeMap<String, String>) -> Result<Value> {
-        let invalid = |problem: String| ErrorKind::InvalidInput.because(problem);
-        let own = serde_json::to_string(self).map_err(|error| invalid(error.to_string()))?;
-        let own = BTreeMap::from([(VARIABLE.to_owned(), own)]);
-
-        let mut launch = [self.program.as_os_str().as_bytes(), b"\0"].concat();
-        for (mark, variables) in [('?', &self.default_env), ('!', env), ('!', &own)] {
-            for (name, value) in variables {
-                if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
-                    return Err(invalid(format!(
-                        "variable {name:?} has a NUL, or a name with `=`"
-                    )));
-                }
-                launch.extend(format!("{mark}{name}={value}\0").bytes());
-            }
+        let mut runtime_env = json!({"env_vars": self.exec_variable(env)?});
+        if let Some(package) = &self.package {
+            runtime_env["py_modules"] = json!([package.uri]);
         }
-        // LD_PRELOAD splits at spaces, so the folder goes on the loader's path instead.
-        let folder = self.trampoline.parent().unwrap_or(&self.trampoline).display();
-        Ok(json!({"env_vars": {
-            "LD_LIBRARY_PATH": format!("{folder}:${{LD_LIBRARY_PATH}}"),
-            "LD_PRELOAD": self.trampoline.file_name().unwrap_or_default().to_string_lossy(),
-            "RAY_ASCEND_LAUNCH": hex(&launch),
-        }}))
+        Ok(runtime_env)
     }
+
+    /// The one variable that makes bash start this program.
+    pub(crate) fn exec_variable(&self, env: &BTreeMap<String, String>) -> Result<Value> {
+        let own = serde_json::to_string(self)
+            .map_err(|error| ErrorKind::InvalidInput.because(error.to_string()))?;
+        let own = BTreeMap::from([(VARIABLE.to_owned(), own)]);
+        let code = include_str!("launch.sh").lines().filter(|line| !line.trim().starts_with('#'));
+        let function = format!(
+            "() {{\nra_program={}\nra_shipped={}\nra_defaults=({})\nra_variables=({} {})\n{}\n}}",
+            quoted(self.program.as_os_str().as_bytes()),
+            quoted(self.shipped_program().as_os_str().as_bytes()),
+            assignments(&self.default_env)?,
+            assignments(env)?,
+            assignments(&own)?,
+            code.collect::<Vec<_>>().join("\n"),
+        );
+        Ok(json!({EXEC_FUNCTION: function}))
+    }
+}
+
+/// A `NAME=value` word of bash for each variable.
+fn assignments(variables: &BTreeMap<String, String>) -> Result<String> {
+    let assignment = |(name, value): (&String, &String)| {
+        if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
+            let problem = format!("variable {name:?} has a NUL, or a name with `=`");
+            return Err(ErrorKind::InvalidInput.because(problem));
+        }
+        Ok(quoted(format!("{name}={value}").as_bytes()))
+    };
+    Ok(variables.iter().map(assignment).collect::<Result<Vec<_>>>()?.join(" "))
+}
+
+/// One word of bash that stays text. Ray expands `$NAME` even inside quotes, so `$` is escaped too.
+fn quoted(text: &[u8]) -> String {
+    let escaped = text.iter().map(|&byte| match byte {
+        b' '..=b'~' if !b"$'\\".contains(&byte) => char::from(byte).to_string(),
+        _ => format!("\\x{byte:02x}"),
+    });
+    format!("$'{}'", escaped.collect::<String>())
 }
 
 /// Tells builds apart by size and first pages, which hold the linker's build id.

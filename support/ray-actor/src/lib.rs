@@ -32,41 +32,55 @@
 // Generated code names the crate, also inside it.
 extern crate self as ray_actor;
 
-mod actor;
-mod call;
-mod cards;
-mod cluster;
-mod config;
-mod connect;
-mod context;
+// The modules stand in layers, from the bottom up. None uses a later layer, or another that uses it.
+
+// Values and errors.
 mod envelope;
 mod error;
-mod exit;
 mod failure;
-mod future;
-mod launch;
+mod ids;
+mod work_list;
+
+// Ray's library, and what the cluster knows.
 mod native;
+mod reactor;
+mod records;
+mod reference;
+
+// The connection, and where this program may run.
+mod connection;
+mod launch;
+mod process;
+mod ray;
+mod scheduling;
+
+// Calls.
+mod call;
+mod future;
+mod handle;
+#[allow(missing_docs, reason = "only generated code uses its public items")]
+mod invocation;
 mod object;
+mod object_ref;
 mod placement;
 mod python;
-mod reactor;
 mod remote;
-mod resources;
-mod session;
 mod value;
+
+// The two roles of a process.
+mod config;
+mod connect;
 mod worker;
 
-pub use actor::{ActorHandle, TypedHandle};
-pub use cluster::{ActorId, ActorState, ActorStatus, Node};
 pub use config::Config;
-#[doc(hidden)]
-pub use connect::{Probe, probe};
-pub use context::Context;
 pub use error::{Error, ErrorKind, Result};
 pub use future::GetFuture;
-pub use object::ObjectRef;
-pub use placement::{PlacementGroup, Reservation, Strategy};
+pub use handle::{ActorHandle, TypedHandle};
+pub use ids::ActorId;
+pub use object_ref::ObjectRef;
+pub use placement::{PlacementGroup, Reservation};
 pub use python::{PythonActor, PythonArgs, PythonRef};
+pub use ray::Ray;
 /// Makes an `impl` block an actor.
 ///
 /// For `impl Name`, it generates `Name::remote(..)`, which takes the arguments of `new`, and a
@@ -78,12 +92,16 @@ pub use python::{PythonActor, PythonArgs, PythonRef};
 /// run at once and in any order, and one that takes `&mut self` runs alone.
 ///
 /// An actor's process is killed when it ends, so its `Drop` does not run.
+///
+/// Where this crate goes by another path than `ray_actor`, give that as `crate = path`.
 pub use ray_actor_macros::actor;
 /// Makes a function remote: `name::remote(..)` takes its arguments, by the rules of [`macro@actor`].
 pub use ray_actor_macros::remote;
+pub use records::{ActorState, ActorStatus, Node};
 pub use remote::Remote;
-pub use session::Ray;
+pub use scheduling::Strategy;
 pub use value::{Arg, Value};
+pub use worker::context::Context;
 
 /// Installs Ray unless it is there, and compiles the bridge to it. It is safe to repeat, and tells
 /// `progress` each step. Nothing else in this crate installs anything.
@@ -92,17 +110,28 @@ pub fn setup(progress: impl Fn(&str)) -> Result<()> {
     Ok(())
 }
 
-/// For generated code and for `ray-ascend`. It may change in any release.
+/// For the other ray-ascend crates: values that travel outside Ray, and checks on a cluster. It may
+/// change in any release.
+#[doc(hidden)]
+pub mod extension {
+    pub use crate::connect::probe::{Probe, probe, reach};
+    pub use crate::envelope::{decode, encode};
+    pub use crate::error::Cause;
+    pub use crate::handle::{route_options, with_route_options};
+    pub use crate::object::{Object, Route};
+    pub use crate::object_ref::{typed, untyped};
+    pub use crate::scheduling::Obstacle;
+}
+
+/// For the code that the attributes generate, and nothing else.
 #[doc(hidden)]
 pub mod __private {
     pub use linkme;
     pub use parking_lot::{Mutex, RwLock};
     pub use serde;
 
-    pub use crate::actor::{method, preference, with_preference};
-    pub use crate::envelope::{decode, encode};
-    pub use crate::object::{Object, typed, untyped};
+    pub use crate::call::method;
+    pub use crate::invocation::{Entry, Invocation, Kind, REGISTRY};
     pub use crate::remote::{actor, function};
-    pub use crate::value::{Argument, Cause, Route};
-    pub use crate::worker::invocation::{Entry, Invocation, Kind, REGISTRY};
+    pub use crate::value::Argument;
 }

@@ -1,7 +1,7 @@
 //! The bridge's functions, made safe: none runs unless Ray is connected.
 
 use std::ffi::{c_int, c_void};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 use std::{ptr, slice};
 
@@ -10,10 +10,9 @@ use ray_sys::{
     Functions, rb_argument, rb_bytes, rb_call, rb_options, rb_resource, rb_sink, rb_status,
 };
 
-use crate::cluster::ActorId;
-use crate::{ErrorKind, Result, failure};
-
-pub(crate) type Id = Vec<u8>;
+use crate::error::{ErrorKind, Result};
+use crate::failure;
+use crate::ids::{ActorId, Id};
 
 /// An argument as Ray takes it.
 pub(crate) enum Passed<'a> {
@@ -33,7 +32,9 @@ pub(crate) struct Callee {
 pub(crate) struct Options {
     pub(crate) resources: Vec<(String, f64)>,
     pub(crate) bundle: Option<(Id, c_int)>,
-    pub(crate) runtime_env_info: String,
+    pub(crate) runtime_env: serde_json::Value,
+    /// More fields of Ray's `TaskSpec`, encoded.
+    pub(crate) task_fields: Vec<u8>,
     pub(crate) name: String,
     pub(crate) max_restarts: c_int,
     pub(crate) concurrency: u16,
@@ -49,8 +50,10 @@ pub(crate) enum Target<'a> {
 pub(crate) struct Native {
     bridge: &'static Functions,
     is_closed: AtomicBool,
-    /// Shared by calls, and taken whole by the shutdown.
+    /// Each call holds this for reading, so the shutdown can wait for them all.
     in_use: RwLock<()>,
+    /// The bytes that this process has put and still holds.
+    pub(crate) stored_bytes: AtomicUsize,
 }
 
 /// Calls a bridge function with these arguments and a sink, unless the connection is closed.
@@ -70,7 +73,12 @@ impl Native {
         flags: &[String],
         is_worker: bool,
     ) -> Result<Self> {
-        let native = Self { bridge, is_closed: false.into(), in_use: RwLock::new(()) };
+        let native = Self {
+            bridge,
+            is_closed: false.into(),
+            in_use: RwLock::new(()),
+            stored_bytes: 0.into(),
+        };
         let flags: Vec<rb_bytes> = flags.iter().map(Into::into).collect();
         call!(native.rb_init(flags.as_ptr(), flags.len(), is_worker))?;
         Ok(native)
@@ -160,14 +168,9 @@ impl Native {
         ActorId::try_from_bytes(only(call!(self.rb_import_actor(exported.into()))?))
     }
 
-    pub(crate) fn create_placement_group(
-        &self,
-        bundles: &[Vec<(String, f64)>],
-        strategy: c_int,
-    ) -> Result<Id> {
-        let bundles = bundles.iter().enumerate();
-        let raw: Vec<_> = bundles.flat_map(|(index, bundle)| resources(index, bundle)).collect();
-        call!(self.rb_create_placement_group(raw.as_ptr(), raw.len(), strategy)).map(only)
+    /// `fields` are the encoded id and bundles of Ray's `PlacementGroupSpec`.
+    pub(crate) fn create_placement_group(&self, fields: &[u8], strategy: c_int) -> Result<()> {
+        call!(self.rb_create_placement_group(fields.into(), strategy)).map(drop)
     }
 
     pub(crate) fn wait_placement_group(&self, group: &[u8], seconds: c_int) -> Result<()> {
@@ -200,8 +203,12 @@ impl Native {
         Ok(call!(self.rb_actor_info((&actor.0).into()))?.pop())
     }
 
-    pub(crate) fn internal_value(&self, space: &str, key: &str) -> Result<Option<Vec<u8>>> {
-        Ok(call!(self.rb_internal_value(space.into(), key.into()))?.pop())
+    pub(crate) fn free_resources(&self) -> Result<Vec<Vec<u8>>> {
+        call!(self.rb_free_resources())
+    }
+
+    pub(crate) fn placement_group_info(&self, group: &[u8]) -> Result<Option<Vec<u8>>> {
+        Ok(call!(self.rb_placement_group_info(group.into()))?.pop())
     }
 
     fn while_open(&self, call: impl FnOnce(rb_sink) -> rb_status) -> Result<Vec<Vec<u8>>> {
@@ -215,7 +222,15 @@ impl Native {
     }
 }
 
-impl Passed<'_> {
+impl<'a> Passed<'a> {
+    /// One positional argument. Python takes a keyword before each, and this one stands for none.
+    pub(crate) fn to_python(bytes: &'a [u8]) -> [Self; 2] {
+        [
+            Self::Value { bytes: b"__RAY_DUMMY__", metadata: "RAW" },
+            Self::Value { bytes, metadata: "XLANG" },
+        ]
+    }
+
     fn raw(&self) -> rb_argument {
         let (is_object, bytes, metadata) = match *self {
             Self::Object(id) => (true, id, ""),
@@ -227,7 +242,11 @@ impl Passed<'_> {
 
 impl Options {
     fn with_raw<T>(&self, work: impl FnOnce(&rb_options) -> T) -> T {
-        let resources: Vec<_> = resources(0, &self.resources).collect();
+        let resource =
+            |(name, amount): &(String, f64)| rb_resource { name: name.into(), amount: *amount };
+        let resources: Vec<_> = self.resources.iter().map(resource).collect();
+        let info =
+            serde_json::json!({"serializedRuntimeEnv": self.runtime_env.to_string()}).to_string();
         let (group, bundle) =
             self.bundle.as_ref().map_or((&[][..], -1), |(id, index)| (id, *index));
         work(&rb_options {
@@ -235,20 +254,13 @@ impl Options {
             resource_count: resources.len(),
             placement_group: group.into(),
             bundle,
-            runtime_env_info: (&self.runtime_env_info).into(),
+            runtime_env_info: (&info).into(),
+            task_fields: (&self.task_fields).into(),
             actor_name: (&self.name).into(),
             max_restarts: self.max_restarts,
             max_concurrency: self.concurrency.max(1).into(),
         })
     }
-}
-
-fn resources(bundle: usize, list: &[(String, f64)]) -> impl Iterator<Item = rb_resource> {
-    list.iter().map(move |(name, amount)| rb_resource {
-        bundle,
-        name: name.into(),
-        amount: *amount,
-    })
 }
 
 fn milliseconds(timeout: Duration) -> c_int {

@@ -2,26 +2,13 @@
 
 use std::ffi::c_int;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use crate::native::Id;
-use crate::resources::{self, Request};
-use crate::session::Session;
-use crate::{ErrorKind, Ray, Result};
-
-/// How a placement group's bundles lie on the nodes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Strategy {
-    /// On as few nodes as possible.
-    Pack = 0,
-    /// On as many nodes as possible.
-    Spread = 1,
-    /// All on one node.
-    StrictPack = 2,
-    /// Each on a node of its own.
-    StrictSpread = 3,
-}
+use crate::error::{ErrorKind, Result};
+use crate::ids::Id;
+use crate::ray::Ray;
+use crate::scheduling::resources::{self, Request};
+use crate::scheduling::{Bundles, Strategy};
 
 /// Bundles of resources, reserved all at once, for [`Remote::bundle`](crate::Remote::bundle).
 ///
@@ -32,8 +19,7 @@ pub struct PlacementGroup(Arc<Reserved>);
 
 #[derive(Debug)]
 struct Reserved {
-    session: Arc<Session>,
-    id: Id,
+    group: Bundles,
     bundles: Vec<Request>,
 }
 
@@ -63,37 +49,19 @@ impl Reservation {
         Self { waits_for_nodes: true, ..self }
     }
 
-    /// Waits until every bundle is reserved.
+    /// Waits until every bundle is reserved, on nodes that can run this program.
     pub fn reserve(self, ray: &Ray) -> Result<PlacementGroup> {
         let Self { mut bundles, strategy, timeout, waits_for_nodes } = self;
         if bundles.is_empty() || bundles.iter().any(Vec::is_empty) {
             let problem = "a placement group needs a bundle, and each bundle a resource";
             return Err(ErrorKind::InvalidInput.because(problem));
         }
-        bundles.iter_mut().try_for_each(|bundle| ray.complete(bundle))?;
-        if !waits_for_nodes {
-            bundles.iter().try_for_each(|bundle| ray.check_feasible(bundle))?;
-            resources::check_total(&bundles, &ray.nodes()?)?;
-        }
-
-        let session = Arc::clone(ray.session());
-        let id = session.native.create_placement_group(&bundles, strategy as c_int)?;
-        let group = Reserved { session, id, bundles };
-        let start = Instant::now();
-        loop {
-            match group.session.native.wait_placement_group(&group.id, 1) {
-                Err(error) if error.kind() == ErrorKind::TimedOut => (),
-                outcome => return outcome.map(|()| PlacementGroup(Arc::new(group))),
-            }
-            if start.elapsed() >= timeout {
-                return Err(ErrorKind::TimedOut.because(format!(
-                    "no room for {} bundles ({strategy:?}) after {timeout:?}. {}. End the actors \
-                     that hold those, or add nodes",
-                    group.bundles.len(),
-                    resources::declared(&ray.nodes()?),
-                )));
-            }
-        }
+        let connection = ray.connection();
+        bundles
+            .iter_mut()
+            .try_for_each(|bundle| resources::complete(bundle, &connection.native))?;
+        let group = connection.scheduler.reserve(&bundles, strategy, timeout, waits_for_nodes)?;
+        Ok(PlacementGroup(Arc::new(Reserved { group, bundles })))
     }
 }
 
@@ -113,9 +81,9 @@ impl PlacementGroup {
         }
     }
 
-    /// Ray's name for the bundle, once it is known to hold `request`.
-    pub(crate) fn place(&self, index: usize, request: &Request) -> Result<(Id, c_int)> {
-        let Reserved { id, bundles, .. } = &*self.0;
+    /// Ray's name for the bundle, and its resources, once they are known to cover `request`.
+    pub(crate) fn place(&self, index: usize, request: &Request) -> Result<((Id, c_int), &Request)> {
+        let Reserved { group, bundles } = &*self.0;
         let (Some(bundle), Ok(number)) = (bundles.get(index), index.try_into()) else {
             let problem = format!("there is no bundle {index} in a group of {}", bundles.len());
             return Err(ErrorKind::InvalidInput.because(problem));
@@ -127,12 +95,6 @@ impl PlacementGroup {
             let problem = format!("bundle {index} has {bundle:?}, which is less than {request:?}");
             return Err(ErrorKind::Infeasible.because(problem));
         }
-        Ok((id.clone(), number))
-    }
-}
-
-impl Drop for Reserved {
-    fn drop(&mut self) {
-        self.session.native.remove_placement_group(&self.id);
+        Ok(((group.id.clone(), number), bundle))
     }
 }

@@ -9,12 +9,13 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 
 use crate::call::{Arguments, Call};
+use crate::envelope;
+use crate::error::{ErrorKind, Result};
+use crate::handle::{ActorHandle, TypedHandle};
 use crate::native::Callee;
-use crate::object::{DEFAULT_TIMEOUT, untyped};
-use crate::{ActorHandle, ErrorKind, ObjectRef, Ray, Remote, Result, TypedHandle, envelope};
-
-/// A cross-language value starts with its length, as msgpack padded to this many bytes.
-const HEADER: usize = 9;
+use crate::object_ref::{DEFAULT_TIMEOUT, ObjectRef, untyped};
+use crate::ray::Ray;
+use crate::remote::Remote;
 
 /// An actor of a Python class.
 #[derive(Clone, Debug)]
@@ -35,7 +36,7 @@ macro_rules! tuples {
     ($(($($index:tt $item:ident),*))*) => {$(
         impl<$($item: Serialize),*> PythonArgs for ($($item,)*) {
             fn encode(&self) -> Result<Vec<Vec<u8>>> {
-                Ok(vec![$(with_header(&self.$index)?),*])
+                Ok(vec![$(envelope::for_python(&self.$index)?),*])
             }
         }
     )*};
@@ -45,16 +46,6 @@ tuples! {
     () (0 A) (0 A, 1 B) (0 A, 1 B, 2 C) (0 A, 1 B, 2 C, 3 D) (0 A, 1 B, 2 C, 3 D, 4 E)
     (0 A, 1 B, 2 C, 3 D, 4 E, 5 F) (0 A, 1 B, 2 C, 3 D, 4 E, 5 F, 6 G)
     (0 A, 1 B, 2 C, 3 D, 4 E, 5 F, 6 G, 7 H)
-}
-
-fn with_header(value: &impl Serialize) -> Result<Vec<u8>> {
-    let cannot =
-        |cause| ErrorKind::InvalidInput.because(format!("cannot serialize a value: {cause}"));
-    let payload = envelope::encode(value).map_err(cannot)?;
-    let mut bytes = envelope::encode(&payload.len()).map_err(cannot)?;
-    bytes.resize(HEADER, 0);
-    bytes.extend(payload);
-    Ok(bytes)
 }
 
 impl PythonActor {
@@ -74,7 +65,7 @@ impl PythonActor {
         // Ray takes the real module and class from the actor.
         let callee = Callee { module: "-".into(), class: String::new(), function: method.into() };
         PythonRef(
-            self.0.call(Call { callee, arguments: Arguments::Python(arguments.encode()) }),
+            Call { callee, arguments: Arguments::Python(arguments.encode()) }.on_actor(&self.0),
             PhantomData,
         )
     }
@@ -104,21 +95,29 @@ impl<T: DeserializeOwned> PythonRef<T> {
     /// Waits for the value, for up to `timeout`.
     pub fn get_timeout(&self, timeout: Duration) -> Result<T> {
         let object = untyped(&self.0)?;
-        let bytes = object.fetch(timeout)?;
-        // Only `bytes`, which msgpack marks with 0xc4 to 0xc6, comes without the header.
-        let is_bytes = matches!(bytes.first(), Some(0xc4..=0xc6));
-        let payload = if is_bytes { &bytes } else { bytes.get(HEADER..).unwrap_or_default() };
-        envelope::decode(payload).map_err(|cause| object.unreadable(&cause))
+        envelope::from_python(&object.fetch(timeout)?).map_err(|cause| object.unreadable(&cause))
     }
 }
 
 impl Ray {
     /// JSON with the arguments of `ray.job_config.JobConfig` that let a Python driver start this
     /// program's actors, as `ray.cross_language.cpp_actor_class("Name::new", "Name")`.
+    ///
+    /// Python places those actors itself, and nothing is shipped for it. So each node that they may
+    /// run on needs this program at its present path. Ray would abort a node without ray-cpp over
+    /// them, so this fails if the cluster has one.
     pub fn python_job_config(&self) -> Result<String> {
-        let launch = &self.session().launch;
-        let runtime_env = launch.runtime_env(&BTreeMap::new())?;
-        let search_path = launch.search_path.to_string_lossy();
-        Ok(json!({"runtime_env": runtime_env, "code_search_path": [search_path]}).to_string())
+        let survey = self.connection().scheduler.inspector.survey()?;
+        if let Some((node, why)) = survey.unusable.iter().find(|(_, why)| !why.has_cpp_workers) {
+            return Err(ErrorKind::Infeasible.because(format!(
+                "Python cannot start Rust actors safely, since node {} {}. {}",
+                node.address, why.cause, why.fix
+            )));
+        }
+        let variables = self.connection().launch.exec_variable(&BTreeMap::new())?;
+        // Ray's worker insists on a library to load functions from.
+        let search_path = ray_sys::SDK.find()?.root.join(ray_sys::SDK.marker);
+        let config = json!({"runtime_env": {"env_vars": variables}, "code_search_path": [search_path.to_string_lossy()]});
+        Ok(config.to_string())
     }
 }

@@ -1,13 +1,12 @@
-//! Runs callbacks when objects become ready. Its thread lives while any is pending.
+//! Runs callbacks when objects become ready. Its thread lives while any callback is pending.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fmt, thread};
 
-use parking_lot::Mutex;
-
-use crate::object::Reference;
+use crate::native::Native;
+use crate::reference::Reference;
+use crate::work_list::WorkList;
 
 /// How long a new entry may go unwatched.
 const SLICE: Duration = Duration::from_millis(10);
@@ -17,28 +16,33 @@ struct Pending {
     then: Box<dyn FnOnce() + Send>,
 }
 
-/// `Some` while the thread runs.
-#[derive(Default)]
-pub(crate) struct Reactor(Mutex<Option<Vec<Pending>>>);
+#[derive(Debug)]
+pub(crate) struct Reactor {
+    native: Arc<Native>,
+    pending: WorkList<Pending>,
+}
 
-/// Calls `then` once all of `awaited`, which is not empty, are ready, or the connection closes.
-pub(crate) fn when_ready(awaited: Vec<Arc<Reference>>, then: impl FnOnce() + Send + 'static) {
-    let Some(session) = awaited.first().map(|first| Arc::clone(&first.session)) else { return };
-    let entry = Pending { awaited, then: Box::new(then) };
-    let mut queue = session.reactor.0.lock();
-    if let Some(queue) = &mut *queue {
-        return queue.push(entry);
+impl Reactor {
+    pub(crate) fn new(native: &Arc<Native>) -> Arc<Self> {
+        Arc::new(Self { native: Arc::clone(native), pending: WorkList::new() })
     }
-    *queue = Some(vec![entry]);
-    drop(queue);
 
-    let own = Arc::clone(&session);
-    let watch = move || {
+    /// Calls `then` once all of `awaited` are ready, or the connection closes.
+    pub(crate) fn when_ready(
+        self: &Arc<Self>,
+        awaited: Vec<Arc<Reference>>,
+        then: impl FnOnce() + Send + 'static,
+    ) {
+        let (entry, reactor) = (Pending { awaited, then: Box::new(then) }, Arc::clone(self));
+        self.pending.push(entry, "ray-refs", move || reactor.watch());
+    }
+
+    fn watch(&self) {
         let mut pending = Vec::new();
-        while own.reactor.refill(&mut pending) {
+        while self.pending.refill(&mut pending) {
             let ids: Vec<_> =
                 pending.iter().flat_map(|entry| &entry.awaited).map(|one| &*one.id).collect();
-            let ready = own.native.wait(&ids, 1, SLICE);
+            let ready = self.native.wait(&ids, 1, SLICE);
             for entry in &mut pending {
                 entry
                     .awaited
@@ -49,24 +53,5 @@ pub(crate) fn when_ready(awaited: Vec<Arc<Reference>>, then: impl FnOnce() + Sen
                 .extract_if(.., |entry| entry.awaited.is_empty())
                 .for_each(|entry| drop(catch_unwind(AssertUnwindSafe(entry.then))));
         }
-    };
-    if thread::Builder::new().name("ray-refs".to_owned()).spawn(watch.clone()).is_err() {
-        watch();
-    }
-}
-
-impl Reactor {
-    /// Moves new entries to `pending`. If it stays empty, the thread must end.
-    fn refill(&self, pending: &mut Vec<Pending>) -> bool {
-        let mut queue = self.0.lock();
-        pending.extend(queue.take().into_iter().flatten());
-        *queue = (!pending.is_empty()).then(Vec::new);
-        queue.is_some()
-    }
-}
-
-impl fmt::Debug for Reactor {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Reactor")
     }
 }

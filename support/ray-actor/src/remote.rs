@@ -2,18 +2,24 @@
 
 use std::collections::BTreeMap;
 use std::marker::PhantomData;
+use std::sync::Arc;
 
 use serde_json::json;
 
-use crate::actor::Needs;
 use crate::call::{Arguments, Call, Submitted};
+use crate::error::{ErrorKind, Result};
+use crate::handle::{ActorHandle, TypedHandle};
+use crate::ids::ActorId;
+use crate::invocation::FUNCTION_HOST;
 use crate::native::{Options, Target};
-use crate::object::{Object, typed};
-use crate::value::Argument;
-use crate::{
-    ActorHandle, ActorId, ErrorKind, Node, ObjectRef, PlacementGroup, Ray, Result, TypedHandle,
-    Value,
-};
+use crate::object::Object;
+use crate::object_ref::{ObjectRef, typed};
+use crate::placement::PlacementGroup;
+use crate::ray::Ray;
+use crate::records::Node;
+use crate::scheduling::resources::{self, PIN_AMOUNT};
+use crate::scheduling::{Deferred, Demand, Placement, Selector, Waiter, actor_fields};
+use crate::value::{Argument, Value};
 
 /// An actor to [spawn](Self::spawn), or a function call to [submit](Self::submit).
 ///
@@ -61,7 +67,7 @@ impl<T> Remote<T> {
 
     /// Runs on this node.
     pub fn on_node(self, node: &Node) -> Self {
-        self.resource(format!("node:{}", node.address), 0.001)
+        self.resource(node.pin(), PIN_AMOUNT)
     }
 
     /// Takes its resources from this bundle of a placement group.
@@ -82,23 +88,60 @@ impl<T> Remote<T> {
         self
     }
 
-    fn finish_options(&mut self, ray: &Ray) -> Result<()> {
-        ray.complete(&mut self.options.resources)?;
-        let request = &self.options.resources;
-        if let Some((group, index)) = &self.bundle {
-            self.options.bundle = Some(group.place(*index, request)?);
-        } else if !self.waits_for_nodes && !request.is_empty() {
-            ray.check_feasible(request)?;
-        }
-        let runtime_env = match self.call.arguments {
-            Arguments::Rust(_) => ray.session().launch.runtime_env(&self.env)?,
-            Arguments::Python(_) => json!({"env_vars": self.env}),
+    /// Chooses the nodes, and completes the options. If the call must wait for a later node, this
+    /// gives what to pass to `place_later` once it is submitted.
+    fn finish_options(&mut self, ray: &Ray, is_actor: bool) -> Result<Option<Deferred>> {
+        let (connection, options) = (ray.connection(), &mut self.options);
+        let scheduler = &connection.scheduler;
+        resources::complete(&mut options.resources, &connection.native)?;
+        let demand =
+            Demand { request: &options.resources, is_actor, waits_for_nodes: self.waits_for_nodes };
+        let is_python = matches!(self.call.arguments, Arguments::Python(_));
+
+        let placement = if let Some((group, index)) = &self.bundle {
+            let (place, bundle) = group.place(*index, demand.request)?;
+            options.bundle = Some(place);
+            Placement::Now(if is_python {
+                Selector::default()
+            } else {
+                scheduler.selector_for(bundle)?
+            })
+        } else if is_python {
+            scheduler.place_python(&demand)?
+        } else {
+            scheduler.place(&demand)?
         };
-        self.options.runtime_env_info =
-            json!({"serializedRuntimeEnv": runtime_env.to_string()}).to_string();
-        Ok(())
+        options.runtime_env = match is_python {
+            true => json!({"env_vars": self.env}),
+            false => scheduler.inspector.launch_with_verdicts().runtime_env(&self.env)?,
+        };
+        if is_actor && !is_python {
+            options.task_fields = actor_fields();
+        }
+        Ok(match placement {
+            Placement::Now(selector) => {
+                options.task_fields.extend(selector.task_fields(&connection.launch));
+                None
+            }
+            Placement::Later(target_id) => {
+                options.bundle = Some((target_id.clone(), 0));
+                let arguments =
+                    self.call.objects().map(|object| Arc::clone(&object.reference)).collect();
+                Some(Deferred { target_id, request: options.resources.clone(), arguments })
+            }
+        })
     }
 }
+
+impl ActorHandle {
+    /// Resolves once `new` and this caller's earlier calls have run, or fails as `new` did.
+    pub fn ready(&self) -> ObjectRef<()> {
+        nothing::remote().run_in(self)
+    }
+}
+
+#[ray_actor_macros::remote]
+fn nothing() {}
 
 impl<H: TypedHandle> Remote<H> {
     /// Lets [`Ray::named_actor`] find it.
@@ -117,9 +160,11 @@ impl<H: TypedHandle> Remote<H> {
 
     /// Starts the actor, without waiting for it. If its `new` fails, so does every call.
     pub fn spawn(mut self, ray: &Ray) -> Result<H> {
-        self.finish_options(ray).map_err(|error| error.during(&self.call.callee.function))?;
-        let (session, name) = (ray.session(), &self.options.name);
-        let submitted = self.call.submit(session, Target::NewActor(&self.options), None, &[]);
+        let later = self
+            .finish_options(ray, true)
+            .map_err(|error| error.during(&self.call.callee.function))?;
+        let (connection, name) = (ray.connection(), &self.options.name);
+        let submitted = self.call.submit(connection, Target::NewActor(&self.options), None, &[]);
         let Submitted { id, needs } = submitted.map_err(|error| match error.kind() {
             ErrorKind::Other if !name.is_empty() => ErrorKind::NameTaken.because(format!(
                 "an actor named {name:?} exists already. Get it with `named_actor`, or choose \
@@ -127,10 +172,12 @@ impl<H: TypedHandle> Remote<H> {
             )),
             _ => error,
         })?;
-        let may_restart = self.options.max_restarts != 0;
-        let _arguments = if may_restart { needs.clone() } else { Vec::new() };
-        let kept = Needs { _arguments, _group: self.bundle.map(|(group, _)| group) };
-        let actor = ActorHandle::new(session, ActorId::try_from_bytes(id)?, name.is_empty(), kept);
+        let id = ActorId::try_from_bytes(id)?;
+        if let Some(deferred) = later {
+            connection.scheduler.place_later(Waiter::Actor(id), deferred);
+        }
+        let for_restarts = (self.options.max_restarts != 0).then(|| needs.clone());
+        let actor = ActorHandle::new(connection, id, name.is_empty(), (for_restarts, self.bundle));
         if !needs.is_empty() {
             let constructed = actor.ready().object?;
             needs.iter().for_each(|argument| argument.add_reader(&constructed.reference));
@@ -141,17 +188,40 @@ impl<H: TypedHandle> Remote<H> {
 
 impl<T: Value> Remote<ObjectRef<T>> {
     /// Runs the function on a worker of Ray's choice.
-    pub fn submit(mut self, ray: &Ray) -> ObjectRef<T> {
-        let name = self.call.callee.function.clone();
-        typed(self.finish_options(ray).map_err(|error| error.during(&name)).and_then(|()| {
-            let result =
-                self.call.start(ray.session(), Target::Function(&self.options), None, &[])?;
-            Ok(Object::new(result, &name, None, None))
-        }))
+    pub fn submit(self, ray: &Ray) -> ObjectRef<T> {
+        let connection = ray.connection();
+        let submitted = match connection.scheduler.takes_functions_at(&connection.node_address) {
+            Ok(false) if !connection.is_worker => self.submit_in_new_actor(ray),
+            Ok(_) => self.submit_as_task(ray),
+            Err(error) => Err(error),
+        };
+        submitted.unwrap_or_else(|error| typed(Err(error)))
+    }
+
+    fn submit_as_task(mut self, ray: &Ray) -> Result<ObjectRef<T>> {
+        let (connection, name) = (ray.connection(), self.call.callee.function.clone());
+        let later = self.finish_options(ray, false).map_err(|error| error.during(&name))?;
+        let result = self.call.start(connection, Target::Function(&self.options), None, &[])?;
+        if let Some(deferred) = later {
+            let waiter = Waiter::Function(Arc::clone(&result));
+            connection.scheduler.place_later(waiter, deferred);
+        }
+        Ok(typed(Ok(Object::new(connection, result, &name, None, None))))
+    }
+
+    fn submit_in_new_actor(self, ray: &Ray) -> Result<ObjectRef<T>> {
+        let Self { call, options, env, bundle, waits_for_nodes, .. } = self;
+        // Like a function, the actor must not hold resources while it waits for its arguments.
+        let awaited = call.objects().map(|object| Argument::Object(Ok(object.without_route())));
+        let host = Call::rust(FUNCTION_HOST, awaited.collect());
+        let host = Remote { call: host, options, env, bundle, waits_for_nodes, made: PhantomData };
+        let host: ActorHandle =
+            host.spawn(ray).map_err(|error| error.during(&call.callee.function))?;
+        Ok(call.on_actor(&host))
     }
 
     /// Runs the function in an actor's process, in turn with its methods. Options have no effect.
     pub fn run_in(self, actor: &impl TypedHandle) -> ObjectRef<T> {
-        actor.untyped().call(self.call)
+        self.call.on_actor(actor.untyped())
     }
 }

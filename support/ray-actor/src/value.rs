@@ -1,23 +1,22 @@
 //! What can be passed to and returned from remote code.
 
-use std::fmt::Debug;
 use std::sync::Arc;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::object::Object;
-use crate::{ActorHandle, ObjectRef, Result, envelope};
-
-/// Any error.
-pub type Cause = Box<dyn std::error::Error + Send + Sync>;
+use crate::envelope;
+use crate::error::{Cause, Result};
+use crate::handle::ActorHandle;
+use crate::object::{Object, Route};
 
 /// A parameter or result of remote code: any type that serde can write and read.
 /// Implement serde's traits, not this one.
 pub trait Value: Sized + 'static {
-    /// `ticket` is that of the caller's route, empty without a route, and `None` for Python.
+    /// `instructions` come from the caller's [`Route`]. They are empty if it has none, and `None` if
+    /// the caller is Python.
     #[doc(hidden)]
-    fn encode(self, ticket: Option<&[u8]>) -> Result<Vec<u8>, Cause>;
+    fn encode(self, instructions: Option<&[u8]>) -> Result<Vec<u8>, Cause>;
 
     #[doc(hidden)]
     fn decode(payload: &[u8]) -> Result<Self, Cause>;
@@ -30,27 +29,13 @@ pub trait Value: Sized + 'static {
 }
 
 impl<T: Serialize + DeserializeOwned + 'static> Value for T {
-    fn encode(self, _ticket: Option<&[u8]>) -> Result<Vec<u8>, Cause> {
+    fn encode(self, _instructions: Option<&[u8]>) -> Result<Vec<u8>, Cause> {
         envelope::encode(&self)
     }
 
     fn decode(payload: &[u8]) -> Result<Self, Cause> {
         envelope::decode(payload)
     }
-}
-
-/// The caller's side of a result whose data travels outside Ray. It is dropped once the last ref
-/// is gone and every call that took the ref has ended.
-pub trait Route: Debug + Send + Sync {
-    /// Sent with the call that makes the result.
-    fn ticket(&self) -> Vec<u8>;
-
-    /// What to pass to `reader` in place of `result`, which is given without this route.
-    fn deliver(
-        &self,
-        result: Arc<Object>,
-        reader: Option<&ActorHandle>,
-    ) -> Result<Arc<Object>, Cause>;
 }
 
 /// What a caller may give for a parameter of type `T`: a `T`, a borrowed one, or a ref to one.
@@ -85,16 +70,4 @@ by_value! {
     [T: Serialize] &[T] => Vec<T>;
     [] &str => String;
     [] &std::path::Path => std::path::PathBuf;
-}
-
-impl<T> Arg<T> for ObjectRef<T> {
-    fn into_argument(self) -> Argument {
-        Argument::Object(self.object)
-    }
-}
-
-impl<T> Arg<T> for &ObjectRef<T> {
-    fn into_argument(self) -> Argument {
-        Argument::Object(self.object.clone())
-    }
 }

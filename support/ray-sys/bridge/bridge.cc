@@ -4,15 +4,16 @@
 
 #include <cmath>
 
+#include "overrides.h"
 #include "unpublished.h"
 
 using namespace ray::internal;
 
 namespace {
 
-using Resources = std::unordered_map<std::string, double>;
-
 std::string text(rb_bytes bytes) { return {bytes.data, bytes.length}; }
+
+std::string_view view(rb_bytes bytes) { return {bytes.data, bytes.length}; }
 
 void push(rb_sink out, std::string_view item) { out.push(out.context, {item.data(), item.size()}); }
 
@@ -61,7 +62,7 @@ std::vector<TaskArg> arguments(const rb_call &call) {
       arguments[i].id = text(argument.bytes);
     } else {
       arguments[i].buf = buffer(argument.bytes);
-      arguments[i].meta_str = {argument.metadata.data, argument.metadata.length};
+      arguments[i].meta_str = view(argument.metadata);
     }
   }
   return arguments;
@@ -125,6 +126,7 @@ rb_status rb_register(rb_bytes name, bool is_method, rb_handler handler, const v
 
 rb_status rb_init(const rb_bytes *flags, size_t count, bool is_worker, rb_sink out) {
   return guarded(out, [&] {
+    check_overrides();
     std::vector<std::string> words{"ray-ascend"};
     std::transform(flags, flags + count, std::back_inserter(words), text);
     std::vector<char *> argv;
@@ -156,6 +158,7 @@ rb_status rb_put(rb_bytes value, rb_sink out) {
 rb_status rb_call_function(const rb_call *call, const rb_options *options, rb_sink out) {
   return guarded(out, [&] {
     auto list = arguments(*call);
+    ExtraFields extra(view(options->task_fields));
     push(out, runtime().Call(function(*call), list, placed<CallOptions>(*options)));
   });
 }
@@ -176,6 +179,7 @@ rb_status rb_create_actor(const rb_call *call, const rb_options *options, rb_sin
     creation.name = text(options->actor_name);
     creation.max_restarts = options->max_restarts;
     creation.max_concurrency = options->max_concurrency;
+    ExtraFields extra(view(options->task_fields));
     push(out, runtime().CreateActor(function(*call), list, creation));
   });
 }
@@ -221,14 +225,10 @@ rb_status rb_import_actor(rb_bytes exported, rb_sink out) {
   return guarded(out, [&] { push(out, runtime().DeserializeAndRegisterActorHandle(text(exported))); });
 }
 
-rb_status rb_create_placement_group(const rb_resource *resources, size_t count, int strategy, rb_sink out) {
+rb_status rb_create_placement_group(rb_bytes fields, int strategy, rb_sink out) {
   return guarded(out, [&] {
-    ray::PlacementGroupCreationOptions options{"", {}, static_cast<ray::PlacementStrategy>(strategy)};
-    for (const rb_resource *resource = resources; resource < resources + count; resource++) {
-      options.bundles.resize(std::max(options.bundles.size(), resource->bundle + 1));
-      options.bundles[resource->bundle][text(resource->name)] = resource->amount;
-    }
-    push(out, runtime().CreatePlacementGroup(options).GetID());
+    ExtraFields extra(view(fields));
+    runtime().CreatePlacementGroup({"", {}, static_cast<ray::PlacementStrategy>(strategy)});
   });
 }
 
@@ -267,6 +267,12 @@ rb_status rb_nodes(rb_sink out) {
   });
 }
 
+rb_status rb_free_resources(rb_sink out) {
+  return guarded(out, [&] {
+    for (const auto &node : runtime().GetGlobalStateAccessor()->GetAllAvailableResources()) push(out, node);
+  });
+}
+
 rb_status rb_actor_info(rb_bytes actor, rb_sink out) {
   return guarded(out, [&] {
     ray::ActorID id{};
@@ -275,9 +281,10 @@ rb_status rb_actor_info(rb_bytes actor, rb_sink out) {
   });
 }
 
-rb_status rb_internal_value(rb_bytes space, rb_bytes key, rb_sink out) {
+rb_status rb_placement_group_info(rb_bytes group, rb_sink out) {
   return guarded(out, [&] {
-    auto value = runtime().GetGlobalStateAccessor()->GetInternalKV(text(space), text(key));
-    if (value) push(out, *value);
+    ray::PlacementGroupID id{};
+    text(group).copy(id.bytes, sizeof id.bytes);
+    if (auto info = runtime().GetGlobalStateAccessor()->GetPlacementGroupInfo(id)) push(out, *info);
   });
 }

@@ -32,8 +32,6 @@ typedef struct rb_argument {
 } rb_argument;
 
 typedef struct rb_resource {
-  // Read for placement groups only.
-  size_t bundle;
   rb_bytes name;
   double amount;
 } rb_resource;
@@ -54,6 +52,8 @@ typedef struct rb_options {
   rb_bytes placement_group;
   int bundle;
   rb_bytes runtime_env_info;
+  // More fields of the `TaskSpec` message, encoded.
+  rb_bytes task_fields;
   rb_bytes actor_name;
   int max_restarts;
   int max_concurrency;
@@ -87,8 +87,9 @@ rb_status rb_kill_actor(rb_bytes actor, bool may_restart, rb_sink out);
 rb_status rb_export_actor(rb_bytes actor, rb_sink out);
 rb_status rb_import_actor(rb_bytes exported, rb_sink out);
 
-// Pushes the group's id. `strategy` is a number of Ray's `PlacementStrategy`.
-rb_status rb_create_placement_group(const rb_resource *resources, size_t count, int strategy, rb_sink out);
+// `fields` are the id and the bundles of a `PlacementGroupSpec` message, encoded. No other group may
+// ever have had that id. `strategy` is a number of Ray's `PlacementStrategy`.
+rb_status rb_create_placement_group(rb_bytes fields, int strategy, rb_sink out);
 rb_status rb_wait_placement_group(rb_bytes group, int timeout_s, rb_sink out);
 rb_status rb_remove_placement_group(rb_bytes group, rb_sink out);
 
@@ -97,10 +98,12 @@ rb_status rb_own_actor(rb_sink out);
 // Pushes a name, a decimal id and decimal ten-thousandths for each unit of a resource that this
 // worker holds.
 rb_status rb_own_resources(rb_sink out);
-// Push `GcsNodeInfo` messages, an `ActorTableData` message, and a value of the internal store.
+// These push a `GcsNodeInfo` or an `AvailableResources` message for each node.
 rb_status rb_nodes(rb_sink out);
+rb_status rb_free_resources(rb_sink out);
+// These push an `ActorTableData` or a `PlacementGroupTableData` message, if the cluster has one.
 rb_status rb_actor_info(rb_bytes actor, rb_sink out);
-rb_status rb_internal_value(rb_bytes space, rb_bytes key, rb_sink out);
+rb_status rb_placement_group_info(rb_bytes group, rb_sink out);
 
 #ifdef __cplusplus
 }

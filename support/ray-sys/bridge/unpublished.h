@@ -15,6 +15,12 @@ class ActorID {
   char bytes[16];
 };
 
+class PlacementGroupID {
+ public:
+  size_t hash = 0;
+  char bytes[18];
+};
+
 class RayLog {
  public:
   static int severity_threshold_;
@@ -24,8 +30,9 @@ namespace gcs {
 class GlobalStateAccessor {
  public:
   std::vector<std::string> GetAllNodeInfo();
+  std::vector<std::string> GetAllAvailableResources();
   std::unique_ptr<std::string> GetActorInfo(const ActorID &actor);
-  std::unique_ptr<std::string> GetInternalKV(const std::string &space, const std::string &key);
+  std::unique_ptr<std::string> GetPlacementGroupInfo(const PlacementGroupID &group);
 };
 }  // namespace gcs
 

@@ -58,18 +58,16 @@ const _: () = {
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct rb_resource {
-    pub bundle: usize,
     pub name: rb_bytes,
     pub amount: f64,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of rb_resource"][::core::mem::size_of::<rb_resource>() - 32usize];
+    ["Size of rb_resource"][::core::mem::size_of::<rb_resource>() - 24usize];
     ["Alignment of rb_resource"][::core::mem::align_of::<rb_resource>() - 8usize];
-    ["Offset of field: rb_resource::bundle"][::core::mem::offset_of!(rb_resource, bundle) - 0usize];
-    ["Offset of field: rb_resource::name"][::core::mem::offset_of!(rb_resource, name) - 8usize];
+    ["Offset of field: rb_resource::name"][::core::mem::offset_of!(rb_resource, name) - 0usize];
     ["Offset of field: rb_resource::amount"]
-        [::core::mem::offset_of!(rb_resource, amount) - 24usize];
+        [::core::mem::offset_of!(rb_resource, amount) - 16usize];
 };
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -100,13 +98,14 @@ pub struct rb_options {
     pub placement_group: rb_bytes,
     pub bundle: ::core::ffi::c_int,
     pub runtime_env_info: rb_bytes,
+    pub task_fields: rb_bytes,
     pub actor_name: rb_bytes,
     pub max_restarts: ::core::ffi::c_int,
     pub max_concurrency: ::core::ffi::c_int,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of rb_options"][::core::mem::size_of::<rb_options>() - 80usize];
+    ["Size of rb_options"][::core::mem::size_of::<rb_options>() - 96usize];
     ["Alignment of rb_options"][::core::mem::align_of::<rb_options>() - 8usize];
     ["Offset of field: rb_options::resources"]
         [::core::mem::offset_of!(rb_options, resources) - 0usize];
@@ -117,12 +116,14 @@ const _: () = {
     ["Offset of field: rb_options::bundle"][::core::mem::offset_of!(rb_options, bundle) - 32usize];
     ["Offset of field: rb_options::runtime_env_info"]
         [::core::mem::offset_of!(rb_options, runtime_env_info) - 40usize];
+    ["Offset of field: rb_options::task_fields"]
+        [::core::mem::offset_of!(rb_options, task_fields) - 56usize];
     ["Offset of field: rb_options::actor_name"]
-        [::core::mem::offset_of!(rb_options, actor_name) - 56usize];
+        [::core::mem::offset_of!(rb_options, actor_name) - 72usize];
     ["Offset of field: rb_options::max_restarts"]
-        [::core::mem::offset_of!(rb_options, max_restarts) - 72usize];
+        [::core::mem::offset_of!(rb_options, max_restarts) - 88usize];
     ["Offset of field: rb_options::max_concurrency"]
-        [::core::mem::offset_of!(rb_options, max_concurrency) - 76usize];
+        [::core::mem::offset_of!(rb_options, max_concurrency) - 92usize];
 };
 pub type rb_handler = ::core::option::Option<
     unsafe extern "C" fn(
@@ -174,8 +175,7 @@ sdk_loader::function_table! {
     pub fn rb_export_actor(actor: rb_bytes, out: rb_sink) -> rb_status;
     pub fn rb_import_actor(exported: rb_bytes, out: rb_sink) -> rb_status;
     pub fn rb_create_placement_group(
-        resources: *const rb_resource,
-        count: usize,
+        fields: rb_bytes,
         strategy: ::core::ffi::c_int,
         out: rb_sink,
     ) -> rb_status;
@@ -188,6 +188,7 @@ sdk_loader::function_table! {
     pub fn rb_own_actor(out: rb_sink) -> rb_status;
     pub fn rb_own_resources(out: rb_sink) -> rb_status;
     pub fn rb_nodes(out: rb_sink) -> rb_status;
+    pub fn rb_free_resources(out: rb_sink) -> rb_status;
     pub fn rb_actor_info(actor: rb_bytes, out: rb_sink) -> rb_status;
-    pub fn rb_internal_value(space: rb_bytes, key: rb_bytes, out: rb_sink) -> rb_status;
+    pub fn rb_placement_group_info(group: rb_bytes, out: rb_sink) -> rb_status;
 }

@@ -63,9 +63,11 @@ impl Bridge {
             }
         }
         // DT_RPATH, unlike DT_RUNPATH, also serves the SDK's own dependencies.
+        // `$ORIGIN` is for `Library::open_with_dependency`.
         // `-Xlinker` keeps a comma in the path from splitting it.
         let lib_dir = sdk.root.join(self.lib_dir);
-        command.args(["-Wl,--disable-new-dtags", "-Xlinker", "-rpath", "-Xlinker"]).arg(&lib_dir);
+        command.arg("-Wl,--disable-new-dtags,-rpath,$ORIGIN");
+        command.args(["-Xlinker", "-rpath", "-Xlinker"]).arg(&lib_dir);
         command.arg("-L").arg(&lib_dir).args(self.flags);
 
         let failed = |cause| Error::Compile { bridge: self.name, root: sdk.root.clone(), cause };

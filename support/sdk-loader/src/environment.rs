@@ -13,6 +13,11 @@ pub fn variable(name: &str) -> Option<String> {
     (!value.is_empty()).then_some(value)
 }
 
+/// Whether a variable is `1`, or `true` in any case. That is how Ray reads its switches.
+pub fn is_true(name: &str) -> bool {
+    env::var(name).is_ok_and(|value| value == "1" || value.eq_ignore_ascii_case("true"))
+}
+
 /// The bytes of the machine's memory, or the container's limit if that is less.
 pub fn memory_limit() -> u64 {
     let first_number = |file| {

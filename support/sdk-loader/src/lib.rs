@@ -5,6 +5,8 @@
 //!
 //! This crate serves the other ray-ascend crates. It promises no stable API.
 
+pub mod devices;
+
 mod bridge;
 mod environment;
 mod error;
@@ -16,7 +18,7 @@ mod sdk;
 mod table;
 
 pub use bridge::{Bridge, compiler_version};
-pub use environment::{memory_limit, set_variable, variable};
+pub use environment::{is_true, memory_limit, set_variable, variable};
 pub use error::{Error, MissingSymbol, Result};
 pub use home::home;
 pub use library::{Library, Symbol};

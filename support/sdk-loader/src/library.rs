@@ -1,6 +1,7 @@
 use std::error::Error as _;
 use std::ffi::{CStr, c_int, c_void};
 use std::mem::ManuallyDrop;
+use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::ptr::NonNull;
 
@@ -34,6 +35,25 @@ impl Library {
     pub unsafe fn open_deep_bound(path: impl AsRef<Path>) -> Result<Self> {
         // SAFETY: the caller's promise.
         unsafe { Self::open_with(path.as_ref(), libc::RTLD_DEEPBIND) }
+    }
+
+    /// Opens a [bridge](crate::Bridge) that was built elsewhere, against this machine's copy of the
+    /// SDK's library. A bridge looks beside itself first, so both are linked into a new folder.
+    ///
+    /// # Safety
+    /// As for [`Library::open`].
+    pub unsafe fn open_with_dependency(bridge: &Path, dependency: &Path) -> Result<Self> {
+        let failed = |error: std::io::Error| Error::Open {
+            path: bridge.to_owned(),
+            cause: error.to_string(),
+        };
+        let folder = tempfile::tempdir().map_err(failed)?;
+        let link = |file: &Path| folder.path().join(file.file_name().unwrap_or_default());
+        for file in [bridge, dependency] {
+            symlink(file, link(file)).map_err(failed)?;
+        }
+        // SAFETY: the caller's promise.
+        unsafe { Self::open(link(bridge)) }
     }
 
     /// The library of this name, if something in the process has loaded it already.

@@ -1,5 +1,5 @@
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::{env, fs};
 
 use crate::home::folder_in;
 use crate::python::active_search_path;
@@ -16,7 +16,8 @@ pub struct Sdk {
     pub package: &'static str,
     /// A file in the package folder, without which the SDK is not there.
     pub marker: &'static str,
-    /// The wheels to install. The first one's version is the SDK's.
+    /// The wheels to install. The first one has the native files, and its version is the SDK's.
+    /// The last one is what Python users install.
     pub distributions: &'static [&'static str],
     /// What is taken from those wheels.
     pub wheels: Wheels,
@@ -34,6 +35,9 @@ pub struct Installed {
     pub root: PathBuf,
     /// The wheel's version, or `unknown`.
     pub version: String,
+    /// If this is the private install and the active Python environment has another: why that one
+    /// is not used, and how to use it. Whoever can must tell the user.
+    pub notice: Option<String>,
 }
 
 impl Sdk {
@@ -59,19 +63,23 @@ impl Sdk {
         looked.push(PythonEnv::folder_of(&name)?.display().to_string());
         PythonEnv::find(&name)
             .and_then(|env| self.inside(&env))
+            .map(|private| Installed { notice: self.notice(), ..private })
             .ok_or_else(|| not_installed(looked))
     }
 
     /// Like [`Sdk::find`], but installs the pinned version where nothing is found or named.
     pub fn find_or_install(&self, progress: Progress) -> Result<Installed> {
-        match self.find() {
+        let found = match self.find() {
             Err(Error::NotInstalled { .. }) if folder_in(self.variable).is_none() => {
                 // The SDK is of no use without its bridge, and the download takes a while.
                 crate::compiler_version()?;
-                self.install(progress)
+                self.install(progress)?;
+                self.find()
             }
             found => found,
-        }
+        }?;
+        found.notice.iter().for_each(|notice| progress(&format!("Note: {notice}")));
+        Ok(found)
     }
 
     /// Installs the pinned version into [`home`](crate::home), unless it is there already.
@@ -95,8 +103,36 @@ impl Sdk {
     pub fn at(&self, root: &Path) -> Option<Installed> {
         root.join(self.marker).exists().then(|| Installed {
             root: root.to_owned(),
-            version: self.version_at(root).unwrap_or_else(|| "unknown".to_owned()),
+            version: self
+                .distributions
+                .first()
+                .and_then(|native| self.version_at(root, native))
+                .unwrap_or_else(|| "unknown".to_owned()),
+            notice: None,
         })
+    }
+
+    /// Says why the active environment's package, if it has one, is passed over for the pinned one.
+    fn notice(&self) -> Option<String> {
+        let Self { name, pinned, distributions, .. } = *self;
+        let (native, main) = (distributions.first()?, distributions.last()?);
+        let (root, version) = active_search_path().iter().find_map(|folder| {
+            let root = folder.join(self.package);
+            let version = self.version_at(&root, main)?;
+            Some((root, version))
+        })?;
+        let (fault, fix) = match self.is_tested(&version) {
+            true => (format!("lacks {native}"), format!("run `pip install {native}=={version}`")),
+            false => (
+                format!("is untested (tested: {})", self.tested.join(", ")),
+                format!("install {native}=={version} and set RAY_ASCEND_ALLOW_UNTESTED=1"),
+            ),
+        };
+        let root = root.display();
+        Some(format!(
+            "the active {name} {version} in {root} {fault}, so a private {name} {pinned} is used \
+             instead. To use yours, {fix}"
+        ))
     }
 
     fn inside(&self, env: &PythonEnv) -> Option<Installed> {
@@ -107,25 +143,26 @@ impl Sdk {
         format!("{}-{}", self.name.to_lowercase(), self.pinned)
     }
 
-    fn version_at(&self, root: &Path) -> Option<String> {
+    fn version_at(&self, root: &Path, distribution: &str) -> Option<String> {
         let site_packages = root.ancestors().nth(Path::new(self.package).iter().count())?;
-        let prefix = format!("{}-", self.distributions.first()?.replace('-', "_"));
+        let prefix = format!("{}-", distribution.replace('-', "_"));
         fs::read_dir(site_packages).ok()?.flatten().find_map(|entry| {
             let name = entry.file_name().into_string().ok()?;
             Some(name.strip_prefix(&prefix)?.strip_suffix(".dist-info")?.to_owned())
         })
     }
 
+    /// Whether `version` is one of the [tested](Sdk::tested) ones.
+    pub fn is_tested(&self, version: &str) -> bool {
+        let mut rests = self.tested.iter().filter_map(|tested| version.strip_prefix(tested));
+        rests.any(|rest| rest.is_empty() || rest.starts_with('.'))
+    }
+
     fn accept(&self, found: Installed) -> Result<Installed> {
-        let covers = |tested: &&str| {
-            let rest = found.version.strip_prefix(tested);
-            rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
-        };
-        let opted_in = env::var_os("RAY_ASCEND_ALLOW_UNTESTED").is_some_and(|value| value == "1");
-        if opted_in || self.tested.iter().any(covers) {
+        if self.is_tested(&found.version) || crate::is_true("RAY_ASCEND_ALLOW_UNTESTED") {
             return Ok(found);
         }
-        let Installed { root, version } = found;
+        let Installed { root, version, .. } = found;
         Err(Error::Untested { sdk: self.name, version, root, tested: self.tested })
     }
 }

@@ -9,5 +9,5 @@ mod ports;
 mod server;
 mod watchdog;
 
-pub use ports::{ReservedPort, check_port, free_ports};
+pub use ports::{ReservedPort, check_port};
 pub use server::Tether;

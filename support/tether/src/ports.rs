@@ -34,12 +34,6 @@ impl ReservedPort {
     }
 }
 
-/// Distinct ports that are free at this moment, and that anyone may take next. To start a server,
-/// use [`Tether::on_free_ports`](crate::Tether::on_free_ports), or hold a [`ReservedPort`].
-pub fn free_ports<const N: usize>(host: IpAddr) -> io::Result<[u16; N]> {
-    Ok(reserve(host)?.0)
-}
-
 pub(crate) fn reserve<const N: usize>(host: IpAddr) -> io::Result<([u16; N], Vec<ReservedPort>)> {
     let held = (0..N).map(|_| ReservedPort::new(host)).collect::<io::Result<Vec<_>>>()?;
     Ok((std::array::from_fn(|index| held[index].number), held))

@@ -103,7 +103,7 @@ impl Tether {
             };
         }
         shell.stdin(File::open("/dev/null")?).stdout(self.watchdog.announcements()?);
-        shell.stderr(File::create(self.folder.join(LOG))?);
+        shell.stderr(File::create(self.log_file())?);
         self.server = Some(Server(shell.spawn()?));
         Ok(())
     }
@@ -139,10 +139,15 @@ impl Tether {
         Err(io::Error::new(kind, format!("{what}. Its last output:\n{}", self.log_tail())))
     }
 
+    /// The file with all that the server has printed.
+    pub fn log_file(&self) -> PathBuf {
+        self.folder.join(LOG)
+    }
+
     /// The end of what the server has printed.
     pub fn log_tail(&self) -> String {
         let read = || -> io::Result<_> {
-            let mut log = File::open(self.folder.join(LOG))?;
+            let mut log = File::open(self.log_file())?;
             log.seek(SeekFrom::Start(log.metadata()?.len().saturating_sub(LOG_TAIL_BYTES)))?;
             let mut tail = Vec::new();
             log.take(LOG_TAIL_BYTES).read_to_end(&mut tail)?;

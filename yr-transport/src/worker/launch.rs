@@ -137,6 +137,17 @@ impl Launch {
         tether.spawn(&command)
     }
 
+    /// The numbers of clients and of objects, from the last whole line of the worker's report.
+    pub(super) fn reported_use(&self, tether: &Tether) -> Option<(u64, u64)> {
+        const CLIENTS_COLUMN: usize = 9;
+        let logs = tether.folder().join(self.flags.get("log_dir").map_or("log", String::as_str));
+        let report = fs::read_to_string(logs.join("resource.log")).ok()?;
+        let line = report.rsplit('\n').nth(1)?;
+        let mut counts =
+            line.split('|').skip(CLIENTS_COLUMN).map(|count| count.trim().parse().ok());
+        counts.next()?.zip(counts.next()?)
+    }
+
     fn library_path(&self) -> std::ffi::OsString {
         let mut path = self.sdk.join("lib").into_os_string();
         if let Some(inherited) = std::env::var_os("LD_LIBRARY_PATH").filter(|path| !path.is_empty())

@@ -98,6 +98,12 @@ impl Worker {
         Client::connect(self.address())
     }
 
+    /// Whether the worker last reported no client and no object. It reports only with the flag
+    /// `--log_monitor=true`, every `--log_monitor_interval_ms`. Without a report this is false.
+    pub fn is_unused(&self) -> bool {
+        self.launch.reported_use(&self.process.lock().tether) == Some((0, 0))
+    }
+
     /// The state of the worker and its store.
     pub fn stats(&self) -> WorkerStats {
         let Process { tether, restarts } = &*self.process.lock();

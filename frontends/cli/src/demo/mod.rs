@@ -70,10 +70,8 @@ fn prepare() -> Result<ray::Config> {
     // A wrong address should not have to wait for a download.
     if let Some(address) =
         std::env::var("RAY_ADDRESS").ok().filter(|_| !ray::Config::new().is_local())
-        && let Err(error) = ray::probe(address.trim(), Duration::from_secs(45))
-        && error.kind() == ray::ErrorKind::Connection
     {
-        bail!(error);
+        ray::extension::reach(address.trim())?;
     }
     setup::install_missing()?;
     let config = ray_ascend::config()?;
@@ -87,9 +85,11 @@ fn sync_weights(
     stages: &mut Stages,
 ) -> Result<(bool, Vec<Fingerprint>)> {
     let (trainer, workers, devices) = stages.time("start the actors", || -> Result<_> {
-        // The file is on this node.
-        let here = format!("node:{}", ray.node_address());
-        let trainer = Trainer::remote().resource(here, 0.001).spawn(ray)?;
+        // The file is on this node. If the node can't run the trainer, another may see it too.
+        let here =
+            ray.usable_nodes()?.into_iter().filter(|node| node.address == ray.node_address());
+        let trainer =
+            here.fold(Trainer::remote(), |trainer, node| trainer.on_node(&node)).spawn(ray)?;
         let workers = (0..WORKERS).map(|_| Worker::remote().resource("NPU", 1).spawn(ray));
         let workers = workers.collect::<Result<Vec<_>, _>>()?;
         trainer.ready().get_timeout(START_TIMEOUT)?;

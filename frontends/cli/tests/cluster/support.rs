@@ -1,9 +1,10 @@
 use std::io::Write;
 use std::process::{Command, Stdio};
 
+use testkit::without_settings;
 pub(crate) use testkit::{assert_has, tree};
 
-pub(crate) const PROGRAM: &str = env!("CARGO_BIN_EXE_ray-ascend");
+const PROGRAM: &str = env!("CARGO_BIN_EXE_ray-ascend");
 
 /// How a run of the program ended.
 #[derive(Debug)]
@@ -16,26 +17,6 @@ pub(crate) struct Ran {
 pub(crate) fn program(arguments: &[&str]) -> Command {
     let mut command = without_settings(Command::new(PROGRAM));
     command.args(arguments);
-    command
-}
-
-/// Hides the settings of whoever runs the tests.
-pub(crate) fn without_settings(mut command: Command) -> Command {
-    let prefixes = [
-        "ASCEND_",
-        "HCCL_",
-        "HIP_",
-        "ROCR_",
-        "YR_DS_",
-        "RAY_ADDRESS",
-        "RAY_AUTH",
-        "RAY_ASCEND_SIM",
-    ];
-    for (name, _) in std::env::vars_os() {
-        if prefixes.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
-            command.env_remove(name);
-        }
-    }
     command
 }
 

@@ -15,7 +15,8 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{env, fmt, io};
 
-use ascend_tensor::{Device, VisibleDevices};
+use ascend_tensor::Device;
+use sdk_loader::devices;
 
 use nodes::Nodes;
 
@@ -34,18 +35,19 @@ pub enum Accelerator {
 impl Accelerator {
     /// The name of the Ray resource that stands for it.
     pub fn resource(self) -> &'static str {
-        match self {
-            Self::Npu => "NPU",
-            Self::Dcu => "DCU",
-            Self::Rocm => "GPU",
-        }
+        self.names().resource
     }
 
     /// The variable that lists the devices which a process may see.
     pub fn visible_variable(self) -> &'static str {
+        self.names().visible_variable
+    }
+
+    fn names(self) -> devices::Names {
         match self {
-            Self::Npu => VisibleDevices::VARIABLE,
-            Self::Dcu | Self::Rocm => "HIP_VISIBLE_DEVICES",
+            Self::Npu => devices::NPU,
+            Self::Dcu => devices::DCU,
+            Self::Rocm => devices::ROCM_GPU,
         }
     }
 

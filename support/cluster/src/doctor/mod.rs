@@ -15,7 +15,6 @@ mod services;
 mod software;
 
 use std::fmt::Display;
-use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -114,13 +113,13 @@ pub fn examine(timeout: Duration) -> Report {
         timeout,
     };
     let running = TESTS.map(|(name, test)| {
-        let (sender, receiver) = mpsc::channel();
-        // A thread that cannot start drops its sender, and so counts as a check without an end.
-        let _ = thread::Builder::new().spawn(move || sender.send(test(context)));
-        (name, receiver)
+        (
+            name,
+            deadline::Call::start(thread::Builder::new().name(name.into()), move || test(context)),
+        )
     });
-    let checks = Vec::from(running.map(|(name, receiver)| {
-        let outcome = receiver.recv_timeout(timeout.saturating_sub(start.elapsed()));
+    let checks = Vec::from(running.map(|(name, call)| {
+        let outcome = call.and_then(|call| call.wait(timeout.saturating_sub(start.elapsed())));
         let (Ok(outcome) | Err(outcome)) = outcome.unwrap_or_else(|_| {
             Err(failed(
                 format!("the check did not end within {timeout:?}"),

@@ -1,10 +1,12 @@
 //! The servers that the environment names: Ray's head, a datasystem worker and etcd.
 
+use std::collections::BTreeSet;
 use std::io::{self, Read, Write};
 use std::net::{TcpStream, ToSocketAddrs};
 use std::thread;
 use std::time::Duration;
 
+use ray_actor::extension::{Probe, probe};
 use yr_transport::{ClientOptions, WorkerOptions};
 
 use super::{Context, Outcome, failed, ok, skipped, variable, warning};
@@ -13,8 +15,23 @@ pub(super) fn ray_cluster(context: Context) -> Result<Outcome, Outcome> {
     let Some(address) = variable("RAY_ADDRESS").filter(|address| address != "local") else {
         return Ok(skipped("RAY_ADDRESS names none, so each job starts its own"));
     };
-    let cluster = ray_actor::probe(&address, context.timeout / 10 * 9)?;
-    Ok(ok(format!("{} runs Ray {}, and lets this node in", cluster.address, cluster.version)))
+    let Probe { address, version, nodes, .. } = probe(&address, context.timeout / 10 * 9)?;
+    let verdicts = nodes.iter().map(|(node, obstacle)| {
+        let verdict = obstacle.as_ref().map_or("can run Rust actors", |obstacle| &obstacle.cause);
+        format!("\nnode {node} {verdict}")
+    });
+    let detail = format!(
+        "{address} runs Ray {version}, and lets this node in{}",
+        String::from_iter(verdicts)
+    );
+    let obstacles = Vec::from_iter(nodes.iter().filter_map(|(_, obstacle)| obstacle.as_ref()));
+    let fixes =
+        Vec::from_iter(BTreeSet::from_iter(obstacles.iter().map(|obstacle| &*obstacle.fix)));
+    match obstacles.len() {
+        0 => Ok(ok(detail)),
+        some if some < nodes.len() => Ok(warning(detail, fixes.join(". "))),
+        _ => Err(failed(detail, fixes.join(". "))),
+    }
 }
 
 pub(super) fn datasystem_worker(context: Context) -> Result<Outcome, Outcome> {

@@ -2,13 +2,10 @@
 
 use sdk_loader::{Bridge, Sdk};
 
-use super::{Context, Outcome, failed, ok};
+use super::{Context, Outcome, failed, ok, warning};
 
-const BRIDGES: [(Sdk, Bridge); 3] = [
-    (ray_sys::SDK, ray_sys::BRIDGE),
-    (ray_sys::SDK, ray_sys::TRAMPOLINE),
-    (yr_datasystem_sys::SDK, yr_datasystem_sys::BRIDGE),
-];
+const BRIDGES: [(Sdk, Bridge); 2] =
+    [(ray_sys::SDK, ray_sys::BRIDGE), (yr_datasystem_sys::SDK, yr_datasystem_sys::BRIDGE)];
 
 pub(super) fn compiler(_: Context) -> Result<Outcome, Outcome> {
     let is_built = |(sdk, bridge): &(Sdk, Bridge)| {
@@ -22,6 +19,9 @@ pub(super) fn compiler(_: Context) -> Result<Outcome, Outcome> {
 
 pub(super) fn ray(_: Context) -> Result<Outcome, Outcome> {
     let cpp = ray_sys::SDK.find()?;
+    if let Some((cause, fix)) = cpp.notice.as_ref().and_then(|notice| notice.rsplit_once(". ")) {
+        return Ok(warning(cause, fix));
+    }
     let python_part = Sdk { distributions: &["ray"], marker: "__init__.py", ..ray_sys::SDK };
     let (version, root) = (&cpp.version, cpp.root.display());
     match python_part.at(&cpp.root).map(|ray| ray.version) {

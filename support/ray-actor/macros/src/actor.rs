@@ -1,11 +1,11 @@
 //! `#[actor]`.
 
 use quote::{format_ident, quote};
-use syn::parse::Parser;
 use syn::spanned::Spanned;
 use syn::{Error, Ident, ImplItem, ImplItemFn, ItemImpl, Result, Type};
 
 use crate::Tokens;
+use crate::options::Options;
 use crate::signature::{Signature, allowances, docs};
 
 struct Actor<'a> {
@@ -15,7 +15,7 @@ struct Actor<'a> {
     concurrency: u16,
 }
 
-pub(crate) fn generate(ray: &Tokens, options: Tokens, item: Tokens) -> Result<Tokens> {
+pub(crate) fn generate(options: Options, item: Tokens) -> Result<Tokens> {
     let block: ItemImpl = syn::parse2(item)?;
     let name = match &*block.self_ty {
         Type::Path(path) if block.trait_.is_none() => path.path.get_ident(),
@@ -24,7 +24,9 @@ pub(crate) fn generate(ray: &Tokens, options: Tokens, item: Tokens) -> Result<To
     let problem = "an actor needs `impl Name`, with no trait, path or generics";
     let name = name.ok_or_else(|| Error::new(block.self_ty.span(), problem))?;
     let handle = format_ident!("{name}Handle");
-    let actor = Actor { ray, name, handle, concurrency: concurrency(options)? };
+    let concurrency = options.concurrency.map(|given| given.base10_parse::<std::num::NonZeroU16>());
+    let concurrency = concurrency.transpose()?.map_or(1, u16::from);
+    let actor = Actor { ray: &options.ray, name, handle, concurrency };
 
     let functions = block.items.iter().filter_map(|item| match item {
         ImplItem::Fn(function) => Some(function),
@@ -40,19 +42,6 @@ pub(crate) fn generate(ray: &Tokens, options: Tokens, item: Tokens) -> Result<To
         generated.extend(actor.method(method)?);
     }
     Ok(generated)
-}
-
-fn concurrency(options: Tokens) -> Result<u16> {
-    let mut concurrency = 1;
-    let parser = syn::meta::parser(|option| {
-        if !option.path.is_ident("concurrency") {
-            return Err(option.error("the only option is `concurrency = N`"));
-        }
-        concurrency = option.value()?.parse::<syn::LitInt>()?.base10_parse()?;
-        if concurrency == 0 { Err(option.error("concurrency must be at least 1")) } else { Ok(()) }
-    });
-    parser.parse2(options)?;
-    Ok(concurrency)
 }
 
 impl Actor<'_> {

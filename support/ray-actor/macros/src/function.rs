@@ -4,10 +4,14 @@ use quote::quote;
 use syn::{ItemFn, Result};
 
 use crate::Tokens;
+use crate::options::Options;
 use crate::signature::{Signature, allowances};
 
-pub(crate) fn generate(ray: &Tokens, options: Tokens, item: Tokens) -> Result<Tokens> {
-    syn::parse2::<syn::parse::Nothing>(options)?;
+pub(crate) fn generate(options: Options, item: Tokens) -> Result<Tokens> {
+    if let Some(given) = options.concurrency {
+        return Err(syn::Error::new(given.span(), "only an actor has a concurrency"));
+    }
+    let ray = &options.ray;
     let ItemFn { vis, sig, .. } = syn::parse2(item)?;
     let signature = Signature::parse(ray, &sig)?;
     let (function, output, allow) = (&sig.ident, &signature.output, allowances());

@@ -2,40 +2,37 @@
 
 mod actor;
 mod function;
+mod options;
 mod signature;
 
 use proc_macro::TokenStream;
 use quote::quote;
 
+use self::options::Options;
+
 type Tokens = proc_macro2::TokenStream;
 
 /// Leaves the item in place when it is refused, so that the refusal is the only error.
-fn expand(item: TokenStream, generate: impl FnOnce(Tokens) -> syn::Result<Tokens>) -> TokenStream {
+fn expand(
+    options: TokenStream,
+    item: TokenStream,
+    generate: fn(Options, Tokens) -> syn::Result<Tokens>,
+) -> TokenStream {
     let item = Tokens::from(item);
-    let generated = generate(item.clone()).unwrap_or_else(syn::Error::into_compile_error);
+    let generated =
+        Options::parse(options.into()).and_then(|options| generate(options, item.clone()));
+    let generated = generated.unwrap_or_else(syn::Error::into_compile_error);
     quote!(#item #generated).into()
 }
 
 #[allow(missing_docs)]
 #[proc_macro_attribute]
 pub fn actor(options: TokenStream, item: TokenStream) -> TokenStream {
-    expand(item, |item| actor::generate(&quote!(::ray_actor), options.into(), item))
+    expand(options, item, actor::generate)
 }
 
 #[allow(missing_docs)]
 #[proc_macro_attribute]
 pub fn remote(options: TokenStream, item: TokenStream) -> TokenStream {
-    expand(item, |item| function::generate(&quote!(::ray_actor), options.into(), item))
-}
-
-/// Makes an `impl` block an actor: `ray_actor::actor`, for crates that depend on `ray-ascend`.
-#[proc_macro_attribute]
-pub fn reexported_actor(options: TokenStream, item: TokenStream) -> TokenStream {
-    expand(item, |item| actor::generate(&quote!(::ray_ascend::ray), options.into(), item))
-}
-
-/// Makes a function remote: `ray_actor::remote`, for crates that depend on `ray-ascend`.
-#[proc_macro_attribute]
-pub fn reexported_remote(options: TokenStream, item: TokenStream) -> TokenStream {
-    expand(item, |item| function::generate(&quote!(::ray_ascend::ray), options.into(), item))
+    expand(options, item, function::generate)
 }

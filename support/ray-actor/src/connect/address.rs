@@ -3,9 +3,8 @@
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs, UdpSocket};
 use std::path::PathBuf;
-use std::sync::mpsc;
 use std::time::Duration;
-use std::{env, fs, thread};
+use std::{env, fs};
 
 const DEFAULT_PORT: u16 = 6379;
 /// An HTTP/2 client's greeting, and an empty SETTINGS frame.
@@ -24,14 +23,13 @@ pub(super) fn reach(address: &str, timeout: Duration) -> Result<(SocketAddr, Soc
         host if !host.contains(':') => format!("{host}:{DEFAULT_PORT}"),
         address => address.to_owned(),
     };
-    // A name lookup takes no timeout, so it gets a thread that can be left behind.
-    let (sender, receiver) = mpsc::channel();
-    let lookup = move || drop(sender.send(greet(&address, timeout)));
-    thread::Builder::new().spawn(lookup).map_err(|error| error.to_string())?;
-    let silent = || Err(format!("nothing answered within {timeout:?}"));
+    // A name lookup takes no timeout of its own.
+    let outcome = match deadline::run("ray-address", timeout, move || greet(&address, timeout)) {
+        Err(deadline::Error::TimedOut) => Err(format!("nothing answered within {timeout:?}")),
+        outcome => outcome.unwrap_or_else(|error| Err(error.to_string())),
+    };
     let fix = "Check the address and that `ray start --head` runs there, or unset RAY_ADDRESS for \
                a private local cluster";
-    let outcome = receiver.recv_timeout(timeout).unwrap_or_else(|_| silent());
     outcome.map_err(|cause| format!("{cause}. {fix}"))
 }
 
@@ -45,7 +43,7 @@ fn greet(address: &str, timeout: Duration) -> Result<(SocketAddr, SocketAddr), S
         TcpStream::connect_timeout(&head, timeout).map_err(|error| error.to_string())?;
     let ours = stream.local_addr().map_err(|error| error.to_string())?;
 
-    let uses_tls = env::var("RAY_USE_TLS").is_ok_and(|value| matches!(&*value, "1" | "true"));
+    let uses_tls = sdk_loader::is_true("RAY_USE_TLS");
     let mut frame = [0; 9];
     let is_grpc = uses_tls
         || stream.set_read_timeout(Some(timeout)).is_ok()

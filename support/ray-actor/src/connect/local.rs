@@ -2,19 +2,21 @@
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::process::Command;
-use std::sync::LazyLock;
 use std::time::Duration;
 use std::{env, fs, io};
 
 use sdk_loader::Installed;
+use sdk_loader::devices::{DCU, ROCM_GPU};
 use tether::Tether;
 
 use super::output::Forwarder;
-use super::random_name;
-use crate::resources::{DCU, NUMBERS_DCUS};
-use crate::{ErrorKind, Result};
+use super::tools::{python, random_name};
+use crate::error::{ErrorKind, Result};
+use crate::process::PROCESS;
 
+/// Ray would pick the last three itself, and might then lose one to another process.
+const PORT_FLAGS: [&str; 4] =
+    ["--port", "--runtime-env-agent-port", "--dashboard-agent-grpc-port", "--metrics-export-port"];
 const HOST: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 /// Only small values belong in Ray's store, and its memory is taken as it is used.
@@ -27,22 +29,25 @@ const QUIET: [(&str, &str); 4] = [
     ("RAY_event_stats", "0"),
 ];
 
-/// Ray's library reads the token once, so every cluster of this process has the same one.
-static TOKEN: LazyLock<String> = LazyLock::new(|| random_name() + &random_name());
-
 #[derive(Debug)]
-pub(crate) struct LocalCluster {
+pub(super) struct LocalCluster {
     // Dropped first, to forward the last lines before the logs go.
     _output: Forwarder,
     _node: Tether,
-    address: SocketAddr,
+    pub(super) address: SocketAddr,
 }
 
 impl LocalCluster {
     pub(super) fn start(sdk: &Installed, resources: &BTreeMap<String, f64>) -> Result<Self> {
         sdk_loader::set_variable("RAY_AUTH_MODE", "token");
-        sdk_loader::set_variable("RAY_AUTH_TOKEN", &TOKEN);
-        Self::launch(sdk, resources).map_err(|error| {
+        let token = PROCESS.private_token.get_or_init(|| random_name() + &random_name());
+        sdk_loader::set_variable("RAY_AUTH_TOKEN", token);
+        let start = |node: &mut _, ports| Self::start_node(sdk, resources, node, ports);
+        let cluster = Tether::on_free_ports("ray-", HOST, start).and_then(|(node, address)| {
+            let output = Forwarder::start(node.folder().join("session_latest/logs"))?;
+            Ok(Self { _output: output, _node: node, address })
+        });
+        cluster.map_err(|error| {
             ErrorKind::Setup.because(format!(
                 "cannot start a local Ray cluster: {error}\nCheck that Python can import Ray from {}",
                 sdk.root.display()
@@ -50,25 +55,25 @@ impl LocalCluster {
         })
     }
 
-    pub(super) fn address(&self) -> SocketAddr {
-        self.address
-    }
-
-    fn launch(sdk: &Installed, resources: &BTreeMap<String, f64>) -> io::Result<Self> {
-        let mut node = Tether::new("ray-")?;
+    fn start_node(
+        sdk: &Installed,
+        resources: &BTreeMap<String, f64>,
+        node: &mut Tether,
+        ports: [u16; 4],
+    ) -> io::Result<SocketAddr> {
         let script = node.folder().join("ray_start.py");
         fs::write(&script, include_str!("ray_start.py"))?;
-        let [port] = tether::free_ports(HOST)?;
 
         let mut resources = resources.clone();
-        if let Some(&cards) = resources.get(DCU) {
-            resources.entry(NUMBERS_DCUS.to_owned()).or_insert(cards);
+        if let Some(&cards) = resources.get(DCU.resource) {
+            resources.entry(ROCM_GPU.resource.to_owned()).or_insert(cards);
         }
         let mut ray = python(sdk);
         ray.arg(script).args(["start", "--head", "--block", "--disable-usage-stats"]);
         ray.args(["--include-dashboard=false", "--include-log-monitor=false", "--no-monitor"]);
         ray.args(["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]);
-        ray.args([format!("--node-ip-address={HOST}"), format!("--port={port}")]);
+        ray.arg(format!("--node-ip-address={HOST}"));
+        ray.args(PORT_FLAGS.iter().zip(ports).map(|(flag, port)| format!("{flag}={port}")));
         ray.arg("--temp-dir").arg(node.folder());
         let store_bytes = resources.remove("object_store_memory").map(|bytes| bytes as u64);
         ray.arg(format!("--object-store-memory={}", store_bytes.unwrap_or(OBJECT_STORE_BYTES)));
@@ -92,23 +97,7 @@ impl LocalCluster {
 
         node.spawn(&ray)?;
         let written_last = node.folder().join("ray_current_cluster");
-        node.wait_until(START_TIMEOUT, || written_last.exists().then_some(()))?;
-        let output = Forwarder::start(node.folder().join("session_latest/logs"))?;
-        Ok(Self { _output: output, _node: node, address: SocketAddr::new(HOST, port) })
+        let address = SocketAddr::new(HOST, ports[0]);
+        node.wait_until(START_TIMEOUT, || written_last.exists().then_some(address))
     }
-}
-
-/// The Python of the environment that holds Ray, or else the one on `PATH`.
-fn python(sdk: &Installed) -> Command {
-    // The root is `<environment>/lib/python3.x/site-packages/ray`.
-    let own = sdk.root.ancestors().nth(4).map(|environment| environment.join("bin/python3"));
-    own.filter(|python| python.exists()).map(Command::new).unwrap_or_else(|| {
-        let inherited = env::var_os("PYTHONPATH").unwrap_or_default();
-        let site_packages = sdk.root.parent().map(Into::into);
-        let folders = site_packages.into_iter().chain(env::split_paths(&inherited));
-        let mut python = Command::new("python3");
-        let folders = folders.filter(|folder| !folder.as_os_str().is_empty());
-        python.env("PYTHONPATH", env::join_paths(folders).unwrap_or_default());
-        python
-    })
 }

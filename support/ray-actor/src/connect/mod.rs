@@ -1,67 +1,98 @@
 //! Becoming a cluster's driver.
+//!
+//! A cluster that we did not start is approached in steps, each of which is safe once the one
+//! before has passed: a greeting to the [address]; its version, and the upload of this program
+//! ([ship]); a connection from a child process ([probe]); our own; and the nodes' inspection.
 
 mod address;
+pub(crate) mod exit;
 mod local;
 mod output;
-mod probe;
+pub(crate) mod probe;
+mod ship;
+mod tools;
 
-use std::env;
-use std::sync::Arc;
+use std::any::Any;
+use std::time::Duration;
 
-pub(crate) use local::LocalCluster;
-pub use probe::{Probe, probe};
-pub(crate) use probe::{answer_probe, asked_to_probe};
-use sdk_loader::Installed;
-
+use self::local::LocalCluster;
+use crate::config::Config;
+use crate::connection::Connection;
+use crate::error::Result;
+use crate::invocation;
 use crate::launch::Launch;
-use crate::native::Native;
-use crate::session::Session;
-use crate::{Config, Result};
+use crate::process::OpenConnection;
+use crate::ray::Ray;
+
+const STEP_TIMEOUT: Duration = Duration::from_secs(45);
+/// The nodes' time to fetch a large program, if none has done so sooner.
+const FIRST_NODE_TIMEOUT: Duration = Duration::from_secs(300);
+
+impl Config {
+    /// Connects, or starts a private cluster on loopback with its own ports and token.
+    ///
+    /// On an existing cluster, it sends this program to the nodes, and fails unless one of them can
+    /// run it.
+    ///
+    /// In an actor, or while another [`Ray`] is alive, this gives that connection instead and the
+    /// settings have no effect. So tests that run at once share one cluster.
+    pub fn init(&self) -> Result<Ray> {
+        // SAFETY: `current_or` calls this only if there is no connection, and keeps it so.
+        Ray::current_or(|| unsafe { as_driver(self) })
+    }
+}
+
+impl Ray {
+    /// [`Config::init`] with the defaults.
+    pub fn init() -> Result<Self> {
+        Config::new().init()
+    }
+}
 
 /// # Safety
 /// This process must not be connected.
-pub(crate) unsafe fn as_driver(config: &Config) -> Result<(Arc<Session>, Option<LocalCluster>)> {
-    crate::worker::invocation::check_names()?;
+unsafe fn as_driver(config: &Config) -> Result<OpenConnection> {
+    invocation::check_names()?;
+    let existing = config.existing_cluster();
+    // A wrong address is a better thing to report than a missing Ray.
+    existing.as_deref().map(probe::reach).transpose()?;
     let sdk = ray_sys::SDK.find()?;
-    let launch = Launch::of_this_program(&sdk, &config.default_env)?;
-    let (cluster, address, node_address) = match config.existing_cluster() {
+    let mut launch = Launch::of_this_program(&sdk, &config.default_env)?;
+    let (addresses, helpers): (_, Box<dyn Any + Send + Sync>) = match &existing {
         Some(address) => {
-            let Probe { address, node_address, .. } = probe(&address, probe::DEFAULT_TIMEOUT)?;
-            (None, address, node_address)
+            let prepared = probe::prepare(address, &sdk, &mut launch, STEP_TIMEOUT)?;
+            probe::try_connection(address, &prepared, STEP_TIMEOUT)?;
+            (prepared.addresses, Box::new(prepared.shipper))
         }
         None => {
+            ray_sys::BRIDGE.build(&sdk)?;
             let cluster = LocalCluster::start(&sdk, &config.local_resources)?;
-            let address = cluster.address();
-            (Some(cluster), address.to_string(), address.ip().to_string())
+            ([cluster.address.to_string(), cluster.address.ip().to_string()], Box::new(cluster))
         }
     };
     // SAFETY: the caller's promise.
-    let native = unsafe { connect(&sdk, &address, &node_address, config.namespace.as_deref()) }?;
-    Ok((Session::new(native, launch, address, node_address), cluster))
-}
-
-/// # Safety
-/// This process must not be connected.
-unsafe fn connect(
-    sdk: &Installed,
-    address: &str,
-    node: &str,
-    namespace: Option<&str>,
-) -> Result<Native> {
-    if env::var_os("RAY_BACKEND_LOG_LEVEL").is_none() {
-        sdk_loader::set_variable("RAY_BACKEND_LOG_LEVEL", "error");
+    let native = unsafe { tools::connect(&sdk, &addresses, config.namespace.as_deref()) }?;
+    let connection = Connection::new(native, launch, addresses, false);
+    if let Some(address) = &existing {
+        check_nodes(address, &connection).inspect_err(|_| connection.native.close())?;
     }
-    // Ray keeps a flag's value from one connection to the next, so each is always given.
-    let flags = [
-        format!("--ray_address={address}"),
-        format!("--ray_node_ip_address={node}"),
-        format!("--ray_code_search_path={}", sdk.root.join(ray_sys::SDK.marker).display()),
-        format!("--ray_job_namespace={}", namespace.map_or_else(random_name, str::to_owned)),
-    ];
-    // SAFETY: the caller's promise.
-    unsafe { Native::connect(ray_sys::functions(sdk)?, &flags, false) }
+    Ok(OpenConnection { connection, helpers: Some(helpers) })
 }
 
-fn random_name() -> String {
-    uuid::Uuid::new_v4().simple().to_string()
+fn check_nodes(address: &str, connection: &Connection) -> Result<()> {
+    let inspector = &connection.scheduler.inspector;
+    let mut survey = inspector.survey()?;
+    if survey.usable.is_empty() {
+        survey = inspector.survey_waiting(FIRST_NODE_TIMEOUT)?;
+    }
+    let version = &connection.launch.ray_version;
+    let is_at_risk = survey.unusable.iter().any(|(_, why)| !why.has_cpp_workers);
+    let problem = if survey.usable.is_empty() {
+        "no node can run this program".to_owned()
+    } else if is_at_risk && !ray_sys::SDK.is_tested(version) {
+        format!("Ray {version} is untested, so every node needs ray-cpp, or it might abort")
+    } else {
+        return Ok(());
+    };
+    Err(probe::refusal(address, &format!("{problem}: {}", survey.obstacles())))
 }

@@ -1,20 +1,29 @@
 //! Tries a connection in a child process, because Ray ends the process whose connection fails.
 
+use std::collections::BTreeMap;
 use std::io::{Read, Seek};
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{env, io, thread};
 
-use serde::Deserialize;
+use sdk_loader::Installed;
+use serde::{Deserialize, Serialize};
+use tether::Tether;
 
-use super::{address, connect};
-use crate::{ErrorKind, Result};
+use super::tools::{connect, explain};
+use super::{address, ship};
+use crate::error::{Error, ErrorKind, Result};
+use crate::launch::Launch;
+use crate::scheduling::Obstacle;
+use crate::scheduling::inspection::Inspector;
 
-pub(super) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(45);
 const NETWORK_TIMEOUT: Duration = Duration::from_secs(4);
-/// Holds the head's address and this node's, for the child.
+/// Holds the child's [`Request`].
 const VARIABLE: &str = "RAY_ASCEND_PROBE";
+/// Starts the line of the child's answer, among whatever Ray prints.
 const ANSWER: &str = "ray-ascend probe: ";
 
 /// A cluster that this process could join.
@@ -23,47 +32,87 @@ const ANSWER: &str = "ray-ascend probe: ";
 pub struct Probe {
     /// The head's `ip:port`.
     pub address: String,
-    /// The IP address of the node on this machine.
-    pub node_address: String,
     /// The cluster's version of Ray, which is also the installed one.
     pub version: String,
+    /// Each node's address, and what keeps a Rust program of this machine from running there.
+    pub nodes: Vec<(String, Option<Obstacle>)>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Request {
+    addresses: [String; 2],
+    /// The nodes are inspected with this launch, if there is one, for at most this long.
+    inspection: Option<(Launch, Duration)>,
+}
+
+/// A cluster whose version is ours, and which has the package of a [`Launch`].
+pub(super) struct Prepared {
+    /// The head's `ip:port`, and the IP address of this machine's node.
+    pub(super) addresses: [String; 2],
+    pub(super) shipper: Tether,
+}
+
+/// Checks that a Ray head answers at `address`. This needs no installed Ray.
+pub fn reach(address: &str) -> Result<()> {
+    address::reach(address, NETWORK_TIMEOUT).map(drop).map_err(|why| refusal(address, &why))
 }
 
 /// Checks the address, token and version of a cluster, as [`Config::init`](crate::Config::init)
-/// does. It shows in the cluster as a short job.
+/// does, and inspects each node. It ships no program, and shows in the cluster as a short job.
 pub fn probe(address: &str, timeout: Duration) -> Result<Probe> {
-    let failed =
-        |why| ErrorKind::Connection.because(format!("cannot connect to Ray at {address:?}: {why}"));
-    let (head, ours) = address::reach(address, timeout.min(NETWORK_TIMEOUT)).map_err(failed)?;
+    let deadline = deadline::after(timeout);
+    let left = || deadline.saturating_duration_since(Instant::now());
+    reach(address)?;
     let sdk = ray_sys::SDK.find()?;
-    ray_sys::BRIDGE.build(&sdk)?;
-
-    let output = run_child(&format!("{head} {}", ours.ip()), timeout)
-        .map_err(|error| failed(format!("cannot run a trial connection: {error}")))?;
-    let Some(version) = output.lines().find_map(|line| line.strip_prefix(ANSWER)) else {
-        return Err(failed(explain(&output, &sdk.version)));
-    };
-    if version != sdk.version {
-        return Err(failed(format!(
-            "the cluster runs Ray {version}, but {} is Ray {}. Install ray-cpp=={version} beside \
-             the cluster's Ray on every node, and use that environment",
-            sdk.root.display(),
-            sdk.version
-        )));
-    }
-    Ok(Probe {
-        address: head.to_string(),
-        node_address: ours.ip().to_string(),
-        version: sdk.version,
-    })
+    let mut launch = Launch::of_this_program(&sdk, &BTreeMap::new())?;
+    launch.program = PathBuf::new();
+    let Prepared { addresses, shipper: _shipper } = prepare(address, &sdk, &mut launch, left())?;
+    let head = addresses[0].clone();
+    let request = Request { addresses, inspection: Some((launch, left() / 4 * 3)) };
+    let nodes = ask_child(&request, left()).map_err(|why| refusal(address, &why))?;
+    Ok(Probe { address: head, version: sdk.version, nodes })
 }
 
-fn run_child(request: &str, timeout: Duration) -> io::Result<String> {
+/// Does all that comes before the first word to a raylet, which another version's could kill.
+pub(super) fn prepare(
+    address: &str,
+    sdk: &Installed,
+    launch: &mut Launch,
+    timeout: Duration,
+) -> Result<Prepared> {
+    let refuse = |why: String| refusal(address, &why);
+    let (head, ours) = address::reach(address, timeout.min(NETWORK_TIMEOUT)).map_err(refuse)?;
+    ray_sys::BRIDGE.build(sdk)?;
+    let shipper = ship::ship(sdk, head, launch, timeout).map_err(refuse)?;
+    Ok(Prepared { addresses: [head.to_string(), ours.ip().to_string()], shipper })
+}
+
+/// Fails where connecting to `prepared` would end this process.
+pub(super) fn try_connection(address: &str, prepared: &Prepared, timeout: Duration) -> Result<()> {
+    let request = Request { addresses: prepared.addresses.clone(), inspection: None };
+    ask_child(&request, timeout).map(drop).map_err(|why| refusal(address, &why))
+}
+
+pub(super) fn refusal(address: &str, why: &str) -> Error {
+    ErrorKind::Connection.because(format!("cannot connect to Ray at {address:?}: {why}"))
+}
+
+fn ask_child(
+    request: &Request,
+    timeout: Duration,
+) -> Result<Vec<(String, Option<Obstacle>)>, String> {
+    let output = run_child(request, timeout)
+        .map_err(|error| format!("cannot run a trial connection: {error}"))?;
+    let answer = output.lines().find_map(|line| line.strip_prefix(ANSWER));
+    answer.and_then(|answer| serde_json::from_str(answer).ok()).ok_or_else(|| explain(&output))
+}
+
+fn run_child(request: &Request, timeout: Duration) -> io::Result<String> {
     let mut output = tempfile::tempfile()?;
     let mut command = Command::new("/proc/self/exe");
-    command.arg0("ray-ascend-probe").env(VARIABLE, request).stdin(Stdio::null());
-    let mut child = command.stdout(output.try_clone()?).stderr(output.try_clone()?).spawn()?;
-    let start = Instant::now();
+    command.arg0("ray-ascend-probe").env(VARIABLE, serde_json::to_string(request)?);
+    command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output.try_clone()?);
+    let (mut child, start) = (command.spawn()?, Instant::now());
     while child.try_wait()?.is_none() {
         if start.elapsed() > timeout {
             child.kill()?;
@@ -76,44 +125,24 @@ fn run_child(request: &str, timeout: Duration) -> io::Result<String> {
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
-fn explain(output: &str, version: &str) -> String {
-    let lowercase = output.to_lowercase();
-    if lowercase.contains("token") || lowercase.contains("unauthenticated") {
-        return "the cluster's token is missing or wrong. Set RAY_AUTH_MODE=token, and \
-                RAY_AUTH_TOKEN to what `ray get-auth-token` prints on the head"
-            .to_owned();
-    }
-    let fatal = output.lines().find(|line| line.contains("Check failed"));
-    let said = fatal.or(output.lines().last()).unwrap_or("it did not answer in time").trim();
-    format!(
-        "{said}\nA driver must run on a node of the cluster (`ray start --address=...`), and the \
-         cluster must run Ray {version}"
-    )
-}
-
-pub(crate) fn asked_to_probe() -> Option<String> {
-    env::var(VARIABLE).ok()
-}
-
-/// The child's side: connects, and gives the line to print.
+/// The child's side. If this process is such a child, it connects and gives the line to print.
 ///
 /// # Safety
 /// This process must not be connected.
-pub(crate) unsafe fn answer_probe(request: &str) -> Result<String> {
-    #[derive(Deserialize)]
-    struct Metadata {
-        ray_version: String,
-    }
+pub(crate) unsafe fn answer_if_asked() -> Option<Result<String>> {
+    let Request { addresses, inspection } = serde_json::from_str(&env::var(VARIABLE).ok()?).ok()?;
     // SAFETY: `prctl` with these arguments touches no memory.
     unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) };
-    let (head, node) = request.split_once(' ').unwrap_or((request, ""));
-    // SAFETY: the caller's promise.
-    let native = unsafe { connect(&ray_sys::SDK.find()?, head, node, None) }?;
-    let metadata = native.internal_value("cluster", "CLUSTER_METADATA")?.unwrap_or_default();
-    native.close();
-    let metadata = serde_json::from_slice::<Metadata>(&metadata);
-    Ok(format!(
-        "{ANSWER}{}",
-        metadata.map_or("unknown".to_owned(), |metadata| metadata.ray_version)
-    ))
+    let answer = || {
+        // SAFETY: the caller's promise.
+        let native = Arc::new(unsafe { connect(&ray_sys::SDK.find()?, &addresses, None) }?);
+        let survey = inspection
+            .map(|(launch, timeout)| Inspector::new(&native, &launch).survey_waiting(timeout));
+        native.close();
+        let survey = survey.transpose()?.unwrap_or_default();
+        let usable = survey.usable.iter().map(|node| (&node.address, None));
+        let unusable = survey.unusable.iter().map(|(node, why)| (&node.address, Some(why)));
+        Ok(format!("{ANSWER}{}", serde_json::json!(usable.chain(unusable).collect::<Vec<_>>())))
+    };
+    Some(answer())
 }

@@ -1,19 +1,23 @@
-//! This program as one of Ray's workers.
+//! This program as one of Ray's worker processes.
 
-#[allow(missing_docs, reason = "only generated code uses these")]
-pub(crate) mod invocation;
+pub(crate) mod context;
+mod dcus;
+mod flags;
 
-use std::ffi::{OsString, c_void};
-use std::path::Path;
-use std::{env, hint, process, ptr, slice};
+use std::ffi::c_void;
+use std::{hint, process, ptr, slice};
 
 use ray_sys::{Functions, rb_bytes, rb_sink};
 
-use self::invocation::{Caller, Entry, Kind, REGISTRY};
+use self::flags::Flags;
+use crate::connect::{exit, probe};
+use crate::connection::Connection;
+use crate::error::{ErrorKind, Result};
+use crate::invocation::{self, Caller, Entry, Kind, REGISTRY};
 use crate::launch::Launch;
 use crate::native::{Native, borrow, collect};
-use crate::session::Session;
-use crate::{ErrorKind, Ray, Result, connect, exit};
+use crate::process::OpenConnection;
+use crate::ray::Ray;
 
 /// Runs before `main`, which a worker never enters. So neither the program's own argument parser
 /// nor a test harness sees Ray's flags.
@@ -23,51 +27,55 @@ use crate::{ErrorKind, Ray, Result, connect, exit};
 static BEFORE_MAIN: extern "C" fn() = take_over;
 
 extern "C" fn take_over() {
-    let outcome = if let Some(request) = connect::asked_to_probe() {
-        // SAFETY: nothing has run yet, so there is no connection.
-        unsafe { connect::answer_probe(&request) }.map(|answer| println!("\n{answer}"))
-    } else if let Some(launch) = is_worker().then(Launch::inherited).flatten() {
-        serve(launch)
+    // SAFETY: nothing has run yet, so there is no connection.
+    let outcome = if let Some(answer) = unsafe { probe::answer_if_asked() } {
+        answer.map(|answer| println!("\n{answer}"))
+    } else if let Some((flags, launch)) = Flags::of_this_process().zip(Launch::inherited()) {
+        serve(&flags, launch)
     } else {
         return exit::disconnect_when_this_thread_exits();
     };
-    // This process exists for that one job.
+    // The process was started only for that, so the program's `main` must not run.
     process::exit(outcome.map_err(|error| eprintln!("{error}")).map_or(1, |()| 0));
 }
 
-pub(crate) fn is_worker() -> bool {
-    env::args_os().next().is_some_and(|program| Path::new(&program).ends_with("cpp/default_worker"))
-}
-
-/// The value of one of the flags that Ray gave this worker.
-pub(crate) fn flag(name: &str) -> String {
-    let mut flags = env::args_os().flat_map(OsString::into_string);
-    flags.find_map(|flag| Some(flag.strip_prefix(name)?.to_owned())).unwrap_or_default()
-}
-
-fn serve(launch: Launch) -> Result<()> {
+fn serve(flags: &Flags, launch: Launch) -> Result<()> {
     // SAFETY: Rust's runtime does the same before `main`.
     unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
     // glibc keeps freed memory up to twice the largest block that it has seen freed. Without this,
     // each call with thousands of values spends milliseconds faulting its scratch memory in again.
     drop(hint::black_box(Vec::<u8>::with_capacity(4 << 20)));
 
-    let mut arguments = env::args_os();
-    let worker = arguments.next().unwrap_or_default();
-    let sdk = Path::new(&worker).ancestors().nth(2).and_then(|root| ray_sys::SDK.at(root));
+    launch.share_home();
+    let sdk = flags.ray_folder().and_then(|root| ray_sys::SDK.at(root));
     let sdk = sdk.ok_or_else(|| ErrorKind::Setup.because("this node's Ray lacks ray-cpp"))?;
-    let bridge = ray_sys::functions(&sdk)?;
+    let bridge = ray_sys::functions(&sdk, launch.unpacked_bridge().as_deref())?;
+    if flags.is_trial() {
+        let other = || {
+            ErrorKind::WrongProgram
+                .because(format!("{} is another build", launch.program.display()))
+        };
+        return launch.is_own_build().then_some(()).ok_or_else(other);
+    }
     REGISTRY.iter().try_for_each(|entry| register(bridge, entry))?;
+    if !launch.is_own_build() {
+        invocation::refuse_all_if(Err(launch.wrong_program("has another build of")));
+    }
 
-    let mut flags: Vec<_> = arguments.flat_map(OsString::into_string).collect();
-    flags.push(format!("--ray_code_search_path={}", sdk.root.join(ray_sys::SDK.marker).display()));
-    // SAFETY: nothing has run yet, so there is no connection.
-    let native = unsafe { Native::connect(bridge, &flags, true) }?;
-
-    invocation::refuse_all_if(launch.check_own_build());
-    let session =
-        Session::new(native, launch, flag("--ray_address="), flag("--ray_node_ip_address="));
-    Ray::in_worker(session).session().native.serve()
+    // Ray's worker insists on a library to load functions from, and this one is always there.
+    let library = sdk.root.join(ray_sys::SDK.marker);
+    let all = [&flags.all[..], &[format!("--ray_code_search_path={}", library.display())]].concat();
+    let addresses =
+        ["--ray_address=", "--ray_node_ip_address="].map(|name| flags.get(name).to_owned());
+    let ray = Ray::current_or(|| {
+        // SAFETY: `current_or` calls this only if there is no connection, and keeps it so.
+        let native = unsafe { Native::connect(bridge, &all, true) }?;
+        Ok(OpenConnection {
+            connection: Connection::new(native, launch, addresses, true),
+            helpers: None,
+        })
+    })?;
+    ray.connection().native.serve()
 }
 
 fn register(bridge: &Functions, entry: &'static Entry) -> Result<()> {
@@ -106,7 +114,8 @@ unsafe extern "C" fn handle(
         (*context.cast::<(&Entry, Caller)>(), arguments)
     };
     let reply =
-        invocation::run(entry, caller, &arguments).map_err(|error| error.to_string().into_bytes());
+        invocation::run(entry, caller, &arguments, context::show_only_assigned_accelerators)
+            .map_err(|error| error.to_string().into_bytes());
     let (Ok(bytes) | Err(bytes)) = &reply;
     if let Some(push) = out.push {
         // SAFETY: the sink is live during this call, and copies the bytes.

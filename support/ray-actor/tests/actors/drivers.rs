@@ -13,7 +13,7 @@ use crate::placement::device;
 use crate::support::{Counter, accelerators, ray};
 
 /// Runs a driver to a successful end, and gives its standard error.
-fn succeed(driver: &mut Command) -> String {
+pub(crate) fn succeed(driver: &mut Command) -> String {
     let output = driver.stdin(Stdio::null()).output().unwrap();
     let [said, errors] =
         [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
@@ -21,13 +21,13 @@ fn succeed(driver: &mut Command) -> String {
     errors
 }
 
-fn refusal(address: &str) -> String {
+pub(crate) fn refusal(address: &str) -> String {
     let error = Config::new().address(address).init().unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Connection, "{error}");
     error.to_string()
 }
 
-fn count(ray: &Ray) -> ray_actor::Result<i64> {
+pub(crate) fn count(ray: &Ray) -> ray_actor::Result<i64> {
     Counter::remote(1).spawn(ray)?.add(1).get()
 }
 
@@ -52,14 +52,18 @@ fn a_wrong_address_is_an_error() {
 fn an_existing_cluster_checks_its_drivers_and_outlives_them() {
     match role().as_deref() {
         Some("right") => return assert_eq!(count(&Ray::init().unwrap()).unwrap(), 2),
-        Some("token") => return assert!(refusal("auto").contains("RAY_AUTH_TOKEN")),
+        Some("token") => {
+            let error = refusal("auto");
+            return assert!(error.contains("RAY_AUTH_TOKEN"), "{error}");
+        }
         Some("version") => {
             return assert!(refusal("auto").contains("runs Ray 2.61"), "{}", refusal("auto"));
         }
         Some(fault) => return break_own_program(fault),
         None => (),
     }
-    let [port] = tether::free_ports(Ipv4Addr::LOCALHOST.into()).unwrap();
+    let reserved = tether::ReservedPort::new(Ipv4Addr::LOCALHOST.into()).unwrap();
+    let port = reserved.number;
     let head = RayInstall::pinned().start(None, &["--head", &format!("--port={port}")], &[]);
     let driver = |role| {
         let mut driver =
@@ -70,9 +74,12 @@ fn an_existing_cluster_checks_its_drivers_and_outlives_them() {
     };
     succeed(driver("token").env("RAY_AUTH_TOKEN", "another"));
     succeed(driver("token").env_remove("RAY_AUTH_TOKEN"));
-    succeed(driver("version").env("RAY_ASCEND_RAY_DIR", RayInstall::oldest().root()));
-    for fault in ["missing", "rebuilt"] {
-        let (original, copy) = (driver(fault), head.folder().join("a $program"));
+    succeed(driver("version").env("RAY_ASCEND_RAY_DIR", RayInstall::of("2.55.1").root()));
+    for (fault, address) in
+        ["missing", "rebuilt"].into_iter().flat_map(|one| [(one, "auto"), (one, "local")])
+    {
+        let (mut original, copy) = (driver(fault), head.folder().join("a $program"));
+        original.env("RAY_ADDRESS", address);
         // Another process writes the copy, so that no thread's child inherits an open file.
         assert!(
             Command::new("cp").arg(original.get_program()).arg(&copy).status().unwrap().success()
@@ -92,6 +99,10 @@ fn break_own_program(fault: &str) {
         fs::copy(&moved, &program).unwrap();
         File::options().append(true).open(&program).unwrap().write_all(b"more").unwrap();
     }
+    if !Config::new().is_local() {
+        // The nodes have the copy that was shipped.
+        return assert_eq!(count(&ray).unwrap(), 2);
+    }
     let error = count(&ray).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::WrongProgram, "{error}");
     assert!(error.to_string().contains("a $program"), "{error}");
@@ -100,7 +111,8 @@ fn break_own_program(fault: &str) {
 #[test]
 fn actors_share_out_dcus_that_ray_does_not_number() {
     if role().is_none() {
-        let [port] = tether::free_ports(Ipv4Addr::LOCALHOST.into()).unwrap();
+        let reserved = tether::ReservedPort::new(Ipv4Addr::LOCALHOST.into()).unwrap();
+        let port = reserved.number;
         let flags = ["--head", &format!("--port={port}"), r#"--resources={"DCU": 3}"#];
         let _head = RayInstall::pinned().start(None, &flags, &[("HIP_VISIBLE_DEVICES", "4,5,6")]);
         let mut driver =

@@ -5,4 +5,5 @@ mod drivers;
 mod failures;
 mod lifetimes;
 mod placement;
+mod shared_clusters;
 mod support;

@@ -3,49 +3,50 @@
 //! Ray then counts the cards but does not number them. So each actor takes its numbers by locking
 //! files beside the node's raylet socket, which are free again when its process ends.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use sdk_loader::devices::{DCU, ROCM_GPU};
 
-use crate::resources::{DCU, NUMBERS_DCUS};
-use crate::{Context, ErrorKind, Result, worker};
+use super::flags::Flags;
+use crate::error::{ErrorKind, Result};
+use crate::process::PROCESS;
+use crate::ray::Ray;
 
-/// Ray can hand a dead actor's share on before its process has ended.
-const PATIENCE: Duration = Duration::from_secs(30);
+/// Ray can give a dead actor's cards to the next before the dead one's process has ended.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub(crate) fn claim(context: &Context, amount: f64) -> Result<BTreeSet<usize>> {
-    static CLAIMED: Mutex<BTreeMap<usize, File>> = Mutex::new(BTreeMap::new());
+pub(super) fn claim(ray: &Ray, amount: f64) -> Result<BTreeSet<usize>> {
     let refuse = |problem: &str| {
         ErrorKind::Setup.because(format!(
             "cannot tell which DCU to use: {problem}. Declare the node's cards with --num-gpus too, \
              as `ray-ascend resources` does"
         ))
     };
-    let mut claimed = CLAIMED.lock();
+    let mut claimed = PROCESS.claimed_dcus.lock();
     if claimed.len() as f64 == amount {
         return Ok(claimed.keys().copied().collect());
     }
-    let ray = context.ray();
     let mut nodes = ray.nodes()?;
     nodes.retain(|node| node.address == ray.node_address());
     let declared = |name| {
         nodes.iter().filter_map(|node| node.resources.get(name).copied()).fold(0.0, f64::max)
     };
-    let cards = declared(DCU);
+    let cards = declared(DCU.resource);
     if cards <= 1.0 {
         return Ok([0].into());
-    } else if declared(NUMBERS_DCUS) > 0.0 {
+    } else if declared(ROCM_GPU.resource) > 0.0 {
         let problem =
             "this node numbers its DCUs as GPUs, but the actor holds none. Ask for as many";
         return Err(ErrorKind::InvalidInput.because(problem));
-    } else if amount < 1.0 || context.actor_id()?.is_none() {
+    } else if amount < 1.0 || ray.connection().native.own_actor()?.is_none() {
         return Err(refuse("Ray does not number them for fractions or for functions"));
     }
 
-    let (socket, start) = (worker::flag("--ray_raylet_socket_name="), Instant::now());
+    let (flags, start) = (Flags::of_this_process(), Instant::now());
+    let socket = flags.as_ref().map_or("", |flags| flags.get("--ray_raylet_socket_name="));
     for card in (0..cards as usize).cycle() {
         let path = format!("{socket}.dcu{card}");
         let file = File::create(&path).map_err(|error| refuse(&format!("{path}: {error}")))?;
@@ -54,7 +55,7 @@ pub(crate) fn claim(context: &Context, amount: f64) -> Result<BTreeSet<usize>> {
         }
         if claimed.len() as f64 == amount {
             break;
-        } else if start.elapsed() > PATIENCE {
+        } else if start.elapsed() > LOCK_TIMEOUT {
             claimed.clear();
             return Err(refuse("other processes still hold them"));
         }

@@ -3,14 +3,13 @@
 //! Ray's own exit handler runs after some of the statics that it needs are gone, and then crashes.
 //! The exiting thread's destructors run before every such handler.
 
-use std::sync::mpsc;
+use std::process;
 use std::time::Duration;
-use std::{process, thread};
 
-use crate::Ray;
+use crate::ray::Ray;
 
 /// Other threads' calls may hold the disconnection up.
-const PATIENCE: Duration = Duration::from_secs(35);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(35);
 
 struct Disconnect {
     process: u32,
@@ -31,12 +30,7 @@ impl Drop for Disconnect {
         else {
             return;
         };
-        // Ray's thread-local values are gone from this thread already.
-        let (done, finished) = mpsc::channel::<()>();
-        let _ = thread::Builder::new().spawn(move || {
-            ray.session().native.close();
-            drop(done);
-        });
-        let _ = finished.recv_timeout(PATIENCE);
+        // Ray's thread-local values are gone from this thread already, so another must close it.
+        let _ = deadline::run("ray-exit", CLOSE_TIMEOUT, move || ray.connection().native.close());
     }
 }

@@ -1,6 +1,33 @@
-//! Tensors that go from actor to actor, past Ray's store and the driver.
+//! Results that hold tensors. Ray carries only their [`Location`], and the bytes go from actor to
+//! actor without passing Ray's store or the driver.
+//!
+//! # How a tensor ref is freed
+//!
+//! The *caller* is the process that calls the method and holds the ref. The *sender* is the actor
+//! that runs the method, and a *reader* is a call that takes the ref as an argument.
+//!
+//! 1. The caller picks a random id for the result. It keeps that in the ref's [`TensorRoute`], and
+//!    sends it with the call.
+//! 2. When the method returns, the sender copies the tensors into the store or into one device
+//!    buffer, and [keeps](kept) that copy under the id.
+//! 3. Each time that the caller passes the ref on, `ray-actor` notes the reader's own result.
+//! 4. When the last clone of the ref is dropped, `ray-actor`'s reactor thread waits until the
+//!    sender's result and every reader's are ready, failed or not. Then it drops the route.
+//! 5. The route's drop calls [`release`](kept::release) in the sender, in turn with the sender's
+//!    other calls. That drops the copy, which deletes it from the store.
+//!
+//! These always hold:
+//!
+//! - A release never comes before its copy is made, nor before a reader has read it, because step 4
+//!   waits for both. A ref can't be put inside another value, so the caller knows every reader.
+//! - A reader may keep the tensors after its call. The store reuses their memory only once the last
+//!   view of it is dropped, and a reader by HCCL has a buffer of its own.
+//! - If the sender dies, its lease runs out and the store deletes the copy. If the caller dies,
+//!   nobody releases it, and it stays until the sender ends.
+//!
+//! A Python caller has no route. Its result stays in the store for [`PYTHON_LEASE`].
 
-pub(crate) mod held;
+pub(crate) mod kept;
 mod route;
 mod two_sided;
 
@@ -8,14 +35,14 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ray_actor::__private::{self, Cause, Route};
+use ray_actor::extension::{self, Cause, Route};
 use ray_actor::{ActorHandle, ObjectRef, TypedHandle, Value, remote};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 use yr_transport::{Draft, Format, Owner, PutOptions, Source};
 
-use self::held::Held;
-use self::route::{TensorRoute, Ticket};
+use self::kept::Kept;
+use self::route::{Instructions, TensorRoute};
 use crate::store::with_client;
 use crate::{Error, Result, Tensor, job};
 
@@ -40,8 +67,7 @@ pub trait Via: TypedHandle {
     /// A handle whose calls return their [`Tensors`] by `transport`.
     #[must_use]
     fn via(&self, transport: Transport) -> Self {
-        let preference = if transport == Transport::Hccl { route::HCCL } else { "" };
-        Self::from_untyped(__private::with_preference(self.untyped(), preference))
+        Self::from_untyped(extension::with_route_options(self.untyped(), transport))
     }
 }
 
@@ -61,14 +87,14 @@ pub struct Tensors {
 
 /// What Ray carries in place of the tensors.
 #[derive(Debug, Serialize, Deserialize)]
-enum Parcel {
+enum Location {
     Stored {
         handle: yr_transport::Handle,
         is_npu: bool,
     },
-    /// With the sender, to be fetched by HCCL.
+    /// On the sender's device, to be fetched by HCCL.
     Waiting(Uuid),
-    /// With the reader.
+    /// On the reader's device, where they have been received for the call that follows.
     Delivered(Uuid),
 }
 
@@ -95,14 +121,17 @@ impl Tensors {
         self.tensors.into_named()
     }
 
-    fn store(&self, id: Uuid) -> Result<Parcel> {
+    fn store(&self, id: Uuid) -> Result<Location> {
         let owner = match &self.published {
             Some(owner) => Arc::clone(owner),
             None => Arc::new(with_client(|client| client.put(self.iter()))?),
         };
         let handle = owner.handle().clone();
-        held::keep(id, Held::Stored { _owner: owner });
-        Ok(Parcel::Stored { handle, is_npu: self.as_slice().iter().any(|tensor| !tensor.is_cpu()) })
+        kept::keep(id, Kept::Stored { _owner: owner });
+        Ok(Location::Stored {
+            handle,
+            is_npu: self.as_slice().iter().any(|tensor| !tensor.is_cpu()),
+        })
     }
 
     fn store_for_python(&self) -> Result<yr_transport::Handle> {
@@ -126,15 +155,15 @@ impl Deref for Tensors {
 }
 
 impl Value for Tensors {
-    fn encode(self, ticket: Option<&[u8]>) -> Result<Vec<u8>, Cause> {
-        let Ticket { id, transport } = match ticket {
-            None => return __private::encode(&self.store_for_python()?),
+    fn encode(self, instructions: Option<&[u8]>) -> Result<Vec<u8>, Cause> {
+        let Instructions { id, transport } = match instructions {
+            None => return extension::encode(&self.store_for_python()?),
             Some([]) => {
                 return Err("tensors need an owner. Return them from an actor's method".into());
             }
-            Some(ticket) => __private::decode(ticket)?,
+            Some(instructions) => extension::decode(instructions)?,
         };
-        __private::encode(&match transport {
+        extension::encode(&match transport {
             Transport::Yr => self.store(id)?,
             Transport::Hccl => two_sided::snapshot(&self, id)?,
         })
@@ -143,16 +172,16 @@ impl Value for Tensors {
     fn decode(payload: &[u8]) -> Result<Self, Cause> {
         // Python passes on the bare handle that it was given.
         let from_python =
-            |_| __private::decode(payload).map(|handle| Parcel::Stored { handle, is_npu: false });
-        let tensors = match __private::decode(payload).or_else(from_python)? {
-            Parcel::Stored { handle, is_npu } => {
+            |_| extension::decode(payload).map(|handle| Location::Stored { handle, is_npu: false });
+        let tensors = match extension::decode(payload).or_else(from_python)? {
+            Location::Stored { handle, is_npu } => {
                 match if is_npu { job::assigned_device()? } else { None } {
                     Some(device) => with_client(|client| client.get_on(&handle, device))?,
                     None => with_client(|client| client.get(&handle))?,
                 }
             }
-            Parcel::Delivered(id) => two_sided::collect(id)?,
-            Parcel::Waiting(_) => return Err(route::only_to_actors().into()),
+            Location::Delivered(id) => two_sided::collect(id)?,
+            Location::Waiting(_) => return Err(route::only_to_actors().into()),
         };
         Ok(tensors.into())
     }

@@ -1,13 +1,12 @@
 //! What the cluster knows of its nodes and actors.
 
 use std::collections::BTreeMap;
-use std::fmt;
 
 use prost::Message;
-use serde::{Deserialize, Serialize};
 
+use crate::error::{ErrorKind, Result};
+use crate::ids::{ActorId, hex};
 use crate::native::Native;
-use crate::{ErrorKind, Ray, Result};
 
 /// A live node.
 #[derive(Clone, Debug)]
@@ -19,11 +18,15 @@ pub struct Node {
     pub address: String,
     /// All that it declares, free or not.
     pub resources: BTreeMap<String, f64>,
+    pub(crate) labels: BTreeMap<String, String>,
 }
 
-/// Names an actor across its restarts. It prints as Ray's own id.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct ActorId(pub(crate) [u8; 16]);
+impl Node {
+    /// The resource that Ray declares on this node alone.
+    pub(crate) fn pin(&self) -> String {
+        format!("node:{}", self.address)
+    }
+}
 
 /// The cluster's record of an actor.
 #[derive(Clone, Debug)]
@@ -62,9 +65,20 @@ struct NodeRecord {
     is_dead: bool,
     #[prost(btree_map = "string, double", tag = "11")]
     resources: BTreeMap<String, f64>,
+    #[prost(btree_map = "string, string", tag = "26")]
+    labels: BTreeMap<String, String>,
 }
 
-/// The same of `ActorTableData`.
+/// Ray's `AvailableResources`.
+#[derive(Message)]
+struct FreeRecord {
+    #[prost(bytes, tag = "1")]
+    node: Vec<u8>,
+    #[prost(btree_map = "string, double", tag = "2")]
+    resources: BTreeMap<String, f64>,
+}
+
+/// The fields that we read of Ray's `ActorTableData`.
 #[derive(Message)]
 struct ActorRecord {
     #[prost(int32, tag = "6")]
@@ -75,23 +89,11 @@ struct ActorRecord {
     pid: u32,
 }
 
-/// The same of `ActorHandle`.
+/// The field that we read of Ray's `ActorHandle`.
 #[derive(Message)]
 struct HandleRecord {
     #[prost(bytes, tag = "1")]
     id: Vec<u8>,
-}
-
-impl Ray {
-    /// The cluster's live nodes, by address.
-    pub fn nodes(&self) -> Result<Vec<Node>> {
-        nodes(&self.session().native)
-    }
-
-    /// What the cluster knows of an actor.
-    pub fn actor_status(&self, actor: ActorId) -> Result<ActorStatus> {
-        actor_status(&self.session().native, &actor)
-    }
 }
 
 pub(crate) fn nodes(native: &Native) -> Result<Vec<Node>> {
@@ -99,14 +101,31 @@ pub(crate) fn nodes(native: &Native) -> Result<Vec<Node>> {
         native.nodes()?.iter().map(|bytes| read(bytes)).collect::<Result<_>>()?;
     let live = records.into_iter().filter(|record| !record.is_dead);
     let mut nodes: Vec<_> = live
-        .map(|NodeRecord { id, address, resources, .. }| Node { id: hex(&id), address, resources })
+        .map(|NodeRecord { id, address, resources, labels, .. }| Node {
+            id: hex(&id),
+            address,
+            resources,
+            labels,
+        })
         .collect();
     nodes.sort_by(|a, b| a.address.cmp(&b.address));
     Ok(nodes)
 }
 
+/// The same nodes, with only those resources that nothing holds now.
+pub(crate) fn with_free_resources(native: &Native, nodes: &[Node]) -> Result<Vec<Node>> {
+    let mut free = BTreeMap::new();
+    for bytes in native.free_resources()? {
+        let FreeRecord { node, resources } = read(&bytes)?;
+        free.insert(hex(&node), resources);
+    }
+    let reduced =
+        |node: &Node| Node { resources: free.remove(&node.id).unwrap_or_default(), ..node.clone() };
+    Ok(nodes.iter().map(reduced).collect())
+}
+
 pub(crate) fn actor_status(native: &Native, actor: &ActorId) -> Result<ActorStatus> {
-    // A new actor is registered in the background.
+    // A new actor is registered in the background, so one without a record is still starting.
     let record: ActorRecord = read(&native.actor_info(actor)?.unwrap_or_default())?;
     let state = match record.state {
         2 => ActorState::Alive,
@@ -126,36 +145,7 @@ pub(crate) fn check_exported_handle(bytes: &[u8]) -> Result<()> {
     ActorId::try_from_bytes(read::<HandleRecord>(bytes)?.id).map(drop)
 }
 
-fn read<T: Message + Default>(bytes: &[u8]) -> Result<T> {
+pub(crate) fn read<T: Message + Default>(bytes: &[u8]) -> Result<T> {
     T::decode(bytes)
         .map_err(|error| ErrorKind::Other.because(format!("unreadable record: {error}")))
-}
-
-pub(crate) fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
-impl ActorId {
-    pub(crate) fn try_from_bytes(bytes: Vec<u8>) -> Result<Self> {
-        let wrong =
-            |bytes: Vec<u8>| ErrorKind::Other.because(format!("{} is no actor id", hex(&bytes)));
-        bytes.try_into().map(Self).map_err(wrong)
-    }
-
-    /// The object whose reference keeps the actor alive: the first result of its creation task.
-    pub(crate) fn lifeline(&self) -> Vec<u8> {
-        [&[0xff; 8][..], &self.0, &1u32.to_le_bytes()].concat()
-    }
-}
-
-impl fmt::Display for ActorId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&hex(&self.0))
-    }
-}
-
-impl fmt::Debug for ActorId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "ActorId({self})")
-    }
 }

@@ -6,12 +6,12 @@ use ray_actor::{ActorId, remote};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::held::{self, Held};
-use super::{Parcel, Tensors};
+use super::kept::{self, Kept};
+use super::{Location, Tensors};
 use crate::collective::{self, groups_with};
 use crate::{DType, Error, Result, Tensor, job};
 
-/// What Ascend's operators like best.
+/// Ascend's operators are fastest on tensors that start at a multiple of this.
 const ALIGNMENT: usize = 512;
 /// A buffer starts with its result's id.
 const ID_BYTES: usize = size_of::<Uuid>();
@@ -56,7 +56,7 @@ struct Link {
     to: usize,
 }
 
-pub(super) fn snapshot(tensors: &Tensors, id: Uuid) -> Result<Parcel> {
+pub(super) fn snapshot(tensors: &Tensors, id: Uuid) -> Result<Location> {
     let device = job::device()?;
     let (mut parts, mut end) = (Vec::new(), ID_BYTES);
     for (name, tensor) in tensors.iter() {
@@ -81,14 +81,14 @@ pub(super) fn snapshot(tensors: &Tensors, id: Uuid) -> Result<Parcel> {
         let bytes = tensor.view(0, DType::U8, &[tensor.byte_len()])?;
         buffer.slice_mut(part.offset..part.offset + bytes.len())?.copy_from(&bytes)?;
     }
-    held::keep(id, Held::OnDevice(Packed { buffer, parts: Arc::new(parts) }));
-    Ok(Parcel::Waiting(id))
+    kept::keep(id, Kept::OnDevice(Packed { buffer, parts: Arc::new(parts) }));
+    Ok(Location::Waiting(id))
 }
 
 #[remote]
-pub(super) fn offer(parcel: Parcel, reader: ActorId) -> Result<Offer> {
-    let Parcel::Waiting(id) = parcel else { return Err(gone()) };
-    let Packed { buffer, parts } = held::on_device(id).ok_or_else(gone)?;
+pub(super) fn offer(location: Location, reader: ActorId) -> Result<Offer> {
+    let Location::Waiting(id) = location else { return Err(gone()) };
+    let Packed { buffer, parts } = kept::on_device(id).ok_or_else(gone)?;
     let groups =
         groups_with(reader).iter().map(|(group, _)| group.communicator.name().to_owned()).collect();
     Ok(Offer {
@@ -104,7 +104,7 @@ pub(super) fn offer(parcel: Parcel, reader: ActorId) -> Result<Offer> {
 pub(super) fn accept(offer: Offer) -> Result<Agreement> {
     let (reader, Offer { id, sender, groups, bytes, parts }) = (job::own_actor()?, offer);
     let (buffer, link) = if sender == reader {
-        (held::on_device(id).ok_or_else(gone)?.buffer.duplicate()?, None)
+        (kept::on_device(id).ok_or_else(gone)?.buffer.duplicate()?, None)
     } else {
         let is_offered = |name: &str| groups.iter().any(|offered| offered == name);
         let shared = groups_with(sender)
@@ -121,27 +121,27 @@ pub(super) fn accept(offer: Offer) -> Result<Agreement> {
         (group.device().empty(DType::U8, &[bytes])?, Some(link))
     };
     let target = Uuid::new_v4();
-    held::keep(target, Held::OnDevice(Packed { buffer, parts: Arc::new(parts) }));
+    kept::keep(target, Kept::OnDevice(Packed { buffer, parts: Arc::new(parts) }));
     Ok(Agreement { source: id, target, link })
 }
 
 #[remote]
 pub(super) fn send(agreement: Agreement) -> Result<()> {
     let Some(link) = agreement.link else { return Ok(()) };
-    let packed = held::on_device(agreement.source).ok_or_else(gone)?;
+    let packed = kept::on_device(agreement.source).ok_or_else(gone)?;
     Ok(collective::get(&link.group)?.send(&packed.buffer, link.to)?)
 }
 
 #[remote]
-pub(super) fn receive(agreement: Agreement) -> Result<Parcel> {
+pub(super) fn receive(agreement: Agreement) -> Result<Location> {
     let mut packed = take(agreement.target)?;
     if let Some(link) = agreement.link {
         let group = collective::get(&link.group)?;
         group.recv(&mut packed.buffer, link.from)?;
         collective::check_pairing(&group, agreement.source, &packed.buffer.slice(..ID_BYTES)?)?;
     }
-    held::keep(agreement.target, Held::OnDevice(packed));
-    Ok(Parcel::Delivered(agreement.target))
+    kept::keep(agreement.target, Kept::OnDevice(packed));
+    Ok(Location::Delivered(agreement.target))
 }
 
 /// What [`receive`] left for the call that follows it.
@@ -152,8 +152,8 @@ pub(super) fn collect(id: Uuid) -> Result<yr_transport::Tensors> {
 }
 
 fn take(id: Uuid) -> Result<Packed> {
-    match held::take(id) {
-        Some(Held::OnDevice(packed)) => Ok(packed),
+    match kept::take(id) {
+        Some(Kept::OnDevice(packed)) => Ok(packed),
         _ => Err(gone()),
     }
 }

@@ -4,18 +4,22 @@ use std::any::Any;
 use std::collections::HashSet;
 use std::fmt::Display;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::OnceLock;
 
-use crate::{Error, ErrorKind, Result, Value, context, envelope};
+use crate::envelope;
+use crate::error::{Error, ErrorKind, Result};
+use crate::process::PROCESS;
+use crate::value::Value;
 
 /// Every constructor, method and remote function of this program.
 #[linkme::distributed_slice]
 pub static REGISTRY: [Entry];
 
-/// The actor that this worker is, inside its lock.
-static ACTOR: OnceLock<Box<dyn Any + Send + Sync>> = OnceLock::new();
-/// Why no call can succeed. The worker stays up to tell each caller, since Ray would lose the text.
-static REFUSAL: OnceLock<Error> = OnceLock::new();
+/// The constructor of an empty actor, in which one function runs. It ignores its arguments.
+pub(crate) const FUNCTION_HOST: &str = "ray_actor::function_host";
+
+#[linkme::distributed_slice(REGISTRY)]
+static FUNCTION_HOST_ENTRY: Entry =
+    Entry { name: FUNCTION_HOST, kind: Kind::Constructor, run: |call| call.become_actor(()) };
 
 const MSGPACK_NIL: u8 = 0xc0;
 
@@ -35,19 +39,19 @@ pub enum Kind {
 
 /// Python sends and expects plain msgpack, with no envelope.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Caller {
+pub(crate) enum Caller {
     Rust,
     Python,
 }
 
 #[derive(Debug)]
 pub struct Invocation<'a> {
-    /// What the caller's [`Route`](crate::value::Route) sent ahead. Python sends none.
-    ticket: Option<&'a [u8]>,
+    /// What the caller's [`Route`](crate::object::Route) sent ahead. Python sends none.
+    instructions: Option<&'a [u8]>,
     arguments: &'a [&'a [u8]],
 }
 
-/// A name is a module's path and an item's own name, which leaves out any function around it.
+/// Two items can have one name if they stand inside different functions of one module.
 pub(crate) fn check_names() -> Result<()> {
     let mut names = HashSet::new();
     let Some(twice) = REGISTRY.iter().find(|entry| !names.insert(entry.name)) else {
@@ -59,7 +63,7 @@ pub(crate) fn check_names() -> Result<()> {
 
 impl Entry {
     /// `Class::method`, unless another module has the same.
-    pub(super) fn python_name(&self) -> Option<&'static str> {
+    pub(crate) fn python_name(&self) -> Option<&'static str> {
         let short = |name: &'static str| {
             &name[name.rmatch_indices("::").nth(1).map_or(0, |(at, _)| at + 2)..]
         };
@@ -68,26 +72,32 @@ impl Entry {
     }
 }
 
-pub(super) fn refuse_all_if(check: Result<()>) {
+pub(crate) fn refuse_all_if(check: Result<()>) {
     if let Err(error) = check {
-        let _ = REFUSAL.set(error);
+        let _ = PROCESS.refusal.set(error);
     }
 }
 
-/// The reply. Only a Python caller is given an `Err`.
-pub(super) fn run(entry: &Entry, caller: Caller, arguments: &[&[u8]]) -> Result<Vec<u8>> {
+/// Makes the call, and gives the reply. A Rust caller's failures travel inside that, so only a
+/// Python caller is given an `Err`.
+pub(crate) fn run(
+    entry: &Entry,
+    caller: Caller,
+    arguments: &[&[u8]],
+    before_new: fn() -> Result<()>,
+) -> Result<Vec<u8>> {
     let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
-        if let Some(refusal) = REFUSAL.get() {
+        if let Some(refusal) = PROCESS.refusal.get() {
             return Err(refusal.clone());
         }
         if entry.kind == Kind::Constructor {
-            context::show_only_assigned_accelerators()?;
+            before_new()?;
         }
         let call = match (caller, arguments) {
-            (Caller::Rust, [ticket, arguments @ ..]) => {
-                Invocation { ticket: Some(envelope::open(ticket)?), arguments }
+            (Caller::Rust, [instructions, arguments @ ..]) => {
+                Invocation { instructions: Some(envelope::open(instructions)?), arguments }
             }
-            _ => Invocation { ticket: None, arguments },
+            _ => Invocation { instructions: None, arguments },
         };
         (entry.run)(&call)
     }));
@@ -126,7 +136,7 @@ impl Invocation<'_> {
             ErrorKind::ArgumentFailed.because(format!("argument {} failed: {cause}", index + 1))
         };
         let payload = self.arguments.get(index).copied().unwrap_or_default();
-        let open = if self.ticket.is_some() { envelope::open } else { envelope::open_bare };
+        let open = if self.instructions.is_some() { envelope::open } else { envelope::open_bare };
         let payload = open(payload).map_err(|error| failed(&error))?;
         T::decode(payload).map_err(|cause| failed(&cause))
     }
@@ -137,17 +147,17 @@ impl Invocation<'_> {
 
     pub fn reply(&self, output: impl Value) -> Result<Vec<u8>> {
         output
-            .encode(self.ticket)
+            .encode(self.instructions)
             .map_err(|cause| self.failed(format!("cannot send the result: {cause}")))
     }
 
     pub fn become_actor(&self, actor: impl Any + Send + Sync) -> Result<Vec<u8>> {
-        let _ = ACTOR.set(Box::new(actor));
+        let _ = PROCESS.actor.set(Box::new(actor));
         Ok(Vec::new())
     }
 
     pub fn actor<A: Any>(&self) -> Result<&'static A> {
-        let actor = ACTOR.get().and_then(|actor| actor.downcast_ref());
+        let actor = PROCESS.actor.get().and_then(|actor| actor.downcast_ref());
         actor.ok_or_else(|| ErrorKind::InvalidInput.because("the actor is of another type"))
     }
 }

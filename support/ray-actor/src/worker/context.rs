@@ -3,19 +3,21 @@
 use std::collections::BTreeMap;
 use std::env;
 use std::path::Path;
-use std::sync::LazyLock;
 
-use crate::resources::{DCU, NUMBERS_DCUS};
-use crate::{ActorId, ErrorKind, Ray, Result, cards};
+use sdk_loader::devices::{CUDA_GPU, DCU, NPU, Names, ROCM_GPU};
 
-/// Each accelerator's resource, the variable that lists the devices which a process may use, and
-/// that list as it was before any narrowing.
-static VISIBLE_LISTS: LazyLock<[(&str, &str, Option<String>); 3]> = LazyLock::new(|| {
-    let has_rocm = Path::new("/dev/kfd").exists();
-    let for_gpus = if has_rocm { "HIP_VISIBLE_DEVICES" } else { "CUDA_VISIBLE_DEVICES" };
-    [("NPU", "ASCEND_RT_VISIBLE_DEVICES"), ("DCU", "HIP_VISIBLE_DEVICES"), ("GPU", for_gpus)]
-        .map(|(resource, variable)| (resource, variable, env::var(variable).ok()))
-});
+use super::dcus;
+use crate::error::{ErrorKind, Result};
+use crate::ids::ActorId;
+use crate::process::PROCESS;
+use crate::ray::Ray;
+
+fn visible_lists() -> &'static [(Names, Option<String>)] {
+    PROCESS.visible_lists.get_or_init(|| {
+        let gpu = if Path::new("/dev/kfd").exists() { ROCM_GPU } else { CUDA_GPU };
+        [NPU, DCU, gpu].map(|names| (names, env::var(names.visible_variable).ok()))
+    })
+}
 
 /// The running actor or remote function.
 #[derive(Clone, Debug)]
@@ -24,7 +26,7 @@ pub struct Context(Ray);
 impl Context {
     /// The context of this process, if it is one of Ray's workers.
     pub fn current() -> Option<Self> {
-        Ray::current().filter(|ray| ray.session().is_worker).map(Self)
+        Ray::current().filter(|ray| ray.connection().is_worker).map(Self)
     }
 
     /// The worker's connection, through which it can start and call other actors.
@@ -34,7 +36,7 @@ impl Context {
 
     /// This actor's id. A plain remote function has none.
     pub fn actor_id(&self) -> Result<Option<ActorId>> {
-        self.0.session().native.own_actor()
+        self.0.connection().native.own_actor()
     }
 
     /// The devices of a resource, such as `NPU`, that Ray assigned to this worker, in order.
@@ -42,7 +44,7 @@ impl Context {
     /// They are physical ids: entries of the node's visible list, if it has one. Before an actor's
     /// `new` runs, that list is narrowed to them, as it is in Python.
     pub fn accelerator_ids(&self, resource: &str) -> Result<Vec<String>> {
-        let held = self.0.session().native.own_resources()?;
+        let held = self.0.connection().native.own_resources()?;
         let units = |resource: &str| -> BTreeMap<usize, f64> {
             // In a placement group the name has a suffix.
             let in_group = format!("{resource}_group_");
@@ -50,17 +52,17 @@ impl Context {
                 held.iter().filter(|(name, ..)| name == resource || name.starts_with(&in_group));
             held.map(|(_, index, amount)| (*index, *amount)).collect()
         };
-        let (own, gpus) = (units(resource), units(NUMBERS_DCUS));
-        let indices = if resource != DCU || own.is_empty() {
+        let (own, gpus) = (units(resource), units(ROCM_GPU.resource));
+        let indices = if resource != DCU.resource || own.is_empty() {
             own.into_keys().collect()
         } else if gpus.is_empty() {
-            cards::claim(self, own.values().sum())?
+            dcus::claim(&self.0, own.values().sum())?
         } else {
             gpus.into_keys().collect()
         };
 
-        let list = VISIBLE_LISTS.iter().find(|(name, ..)| *name == resource);
-        let Some((_, variable, Some(list))) = list else {
+        let list = visible_lists().iter().find(|(names, _)| names.resource == resource);
+        let Some((Names { visible_variable: variable, .. }, Some(list))) = list else {
             return Ok(indices.iter().map(usize::to_string).collect());
         };
         let entry = |index| {
@@ -76,17 +78,21 @@ impl Context {
     }
 }
 
-/// Ray does this for Python workers only.
-pub(crate) fn show_only_assigned_accelerators() -> Result<()> {
+/// Narrows each visible list to this actor's devices. Ray does this for Python workers only.
+pub(super) fn show_only_assigned_accelerators() -> Result<()> {
     let Some(context) = Context::current() else { return Ok(()) };
-    for (resource, variable, _) in &*VISIBLE_LISTS {
-        let ids = context.accelerator_ids(resource)?;
-        let opted_out = env::var(format!("RAY_EXPERIMENTAL_NOSET_{variable}"));
-        if !ids.is_empty() && !opted_out.is_ok_and(|value| !matches!(&*value, "" | "0" | "false")) {
-            sdk_loader::set_variable(variable, &ids.join(","));
+    for (names, _) in visible_lists() {
+        let ids = context.accelerator_ids(names.resource)?;
+        let switch = format!("RAY_EXPERIMENTAL_NOSET_{}", names.visible_variable);
+        let keeps_list = match context.0.connection().launch.has_ray_since(54) {
+            true => sdk_loader::is_true(&switch),
+            false => env::var_os(&switch).is_some_and(|value| !value.is_empty()),
+        };
+        if !ids.is_empty() && !keeps_list {
+            sdk_loader::set_variable(names.visible_variable, &ids.join(","));
         }
-        if *resource == DCU && !ids.is_empty() {
-            // Its GPUs are those same cards.
+        if *names == DCU && !ids.is_empty() {
+            // The GPUs that it holds are those same cards.
             break;
         }
     }

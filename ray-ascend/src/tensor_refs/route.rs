@@ -2,43 +2,43 @@
 
 use std::sync::Arc;
 
-use ray_actor::__private::{self, Cause, Object, Route};
+use ray_actor::extension::{self, Cause, Object, Route};
 use ray_actor::{ActorHandle, ObjectRef};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::held::release;
+use super::kept::release;
 use super::two_sided::{accept, offer, receive, send};
-use super::{Parcel, Transport};
+use super::{Location, Transport};
 use crate::Error;
-use crate::collective::SUBMISSION_ORDER;
-
-pub(super) const HCCL: &str = "HCCL";
+use crate::process::PROCESS;
 
 /// Tells the sender how to send, and what to call the result.
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) struct Ticket {
+pub(super) struct Instructions {
     pub(super) id: Uuid,
     pub(super) transport: Transport,
 }
 
 #[derive(Debug)]
 pub(super) struct TensorRoute {
-    ticket: Ticket,
+    instructions: Instructions,
     sender: ActorHandle,
 }
 
 impl TensorRoute {
     pub(super) fn new(sender: &ActorHandle) -> Self {
-        let transport =
-            if __private::preference(sender) == HCCL { Transport::Hccl } else { Transport::Yr };
-        Self { ticket: Ticket { id: Uuid::new_v4(), transport }, sender: sender.clone() }
+        let transport = extension::route_options(sender).copied().unwrap_or_default();
+        Self {
+            instructions: Instructions { id: Uuid::new_v4(), transport },
+            sender: sender.clone(),
+        }
     }
 }
 
 impl Route for TensorRoute {
-    fn ticket(&self) -> Vec<u8> {
-        __private::encode(&self.ticket).unwrap_or_default()
+    fn instructions(&self) -> Vec<u8> {
+        extension::encode(&self.instructions).unwrap_or_default()
     }
 
     fn deliver(
@@ -46,23 +46,24 @@ impl Route for TensorRoute {
         result: Arc<Object>,
         reader: Option<&ActorHandle>,
     ) -> Result<Arc<Object>, Cause> {
-        if self.ticket.transport == Transport::Yr {
+        if self.instructions.transport == Transport::Yr {
             return Ok(result);
         }
         let reader = reader.ok_or_else(only_to_actors)?;
-        let parcel: ObjectRef<Parcel> = __private::typed(Ok(result));
-        let _order = SUBMISSION_ORDER.lock();
-        // Each step takes the one before, so nothing is posted unless both sides are ready.
-        let offered = offer::remote(parcel, reader.id()).run_in(&self.sender);
+        let location: ObjectRef<Location> = extension::typed(Ok(result));
+        let _order = PROCESS.submission_order.lock();
+        // Each step takes the result of the one before, and fails if that did. So neither side
+        // calls HCCL, where it would wait for the other, unless both are ready.
+        let offered = offer::remote(location, reader.id()).run_in(&self.sender);
         let accepted = accept::remote(offered).run_in(reader);
         let _ = send::remote(&accepted).run_in(&self.sender);
-        Ok(__private::untyped(&receive::remote(accepted).run_in(reader))?)
+        Ok(extension::untyped(&receive::remote(accepted).run_in(reader))?)
     }
 }
 
 impl Drop for TensorRoute {
     fn drop(&mut self) {
-        let _ = release::remote(self.ticket.id).run_in(&self.sender);
+        let _ = release::remote(self.instructions.id).run_in(&self.sender);
     }
 }
 

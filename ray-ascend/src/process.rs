@@ -1,0 +1,41 @@
+//! All that this crate keeps for the whole process, which is one actor or one driver.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock, Weak};
+
+use parking_lot::Mutex;
+use uuid::Uuid;
+
+use crate::Device;
+use crate::collective::Joined;
+use crate::store::{CachedClient, StoreThread};
+use crate::tensor_refs::kept::Kept;
+use crate::train::TrainContext;
+
+pub(crate) static PROCESS: Process = Process {
+    device: OnceLock::new(),
+    train_context: OnceLock::new(),
+    groups: Mutex::new(BTreeMap::new()),
+    submission_order: Mutex::new(()),
+    kept: Mutex::new(BTreeMap::new()),
+    store_client: Mutex::new(None),
+    store_thread: Mutex::new(Weak::new()),
+};
+
+/// None of these locks is taken while another is held.
+pub(crate) struct Process {
+    /// The NPU that Ray assigned to this actor.
+    pub(crate) device: OnceLock<Device>,
+    pub(crate) train_context: OnceLock<TrainContext>,
+    /// The groups that this actor is in, by name.
+    pub(crate) groups: Mutex<BTreeMap<String, Arc<Joined>>>,
+    /// Held while the steps of one transfer or sync by HCCL are submitted. Every actor then gets
+    /// the transfers in the same order, so no send waits for a receive that is queued behind
+    /// another send.
+    pub(crate) submission_order: Mutex<()>,
+    /// The tensors that this actor keeps for others, by the id that the caller chose.
+    pub(crate) kept: Mutex<BTreeMap<Uuid, Kept>>,
+    pub(crate) store_client: Mutex<Option<CachedClient>>,
+    /// Set if this process has started the job's `Store`.
+    pub(crate) store_thread: Mutex<Weak<StoreThread>>,
+}

@@ -1,0 +1,36 @@
+//! The parts of a connection that handles and refs share.
+
+use std::sync::Arc;
+
+use crate::launch::Launch;
+use crate::native::Native;
+use crate::reactor::Reactor;
+use crate::scheduling::Scheduler;
+
+/// Handles and refs may keep this after the connection has closed. Their calls then fail.
+#[derive(Debug)]
+pub(crate) struct Connection {
+    pub(crate) native: Arc<Native>,
+    pub(crate) launch: Launch,
+    pub(crate) scheduler: Arc<Scheduler>,
+    pub(crate) reactor: Arc<Reactor>,
+    /// The head's `host:port`.
+    pub(crate) address: String,
+    pub(crate) node_address: String,
+    /// Whether this is one of Ray's worker processes, and not the driver.
+    pub(crate) is_worker: bool,
+}
+
+impl Connection {
+    pub(crate) fn new(
+        native: Native,
+        launch: Launch,
+        [address, node_address]: [String; 2],
+        is_worker: bool,
+    ) -> Arc<Self> {
+        let native = Arc::new(native);
+        let scheduler = Scheduler::new(&native, &launch);
+        let reactor = Reactor::new(&native);
+        Arc::new(Self { native, launch, scheduler, reactor, address, node_address, is_worker })
+    }
+}

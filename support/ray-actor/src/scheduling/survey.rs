@@ -1,0 +1,73 @@
+//! Which nodes can run this program, and the selectors that follow from that.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::resources::{Request, fits};
+use super::selector::{GROUP_LABEL, Selector};
+use crate::records::Node;
+
+/// The live nodes, split by whether they can run this program.
+#[derive(Debug, Default)]
+pub(crate) struct Survey {
+    pub(crate) usable: Vec<Node>,
+    pub(crate) unusable: Vec<(Node, Obstacle)>,
+}
+
+/// Why a node cannot run this program.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Obstacle {
+    /// A clause that follows the node's name, such as "lacks ray-cpp".
+    pub cause: String,
+    /// A sentence that says what to do.
+    pub fix: String,
+    /// Whether its raylet is known to survive a C++ task.
+    pub(crate) has_cpp_workers: bool,
+}
+
+impl Survey {
+    /// Where a task with this request may run.
+    pub(super) fn selector(&self, request: &Request) -> Selector {
+        self.groups(request).map_or_else(|| Selector::only(&self.usable), Selector::groups)
+    }
+
+    pub(super) fn except_unusable(&self) -> Selector {
+        Selector::except(self.unusable.iter().map(|(node, _)| node))
+    }
+
+    pub(super) fn are_usable(&self, ids: &[String]) -> bool {
+        ids.iter().all(|id| self.usable.iter().any(|node| node.id == *id))
+    }
+
+    /// The autoscaler's groups of the usable nodes that fit `request`, if each of those nodes is in
+    /// a group, and none of those groups has an unusable node.
+    pub(super) fn groups(&self, request: &Request) -> Option<BTreeSet<&str>> {
+        fn group(node: &Node) -> Option<&str> {
+            node.labels.get(GROUP_LABEL).map(String::as_str)
+        }
+        let fitting = self.usable.iter().filter(|node| fits(request, node));
+        let groups: BTreeSet<_> = fitting.map(group).collect::<Option<_>>()?;
+        let mut mixed = self.unusable.iter().filter_map(|(node, _)| group(node));
+        (!groups.is_empty() && !mixed.any(|name| groups.contains(name))).then_some(groups)
+    }
+
+    /// Names the unusable nodes with their obstacles, and ends with the fixes.
+    pub(crate) fn obstacles(&self) -> String {
+        const SHOWN: usize = 8;
+        let shown = self.unusable.iter().take(SHOWN);
+        let causes =
+            shown.clone().map(|(node, why)| format!("node {} {}", node.address, why.cause));
+        let hidden = self.unusable.len().saturating_sub(SHOWN);
+        let more = (hidden > 0).then(|| format!("and {hidden} more nodes"));
+        let fixes = Vec::from_iter(shown.map(|(_, why)| &*why.fix).collect::<BTreeSet<_>>());
+        format!("{}. {}", causes.chain(more).collect::<Vec<_>>().join("; "), fixes.join(". "))
+    }
+}
+
+impl Obstacle {
+    pub(super) fn new(cause: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { cause: cause.into(), fix: fix.into(), has_cpp_workers: false }
+    }
+}
