@@ -65,8 +65,12 @@ fn the_headline_workload_takes_a_handful_of_calls() {
         assert!(stats.requests <= 5, "{stats:?}");
         assert!(sender.0.finish().success());
 
+        let start = std::time::Instant::now();
         let _owner = client.put(received.iter()).unwrap();
-        assert!(client.stats().requests - stats.requests <= 5, "{:?}", client.stats());
+        let requests = client.stats().requests - stats.requests;
+        // From the moment of its offer, a sender also looks for staging requests, every 10 ms.
+        let most_looks = start.elapsed().as_millis() as u64 / 10;
+        assert!(requests <= 5 + most_looks, "{requests} requests");
     });
 }
 
