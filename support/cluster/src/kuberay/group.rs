@@ -16,7 +16,7 @@ use super::{resource_map, strings};
 
 pub(super) const CPU: &str = "CPU";
 
-pub(super) struct Group<'a> {
+pub(super) struct PodGroup<'a> {
     pub(super) node: &'a Node,
     /// For messages, as in "the head group".
     pub(super) name: String,
@@ -25,7 +25,7 @@ pub(super) struct Group<'a> {
     pub(super) is_overwritten: bool,
 }
 
-impl<'a> Group<'a> {
+impl<'a> PodGroup<'a> {
     /// Returns all that one pod gives Ray once the manifest is mended, where that can be told.
     pub(super) fn review(&self, review: &mut Review) -> Option<Resources> {
         let pod = self.node.get(&["template", "spec"]);

@@ -35,7 +35,7 @@ pub use survey::Obstacle;
 pub(crate) use waiting::{Deferred, Waiter};
 
 use self::inspection::Inspector;
-use self::reserving::{Attempt, Reserver};
+use self::reserving::Reserver;
 use self::resources::{Request, fits};
 use self::survey::Survey;
 use self::waiting::Waiting;
@@ -156,7 +156,12 @@ impl Scheduler {
             feasibility::check_group(wanted, strategy, &*self.inspector.survey()?)?;
         }
         let (deadline, mut attempt) = (deadline::after(timeout), None);
+        self.reserver.advance(&mut attempt, wanted, strategy)?;
         loop {
+            match &attempt {
+                Some(attempt) => attempt.wait()?,
+                None => thread::sleep(reserving::POLL),
+            }
             if let Some(group) = self.reserver.advance(&mut attempt, wanted, strategy)? {
                 return Ok(group);
             }
@@ -167,10 +172,6 @@ impl Scheduler {
                     wanted.len(),
                     feasibility::declared(&*self.inspector.survey()?),
                 )));
-            }
-            match &attempt {
-                Some(attempt) => attempt.wait()?,
-                None => thread::sleep(reserving::POLL),
             }
         }
     }
