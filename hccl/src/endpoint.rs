@@ -9,9 +9,10 @@
 //!
 //! # Poisoning
 //! The communicator is poisoned exactly when its stream is aborted; there is no other flag. The
-//! stream aborts itself when work fails or misses its deadline. We abort it when ranks disagree in
-//! check mode, when a call cannot be queued in time, and when the user calls `poison`. A call that
-//! is refused while it is planned has queued nothing, and poisons nothing.
+//! stream is aborted by whoever polls it and finds that work has failed or missed its deadline. We
+//! abort it when ranks disagree in check mode, when a call cannot be queued in time, and when the
+//! user calls `poison`. A call that is refused while it is planned has queued nothing, and poisons
+//! nothing.
 //!
 //! If a background call is still running then, its caller ends it in up to three steps:
 //! 1. Cancel the [`RawCommunicator`], so that no further HCCL call starts, and wait briefly.
@@ -24,7 +25,9 @@
 //! any call that is being queued, then for the queued work unless that is poisoned. It aborts the
 //! stream, so that later calls fail, and destroys the raw communicator. If that fails, HCCL may
 //! still be running the work, so the stream is abandoned. Closing needs nothing from the peers,
-//! beyond their part in the queued work.
+//! beyond their part in the queued work. A drop does not wait: if work is queued, the `hccl-drain`
+//! thread closes instead. An explicit `destroy` does not wait for sub-communicators, as a drop
+//! does.
 //!
 //! # Invariants
 //! - Poisoning is final, and the first reason is the one that is reported.

@@ -29,7 +29,8 @@
 //!
 //! A reader that gives up, or cannot use this route, sets the staging request. The sender's
 //! `yr-offers` thread then stages the snapshot, which makes it an ordinary object in the store. It
-//! does so unasked if a communicator is made on the sender's device.
+//! does so unasked if a communicator is made on the sender's device. Only a reader whose own
+//! deadline has passed returns an error instead.
 //!
 //! The sender *withdraws* the offer once the object is staged or its owner is gone:
 //! 1. It takes the read lock, trying again later while a reader has it, and never unlocks.
@@ -41,6 +42,7 @@
 //! - Nothing writes a snapshot. Once a put has returned its handle, only step 3 frees it.
 //! - The reader sets the flag before it fetches, and the sender deletes the offer before it looks
 //!   for the flag. So either the sender sees the flag, or the reader finds nothing to fetch.
+//!   A worker's death can lose the flag, which is why step 4 also checks the read lock.
 //! - The caller's tensors get only bytes that arrived while the reader held the read lock.
 //!
 //! # Locks in this process

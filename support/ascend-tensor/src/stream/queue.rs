@@ -7,10 +7,11 @@
 //!    other streams, makes its raw calls, and records an ACL event behind them.
 //!    [`Queue::finish_launch`] gives the work the next number, appends its record to `unfinished`,
 //!    and notes it in the [`Usage`](crate::usage::Usage) of its memory, where later users find it.
-//! 2. **Retire.** No thread follows the stream. Instead, whoever polls an [`Event`], begins more
-//!    work or needs memory calls [`Queue::advance`], which retires records from the oldest on. A
-//!    record goes once its event has fired, the work that it waited for is done, and it is known to
-//!    have succeeded. Its memory is then idle, and returns to its owner unless a tensor holds it.
+//! 2. **Retire.** Whoever polls an [`Event`], begins more work or needs memory calls
+//!    [`Queue::advance`], which retires records from the oldest on. A thread of ours polls only for
+//!    an event that is awaited, or for a stream that was dropped with work in it. A record goes
+//!    once its event has fired, the work that it waited for is done, and it is known to have
+//!    succeeded. Its memory is then idle, and returns to its owner unless a tensor holds it.
 //! 3. **Fail.** The first error, missed deadline or abort fails the queue for good. The raw stream
 //!    is aborted, and the bytes that unfinished work was to write are marked as undefined. Those
 //!    records keep their memory until [`Queue::close`]. If the abort fails, or the stream is
