@@ -48,7 +48,12 @@ impl StoreNode {
         let options = metastore.into_iter().fold(options.host(host), WorkerOptions::join);
         let own = variable("YR_DS_WORKER_ARGS").unwrap_or_default();
         let flags = REPORT_USE.into_iter().filter(|_| may_retire).chain(own.split_whitespace());
-        let worker = Some(options.arguments(flags).start()?);
+        let worker = Some(
+            options
+                .arguments(flags)
+                .start()
+                .map_err(|error| Error::Other(format!("on node {host}: {error}")))?,
+        );
         Ok(Self { worker, may_retire, address_given: Instant::now(), wanted: BTreeSet::new() })
     }
 

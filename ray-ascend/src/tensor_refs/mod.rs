@@ -9,12 +9,13 @@
 //! 1. The caller picks a random id for the result. It keeps that in the ref's [`TensorRoute`], and
 //!    sends it with the call.
 //! 2. When the method returns, the sender copies the tensors into the store or into one device
-//!    buffer, and [keeps](kept) that copy under the id.
+//!    buffer, and [keeps](kept) that copy under the id. Tensors that are [in the store
+//!    already](Tensors::publish) are not copied, and it keeps a share of their owner instead.
 //! 3. Each time that the caller passes the ref on, `ray-actor` notes the reader's own result.
 //! 4. When the last clone of the ref is dropped, `ray-actor`'s reactor thread waits until the
 //!    sender's result and every reader's are ready, failed or not. Then it drops the route.
 //! 5. The route's drop calls [`release`](kept::release) in the sender, in turn with the sender's
-//!    other calls. That drops the copy, which deletes it from the store.
+//!    other calls. That drops the copy, which deletes it from the store unless it is shared.
 //!
 //! These always hold:
 //!
@@ -93,9 +94,9 @@ enum Location {
         is_npu: bool,
     },
     /// On the sender's device, to be fetched by HCCL.
-    Waiting(Uuid),
+    WithSender(Uuid),
     /// On the reader's device, where they have been received for the call that follows.
-    Delivered(Uuid),
+    WithReader(Uuid),
 }
 
 impl Tensors {
@@ -180,8 +181,8 @@ impl Value for Tensors {
                     None => with_client(|client| client.get(&handle))?,
                 }
             }
-            Location::Delivered(id) => two_sided::collect(id)?,
-            Location::Waiting(_) => return Err(route::only_to_actors().into()),
+            Location::WithReader(id) => two_sided::collect(id)?,
+            Location::WithSender(_) => return Err(route::only_to_actors().into()),
         };
         Ok(tensors.into())
     }

@@ -82,12 +82,12 @@ pub(super) fn snapshot(tensors: &Tensors, id: Uuid) -> Result<Location> {
         buffer.slice_mut(part.offset..part.offset + bytes.len())?.copy_from(&bytes)?;
     }
     kept::keep(id, Kept::OnDevice(Packed { buffer, parts: Arc::new(parts) }));
-    Ok(Location::Waiting(id))
+    Ok(Location::WithSender(id))
 }
 
 #[remote]
 pub(super) fn offer(location: Location, reader: ActorId) -> Result<Offer> {
-    let Location::Waiting(id) = location else { return Err(gone()) };
+    let Location::WithSender(id) = location else { return Err(gone()) };
     let Packed { buffer, parts } = kept::on_device(id).ok_or_else(gone)?;
     let groups =
         groups_with(reader).iter().map(|(group, _)| group.communicator.name().to_owned()).collect();
@@ -141,7 +141,7 @@ pub(super) fn receive(agreement: Agreement) -> Result<Location> {
         collective::check_pairing(&group, agreement.source, &packed.buffer.slice(..ID_BYTES)?)?;
     }
     kept::keep(agreement.target, Kept::OnDevice(packed));
-    Ok(Location::Delivered(agreement.target))
+    Ok(Location::WithReader(agreement.target))
 }
 
 /// What [`receive`] left for the call that follows it.

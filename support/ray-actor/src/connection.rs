@@ -29,7 +29,7 @@ impl Connection {
         is_worker: bool,
     ) -> Arc<Self> {
         let native = Arc::new(native);
-        let scheduler = Scheduler::new(&native, &launch);
+        let scheduler = Scheduler::new(&native, &launch, is_worker);
         let reactor = Reactor::new(&native);
         Arc::new(Self { native, launch, scheduler, reactor, address, node_address, is_worker })
     }

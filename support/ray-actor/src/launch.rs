@@ -33,8 +33,8 @@ pub(crate) struct Launch {
     /// `None` on a private cluster, whose one node sees the driver's files.
     pub(crate) package: Option<Package>,
     /// The start of the id of each node that was found usable, which spares a worker process from
-    /// inspecting it again.
-    pub(crate) usable_nodes: Vec<String>,
+    /// inspecting it again. The value says whether the node's autoscaler group can be trusted.
+    pub(crate) usable_nodes: BTreeMap<String, bool>,
 }
 
 /// A zip file in the cluster's head, which Ray unpacks on a node and adds to `PYTHONPATH`.
@@ -59,7 +59,7 @@ impl Launch {
             home: sdk_loader::home()?,
             default_env: default_env.clone(),
             package: None,
-            usable_nodes: Vec::new(),
+            usable_nodes: BTreeMap::new(),
         })
     }
 
@@ -89,14 +89,12 @@ impl Launch {
         format!("ray-ascend-{:016x}-bridge.so", self.build).into()
     }
 
-    /// Where Ray has unpacked the bridge for this worker process.
-    pub(crate) fn unpacked_bridge(&self) -> Option<PathBuf> {
-        let folders = env::var_os("PYTHONPATH")?;
-        let mut files = env::split_paths(&folders).map(|folder| folder.join(self.shipped_bridge()));
-        files.find(|file| file.exists())
+    /// Where Ray has unpacked the bridge for this worker process, as `launch.sh` found it.
+    pub(crate) fn unpacked_bridge() -> Option<PathBuf> {
+        env::var_os("RAY_ASCEND_SHIPPED_BRIDGE").map(Into::into)
     }
 
-    /// Makes this worker process use the driver's installs, if it sees them and names no others.
+    /// Uses the driver's `RAY_ASCEND_HOME` if it exists here and this node sets none.
     pub(crate) fn share_home(&self) {
         const HOME: &str = "RAY_ASCEND_HOME";
         if env::var_os(HOME).is_none() && self.home.join("bridges").exists() {
@@ -131,9 +129,10 @@ impl Launch {
         let own = BTreeMap::from([(VARIABLE.to_owned(), own)]);
         let code = include_str!("launch.sh").lines().filter(|line| !line.trim().starts_with('#'));
         let function = format!(
-            "() {{\nra_program={}\nra_shipped={}\nra_defaults=({})\nra_variables=({} {})\n{}\n}}",
+            "() {{\nra_program={}\nra_shipped={}\nra_bridge={}\nra_defaults=({})\nra_variables=({} {})\n{}\n}}",
             quoted(self.program.as_os_str().as_bytes()),
             quoted(self.shipped_program().as_os_str().as_bytes()),
+            quoted(self.shipped_bridge().as_os_str().as_bytes()),
             assignments(&self.default_env)?,
             assignments(env)?,
             assignments(&own)?,

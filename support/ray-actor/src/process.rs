@@ -27,7 +27,7 @@ pub(crate) struct Process {
     pub(crate) connection_closed: Condvar,
     /// Ray's library reads the token once, so every private cluster of this process has this one.
     pub(crate) private_token: OnceLock<String>,
-    /// The actor that this process is, inside its lock.
+    /// The user's actor value, wrapped in the lock that its methods take.
     pub(crate) actor: OnceLock<Box<dyn Any + Send + Sync>>,
     /// Why no call can succeed. The process stays up to tell each caller, since Ray would lose the
     /// text if it ended.

@@ -21,6 +21,12 @@ use crate::scheduling::resources::{self, PIN_AMOUNT};
 use crate::scheduling::{Deferred, Demand, Placement, Selector, Waiter, actor_fields};
 use crate::value::{Argument, Value};
 
+/// Set in the processes that run functions. That keeps Ray from making an actor of one, which may
+/// have seen all of the node's devices.
+const ROLE: &str = "RAY_ASCEND_ROLE";
+/// The role of a function that runs in an actor of its own, and of the functions that it calls.
+const HOSTED: &str = "hosted functions";
+
 /// An actor to [spawn](Self::spawn), or a function call to [submit](Self::submit).
 ///
 /// An actor holds no resource unless it asks for one. A function holds one `CPU` while it runs.
@@ -44,11 +50,11 @@ pub fn actor<H>(name: &str, arguments: Vec<Argument>, concurrency: u16) -> Remot
 
 /// Prepares a call of the function that is registered under `name`.
 pub fn function<T>(name: &str, arguments: Vec<Argument>) -> Remote<ObjectRef<T>> {
-    // The variable keeps Ray from making an actor of a worker that has run functions, and so may
-    // have seen all of the node's devices.
-    Remote::new(Call::rust(name, arguments))
-        .resource("CPU", 1.0)
-        .env("RAY_ASCEND_ROLE", "functions")
+    // An actor keeps its CPU while it waits, and a function does not. So a function that runs in an
+    // actor of its own might wait for good, if the functions that it calls needed a CPU too.
+    let is_below_host = sdk_loader::variable(ROLE).as_deref() == Some(HOSTED);
+    let (cpus, role) = if is_below_host { (0.0, HOSTED) } else { (1.0, "functions") };
+    Remote::new(Call::rust(name, arguments)).resource("CPU", cpus).env(ROLE, role)
 }
 
 impl<T> Remote<T> {
@@ -123,11 +129,11 @@ impl<T> Remote<T> {
                 options.task_fields.extend(selector.task_fields(&connection.launch));
                 None
             }
-            Placement::Later(target_id) => {
-                options.bundle = Some((target_id.clone(), 0));
+            Placement::Later(group_id) => {
+                options.bundle = Some((group_id.clone(), 0));
                 let arguments =
                     self.call.objects().map(|object| Arc::clone(&object.reference)).collect();
-                Some(Deferred { target_id, request: options.resources.clone(), arguments })
+                Some(Deferred { group_id, request: options.resources.clone(), arguments })
             }
         })
     }
@@ -210,7 +216,7 @@ impl<T: Value> Remote<ObjectRef<T>> {
     }
 
     fn submit_in_new_actor(self, ray: &Ray) -> Result<ObjectRef<T>> {
-        let Self { call, options, env, bundle, waits_for_nodes, .. } = self;
+        let Self { call, options, env, bundle, waits_for_nodes, .. } = self.env(ROLE, HOSTED);
         // Like a function, the actor must not hold resources while it waits for its arguments.
         let awaited = call.objects().map(|object| Argument::Object(Ok(object.without_route())));
         let host = Call::rust(FUNCTION_HOST, awaited.collect());

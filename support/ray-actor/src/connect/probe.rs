@@ -21,7 +21,7 @@ use crate::scheduling::Obstacle;
 use crate::scheduling::inspection::Inspector;
 
 const NETWORK_TIMEOUT: Duration = Duration::from_secs(4);
-/// Holds the child's [`Request`].
+/// Holds the child's [`ChildInput`].
 const VARIABLE: &str = "RAY_ASCEND_PROBE";
 /// Starts the line of the child's answer, among whatever Ray prints.
 const ANSWER: &str = "ray-ascend probe: ";
@@ -39,14 +39,14 @@ pub struct Probe {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Request {
+struct ChildInput {
     addresses: [String; 2],
     /// The nodes are inspected with this launch, if there is one, for at most this long.
     inspection: Option<(Launch, Duration)>,
 }
 
 /// A cluster whose version is ours, and which has the package of a [`Launch`].
-pub(super) struct Prepared {
+pub(super) struct CheckedCluster {
     /// The head's `ip:port`, and the IP address of this machine's node.
     pub(super) addresses: [String; 2],
     pub(super) shipper: Tether,
@@ -66,30 +66,36 @@ pub fn probe(address: &str, timeout: Duration) -> Result<Probe> {
     let sdk = ray_sys::SDK.find()?;
     let mut launch = Launch::of_this_program(&sdk, &BTreeMap::new())?;
     launch.program = PathBuf::new();
-    let Prepared { addresses, shipper: _shipper } = prepare(address, &sdk, &mut launch, left())?;
+    let CheckedCluster { addresses, shipper: _shipper } =
+        prepare(address, &sdk, &mut launch, left())?;
     let head = addresses[0].clone();
-    let request = Request { addresses, inspection: Some((launch, left() / 4 * 3)) };
+    let request = ChildInput { addresses, inspection: Some((launch, left() / 4 * 3)) };
     let nodes = ask_child(&request, left()).map_err(|why| refusal(address, &why))?;
     Ok(Probe { address: head, version: sdk.version, nodes })
 }
 
-/// Does all that comes before the first word to a raylet, which another version's could kill.
+/// Checks the version and uploads the package, using only the head. A raylet of another version
+/// would abort.
 pub(super) fn prepare(
     address: &str,
     sdk: &Installed,
     launch: &mut Launch,
     timeout: Duration,
-) -> Result<Prepared> {
+) -> Result<CheckedCluster> {
     let refuse = |why: String| refusal(address, &why);
     let (head, ours) = address::reach(address, timeout.min(NETWORK_TIMEOUT)).map_err(refuse)?;
     ray_sys::BRIDGE.build(sdk)?;
     let shipper = ship::ship(sdk, head, launch, timeout).map_err(refuse)?;
-    Ok(Prepared { addresses: [head.to_string(), ours.ip().to_string()], shipper })
+    Ok(CheckedCluster { addresses: [head.to_string(), ours.ip().to_string()], shipper })
 }
 
 /// Fails where connecting to `prepared` would end this process.
-pub(super) fn try_connection(address: &str, prepared: &Prepared, timeout: Duration) -> Result<()> {
-    let request = Request { addresses: prepared.addresses.clone(), inspection: None };
+pub(super) fn try_connection(
+    address: &str,
+    prepared: &CheckedCluster,
+    timeout: Duration,
+) -> Result<()> {
+    let request = ChildInput { addresses: prepared.addresses.clone(), inspection: None };
     ask_child(&request, timeout).map(drop).map_err(|why| refusal(address, &why))
 }
 
@@ -98,7 +104,7 @@ pub(super) fn refusal(address: &str, why: &str) -> Error {
 }
 
 fn ask_child(
-    request: &Request,
+    request: &ChildInput,
     timeout: Duration,
 ) -> Result<Vec<(String, Option<Obstacle>)>, String> {
     let output = run_child(request, timeout)
@@ -107,7 +113,7 @@ fn ask_child(
     answer.and_then(|answer| serde_json::from_str(answer).ok()).ok_or_else(|| explain(&output))
 }
 
-fn run_child(request: &Request, timeout: Duration) -> io::Result<String> {
+fn run_child(request: &ChildInput, timeout: Duration) -> io::Result<String> {
     let mut output = tempfile::tempfile()?;
     let mut command = Command::new("/proc/self/exe");
     command.arg0("ray-ascend-probe").env(VARIABLE, serde_json::to_string(request)?);
@@ -130,7 +136,8 @@ fn run_child(request: &Request, timeout: Duration) -> io::Result<String> {
 /// # Safety
 /// This process must not be connected.
 pub(crate) unsafe fn answer_if_asked() -> Option<Result<String>> {
-    let Request { addresses, inspection } = serde_json::from_str(&env::var(VARIABLE).ok()?).ok()?;
+    let ChildInput { addresses, inspection } =
+        serde_json::from_str(&env::var(VARIABLE).ok()?).ok()?;
     // SAFETY: `prctl` with these arguments touches no memory.
     unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) };
     let answer = || {

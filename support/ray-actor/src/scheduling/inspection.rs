@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::selector::Selector;
+use super::selector::{GROUP_LABEL, Selector};
 use super::survey::{Obstacle, Survey};
 use crate::envelope;
 use crate::error::Result;
@@ -24,7 +24,7 @@ pub(crate) const MODULE: (&str, &str) = ("ray_ascend_inspect", include_str!("ins
 /// How long a survey waits for a node's answer. It is left out until that comes.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
 /// The pause before an inspection that Ray could not carry out is tried again.
-const RETRY_PAUSE: Duration = Duration::from_secs(30);
+const RETRY_PAUSE: Duration = Duration::from_secs(10);
 /// So many hex digits tell nodes apart, and a thousand nodes then fit in one variable.
 const ID_DIGITS: usize = 16;
 const MOST_NODES_PASSED_ON: usize = 1000;
@@ -38,11 +38,14 @@ pub(crate) struct Inspector {
     latest: Mutex<Option<(Instant, Arc<Survey>)>>,
 }
 
+/// For a usable node, whether its ray-cpp came with its image.
+type Verdict = Result<bool, Obstacle>;
+
 #[derive(Debug)]
 enum Inspection {
     Running { answer: Arc<Reference>, since: Instant },
     Failed { obstacle: Obstacle, at: Instant },
-    Done(Option<Obstacle>),
+    Done(Verdict),
 }
 
 /// What `inspect.py` returns.
@@ -52,6 +55,7 @@ struct Findings {
     architecture: String,
     ray_cpp: Option<String>,
     has_cpp_workers: bool,
+    is_from_image: bool,
     trial_failure: Option<String>,
 }
 
@@ -78,19 +82,19 @@ impl Inspector {
     /// Like [`Inspector::survey`], but waits for a node only until `patience` after it was asked.
     pub(crate) fn survey_waiting(&self, patience: Duration) -> Result<Arc<Survey>> {
         let nodes = records::nodes(&self.native)?;
-        let is_trusted = |node: &Node| {
-            self.launch.package.is_none()
-                || self.launch.usable_nodes.iter().any(|start| node.id.starts_with(start))
-        };
         // Ask every new node before waiting for any.
-        for node in nodes.iter().filter(|node| !is_trusted(node)) {
+        for node in nodes.iter().filter(|node| self.inherited(node).is_none()) {
             self.start_unless_known(node)?;
         }
         let mut survey = Survey::default();
-        for node in nodes {
-            match (!is_trusted(&node)).then(|| self.verdict(&node, patience)).flatten() {
-                None => survey.usable.push(node),
-                Some(obstacle) => survey.unusable.push((node, obstacle)),
+        for mut node in nodes {
+            match self.inherited(&node).map_or_else(|| self.verdict(&node, patience), Ok) {
+                Ok(is_from_image) => {
+                    // If ray-cpp was added by hand, the next node of its group may lack it.
+                    node.labels.retain(|label, _| is_from_image || label != GROUP_LABEL);
+                    survey.usable.push(node);
+                }
+                Err(obstacle) => survey.unusable.push((node, obstacle)),
             }
         }
         let survey = Arc::new(survey);
@@ -102,10 +106,19 @@ impl Inspector {
     pub(crate) fn launch_with_verdicts(&self) -> Launch {
         let mut launch = self.launch.clone();
         if let (Some(_), Some((_, survey))) = (&launch.package, &*self.latest.lock()) {
-            let starts = survey.usable.iter().filter_map(|node| node.id.get(..ID_DIGITS));
-            launch.usable_nodes = starts.take(MOST_NODES_PASSED_ON).map(str::to_owned).collect();
+            let entry = |node: &Node| {
+                Some((node.id.get(..ID_DIGITS)?.to_owned(), node.labels.contains_key(GROUP_LABEL)))
+            };
+            launch.usable_nodes =
+                survey.usable.iter().filter_map(entry).take(MOST_NODES_PASSED_ON).collect();
         }
         launch
+    }
+
+    /// The [`Verdict`] on a node that is known to be usable without an inspection.
+    fn inherited(&self, node: &Node) -> Option<bool> {
+        let passed_on = || self.launch.usable_nodes.get(node.id.get(..ID_DIGITS)?).copied();
+        if self.launch.package.is_none() { Some(false) } else { passed_on() }
     }
 
     fn start_unless_known(&self, node: &Node) -> Result<()> {
@@ -135,17 +148,17 @@ impl Inspector {
         Ok(())
     }
 
-    fn verdict(&self, node: &Node, patience: Duration) -> Option<Obstacle> {
+    fn verdict(&self, node: &Node, patience: Duration) -> Verdict {
         let see_logs = "Look in its raylet.out and runtime_env_agent.log";
         let silent = || Obstacle::new("has not answered its inspection yet", see_logs);
         let (answer, since) = match self.inspections.lock().get(&node.id) {
             Some(Inspection::Running { answer, since }) => (Arc::clone(answer), *since),
-            Some(Inspection::Failed { obstacle, .. }) => return Some(obstacle.clone()),
+            Some(Inspection::Failed { obstacle, .. }) => return Err(obstacle.clone()),
             Some(Inspection::Done(verdict)) => return verdict.clone(),
-            None => return Some(silent()),
+            None => return Err(silent()),
         };
         let findings = match answer.get(patience.saturating_sub(since.elapsed())) {
-            Ok(None) => return Some(silent()),
+            Ok(None) => return Err(silent()),
             Ok(Some(bytes)) => envelope::from_python(&bytes).map_err(|cause| cause.to_string()),
             Err(error) => Err(error.to_string()),
         };
@@ -161,8 +174,15 @@ impl Inspector {
         self.verdict(node, Duration::ZERO)
     }
 
-    fn judge(&self, node: &Node, findings: Findings) -> Option<Obstacle> {
-        let Findings { node_id, architecture, ray_cpp, has_cpp_workers, trial_failure } = findings;
+    fn judge(&self, node: &Node, findings: Findings) -> Verdict {
+        let Findings {
+            node_id,
+            architecture,
+            ray_cpp,
+            has_cpp_workers,
+            is_from_image,
+            trial_failure,
+        } = findings;
         let Launch { ray_version, program, package, .. } = &self.launch;
         let install = format!(
             "Run `pip install ray-cpp=={ray_version}` in the environment of that node's Ray, and \
@@ -182,7 +202,7 @@ impl Inspector {
         } else if !has_cpp_workers {
             Obstacle::new("was started before ray-cpp was installed", "Start that node again")
         } else {
-            let failure = trial_failure?;
+            let Some(failure) = trial_failure else { return Ok(is_from_image) };
             match package.as_ref().and_then(|package| package.lacks_program.as_ref()) {
                 Some(reason) => Obstacle::new(
                     format!("cannot start the program ({failure}), which {reason}"),
@@ -195,6 +215,6 @@ impl Inspector {
                 ),
             }
         };
-        Some(Obstacle { has_cpp_workers, ..obstacle })
+        Err(Obstacle { has_cpp_workers, ..obstacle })
     }
 }

@@ -5,14 +5,14 @@
 //!
 //! - Each node is [inspected](inspection) once, by a Python task, before anything else goes there.
 //! - Every task carries a [selector] that lists the nodes which it may use. Where an autoscaler
-//!   starts nodes from a template, and all of them so far are usable, it lists that group of nodes
-//!   instead. Ray can then scale up for the task, or restart an actor on a replacement node.
+//!   starts nodes from a template, and all of them so far have been usable as they came, it lists
+//!   that group of nodes instead. Ray can then scale up for the task, or restart an actor on a replacement node.
 //! - A task's request passes through a raylet that no selector chooses, and Ray 2.54 and later abort
 //!   on that alone. An actor's request avoids it with [`actor_fields`]. A function's goes to the
 //!   caller's own raylet, so if that node is unusable, the function runs in an actor of its own.
 //! - A task that must wait for some other later node takes the way of [waiting].
-//! - A placement group may land anywhere. It is handed to the user only if all of its nodes are
-//!   usable, and its tasks carry selectors too, since Ray moves a group when a node dies.
+//! - A placement group starts no process, so it may land anywhere. [reserving] gets it onto usable
+//!   nodes before a task is put into it.
 
 mod bundles;
 mod feasibility;
@@ -24,8 +24,8 @@ mod survey;
 mod waiting;
 
 use std::sync::Arc;
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{slice, thread};
 
 pub(crate) use bundles::Bundles;
 pub use bundles::Strategy;
@@ -56,6 +56,7 @@ pub(crate) struct Scheduler {
     reserver: Reserver,
     /// A private cluster has one node, which is usable, and never gets another.
     is_private: bool,
+    is_worker: bool,
     recent_actors: Mutex<Vec<(Instant, Request)>>,
     waiting: WorkList<Waiting>,
 }
@@ -75,13 +76,14 @@ pub(crate) enum Placement {
 }
 
 impl Scheduler {
-    pub(crate) fn new(native: &Arc<Native>, launch: &Launch) -> Arc<Self> {
+    pub(crate) fn new(native: &Arc<Native>, launch: &Launch, is_worker: bool) -> Arc<Self> {
         let inspector = Arc::new(Inspector::new(native, launch));
         Arc::new(Self {
             native: Arc::clone(native),
             reserver: Reserver::new(native, &inspector, launch),
             inspector,
             is_private: launch.package.is_none(),
+            is_worker,
             recent_actors: Mutex::default(),
             waiting: WorkList::new(),
         })
@@ -100,15 +102,17 @@ impl Scheduler {
         if self.is_private {
             return Ok(Placement::Now(Selector::default()));
         }
-        // An actor that has to queue should also get a node that joins meanwhile.
+        // An actor that has to queue should also get a node that joins meanwhile. That takes a
+        // placement group, which would outlive a worker process that is killed.
         let may_queue = is_actor
+            && (waits_for_nodes || !self.is_worker)
             && !request.is_empty()
-            && survey.groups(request).is_none()
-            && self.reserver.can_confine(&survey);
+            && survey.node_groups(slice::from_ref(request)).is_none()
+            && self.reserver.can_rename(&survey);
         if !has_room(&survey) || may_queue && !self.is_free(request, &survey)? {
             return Ok(Placement::Later(bundles::new_id(&self.native)?));
         }
-        Ok(Placement::Now(survey.selector(request)))
+        Ok(Placement::Now(survey.selector(slice::from_ref(request))))
     }
 
     /// Whether a function's request would be safe with this process's raylet.
@@ -138,10 +142,12 @@ impl Scheduler {
 
     /// For a task in a placement group's `bundle`.
     pub(crate) fn selector_for(&self, bundle: &Request) -> Result<Selector> {
-        if self.is_private {
+        // A confined group needs none. And where Ray confines, it also cancels a task that lists
+        // nodes, if the first raylet has not yet heard of the task's bundle.
+        if self.is_private || self.reserver.confines {
             return Ok(Selector::default());
         }
-        Ok(self.inspector.quick_survey()?.selector(bundle))
+        Ok(self.inspector.quick_survey()?.selector(slice::from_ref(bundle)))
     }
 
     /// Waits until every bundle is reserved on a usable node.

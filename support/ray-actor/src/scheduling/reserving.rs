@@ -1,11 +1,14 @@
-//! Gets a placement group onto usable nodes.
+//! Gets a placement group onto usable nodes, and keeps it there.
 //!
-//! A group is asked for on any node that is not known to be unusable, so that an autoscaler sees
-//! the demand and a later node can take it. Where it lands is then inspected, and if one of those
-//! nodes is unusable, the group is removed and asked for again.
+//! The group that is handed out is *confined*: its bundles' selector lists the usable nodes, also
+//! for when Ray moves it. If that finds no room, a *trial* group is asked for instead, on any node
+//! that is not known to be unusable. An autoscaler sees that demand, and a later node can take it.
+//! Once the trial has landed, its nodes are inspected, it is removed, and a confined group is asked
+//! for again.
 //!
 //! Ray 2.48 ignores a bundle's selector. If one of its unusable nodes could take a bundle, we choose
-//! the nodes ourselves, and *pin* each bundle to one by asking for that node's own resource.
+//! the nodes ourselves, and *pin* each bundle to one by asking for that node's own resource. Any
+//! group that has landed on usable nodes is then handed out, and its tasks carry the selector.
 
 use std::slice;
 use std::sync::Arc;
@@ -22,20 +25,22 @@ use crate::native::Native;
 use crate::records::{self, Node};
 
 pub(super) const POLL: Duration = Duration::from_millis(200);
-/// Others may take the nodes that we chose, so a pinned group that waits this long is given up.
-const PINNED_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a confined or pinned group may wait for room. Later nodes could not take it.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 pub(super) struct Reserver {
     native: Arc<Native>,
     inspector: Arc<Inspector>,
-    has_selectors: bool,
+    /// Whether bundles have selectors that Ray follows. A private cluster needs none.
+    pub(super) confines: bool,
 }
 
 /// A group that has been asked for.
 #[derive(Debug)]
 pub(super) struct Attempt {
     group: Bundles,
+    is_trial: bool,
     gives_up: Option<Instant>,
 }
 
@@ -49,7 +54,7 @@ impl Attempt {
 impl Reserver {
     pub(super) fn new(native: &Arc<Native>, inspector: &Arc<Inspector>, launch: &Launch) -> Self {
         let (native, inspector) = (Arc::clone(native), Arc::clone(inspector));
-        Self { native, inspector, has_selectors: launch.has_ray_since(54) }
+        Self { native, inspector, confines: launch.has_ray_since(54) && launch.package.is_some() }
     }
 
     /// Takes the next step without waiting for room. Gives the group once it is on usable nodes.
@@ -59,58 +64,77 @@ impl Reserver {
         wanted: &[Request],
         strategy: Strategy,
     ) -> Result<Option<Bundles>> {
-        let Some(Attempt { group, gives_up }) = attempt else {
-            *attempt = self.ask(wanted, strategy)?;
+        let landed_on =
+            attempt.as_ref().map(|attempt| attempt.group.nodes()).transpose()?.flatten();
+        let is_late =
+            |attempt: &Attempt| attempt.gives_up.is_some_and(|time| time < Instant::now());
+        let needs_trial = landed_on.is_none() && attempt.is_some();
+        if needs_trial && !attempt.as_ref().is_some_and(is_late) {
             return Ok(None);
-        };
-        let Some(landed_on) = group.nodes()? else {
-            if gives_up.is_some_and(|time| time < Instant::now()) {
-                *attempt = None;
-            }
-            return Ok(None);
-        };
-        let is_usable = self.inspector.survey()?.are_usable(&landed_on);
-        Ok(attempt.take().filter(|_| is_usable).map(|attempt| attempt.group))
+        }
+        let survey = self.inspector.survey()?;
+        let is_usable = landed_on.is_some_and(|nodes| survey.are_usable(&nodes));
+        if let Some(landed) = attempt.take().filter(|attempt| is_usable && !attempt.is_trial) {
+            return Ok(Some(landed.group));
+        }
+        *attempt = self.ask(wanted, strategy, &survey, needs_trial)?;
+        Ok(None)
     }
 
-    /// Replaces a one-bundle `probe` with a group of this `id`, which can't leave the usable nodes.
-    pub(super) fn confine(
+    /// Replaces a group of one bundle with one of this `id`, which can't leave the usable nodes.
+    pub(super) fn rename(
         &self,
-        probe: Bundles,
+        old: Bundles,
         id: &Id,
         request: &Request,
     ) -> Result<Option<Bundles>> {
-        let (survey, landed_on) = (self.inspector.survey()?, probe.nodes()?.unwrap_or_default());
+        let (survey, landed_on) = (self.inspector.survey()?, old.nodes()?.unwrap_or_default());
         let node = survey.usable.iter().find(|node| landed_on.contains(&node.id));
-        let Some(node) = node.filter(|_| self.can_confine(&survey)) else { return Ok(None) };
-        let bundle = if self.has_selectors { request.clone() } else { pinned(request, node) };
-        drop(probe);
-        let (bundles, selector) = (slice::from_ref(&bundle), survey.selector(request));
-        Bundles::create(&self.native, id.clone(), bundles, Strategy::Pack, &selector).map(Some)
+        let Some(node) = node.filter(|_| self.can_rename(&survey)) else { return Ok(None) };
+        let bundle = if self.confines { request.clone() } else { pinned(request, node) };
+        drop(old);
+        let bundles = slice::from_ref(&bundle);
+        Bundles::create(
+            &self.native,
+            id.clone(),
+            bundles,
+            Strategy::Pack,
+            &survey.selector(bundles),
+        )
+        .map(Some)
     }
 
     /// A pin names an address, so it can't tell two nodes of one host apart.
-    pub(super) fn can_confine(&self, survey: &Survey) -> bool {
+    pub(super) fn can_rename(&self, survey: &Survey) -> bool {
         let shares_address =
             |node: &Node| survey.usable.iter().any(|usable| usable.address == node.address);
-        self.has_selectors || !survey.unusable.iter().any(|(node, _)| shares_address(node))
+        self.confines || !survey.unusable.iter().any(|(node, _)| shares_address(node))
     }
 
     /// `None` if the bundles must be pinned, and the usable nodes have no room now.
-    fn ask(&self, wanted: &[Request], strategy: Strategy) -> Result<Option<Attempt>> {
-        let survey = self.inspector.survey()?;
+    fn ask(
+        &self,
+        wanted: &[Request],
+        strategy: Strategy,
+        survey: &Survey,
+        needs_trial: bool,
+    ) -> Result<Option<Attempt>> {
         let could_take_one = |node: &Node| wanted.iter().any(|bundle| fits(bundle, node));
-        let (mut bundles, mut gives_up) = (wanted.to_vec(), None);
-        if !self.has_selectors && survey.unusable.iter().any(|(node, _)| could_take_one(node)) {
+        let is_trial = self.confines && (needs_trial || !survey.usable.iter().any(could_take_one));
+        let soon = Some(Instant::now() + PATIENCE);
+        let (bundles, selector, gives_up) = if self.confines && !is_trial {
+            (wanted.to_vec(), survey.selector(wanted), soon)
+        } else if self.confines || !survey.unusable.iter().any(|(node, _)| could_take_one(node)) {
+            (wanted.to_vec(), survey.except_unusable(), None)
+        } else {
             let free = records::with_free_resources(&self.native, &survey.usable)?;
             let Some(nodes) = bundles::plan(wanted, strategy, &free) else { return Ok(None) };
-            bundles =
-                wanted.iter().zip(&nodes).map(|(bundle, node)| pinned(bundle, node)).collect();
-            gives_up = Some(Instant::now() + PINNED_TIMEOUT);
-        }
-        let (id, selector) = (bundles::new_id(&self.native)?, survey.except_unusable());
+            let bundles = wanted.iter().zip(&nodes).map(|(bundle, node)| pinned(bundle, node));
+            (bundles.collect(), survey.except_unusable(), soon)
+        };
+        let id = bundles::new_id(&self.native)?;
         let group = Bundles::create(&self.native, id, &bundles, strategy, &selector)?;
-        Ok(Some(Attempt { group, gives_up }))
+        Ok(Some(Attempt { group, is_trial, gives_up }))
     }
 }
 

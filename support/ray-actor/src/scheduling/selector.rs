@@ -88,8 +88,8 @@ impl Selector {
         Self(Constraint::on_ids(NOT_IN, nodes).into_iter().collect())
     }
 
-    /// The nodes of these groups, including those that join later.
-    pub(super) fn groups(groups: BTreeSet<&str>) -> Self {
+    /// The nodes of these groups of an autoscaler, including those that join later.
+    pub(super) fn node_groups(groups: BTreeSet<&str>) -> Self {
         Self(vec![Constraint::new(GROUP_LABEL, IN, groups)])
     }
 

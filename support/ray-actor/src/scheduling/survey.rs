@@ -28,9 +28,10 @@ pub struct Obstacle {
 }
 
 impl Survey {
-    /// Where a task with this request may run.
-    pub(super) fn selector(&self, request: &Request) -> Selector {
-        self.groups(request).map_or_else(|| Selector::only(&self.usable), Selector::groups)
+    /// Where a task with one of these requests may run.
+    pub(super) fn selector(&self, requests: &[Request]) -> Selector {
+        let node_groups = self.node_groups(requests);
+        node_groups.map_or_else(|| Selector::only(&self.usable), Selector::node_groups)
     }
 
     pub(super) fn except_unusable(&self) -> Selector {
@@ -41,13 +42,14 @@ impl Survey {
         ids.iter().all(|id| self.usable.iter().any(|node| node.id == *id))
     }
 
-    /// The autoscaler's groups of the usable nodes that fit `request`, if each of those nodes is in
+    /// The autoscaler's groups of the usable nodes that fit a request, if each of those nodes is in
     /// a group, and none of those groups has an unusable node.
-    pub(super) fn groups(&self, request: &Request) -> Option<BTreeSet<&str>> {
+    pub(super) fn node_groups(&self, requests: &[Request]) -> Option<BTreeSet<&str>> {
         fn group(node: &Node) -> Option<&str> {
             node.labels.get(GROUP_LABEL).map(String::as_str)
         }
-        let fitting = self.usable.iter().filter(|node| fits(request, node));
+        let fitting =
+            self.usable.iter().filter(|node| requests.iter().any(|request| fits(request, node)));
         let groups: BTreeSet<_> = fitting.map(group).collect::<Option<_>>()?;
         let mut mixed = self.unusable.iter().filter_map(|(node, _)| group(node));
         (!groups.is_empty() && !mixed.any(|name| groups.contains(name))).then_some(groups)

@@ -2,13 +2,12 @@
 //!
 //! A selector is fixed when a request is submitted, so it can't list a later node. Instead:
 //!
-//! 1. The request is submitted into a placement group that does not exist yet, its *target*. No
-//!    node has that group's resources, so Ray keeps the request waiting.
-//! 2. Once its arguments are ready, a second group with the same resources is
-//!    [reserved](super::reserving) as any group is. This *probe* shows an autoscaler the demand, and
-//!    ends up on a usable node that has room. Any sooner, it might take what an argument needs.
-//! 3. The probe is replaced with the target, which may use only usable nodes. The request starts.
-//! 4. The target is removed when the actor is dead, or the function has its result.
+//! 1. The request is submitted into a placement group that does not exist yet. No node has that
+//!    group's resources, so Ray keeps the request waiting.
+//! 2. Once its arguments are ready, a group with the same resources is [reserved](super::reserving)
+//!    as any is. Reserving earlier could take resources from the calls that make those arguments.
+//! 3. That group is replaced with the one that the request waits for, and the request starts.
+//! 4. The group is removed when the actor is dead, or the function has its result.
 
 use std::sync::Arc;
 use std::{slice, thread};
@@ -23,20 +22,20 @@ use crate::records::{self, ActorState};
 use crate::reference::Reference;
 use crate::work_list::WorkList;
 
-/// Bounds the load on the head. Later requests get their probes as earlier ones start.
-const MOST_PROBES: usize = 256;
+/// Bounds the load on the head. Later requests get their turn as earlier ones start.
+const MOST_ATTEMPTS: usize = 256;
 
-/// What has been submitted into a target.
+/// What has been submitted into a group that does not exist yet.
 #[derive(Debug)]
 pub(crate) enum Waiter {
     Actor(ActorId),
     Function(Arc<Reference>),
 }
 
-/// A request that is to be submitted into its target.
+/// A request that is to be submitted into such a group.
 #[derive(Debug)]
 pub(crate) struct Deferred {
-    pub(crate) target_id: Id,
+    pub(crate) group_id: Id,
     pub(crate) request: Request,
     /// Those that are not known to be ready.
     pub(crate) arguments: Vec<Arc<Reference>>,
@@ -46,18 +45,18 @@ pub(crate) struct Deferred {
 pub(super) struct Waiting {
     waiter: Waiter,
     deferred: Deferred,
-    probe: Option<Attempt>,
-    target: Option<Bundles>,
+    attempt: Option<Attempt>,
+    group: Option<Bundles>,
 }
 
 impl Waiting {
     pub(super) fn new(waiter: Waiter, deferred: Deferred) -> Self {
-        Self { waiter, deferred, probe: None, target: None }
+        Self { waiter, deferred, attempt: None, group: None }
     }
 
-    fn needs_target(&mut self) -> bool {
+    fn needs_group(&mut self) -> bool {
         self.deferred.arguments.retain(|argument| !argument.is_ready());
-        self.target.is_none() && self.deferred.arguments.is_empty()
+        self.group.is_none() && self.deferred.arguments.is_empty()
     }
 
     fn has_ended(&self, native: &Native) -> bool {
@@ -71,10 +70,10 @@ impl Waiting {
     }
 
     fn advance(&mut self, reserver: &Reserver) -> Result<()> {
-        let Deferred { target_id, request, .. } = &self.deferred;
+        let Deferred { group_id, request, .. } = &self.deferred;
         let bundles = slice::from_ref(request);
-        if let Some(probe) = reserver.advance(&mut self.probe, bundles, Strategy::Pack)? {
-            self.target = reserver.confine(probe, target_id, request)?;
+        if let Some(reserved) = reserver.advance(&mut self.attempt, bundles, Strategy::Pack)? {
+            self.group = reserver.rename(reserved, group_id, request)?;
         }
         Ok(())
     }
@@ -85,9 +84,9 @@ pub(super) fn serve(list: &WorkList<Waiting>, native: &Native, reserver: &Reserv
     let mut all = Vec::new();
     while list.refill(&mut all) {
         all.retain(|one| !one.has_ended(native));
-        let unplaced = all.iter_mut().filter_map(|one| one.needs_target().then_some(one));
+        let unplaced = all.iter_mut().filter_map(|one| one.needs_group().then_some(one));
         // A step that fails is tried again in the next round.
-        unplaced.take(MOST_PROBES).for_each(|one| drop(one.advance(reserver)));
+        unplaced.take(MOST_ATTEMPTS).for_each(|one| drop(one.advance(reserver)));
         thread::sleep(POLL);
     }
 }

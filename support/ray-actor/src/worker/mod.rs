@@ -49,7 +49,7 @@ fn serve(flags: &Flags, launch: Launch) -> Result<()> {
     launch.share_home();
     let sdk = flags.ray_folder().and_then(|root| ray_sys::SDK.at(root));
     let sdk = sdk.ok_or_else(|| ErrorKind::Setup.because("this node's Ray lacks ray-cpp"))?;
-    let bridge = ray_sys::functions(&sdk, launch.unpacked_bridge().as_deref())?;
+    let bridge = ray_sys::functions(&sdk, Launch::unpacked_bridge().as_deref())?;
     if flags.is_trial() {
         let other = || {
             ErrorKind::WrongProgram

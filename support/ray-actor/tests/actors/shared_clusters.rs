@@ -143,6 +143,17 @@ fn a_driver_on_a_node_without_ray_cpp_harms_no_node() {
         // One CPU is left, which a function must not take before its argument is ready.
         let chain = (0..3).fold(ray.put(&1).unwrap(), |last, _| add_one::remote(last).submit(&ray));
         assert_eq!(chain.get_timeout(PATIENCE).unwrap(), 4);
+        assert_eq!(
+            node_of_a_child::remote().submit(&ray).get_timeout(PATIENCE).unwrap(),
+            "10.77.0.2"
+        );
+        drop(actors);
+        // The head's raylet hears of a new bundle only a moment after we do.
+        for _ in 0..3 {
+            let group = PlacementGroup::of([[("CPU", 1.0)]]).reserve(&ray).unwrap();
+            let actor = Counter::remote(0).resource("CPU", 1).bundle(&group, 0).spawn(&ray);
+            assert_eq!(node_of(&actor.unwrap()), "10.77.0.2");
+        }
         assert_blames(ray.python_job_config().unwrap_err(), "node 10.77.0.1 lacks ray-cpp");
 
         // Requests that outlive the last usable node have nowhere to go.
@@ -202,11 +213,12 @@ const AWKWARD: &str = "a 'b' \"c\" $HOME ${PATH} $(id) `id` \\x41 \n 权重";
 #[test]
 fn a_hidden_program_is_shipped_to_a_bare_node_of_its_architecture() {
     if role().is_some() {
-        let ray = ray_actor::Config::new().default_env("KEPT", "ours").default_env("NEW", AWKWARD);
+        let ray =
+            ray_actor::Config::new().default_env("KEPT", "ours").default_env("PYTHONPATH", AWKWARD);
         let ray = ray.init().unwrap();
         let actor = Counter::remote(40).env("GIVEN", AWKWARD).spawn(&ray).unwrap();
         assert_eq!((actor.add(2).get().unwrap(), &*node_of(&actor)), (42, "10.77.0.2"));
-        let seen = ["LD_PRELOAD", "KEPT", "NEW", "GIVEN"];
+        let seen = ["LD_PRELOAD", "KEPT", "PYTHONPATH", "GIVEN"];
         let seen = seen.map(|name| variable::remote(name).run_in(&actor).get().unwrap().unwrap());
         assert_eq!(seen, ["libm.so.6", "the node's", AWKWARD, AWKWARD]);
         let error = Counter::remote(0).on_node(&ray.nodes().unwrap()[0]).spawn(&ray).unwrap_err();
