@@ -38,7 +38,11 @@ fn the_store_leaves_a_node_that_holds_nothing_and_returns_when_needed() {
     let ray = RayInstall::pinned();
     let mut cluster = Cluster::start(&RayInstall::plain("2.61.0"), &[], &[]);
     (0..3).for_each(|_| {
-        cluster.add(&ray, &[], &[("YR_DS_WORKER_ARGS", "--shared_memory_size_mb 64")])
+        cluster.add(
+            &ray,
+            &[],
+            &[("YR_DS_WORKER_ARGS", "--shared_memory_size_mb 64 --client_dead_timeout_s 15")],
+        )
     });
     let name =
         "shared_clusters::the_store_leaves_a_node_that_holds_nothing_and_returns_when_needed";
