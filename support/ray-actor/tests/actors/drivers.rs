@@ -190,6 +190,36 @@ fn a_private_cluster_of_the_oldest_ray_is_quiet_and_can_be_started_again() {
     assert_eq!(count(&Ray::init().unwrap()).unwrap(), 2);
 }
 
+/// The port that a child of this process was told to listen on.
+fn port_of_a_child() -> Option<u16> {
+    let parent = format!("PPid:\t{}\n", std::process::id());
+    fs::read_dir("/proc").unwrap().flatten().find_map(|process| {
+        let read = |file| fs::read_to_string(process.path().join(file)).ok();
+        let words =
+            read("cmdline").filter(|_| read("status").is_some_and(|all| all.contains(&parent)))?;
+        words.split('\0').find_map(|word| word.strip_prefix("--port=")?.parse().ok())
+    })
+}
+
+#[test]
+fn a_private_cluster_starts_on_another_port_if_it_loses_its_own() {
+    if role().is_none() {
+        let name = "drivers::a_private_cluster_starts_on_another_port_if_it_loses_its_own";
+        for ray in [RayInstall::oldest(), RayInstall::pinned()] {
+            succeed(ray.configure(&mut test_as(name, "driver")));
+        }
+        return;
+    }
+    // Python takes far longer to import Ray than this takes to get there.
+    let thief = thread::spawn(|| {
+        testkit::wait_until("Ray is starting", || port_of_a_child().is_some());
+        TcpListener::bind((Ipv4Addr::LOCALHOST, port_of_a_child().unwrap())).unwrap()
+    });
+    let ray = Ray::init().unwrap();
+    assert_ne!(ray.address(), thief.join().unwrap().local_addr().unwrap().to_string());
+    assert_eq!(count(&ray).unwrap(), 2);
+}
+
 fn handler(signal: libc::c_int) -> libc::sighandler_t {
     // SAFETY: `sigaction` is plain data, and with no new action the call only reads.
     unsafe {
