@@ -47,7 +47,9 @@ impl Error {
 }
 
 impl ErrorKind {
-    pub(crate) fn because(self, message: impl Into<String>) -> Error {
+    /// For the crates of this project that build on this one. Not a stable API.
+    #[doc(hidden)]
+    pub fn because(self, message: impl Into<String>) -> Error {
         Error { kind: self, message: message.into() }
     }
 }

@@ -21,7 +21,7 @@ pub(crate) fn run() -> Result<()> {
     let toolchain = toolchain()?;
     for words in [
         "check --workspace --all-targets --all-features",
-        "test -p ascend-tensor -p yr-transport --all-features --lib --test tensor",
+        "test -p ascend-tensor -p yr-transport -p ray-ascend-weights --all-features --lib --test tensor",
     ] {
         shell::run(&mut cargo(&toolchain, words)?)?;
     }

@@ -9,6 +9,7 @@ mod leases;
 pub(crate) mod native;
 pub(crate) mod options;
 mod requests;
+mod values;
 
 pub(crate) use connection::{Connection, no_thread};
 pub(crate) use leases::Keys;

@@ -121,7 +121,7 @@ pub(crate) fn steps(mut sizes: &[usize], most_bytes: usize) -> impl Iterator<Ite
 
 /// A full worker waits for room before it refuses, often for longer than the request's timeout. So
 /// an allocation that timed out on a healthy worker means that the store is full.
-fn detect_full_store(client: &HostClient, failure: Failure) -> Failure {
+pub(super) fn detect_full_store(client: &HostClient, failure: Failure) -> Failure {
     if failure.text.contains("RPC_RECV_TIMEOUT") && client.health_check().is_ok() {
         let text = "the worker is well, but found no room in time".to_owned();
         return Failure { status: yr_status::YR_OUT_OF_MEMORY, text };
@@ -131,7 +131,7 @@ fn detect_full_store(client: &HostClient, failure: Failure) -> Failure {
 
 /// If the datasystem finds any of the keys, it reports success and drops the errors of the others.
 /// So ask for those again, to learn whether they are missing or out of reach.
-fn get(client: &Arc<HostClient>, keys: &[String]) -> Outcome<Vec<Option<Buffer>>> {
+pub(super) fn get(client: &Arc<HostClient>, keys: &[String]) -> Outcome<Vec<Option<Buffer>>> {
     let mut found = client.get(keys, 0)?;
     let lacking = keys.iter().zip(&found).filter(|(_, buffer)| buffer.is_none());
     let lacking: Vec<String> = lacking.map(|(key, _)| key.clone()).collect();

@@ -1,0 +1,119 @@
+//! Strided copies between tensors on any devices, with a cast on the way.
+
+pub(crate) mod device;
+mod host;
+mod kernel;
+
+use std::ops::Range;
+
+use ascend_tensor::{DType, Tensor};
+use reshard::{Block, View};
+use serde::{Deserialize, Serialize};
+
+use self::kernel::Kernel;
+use crate::parallel::{self, Write};
+use crate::{Result, invalid};
+
+/// The bytes that a thread writes at a time: few enough that all threads finish together.
+pub(crate) const TASK_BYTES: usize = 2 << 20;
+
+/// A copy from one tensor of a list to one of another. Each is taken as flat memory of the dtype
+/// given here, whatever its own.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Job {
+    /// The place of the tensor that is read, and the dtype to read.
+    pub from: (usize, DType),
+    /// The place of the tensor that is written, and the dtype to write.
+    pub to: (usize, DType),
+    /// The elements.
+    pub block: Block,
+}
+
+/// Fails unless float32 can be cast to `dtype`.
+pub fn check_cast(dtype: DType) -> Result<()> {
+    match dtype {
+        DType::BF16 | DType::F16 => Ok(()),
+        _ => Err(invalid(format!("float32 is not cast to {dtype}. Ask for bfloat16 or float16"))),
+    }
+}
+
+/// Does the jobs, in any order. Nothing is written if one reaches outside its tensors.
+pub fn copy(sources: &[&Tensor], targets: &mut [&mut Tensor], jobs: &[Job]) -> Result<()> {
+    for job in jobs {
+        job.check_bounds(
+            sources.get(job.from.0).copied(),
+            targets.get(job.to.0).map(|one| &**one),
+        )?;
+    }
+    let (mut writes, mut is_written) = (Vec::new(), vec![false; targets.len()]);
+    for job in jobs {
+        let (source, target) = (sources[job.from.0], &mut *targets[job.to.0]);
+        let kernel = Kernel::new(job.from.1, job.to.1)?;
+        if !source.is_cpu() || !target.is_cpu() {
+            device::copy(source, target, &job.block, kernel)?;
+            continue;
+        }
+        is_written[job.to.0] = true;
+        for mut block in
+            job.block.in_writing_order().split(usize::MAX, TASK_BYTES / job.to.1.size())
+        {
+            let bytes = bytes_of(&block.to, &block.extent, job.to.1.size());
+            block.to.start = 0;
+            writes.push(Write {
+                buffer: job.to.0,
+                bytes,
+                task: (source.as_bytes()?, block, kernel),
+            });
+        }
+    }
+    parallel::write(host_bytes(targets, &is_written)?, writes, |(source, block, kernel), bytes| {
+        host::copy(source, bytes, block, *kernel);
+    });
+    Ok(())
+}
+
+/// The bytes of the CPU tensors that are `wanted`, and none of the others.
+pub(crate) fn host_bytes<'a>(
+    tensors: &'a mut [&mut Tensor],
+    wanted: &[bool],
+) -> Result<Vec<&'a mut [u8]>> {
+    let bytes = tensors
+        .iter_mut()
+        .zip(wanted)
+        .map(|(tensor, &is_wanted)| Ok(if is_wanted { tensor.as_bytes_mut()? } else { &mut [] }));
+    bytes.collect()
+}
+
+/// From the first to the last byte of a box whose elements have this size.
+pub(crate) fn bytes_of(view: &View, extent: &[usize], size: usize) -> Range<usize> {
+    let span = view.span(extent);
+    span.start * size..span.end * size
+}
+
+impl Job {
+    /// The bytes that it reads.
+    pub fn bytes_read(&self) -> usize {
+        self.block.elements() * self.from.1.size()
+    }
+
+    /// Whether it is one contiguous copy with no cast, which a device can do by itself.
+    pub fn is_plain(&self) -> bool {
+        self.from.1 == self.to.1 && self.block.in_writing_order().from.strides[..] == [1]
+    }
+
+    pub(crate) fn check_bounds(
+        &self,
+        source: Option<&Tensor>,
+        target: Option<&Tensor>,
+    ) -> Result<()> {
+        let Self { from, to, block } = self;
+        let fits = |tensor: Option<&Tensor>, view, dtype: DType| {
+            let end = bytes_of(view, &block.extent, dtype.size()).end;
+            tensor.is_some_and(|tensor| end <= tensor.byte_len())
+        };
+        if fits(source, &block.from, from.1) && fits(target, &block.to, to.1) {
+            return Ok(());
+        }
+        Err(crate::malformed("a piece lies outside its buffer"))
+    }
+}

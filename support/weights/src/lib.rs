@@ -1,0 +1,69 @@
+//! Moves a model's weights from trainers to workers that shard it differently, with no driver.
+//!
+//! Each trainer [publishes](Publisher::publish) its own shards in the datasystem's store. Each
+//! worker [pulls](Puller::pull) just the elements that its [`Layout`] says it holds, into the
+//! tensors that it has. Nobody gathers a whole tensor, and nobody waits for a worker.
+//!
+//! ```
+//! use ascend_tensor::{DType, Tensor, bf16};
+//! use ray_ascend_weights::{Layout, Piece, PublishOptions, Publisher, PullOptions, Puller};
+//!
+//! let store = yr_transport::Worker::start()?;
+//! let client = store.connect()?;
+//!
+//! // Two trainers hold a row each, in float32.
+//! for (rank, row) in [[1.0f32, 2.0], [3.0, 4.0]].iter().enumerate() {
+//!     let mut publisher = Publisher::new("policy", Layout::fsdp2([("w", [2, 2])], rank, 2)?);
+//!     let options = PublishOptions::new(rank, 2).cast(DType::BF16);
+//!     publisher.publish(&client, 7, [("w", &Tensor::from_slice(row, &[1, 2])?)], &options)?;
+//! }
+//!
+//! // A worker holds the second column, in bfloat16.
+//! let mut layout = Layout::new();
+//! layout.insert("column", [2, 1], [Piece::of("w", [2, 2]).narrow(1, 1..2)])?;
+//! let mut column = Tensor::zeros(DType::BF16, &[2, 1])?;
+//! let mut puller = Puller::new("policy", layout);
+//! assert_eq!(puller.pull(&client, [("column", &mut column)], &PullOptions::new())?, 7);
+//! assert_eq!(column.to_vec::<bf16>()?, [2.0, 4.0].map(bf16::from_f32));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! Errors are the transport's, and are told apart by [their kind](yr_transport::ErrorKind).
+
+// `description` binds tensors to a layout, and `copy` carries out a plan's copies. `part` is one
+// rank's share of one version in the store, and `publish` is how parts become versions.
+
+mod copy;
+mod description;
+mod packer;
+mod parallel;
+mod part;
+mod publish;
+
+pub use part::Stats;
+pub use publish::{PublishOptions, Publisher, PullOptions, Puller, withdraw};
+pub use reshard::{Error as LayoutError, Layout, LocalTensor, ModelConfig, Piece};
+use yr_transport::{Error, ErrorKind, Result};
+
+/// What `ray-ascend` builds its own weight sync from. Not a stable API.
+#[doc(hidden)]
+pub mod internals {
+    pub use crate::copy::{Job, check_cast, copy};
+    pub use crate::description::{Binding, Description, Targets, hash};
+    pub use crate::packer::{ALIGNMENT, Packer, Tile};
+    pub use crate::part::{Deltas, Part, Reader, Writer, Written};
+}
+
+fn invalid(problem: impl ToString) -> Error {
+    ErrorKind::InvalidInput.because(problem.to_string())
+}
+
+fn malformed(problem: impl std::fmt::Display) -> Error {
+    ErrorKind::Malformed.because(format!("what is stored is damaged: {problem}. Publish it again"))
+}
+
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}

@@ -1,0 +1,52 @@
+//! A *part* is what one rank holds of one version, as objects in the store.
+//!
+//! Its main object has the rank's pieces, packed into *chunks*, and an *index* that says where each
+//! lies. With deltas, more objects have the *changes* to each chunk since an earlier part, the
+//! *base*. The main object is always complete, so a reader can do without the changes of any chunk.
+//! `docs/formats.md` has the bytes.
+
+mod changes;
+mod index;
+mod pause;
+mod read;
+mod write;
+
+pub use read::{Reader, Stats};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+pub use write::{Deltas, Writer, Written};
+use yr_transport::Handle;
+
+/// The name of the index in the main object. A chunk, and its changes, are named by its number.
+const INDEX: &str = "index";
+
+/// What a reader needs to find a part.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Part {
+    id: Uuid,
+    object: Handle,
+    /// Parts with the same hash have the same index, so it need not be read again.
+    index_hash: String,
+    /// Whether later parts are likely to have changes.
+    deltas: bool,
+    base: Option<Uuid>,
+    /// In the order of their chunks.
+    changes: Vec<ChangesObject>,
+}
+
+/// The changes to each chunk from `first_chunk` up to the next object's.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct ChangesObject {
+    first_chunk: usize,
+    object: Handle,
+}
+
+impl Part {
+    pub(crate) fn objects(&self) -> impl Iterator<Item = &Handle> {
+        self.changes.iter().map(|changes| &changes.object).chain([&self.object])
+    }
+}
+
+fn hash_index(json: &[u8]) -> String {
+    format!("{:016x}", twox_hash::XxHash3_64::oneshot(json))
+}

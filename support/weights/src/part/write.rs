@@ -1,0 +1,144 @@
+use ascend_tensor::{DType, Tensor};
+use uuid::Uuid;
+use yr_transport::ErrorKind::{Expired, StoreFull};
+use yr_transport::{Client, Owner, PutOptions};
+
+use super::index::Packing;
+use super::{ChangesObject, INDEX, Part, changes, hash_index, pause};
+use crate::copy::{self, bytes_of};
+use crate::description::Binding;
+use crate::packer::ALIGNMENT;
+use crate::{Result, parallel};
+
+/// The chunks that are compared at once. Their changes take at most half of their size.
+const CHUNKS_AT_ONCE: usize = 8;
+/// Changes are put in the store once there are this many bytes of them, so that memory is bounded.
+const CHANGES_BYTES: usize = 16 << 20;
+
+/// Writes parts. It works out their packing again only when the tensors' description changes.
+#[derive(Debug, Default)]
+pub struct Writer(Option<((u64, Vec<DType>), Packing)>);
+
+/// Whether a part gets changes.
+#[derive(Clone, Copy, Debug)]
+pub enum Deltas<'a> {
+    /// No.
+    Off,
+    /// Since this base, if there is one and it has the same index.
+    Since(Option<&'a Part>),
+}
+
+/// A part, which is in the store while its objects' owners live.
+#[derive(Debug)]
+pub struct Written {
+    /// What readers need.
+    pub part: Part,
+    pub(crate) owners: Vec<Owner>,
+}
+
+impl Writer {
+    /// Stores the described `tensors`, each as its dtype in `stored`.
+    pub fn write(
+        &mut self,
+        client: &Client,
+        binding: &Binding,
+        tensors: &[&Tensor],
+        stored: Vec<DType>,
+        deltas: Deltas,
+    ) -> Result<Written> {
+        let key = (binding.fingerprint, stored);
+        let packing = match self.0.take().filter(|(known, _)| *known == key) {
+            Some((_, packing)) => packing,
+            None => Packing::new(&binding.description, &key.1)?,
+        };
+        let (_, packing) = self.0.insert((key, packing));
+        pause::without_pause(|| Written::new(client, packing, tensors, deltas))
+    }
+}
+
+impl Written {
+    fn new(
+        client: &Client,
+        packing: &Packing,
+        tensors: &[&Tensor],
+        deltas: Deltas,
+    ) -> Result<Self> {
+        let owner = store(client, packing, tensors)?;
+        let part = Part {
+            id: Uuid::new_v4(),
+            object: owner.handle().clone(),
+            index_hash: hash_index(&packing.index),
+            deltas: matches!(deltas, Deltas::Since(_)),
+            base: None,
+            changes: Vec::new(),
+        };
+        let mut written = Self { part, owners: vec![owner] };
+        if let Deltas::Since(Some(base)) = deltas
+            && base.index_hash == written.part.index_hash
+        {
+            match store_changes(client, base, &written.part, packing.chunk_bytes.len()) {
+                Ok(objects) => written.add_changes(base, objects),
+                // Readers can do without.
+                Err(error) if [Expired, StoreFull].contains(&error.kind()) => (),
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(written)
+    }
+
+    /// Deletes the part, and waits until its room is free.
+    pub fn release(self) -> Result<()> {
+        self.owners.into_iter().try_for_each(Owner::release)
+    }
+
+    fn add_changes(&mut self, base: &Part, objects: Vec<(usize, Owner)>) {
+        self.part.base = Some(base.id);
+        for (first_chunk, owner) in objects {
+            self.part.changes.push(ChangesObject { first_chunk, object: owner.handle().clone() });
+            self.owners.push(owner);
+        }
+    }
+}
+
+fn store(client: &Client, packing: &Packing, tensors: &[&Tensor]) -> Result<Owner> {
+    let chunks =
+        packing.chunk_bytes.iter().enumerate().map(|(chunk, &bytes)| (chunk.to_string(), bytes));
+    let sizes = chunks.chain([(INDEX.to_owned(), packing.index.len())]);
+    let mut draft = client.allocate(sizes.map(|(name, bytes)| (name, DType::U8, [bytes])))?;
+    let mut buffers: Vec<_> = draft.tensors_mut().iter_mut().collect();
+    buffers[packing.chunk_bytes.len()].write_bytes(&packing.index)?;
+    // The store's old bytes between the entries would count as changes.
+    for copy::Job { to: (chunk, dtype), block, .. } in &packing.jobs {
+        let end = bytes_of(&block.to, &block.extent, dtype.size()).end;
+        buffers[*chunk].as_bytes_mut()?[end..end.next_multiple_of(ALIGNMENT)].fill(0);
+    }
+    copy::copy(tensors, &mut buffers, &packing.jobs)?;
+    draft.publish()
+}
+
+/// The objects with the changes to all chunks, each after its first chunk's number. The old values
+/// are read from the store, so the process keeps no copy of them.
+fn store_changes(
+    client: &Client,
+    base: &Part,
+    part: &Part,
+    chunks: usize,
+) -> Result<Vec<(usize, Owner)>> {
+    let (old, new) = (client.get(&base.object)?, client.get(&part.object)?);
+    let pairs = old.as_slice().iter().zip(new.as_slice()).take(chunks);
+    let pairs = pairs.map(|(old, new)| Ok((old.as_bytes()?, new.as_bytes()?)));
+    let (mut objects, mut waiting, mut done) = (Vec::new(), Vec::new(), 0);
+    for pairs in pairs.collect::<Result<Vec<_>>>()?.chunks(CHUNKS_AT_ONCE) {
+        for encoded in parallel::map(pairs.to_vec(), |(old, new)| changes::encode(old, new)) {
+            waiting.push((done.to_string(), Tensor::from_owner(encoded)));
+            done += 1;
+        }
+        let bytes: usize = waiting.iter().map(|(_, changes)| changes.byte_len()).sum();
+        if bytes >= CHANGES_BYTES || done == chunks {
+            let owner = client.put_with(&waiting, &PutOptions::new().inline_limit(0))?;
+            objects.push((done - waiting.len(), owner));
+            waiting.clear();
+        }
+    }
+    Ok(objects)
+}

@@ -1,0 +1,63 @@
+//! Trainers and a worker that use different datasystem workers, as on different hosts.
+
+use std::net::TcpStream;
+use std::process::{Command, Stdio};
+use std::thread;
+
+use ascend_tensor::DType;
+use ray_ascend_weights::{PullOptions, withdraw};
+use testkit::{PATIENCE, Process, role, test_as, wait_until};
+use yr_transport::{Worker, WorkerOptions};
+
+use crate::support::*;
+
+/// The far store keeps copies of the records, which each publish must replace while it is asked.
+fn each_version_arrives_with_only_the_wanted_objects(near: &Worker, far: &Worker) {
+    let ([near, far], checkpoint) =
+        ([near, far].map(|one| connect(one.address())), matrices(1, [512, 512]));
+    let mut trainers = Trainer::all::<2>(&near, "far", &checkpoint);
+    let mut reader = Reader::new(&far, "far", trainers[1].layout.clone(), DType::BF16);
+    for version in 1..=30 {
+        let before = far.stats().bytes_got;
+        thread::scope(|scope| {
+            scope.spawn(|| publish(&mut trainers, version, Values::new(version)));
+            let options = PullOptions::new().version(version).wait(PATIENCE);
+            assert_eq!(reader.pull_with(options).unwrap(), version);
+        });
+        assert!(reader.holds(Values::new(version)));
+        assert!(far.stats().bytes_got - before < reader.byte_len() as u64 + 1000);
+    }
+    withdraw(&far, "far").unwrap();
+    wait_until("the records are gone", || record(&near, "far", 0).is_none());
+}
+
+#[test]
+fn versions_cross_a_cluster_with_a_metastore() {
+    let head = store(128);
+    let joined = WorkerOptions::new().size_mb(128).join(head.metastore().unwrap()).start().unwrap();
+    each_version_arrives_with_only_the_wanted_objects(&head, &joined);
+}
+
+#[test]
+fn versions_cross_a_cluster_with_etcd() {
+    if role().is_none() {
+        // A new host has etcd's usual ports free.
+        let [host, _] = &testkit::two_hosts();
+        let output =
+            host.adopt(test_as(thread::current().name().unwrap(), "host")).output().unwrap();
+        return assert!(
+            String::from_utf8_lossy(&output.stdout).contains(" 1 passed"),
+            "{output:?}"
+        );
+    }
+    let (data, mut etcd) = (tempfile::tempdir().unwrap(), Command::new("etcd"));
+    etcd.arg("--data-dir")
+        .arg(data.path())
+        .env("ETCD_UNSUPPORTED_ARCH", "arm64")
+        .stderr(Stdio::null());
+    let _etcd = Process::spawn(etcd);
+    wait_until("etcd listens", || TcpStream::connect("127.0.0.1:2379").is_ok());
+    let [near, far] =
+        [(); 2].map(|()| WorkerOptions::new().size_mb(128).etcd("127.0.0.1:2379").start().unwrap());
+    each_version_arrives_with_only_the_wanted_objects(&near, &far);
+}

@@ -1,0 +1,160 @@
+//! Processes that are killed or frozen halfway. Each child has its tensors on a simulated NPU,
+//! whose injected faults stop it in the middle of its copies.
+
+use std::thread;
+use std::time::Duration;
+
+use ascend_tensor::DType;
+use testkit::{Process, freeze, hear, kill, role, say, test_as, thaw, wait_until};
+use yr_transport::ErrorKind::{Expired, StoreFull};
+use yr_transport::{Client, ClientOptions, Worker, WorkerOptions};
+
+use crate::support::*;
+
+/// 16 MiB in bfloat16.
+fn checkpoint() -> Vec<(String, Vec<usize>)> {
+    matrices(4, [1024, 2048])
+}
+
+fn trainers(client: &Client, name: &str) -> [Trainer; 2] {
+    Trainer::all(client, name, &checkpoint())
+}
+
+fn reader(client: &Client, name: &str) -> Reader {
+    Reader::new(client, name, whole(&checkpoint()), DType::BF16)
+}
+
+/// Runs the calling test again, with the store's address as its role.
+fn child(store: &Worker) -> Process {
+    Process::spawn(test_as(thread::current().name().unwrap(), &store.address().to_string()))
+}
+
+/// Runs `work`, which hangs in its copy of this number until the parent says to go on.
+fn interrupted<T>(copy: u64, work: impl FnOnce() -> T) -> T {
+    let before = ascend_sim::calls("aclrtMemcpy");
+    ascend_sim::inject(&format!("aclrtMemcpy@{copy}=hang")).unwrap();
+    thread::spawn(move || {
+        wait_until("the copy hangs", || ascend_sim::calls("aclrtMemcpy") >= before + copy);
+        say("halfway");
+        hear();
+        ascend_sim::clear_faults();
+    });
+    work()
+}
+
+/// Rank 1 publishes version 1, and stops in the middle of version 2.
+fn act_as_trainer(address: &str, name: &str) {
+    let [_, trainer] = trainers(&connect(address), name);
+    let mut trainer = Trainer { device: Some(npu()), ..trainer };
+    trainer.publish(1, Values::new(1));
+    // The first four copies upload its tensors.
+    say(format!("{:?}", interrupted(6, || trainer.try_publish(2, Values::new(20)))));
+}
+
+#[test]
+fn a_trainer_that_is_killed_in_mid_publish_leaves_the_last_version_and_can_publish_again() {
+    if let Some(address) = role() {
+        return act_as_trainer(&address, "killed");
+    }
+    let (client, mut doomed) = (client(), child(&STORE));
+    let [mut survivor, mut restarted] = trainers(&client, "killed");
+    survivor.publish(1, Values::new(1));
+    assert_eq!(doomed.hear(), "halfway");
+    survivor.publish(2, Values::new(20));
+    kill(doomed.id());
+    assert_eq!(record(&client, "killed", 1).unwrap()["begun"]["version"], 2);
+    reader(&client, "killed").expect(1, Values::new(1));
+
+    restarted.publish(2, Values::new(21));
+    reader(&client, "killed").expect(1, Values::new(1));
+    let given_up = handle(&record(&client, "killed", 0).unwrap()["parts"][1]["part"]["object"]);
+    survivor.publish(2, Values::new(21));
+    reader(&client, "killed").expect(2, Values::new(21));
+    assert!(!client.contains(&given_up).unwrap());
+}
+
+#[test]
+fn a_frozen_trainer_that_was_replaced_gives_up_when_it_thaws() {
+    if let Some(address) = role() {
+        return act_as_trainer(&address, "replaced");
+    }
+    let (client, mut frozen) = (client(), child(&STORE));
+    assert_eq!(frozen.hear(), "halfway");
+    freeze(frozen.id());
+    let mut successors = trainers(&client, "replaced");
+    successors.reverse();
+    publish(&mut successors, 2, Values::new(21));
+    thaw(frozen.id());
+    frozen.say("go on");
+    assert!(frozen.hear().contains("taken this rank over"));
+    reader(&client, "replaced").expect(2, Values::new(21));
+}
+
+#[test]
+fn a_version_outlasts_its_trainers_and_their_leases() {
+    let store = store(128);
+    let brief =
+        ClientOptions::new(store.address()).lease(Duration::from_secs(3)).connect().unwrap();
+    publish(&mut trainers(&brief, "left"), 1, Values::new(1));
+    drop(brief);
+    thread::sleep(Duration::from_secs(5));
+    reader(&connect(store.address()), "left").expect(1, Values::new(1));
+}
+
+fn act_as_worker(address: &str, name: &str) {
+    let mut reader = reader(&connect(address), name).on(Some(npu()));
+    let version = interrupted(2, || reader.pull()).unwrap();
+    say(format!("{version} {}", reader.holds(Values::new(version))));
+}
+
+#[test]
+fn a_version_that_is_freed_under_a_slow_worker_still_arrives_whole() {
+    if let Some(address) = role() {
+        return act_as_worker(&address, "slow");
+    }
+    let store = store(96);
+    let mut trainers = trainers(&connect(store.address()), "slow");
+    publish(&mut trainers, 1, Values::new(1));
+    let mut worker = child(&store);
+    assert_eq!(worker.hear(), "halfway");
+    (2..=7).for_each(|version| publish(&mut trainers, version, Values::new(version)));
+    worker.say("go on");
+    assert_eq!(worker.hear(), "1 true");
+}
+
+#[test]
+fn a_worker_that_is_frozen_until_the_store_reuses_its_memory_starts_over() {
+    if let Some(address) = role() {
+        return act_as_worker(&address, "frozen");
+    }
+    let store =
+        WorkerOptions::new().size_mb(96).arguments(["--client_dead_timeout_s=8"]).start().unwrap();
+    let mut trainers = trainers(&connect(store.address()), "frozen");
+    publish(&mut trainers, 1, Values::new(1));
+    let mut worker = child(&store);
+    assert_eq!(worker.hear(), "halfway");
+    freeze(worker.id());
+    thread::sleep(Duration::from_secs(12));
+    (2..=7).for_each(|version| publish(&mut trainers, version, Values::new(version)));
+    thaw(worker.id());
+    worker.say("go on");
+    assert_eq!(worker.hear(), "7 true");
+}
+
+#[test]
+fn a_full_store_or_a_lost_part_is_reported_and_harms_nothing() {
+    let store = store(28);
+    let client =
+        ClientOptions::new(store.address()).timeout(Duration::from_secs(5)).connect().unwrap();
+    let [mut trainer] = Trainer::all(&client, "full", &checkpoint());
+    trainer.publish(1, Values::new(1));
+    assert_fails(trainer.try_publish(2, Values::new(2)), StoreFull, "the store is full");
+    reader(&client, "full").expect(1, Values::new(1));
+
+    client
+        .delete(&handle(&record(&client, "full", 0).unwrap()["parts"][0]["part"]["object"]))
+        .unwrap();
+    let mut late = reader(&client, "full");
+    assert_fails(late.pull(), Expired, "is not in the store");
+    assert_eq!(late.puller.stats().writes, 0);
+}

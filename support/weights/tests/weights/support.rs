@@ -1,0 +1,253 @@
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use ascend_tensor::{DType, Device, DeviceIndex, Tensor, bf16, f16};
+use ray_ascend_weights::{
+    Layout, LocalTensor, ModelConfig, PublishOptions, Publisher, PullOptions, Puller,
+};
+use yr_transport::{Client, ClientOptions, ErrorKind, Result, Worker, WorkerOptions};
+
+pub(crate) type Model = BTreeMap<String, Tensor>;
+
+pub(crate) static STORE: LazyLock<Worker> = LazyLock::new(|| store(2048));
+
+pub(crate) fn store(size_mb: u64) -> Worker {
+    WorkerOptions::new().size_mb(size_mb).start().unwrap()
+}
+
+pub(crate) fn connect(address: impl ToString) -> Client {
+    ClientOptions::new(address).timeout(testkit::PATIENCE).connect().unwrap()
+}
+
+pub(crate) fn client() -> Client {
+    static CLIENT: LazyLock<Client> = LazyLock::new(|| connect(STORE.address()));
+    CLIENT.clone()
+}
+
+pub(crate) fn npu() -> Device {
+    sdk_loader::set_variable("RAY_ASCEND_SIM", "1");
+    Device::open(DeviceIndex(0)).unwrap()
+}
+
+/// Fewer key-value heads than some tensor-parallel sizes, and sizes that three ranks split
+/// unevenly.
+pub(crate) fn small_llama() -> ModelConfig {
+    let config = r#"{"model_type": "qwen2", "hidden_size": 40, "intermediate_size": 52,
+        "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2,
+        "vocab_size": 70, "tie_word_embeddings": true}"#;
+    ModelConfig::from_json(config).unwrap()
+}
+
+/// A checkpoint whose every element follows from its name and place.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Values {
+    seed: u64,
+    /// Each is another seed for so many elements in a hundred, scattered.
+    steps: u64,
+    percent: u64,
+}
+
+fn mix(mut bits: u64) -> u64 {
+    bits = (bits ^ bits >> 30).wrapping_mul(0xBF58_476D_1CE4_E5B9);
+    bits = (bits ^ bits >> 27).wrapping_mul(0x94D0_49BB_1331_11EB);
+    bits ^ bits >> 31
+}
+
+impl Values {
+    pub(crate) fn new(seed: u64) -> Self {
+        Self { seed, steps: 0, percent: 0 }
+    }
+
+    pub(crate) fn after(self, steps: u64, percent: u64) -> Self {
+        Self { steps, percent, ..self }
+    }
+
+    fn at(self, name: u64, element: usize) -> f32 {
+        let place = mix(name ^ mix(self.seed)).wrapping_add((element as u64) << 8);
+        let step = (1..=self.steps).rev().find(|step| mix(place + step) % 100 < self.percent);
+        (mix(!place ^ step.unwrap_or(0)) >> 40) as f32 / 4096.0 - 2048.0
+    }
+
+    /// What a process of this layout holds, worked out element by element. Padding is zero.
+    pub(crate) fn local(self, layout: &Layout, dtype: DType) -> Model {
+        layout
+            .tensors()
+            .iter()
+            .map(|one| (one.name().to_owned(), self.tensor(one, dtype)))
+            .collect()
+    }
+
+    fn tensor(self, local: &LocalTensor, dtype: DType) -> Tensor {
+        let mut values = vec![0.0; local.shape().iter().product()];
+        // Backwards, so that the first of some tied pieces counts.
+        for piece in local.pieces().iter().rev() {
+            let name = piece.name().bytes().fold(0, |hash, byte| mix(hash + u64::from(byte)));
+            let view = piece.view(local.shape());
+            let (shape, offset, extent, strides) =
+                (piece.shape(), piece.offset(), piece.extent(), &view.strides[..]);
+            for mut rest in 0..extent.iter().product() {
+                let (mut global, mut stride, mut place) = (0, 1, view.start);
+                for axis in (0..shape.len()).rev() {
+                    let at = rest % extent[axis];
+                    rest /= extent[axis];
+                    global += (offset[axis] + at) * stride;
+                    stride *= shape[axis];
+                    place += at * strides[axis];
+                }
+                values[place] = self.at(name, global);
+            }
+        }
+        match dtype {
+            DType::BF16 => {
+                Tensor::from_vec(values.into_iter().map(bf16::from_f32).collect(), local.shape())
+            }
+            DType::F16 => {
+                Tensor::from_vec(values.into_iter().map(f16::from_f32).collect(), local.shape())
+            }
+            _ => Tensor::from_vec(values, local.shape()),
+        }
+        .unwrap()
+    }
+}
+
+pub(crate) fn on(device: Option<Device>, model: Model) -> Model {
+    let Some(device) = device else { return model };
+    model.into_iter().map(|(name, tensor)| (name, device.upload(&tensor).unwrap())).collect()
+}
+
+pub(crate) fn bytes(model: &Model) -> Vec<Vec<u8>> {
+    model.values().map(|tensor| tensor.to_bytes().unwrap()).collect()
+}
+
+/// One rank of FSDP2, in float32.
+pub(crate) struct Trainer {
+    pub(crate) publisher: Publisher,
+    pub(crate) layout: Layout,
+    pub(crate) options: PublishOptions,
+    pub(crate) device: Option<Device>,
+    pub(crate) client: Client,
+}
+
+impl Trainer {
+    pub(crate) fn all<const N: usize>(
+        client: &Client,
+        name: &str,
+        checkpoint: &[(String, Vec<usize>)],
+    ) -> [Self; N] {
+        std::array::from_fn(|rank| {
+            let layout = Layout::fsdp2(checkpoint.to_vec(), rank, N).unwrap();
+            let (publisher, client) = (Publisher::new(name, layout.clone()), client.clone());
+            let options = PublishOptions::new(rank, N).cast(DType::BF16);
+            Self { publisher, layout, options, device: None, client }
+        })
+    }
+
+    pub(crate) fn with(self, change: impl FnOnce(PublishOptions) -> PublishOptions) -> Self {
+        Self { options: change(self.options), ..self }
+    }
+
+    pub(crate) fn try_publish(&mut self, version: u64, values: Values) -> Result<()> {
+        let shards = on(self.device, values.local(&self.layout, DType::F32));
+        self.publisher.publish(&self.client, version, &shards, &self.options)
+    }
+
+    #[track_caller]
+    pub(crate) fn publish(&mut self, version: u64, values: Values) {
+        self.try_publish(version, values).unwrap();
+    }
+}
+
+#[track_caller]
+pub(crate) fn publish(trainers: &mut [Trainer], version: u64, values: Values) {
+    trainers.iter_mut().for_each(|trainer| trainer.publish(version, values));
+}
+
+/// An inference worker.
+pub(crate) struct Reader {
+    pub(crate) puller: Puller,
+    pub(crate) model: Model,
+    layout: Layout,
+    dtype: DType,
+    client: Client,
+}
+
+impl Reader {
+    pub(crate) fn new(client: &Client, name: &str, layout: Layout, dtype: DType) -> Self {
+        let zeros =
+            |one: &LocalTensor| (one.name().to_owned(), Tensor::zeros(dtype, one.shape()).unwrap());
+        let model = layout.tensors().iter().map(zeros).collect();
+        Self {
+            puller: Puller::new(name, layout.clone()),
+            model,
+            layout,
+            dtype,
+            client: client.clone(),
+        }
+    }
+
+    pub(crate) fn on(self, device: Option<Device>) -> Self {
+        Self { model: on(device, self.model), ..self }
+    }
+
+    pub(crate) fn pull_with(&mut self, options: PullOptions) -> Result<u64> {
+        self.puller.pull(&self.client, &mut self.model, &options)
+    }
+
+    pub(crate) fn pull(&mut self) -> Result<u64> {
+        self.pull_with(at_once())
+    }
+
+    pub(crate) fn holds(&self, values: Values) -> bool {
+        bytes(&self.model) == bytes(&values.local(&self.layout, self.dtype))
+    }
+
+    /// Expects the newest version to be this one, and gives the bytes that it took.
+    #[track_caller]
+    pub(crate) fn expect(&mut self, version: u64, values: Values) -> usize {
+        let before = self.puller.stats().bytes_read;
+        assert_eq!(self.pull().unwrap(), version);
+        assert!(self.holds(values) && self.puller.version() == Some(version));
+        (self.puller.stats().bytes_read - before) as usize
+    }
+
+    pub(crate) fn byte_len(&self) -> usize {
+        self.model.values().map(Tensor::byte_len).sum()
+    }
+}
+
+pub(crate) fn at_once() -> PullOptions {
+    PullOptions::new().wait(Duration::ZERO)
+}
+
+pub(crate) fn matrices(count: usize, shape: [usize; 2]) -> Vec<(String, Vec<usize>)> {
+    (0..count).map(|number| (format!("w{number}"), shape.to_vec())).collect()
+}
+
+pub(crate) fn whole(checkpoint: &[(String, Vec<usize>)]) -> Layout {
+    Layout::fsdp2(checkpoint.to_vec(), 0, 1).unwrap()
+}
+
+/// A rank's record, as any program can read it.
+pub(crate) fn record(client: &Client, name: &str, rank: usize) -> Option<serde_json::Value> {
+    let value = client.values(&[record_key(name, rank)]).unwrap().pop()??;
+    Some(serde_json::from_slice(&value).unwrap())
+}
+
+pub(crate) fn record_key(name: &str, rank: usize) -> String {
+    format!("ra-weights-{}-{rank}", hexadecimal(name.as_bytes()))
+}
+
+pub(crate) fn hexadecimal(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect::<Vec<_>>().concat()
+}
+
+pub(crate) fn handle(json: &serde_json::Value) -> yr_transport::Handle {
+    serde_json::from_value(json.clone()).unwrap()
+}
+
+#[track_caller]
+pub(crate) fn assert_fails<T: std::fmt::Debug>(outcome: Result<T>, kind: ErrorKind, words: &str) {
+    let error = outcome.unwrap_err();
+    assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
+}
