@@ -62,8 +62,8 @@ mod store;
 mod tensor_refs;
 #[cfg(feature = "ray")]
 pub mod train;
-#[cfg(feature = "ray")]
-mod weights;
+#[cfg(feature = "weights")]
+pub mod weights;
 
 pub use ascend_tensor::{self as tensor, DType, Device, Tensor};
 #[cfg(feature = "hccl")]

@@ -11,6 +11,7 @@ use crate::collective::Joined;
 use crate::store::{CachedClient, StoreThread};
 use crate::tensor_refs::kept::Kept;
 use crate::train::TrainContext;
+use crate::weights::registered;
 
 pub(crate) static PROCESS: Process = Process {
     device: OnceLock::new(),
@@ -20,6 +21,7 @@ pub(crate) static PROCESS: Process = Process {
     kept: Mutex::new(BTreeMap::new()),
     store_client: Mutex::new(None),
     store_thread: Mutex::new(Weak::new()),
+    weights: Mutex::new(BTreeMap::new()),
 };
 
 /// None of these locks is taken while another is held.
@@ -38,4 +40,6 @@ pub(crate) struct Process {
     pub(crate) store_client: Mutex<Option<CachedClient>>,
     /// Set if this process has started the job's `Store`.
     pub(crate) store_thread: Mutex<Weak<StoreThread>>,
+    /// The weights that are registered here, by name.
+    pub(crate) weights: Mutex<BTreeMap<String, Weak<registered::Shared>>>,
 }

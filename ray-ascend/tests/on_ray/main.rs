@@ -2,6 +2,7 @@
 
 mod device_route;
 mod groups;
+mod resharding;
 mod shared_clusters;
 mod store_limits;
 mod support;

@@ -1,0 +1,138 @@
+//! A sync that a driver runs, from actors that hold one version to actors that want it.
+//!
+//! 1. The driver *surveys* every actor. This writes nothing.
+//! 2. Unless they have one for these layouts already, it plans, and gives each actor its
+//!    *schedule*. A source's says what goes in each of its *buckets*. A bucket has a *segment* for
+//!    each set of targets that want the same elements, so a target reads only its own, and replicas
+//!    share theirs.
+//! 3. The buckets travel in *rounds*, one from each source at a time: [`by_store`] or [`by_hccl`].
+//!    With [`by_deltas`], the whole sync is one round.
+//! 4. The driver *commits* the version in each target that finished every round.
+//!
+//! These hold however actors die, stall or are used by others meanwhile:
+//!
+//! - A target has no version from its first write until its commit. It takes a step only directly
+//!   after the one before, with no other write between. So a version is never given to a mixture.
+//! - A source's step fails if it has been written since the survey.
+//! - A target that fails or is late is left out of the later steps, and the others go on.
+//! - Each sync has a *ticket*, higher than any that its targets had seen at the survey. A target
+//!   refuses steps once it has begun a higher ticket. So of two syncs at once, every target prefers
+//!   the same one, which starts from the first round and is never interrupted by the other.
+
+mod by_deltas;
+mod by_hccl;
+mod by_store;
+mod prepare;
+mod run;
+mod schedule;
+mod steps;
+
+use std::time::Duration;
+
+use ray_actor::{ActorHandle, Ray, TypedHandle};
+
+use self::run::Run;
+pub(super) use self::steps::{Inbox, Outbox, Schedules};
+use crate::{DType, Error, Result, Transport};
+
+/// Sends the [`Weights`](crate::Weights) of some actors into those of others, however each is
+/// sharded.
+#[derive(Clone, Debug)]
+#[must_use = "nothing is sent until `send`"]
+pub struct WeightSync {
+    name: String,
+    transport: Transport,
+    bucket_bytes: Option<usize>,
+    timeout: Duration,
+    cast: Option<DType>,
+    deltas: bool,
+}
+
+impl WeightSync {
+    /// For the weights that every actor has registered under `name`.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self {
+            name: name.into(),
+            transport: Transport::Yr,
+            bucket_bytes: None,
+            timeout: Duration::from_secs(600),
+            cast: None,
+            deltas: false,
+        }
+    }
+
+    /// [`Transport::Yr`] by default. HCCL needs a group of just the sources and the targets.
+    pub fn via(self, transport: Transport) -> Self {
+        Self { transport, ..self }
+    }
+
+    /// Lets the sources' float32 go into targets' tensors of this dtype, bfloat16 or float16. It is
+    /// rounded as torch rounds, before it travels.
+    pub fn cast(self, dtype: DType) -> Self {
+        Self { cast: Some(dtype), ..self }
+    }
+
+    /// Sends a target that has the sources' last version only what has changed since. Any other
+    /// gets the full weights, as all do wherever over a third has changed.
+    ///
+    /// The store then holds two whole versions instead of buckets, so this needs [`Transport::Yr`].
+    pub fn deltas(self, deltas: bool) -> Self {
+        Self { deltas, ..self }
+    }
+
+    /// The most that a source sends at a time. The store holds two buckets of each source, and if
+    /// it turns out to be too small for that, they shrink.
+    ///
+    /// The default is 32 MiB by HCCL or with NPU tensors, and otherwise up to 64 MiB. If all the
+    /// actors are on one node it is up to 512 MiB, and 1 GiB for all the sources together.
+    pub fn bucket_bytes(self, bytes: usize) -> Self {
+        Self { bucket_bytes: Some(bytes), ..self }
+    }
+
+    /// The time allowed for each step: ten minutes by default. A target that takes longer is left
+    /// out, so this is also how long it can hold up the others.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Like [`send_from`](Self::send_from), for one source. That may be any actor that has a
+    /// version, so a late joiner can catch up from another worker.
+    ///
+    /// If no actor has a layout, each target must also have all of the source's tensors.
+    pub fn send<'a, H: TypedHandle + 'a>(
+        &self,
+        ray: &Ray,
+        source: &impl TypedHandle,
+        targets: impl IntoIterator<Item = &'a H>,
+    ) -> Result<u64> {
+        Run::new(self, ray, vec![source.untyped().clone()], untyped(targets), true)?.finish()
+    }
+
+    /// Overwrites each target's weights with what the sources hold, and gives the version that they
+    /// now have. The sources must all have that version.
+    ///
+    /// Nothing is written unless the sources hold every element of every target, with the same
+    /// shape and dtype. A target that dies or stalls doesn't keep the others from finishing, and is
+    /// named in the error. Of two syncs into a target at once, one may fail, and the other
+    /// finishes.
+    pub fn send_from<'a, S: TypedHandle + 'a, T: TypedHandle + 'a>(
+        &self,
+        ray: &Ray,
+        sources: impl IntoIterator<Item = &'a S>,
+        targets: impl IntoIterator<Item = &'a T>,
+    ) -> Result<u64> {
+        Run::new(self, ray, untyped(sources), untyped(targets), false)?.finish()
+    }
+
+    fn error(&self, kind: fn(String) -> Error, problem: impl std::fmt::Display) -> Error {
+        kind(format!("cannot sync the weights {:?}: {problem}", self.name))
+    }
+
+    fn refusal(&self, problem: impl std::fmt::Display) -> Error {
+        self.error(Error::InvalidInput, problem)
+    }
+}
+
+fn untyped<'a, H: TypedHandle + 'a>(actors: impl IntoIterator<Item = &'a H>) -> Vec<ActorHandle> {
+    actors.into_iter().map(|actor| actor.untyped().clone()).collect()
+}
