@@ -31,6 +31,9 @@ typedef struct ray_ascend_client ray_ascend_client;
 // Any failure but a refusal poisons the group: free it on every rank, and join anew.
 typedef struct ray_ascend_group ray_ascend_group;
 
+// Says which pieces of a checkpoint's tensors each local tensor holds.
+typedef struct ray_ascend_layout ray_ascend_layout;
+
 // Keeps an object in the store, until it is released, detached or freed.
 typedef struct ray_ascend_owner ray_ascend_owner;
 
@@ -40,6 +43,9 @@ typedef struct ray_ascend_tensor ray_ascend_tensor;
 
 // The named tensors of an object, in the order of the put.
 typedef struct ray_ascend_tensors ray_ascend_tensors;
+
+// One process's share of a model's weights. If two threads' calls on it meet, one is refused.
+typedef struct ray_ascend_weights ray_ascend_weights;
 
 // `RAY_ASCEND_OK` or a `RAY_ASCEND_ERROR_`. Later versions may add errors.
 typedef int32_t ray_ascend_status;
@@ -134,6 +140,74 @@ typedef struct {
   // Stores even an object of up to 16 KiB, which otherwise stays in its handle for good.
   uint64_t never_inline;
 } ray_ascend_put_options;
+
+// A box of a checkpoint's tensor, and where it lies in a local tensor.
+typedef struct {
+  // The checkpoint's tensor, with its whole shape.
+  const char *name;
+  const int64_t *shape;
+  size_t ndim;
+  // Where the box starts along each of those axes. NULL for zeros.
+  const int64_t *offset;
+  // Its length along each. NULL for all the rest.
+  const int64_t *extent;
+  // Where it starts along each axis of the local tensor. NULL for zeros.
+  const int64_t *at;
+  // For each of its axes, the local axis that it runs along. NULL for the last ones, in order.
+  const int64_t *axes;
+} ray_ascend_piece;
+
+// What `ray_ascend_layout_describe` fills in. It is valid until the layout is added to or freed.
+typedef struct {
+  size_t size;
+  const char *name;
+  const int64_t *shape;
+  size_t ndim;
+} ray_ascend_layout_info;
+
+// The options of `ray_ascend_weights_publish`.
+typedef struct {
+  size_t size;
+  // This trainer's number, and how many must publish a version for it to be whole: 1 by default.
+  size_t rank;
+  size_t world_size;
+  // RAY_ASCEND_BFLOAT16 or RAY_ASCEND_FLOAT16, to store float32 tensors as that.
+  int64_t cast;
+  // If not 0, a worker that holds the last version reads only what has changed since.
+  uint64_t deltas;
+  // Which run of the job this is, from 1. Only ranks that give the same number make a version
+  // together. By default a rank that has restarted, or publishes a number again, starts a new
+  // attempt, and the others follow when they next publish.
+  uint64_t attempt;
+  // The names of the local tensors that are left out of the cast.
+  const char *const *keep_float32;
+  size_t keep_float32_count;
+} ray_ascend_publish_options;
+
+// The options of `ray_ascend_weights_pull`.
+typedef struct {
+  size_t size;
+  // If not 0, only `version` will do. By default it is the newest whole one.
+  uint64_t has_version;
+  uint64_t version;
+  // How long to wait for it to be whole. Ten minutes by default.
+  uint64_t wait_ms;
+  // RAY_ASCEND_BFLOAT16 or RAY_ASCEND_FLOAT16, to let published float32 go into such tensors.
+  int64_t cast;
+  // Set it if you have written the tensors since the last pull, so that all of them are read.
+  uint64_t forget;
+} ray_ascend_pull_options;
+
+// What `ray_ascend_weights_describe` fills in.
+typedef struct {
+  size_t size;
+  // 0 before the first pull, and after one that failed midway.
+  uint64_t has_version;
+  // The pulled version that the tensors hold all of.
+  uint64_t version;
+  // What all the pulls so far have read, of weights and of changes.
+  uint64_t bytes_read;
+} ray_ascend_weights_info;
 
 #define RAY_ASCEND_OK 0
 
@@ -544,6 +618,82 @@ ray_ascend_status ray_ascend_tensors_at(const ray_ascend_tensors *tensors,
 
 // Frees the list.
 void ray_ascend_tensors_free(ray_ascend_tensors *tensors);
+
+// A layout with no tensors.
+ray_ascend_status ray_ascend_layout_new(ray_ascend_layout **out);
+
+// What vLLM holds at `rank` of a tensor-parallel `size`. `config_json` is the text of the
+// config.json of a model of the Llama or Qwen2 family.
+ray_ascend_status ray_ascend_layout_vllm(const char *config_json,
+                                         size_t rank,
+                                         size_t size,
+                                         ray_ascend_layout **out);
+
+// Says which pieces the local tensor of this name and shape holds, in place of any before.
+ray_ascend_status ray_ascend_layout_add(const ray_ascend_layout *layout,
+                                        const char *name,
+                                        const int64_t *shape,
+                                        size_t ndim,
+                                        const ray_ascend_piece *pieces,
+                                        size_t count);
+
+// Adds the rows that FSDP2 gives `rank` of the checkpoint's tensor of this name and whole shape.
+ray_ascend_status ray_ascend_layout_add_fsdp2(const ray_ascend_layout *layout,
+                                              const char *name,
+                                              const int64_t *shape,
+                                              size_t ndim,
+                                              size_t rank,
+                                              size_t world_size);
+
+// The number of local tensors.
+ray_ascend_status ray_ascend_layout_count(const ray_ascend_layout *layout, size_t *out);
+
+// The name and shape of a local tensor, by its place in name order.
+ray_ascend_status ray_ascend_layout_describe(const ray_ascend_layout *layout,
+                                             size_t index,
+                                             ray_ascend_layout_info *out);
+
+// Frees a layout. Weights that were made with it stay valid.
+void ray_ascend_layout_free(ray_ascend_layout *layout);
+
+// The weights that trainers and workers know by `name`, made of these named tensors on any devices.
+//
+// It keeps the tensors alive. One that `layout` lacks, or all if that is NULL, is the whole of the
+// checkpoint's tensor of its own name. A tensor that is given under two names is tied.
+ray_ascend_status ray_ascend_weights_new(const char *name,
+                                         const ray_ascend_layout *layout,
+                                         const char *const *names,
+                                         ray_ascend_tensor *const *tensors,
+                                         size_t count,
+                                         ray_ascend_weights **out);
+
+// Stores a snapshot of the tensors as one rank's share of `version`, and waits for nobody.
+//
+// The store must have room for two versions. The newest whole one outlasts its trainers.
+ray_ascend_status ray_ascend_weights_publish(const ray_ascend_weights *weights,
+                                             const ray_ascend_client *client,
+                                             uint64_t version,
+                                             const ray_ascend_publish_options *options);
+
+// Overwrites the tensors with a whole version, and gives its number. If they hold that one
+// already, nothing is read.
+//
+// It fails with RAY_ASCEND_ERROR_TIMEOUT if the wait ends, and with RAY_ASCEND_ERROR_EXPIRED if the
+// version has been freed.
+ray_ascend_status ray_ascend_weights_pull(const ray_ascend_weights *weights,
+                                          const ray_ascend_client *client,
+                                          const ray_ascend_pull_options *options,
+                                          uint64_t *out);
+
+// Which version the tensors hold.
+ray_ascend_status ray_ascend_weights_describe(const ray_ascend_weights *weights,
+                                              ray_ascend_weights_info *out);
+
+// Frees the weights. What was published stays in the store.
+void ray_ascend_weights_free(ray_ascend_weights *weights);
+
+// Deletes every version that was published under `name`. Call it when no trainer is publishing.
+ray_ascend_status ray_ascend_weights_withdraw(const ray_ascend_client *client, const char *name);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -8,6 +8,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <type_traits>
@@ -88,6 +89,8 @@ using Shape = std::vector<int64_t>;
 using GroupOptions = detail::Options<ray_ascend_group_options>;
 using ClientOptions = detail::Options<ray_ascend_client_options>;
 using PutOptions = detail::Options<ray_ascend_put_options>;
+using PublishOptions = detail::Options<ray_ascend_publish_options>;
+using PullOptions = detail::Options<ray_ascend_pull_options>;
 
 inline int32_t device_count() { return detail::call<int32_t>(ray_ascend_device_count); }
 inline ray_ascend_device find_device(uint32_t physical_id) {
@@ -329,8 +332,13 @@ class Client : public detail::Handle<ray_ascend_client, ray_ascend_client_free> 
                               tensors.size()));
   }
   void remove(const std::string& handle) const { check(ray_ascend_delete(raw(), handle.c_str())); }
+  void withdraw(const std::string& weights) const {
+    check(ray_ascend_weights_withdraw(raw(), weights.c_str()));
+  }
 
  private:
+  friend class Weights;
+
   static std::vector<const char*> c_strings(const Names& names, const TensorList& tensors) {
     if (!names.empty() && names.size() != tensors.size()) {
       throw Error(RAY_ASCEND_ERROR_INVALID_ARGUMENT, "give one name for each tensor, or none");
@@ -341,6 +349,80 @@ class Client : public detail::Handle<ray_ascend_client, ray_ascend_client_free> 
   }
   static const char* const* or_null(const std::vector<const char*>& texts) {
     return texts.empty() ? nullptr : texts.data();
+  }
+};
+
+// As ray_ascend_piece, where an empty list stands for NULL.
+struct Piece {
+  std::string name;
+  Shape shape, offset = {}, extent = {}, at = {}, axes = {};
+};
+
+class Layout : public detail::Handle<ray_ascend_layout, ray_ascend_layout_free> {
+ public:
+  using Handle::Handle;
+
+  static Layout create() { return Layout(detail::call<ray_ascend_layout*>(ray_ascend_layout_new)); }
+  static Layout vllm(const std::string& config_json, size_t rank, size_t size) {
+    return Layout(
+        detail::call<ray_ascend_layout*>(ray_ascend_layout_vllm, config_json.c_str(), rank, size));
+  }
+  void add_fsdp2(const std::string& name, const Shape& shape, size_t rank, size_t world_size) {
+    check(ray_ascend_layout_add_fsdp2(raw(), name.c_str(), shape.data(), shape.size(), rank,
+                                      world_size));
+  }
+  void add(const std::string& name, const Shape& shape, const std::vector<Piece>& pieces) {
+    std::vector<ray_ascend_piece> plain;
+    for (const Piece& piece : pieces) {
+      size_t ndim = piece.shape.size();
+      plain.push_back({piece.name.c_str(), piece.shape.data(), ndim, or_null(piece.offset, ndim),
+                       or_null(piece.extent, ndim), or_null(piece.at, shape.size()),
+                       or_null(piece.axes, ndim)});
+    }
+    check(ray_ascend_layout_add(raw(), name.c_str(), shape.data(), shape.size(), plain.data(),
+                                plain.size()));
+  }
+  // Each local tensor's name and shape, in name order.
+  std::vector<std::pair<std::string, Shape>> tensors() const {
+    std::vector<std::pair<std::string, Shape>> all(
+        detail::call<size_t>(ray_ascend_layout_count, raw()));
+    for (size_t at = 0; at < all.size(); ++at) {
+      auto info = detail::call<ray_ascend_layout_info>(ray_ascend_layout_describe, raw(), at);
+      all[at] = {info.name, Shape(info.shape, info.shape + info.ndim)};
+    }
+    return all;
+  }
+
+ private:
+  static const int64_t* or_null(const Shape& numbers, size_t ndim) {
+    if (!numbers.empty() && numbers.size() != ndim) {
+      throw Error(RAY_ASCEND_ERROR_INVALID_ARGUMENT, "give a piece one number for each axis");
+    }
+    return numbers.empty() ? nullptr : numbers.data();
+  }
+};
+
+class Weights : public detail::Handle<ray_ascend_weights, ray_ascend_weights_free> {
+ public:
+  using Handle::Handle;
+
+  static Weights create(const std::string& name, const TensorList& tensors,
+                        const Client::Names& names, const Layout& layout = {}) {
+    auto texts = Client::c_strings(names, tensors);
+    return Weights(detail::call<ray_ascend_weights*>(ray_ascend_weights_new, name.c_str(),
+                                                     layout.raw(), Client::or_null(texts),
+                                                     tensors.data(), tensors.size()));
+  }
+  void publish(const Client& client, uint64_t version, const PublishOptions& options = {}) {
+    check(ray_ascend_weights_publish(raw(), client.raw(), version, &options));
+  }
+  uint64_t pull(const Client& client, const PullOptions& options = {}) {
+    return detail::call<uint64_t>(ray_ascend_weights_pull, raw(), client.raw(), &options);
+  }
+  // The pulled version that the tensors hold all of.
+  std::optional<uint64_t> version() const {
+    auto info = detail::call<ray_ascend_weights_info>(ray_ascend_weights_describe, raw());
+    return info.has_version ? std::optional(info.version) : std::nullopt;
   }
 };
 

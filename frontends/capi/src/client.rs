@@ -12,7 +12,7 @@ use crate::status::{Error, RAY_ASCEND_ERROR_MALFORMED, Result, free, guard, ray_
 use crate::tensor::{Target, ray_ascend_tensor, read_all, write_all};
 
 /// A connection to a datasystem worker.
-pub struct ray_ascend_client(Client);
+pub struct ray_ascend_client(pub(crate) Client);
 
 /// The options of `ray_ascend_client_connect`.
 #[repr(C)]
@@ -60,7 +60,7 @@ fn parse(handle: Text) -> Result<Handle> {
 
 /// # Safety
 /// `names` is null, or points to `count` pointers that are each null or a string.
-unsafe fn read_names<'a>(
+pub(crate) unsafe fn read_names<'a>(
     names: *const *const c_char,
     count: usize,
 ) -> Result<Option<Vec<&'a str>>> {

@@ -27,6 +27,9 @@ mod client;
 mod owner;
 mod received;
 
+mod layout;
+mod weights;
+
 /// Goes up when a release adds to this header. Nothing in it is ever changed or removed.
 pub const RAY_ASCEND_ABI_VERSION: u32 = 1;
 

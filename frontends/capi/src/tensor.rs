@@ -47,6 +47,11 @@ unsafe impl Extensible for ray_ascend_tensor_info {
 }
 
 impl ray_ascend_tensor {
+    /// The same for two handles exactly if they share a lock.
+    pub(crate) fn id(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
     pub(crate) fn new(tensor: Tensor) -> Result<Self> {
         Ok(Self(Arc::new(Shared {
             dtype: dtype::to_number(tensor.dtype())?,

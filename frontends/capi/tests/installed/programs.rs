@@ -2,7 +2,8 @@
 
 use std::process::Command;
 
-use ascend_tensor::DType;
+use ascend_tensor::{DType, Tensor, bf16};
+use ray_ascend_weights::{Layout, PullOptions, Puller};
 use yr_transport::{Handle, Worker, WorkerOptions};
 
 use crate::prefix::{client_of, compile, reserve_port, simulate, two_ranks};
@@ -31,6 +32,19 @@ fn objects_are_put_got_and_ended_and_rust_reads_one() {
     let counts = left.get("counts").unwrap();
     assert_eq!((counts.dtype(), counts.shape()), (DType::I32, &[100_000][..]));
     assert!(counts.as_slice::<i32>().unwrap().iter().copied().eq(0..100_000));
+}
+
+#[test]
+fn sharded_weights_are_published_and_pulled_and_rust_pulls_them_too() {
+    let worker = Worker::start().unwrap();
+    let printed = simulate(&mut client_of(&worker, &compile("tests/programs/weights.cpp")));
+    assert_eq!(printed, "passed\n");
+    let mut whole = Tensor::zeros(DType::BF16, &[5, 4]).unwrap();
+    let (client, mut puller) = (worker.connect().unwrap(), Puller::new("policy", Layout::new()));
+    assert_eq!(puller.pull(&client, [("w", &mut whole)], &PullOptions::new()).unwrap(), 1);
+    assert!(
+        whole.as_slice::<bf16>().unwrap().iter().copied().eq((0..19).chain([99u8]).map(bf16::from))
+    );
 }
 
 #[test]

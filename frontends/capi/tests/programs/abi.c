@@ -1,4 +1,4 @@
-// Pins the numbers and layouts of ABI version 1, and gives every function bad arguments.
+// Pins the numbers and layouts of the ABI, and gives every function bad arguments.
 
 #include "expect.h"
 
@@ -49,6 +49,16 @@ static void fields_never_move(void) {
   AT(client_options, lease_ms, 32);
   AT(put_options, upstream_format, 8); AT(put_options, through_host, 16);
   AT(put_options, never_inline, 24);
+  AT(piece, shape, 8); AT(piece, ndim, 16); AT(piece, offset, 24); AT(piece, extent, 32);
+  AT(piece, at, 40); AT(piece, axes, 48);
+  EXPECT(sizeof(ray_ascend_piece) == 56);
+  AT(layout_info, name, 8); AT(layout_info, shape, 16); AT(layout_info, ndim, 24);
+  AT(publish_options, rank, 8); AT(publish_options, world_size, 16); AT(publish_options, cast, 24);
+  AT(publish_options, deltas, 32); AT(publish_options, attempt, 40);
+  AT(publish_options, keep_float32, 48); AT(publish_options, keep_float32_count, 56);
+  AT(pull_options, has_version, 8); AT(pull_options, version, 16); AT(pull_options, wait_ms, 24);
+  AT(pull_options, cast, 32); AT(pull_options, forget, 40);
+  AT(weights_info, has_version, 8); AT(weights_info, version, 16); AT(weights_info, bytes_read, 24);
   AT(transfer, peer, 8);
   EXPECT(sizeof(ray_ascend_transfer) == 16);
 }
@@ -66,6 +76,17 @@ static void null_handles_are_refused(void) {
   ray_ascend_tensor_info info = {.size = sizeof info};
   const char *null = "is NULL";
 
+  REFUSED(null, layout_new(NULL));
+  REFUSED(null, layout_vllm("{}", 0, 1, NULL));
+  REFUSED(null, layout_add(NULL, "w", NULL, 0, NULL, 0));
+  REFUSED(null, layout_add_fsdp2(NULL, "w", NULL, 0, 0, 1));
+  REFUSED(null, layout_count(NULL, &number));
+  REFUSED(null, layout_describe(NULL, 0, NULL));
+  REFUSED(null, weights_new("w", NULL, NULL, NULL, 0, NULL));
+  REFUSED(null, weights_publish(NULL, NULL, 0, NULL));
+  REFUSED(null, weights_pull(NULL, NULL, NULL, NULL));
+  REFUSED(null, weights_describe(NULL, NULL));
+  REFUSED(null, weights_withdraw(NULL, "w"));
   REFUSED(null, device_count(NULL));
   REFUSED(null, device_find(0, NULL));
   REFUSED(null, device_describe(0, NULL));

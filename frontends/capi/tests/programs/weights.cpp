@@ -1,0 +1,112 @@
+// Publish and pull, through the C++ header. It leaves version 1 of "policy" behind.
+
+#include <numeric>
+
+#include "expect.h"
+
+using namespace ray_ascend;
+using Floats = std::vector<float>;
+
+// The elements of a bfloat16 tensor, each of which is the upper half of a float.
+static Floats widened(const Tensor& tensor) {
+  std::vector<uint16_t> halves(tensor.elements());
+  tensor.read(halves.data(), tensor.bytes());
+  Floats floats(halves.size());
+  for (size_t at = 0; at < halves.size(); ++at) {
+    uint32_t bits = uint32_t{halves[at]} << 16;
+    memcpy(&floats[at], &bits, sizeof bits);
+  }
+  return floats;
+}
+
+// A trainer's rows of a 5 x 4 matrix that counts from 0.
+struct Trainer {
+  Tensor rows;
+  Weights weights;
+  PublishOptions options;
+
+  explicit Trainer(size_t rank) {
+    Layout layout = Layout::create();
+    layout.add_fsdp2("w", {5, 4}, rank, 2);
+    rows = Tensor::zeros(RAY_ASCEND_CPU, RAY_ASCEND_FLOAT32, layout.tensors().at(0).second);
+    float* first = rows.mutable_data<float>();
+    std::iota(first, first + rows.elements(), 12.0f * rank);
+    weights = Weights::create("policy", {rows}, {"w"}, layout);
+    options.rank = rank, options.world_size = 2;
+    options.cast = RAY_ASCEND_BFLOAT16, options.deltas = true;
+  }
+};
+
+static void shards_reach_a_transposed_slice_on_an_npu(const Client& client) {
+  Layout layout = Layout::create();
+  layout.add("right", {2, 6}, {{"w", {5, 4}, {0, 2}, {}, {0, 1}, {1, 0}}});
+  Tensor right = Tensor::zeros(0, RAY_ASCEND_BFLOAT16, {2, 6});
+  Weights worker = Weights::create("policy", {right, right}, {"right", "tied"}, layout);
+  PullOptions brief;
+  brief.wait_ms = 1;
+
+  Trainer first(0), second(1);
+  first.weights.publish(client, 0, first.options);
+  THROWS(TIMEOUT, "ranks [1] of 2", worker.pull(client, brief));
+  EXPECT(!worker.version());
+  second.weights.publish(client, 0, second.options);
+  EXPECT(worker.pull(client) == 0 && worker.version() == 0u);
+  EXPECT(widened(right) == Floats{0, 2, 6, 10, 14, 18, 0, 3, 7, 11, 15, 19});
+
+  second.rows.mutable_data<float>()[7] = 99;
+  for (Trainer* one : {&first, &second}) one->weights.publish(client, 1, one->options);
+  brief.has_version = true, brief.version = 1;
+  EXPECT(worker.pull(client, brief) == 1 && widened(right).back() == 99);
+  right.write(Floats(6).data(), right.bytes());
+  brief.forget = true;
+  EXPECT(worker.pull(client, brief) == 1);
+  EXPECT(widened(right) == Floats{0, 2, 6, 10, 14, 18, 0, 3, 7, 11, 15, 99});
+}
+
+static void bad_input_is_refused(const Client& client) {
+  Tensor whole = Tensor::zeros(RAY_ASCEND_CPU, RAY_ASCEND_FLOAT32, {5, 4});
+  Weights weights = Weights::create("policy", {whole}, {"w"});
+  THROWS(INVALID_ARGUMENT, "comes as bfloat16", weights.pull(client));
+  THROWS(INVALID_ARGUMENT, "`names` is NULL", Weights::create("policy", {whole}, {}));
+  Layout layout = Layout::create();
+  THROWS(INVALID_ARGUMENT, "\"w\"[3..6]", layout.add("v", {3}, {{"w", {5}, {3}, {3}}}));
+  THROWS(INVALID_ARGUMENT, "negative", layout.add("v", {3}, {{"w", {5}, {-1}}}));
+  THROWS(INVALID_ARGUMENT, "each axis", layout.add("v", {3}, {{"w", {5}, {0, 0}}}));
+  EXPECT(layout.tensors().empty());
+}
+
+static void the_ready_layout_gives_the_shapes_to_allocate() {
+  const char* config = R"({"model_type": "llama", "hidden_size": 576, "intermediate_size": 1536,
+      "num_hidden_layers": 1, "num_attention_heads": 9, "num_key_value_heads": 3,
+      "vocab_size": 49152, "tie_word_embeddings": true})";
+  auto tensors = Layout::vllm(config, 2, 3).tensors();
+  EXPECT(tensors.size() == 8 && tensors[6].first == "model.layers.0.self_attn.qkv_proj.weight");
+  EXPECT(tensors[6].second == Shape{320, 576});
+  THROWS(INVALID_ARGUMENT, "9 attention heads", Layout::vllm(config, 0, 2));
+}
+
+static void a_tensor_may_stay_uncast_and_weights_can_be_withdrawn(const Client& client) {
+  Tensor scale = Tensor::from_vector(RAY_ASCEND_CPU, Floats{0.1f});
+  Weights weights = Weights::create("brief", {scale}, {"scale"});
+  PublishOptions options;
+  const char* uncast = "scale";
+  options.cast = RAY_ASCEND_FLOAT16, options.attempt = 4;
+  options.keep_float32 = &uncast, options.keep_float32_count = 1;
+  weights.publish(client, 9, options);
+  THROWS(INVALID_ARGUMENT, "attempt 4 already", weights.publish(client, 9, options));
+  *scale.mutable_data<float>() = 0;
+  EXPECT(weights.pull(client) == 9 && scale.to_vector<float>() == Floats{0.1f});
+  client.withdraw("brief");
+  PullOptions brief;
+  brief.wait_ms = 1;
+  THROWS(TIMEOUT, "published nothing", weights.pull(client, brief));
+}
+
+int main() {
+  Client client = Client::connect();
+  shards_reach_a_transposed_slice_on_an_npu(client);
+  bad_input_is_refused(client);
+  the_ready_layout_gives_the_shapes_to_allocate();
+  a_tensor_may_stay_uncast_and_weights_can_be_withdrawn(client);
+  puts("passed");
+}
