@@ -55,7 +55,7 @@ struct Theirs {
 }
 
 pub(super) struct Lab {
-    program: PathBuf,
+    pub(super) program: PathBuf,
     /// What the peers run on one host, all at once, since they are slow to start.
     shared: Vec<Workload>,
     ours: BTreeMap<(Workload, Mode), Ours>,
@@ -135,7 +135,7 @@ fn head_address(mode: Mode) -> &'static str {
 }
 
 /// Runs a driver beside the head of a new cluster, and gives what it printed.
-fn on_cluster(
+pub(super) fn on_cluster(
     ray: &RayInstall,
     mode: Mode,
     variables: &[(&str, &str)],

@@ -1,13 +1,14 @@
-//! Times our transport beside its peers, and holds it to its targets.
+//! Times our transport and weight sync beside their peers, and holds them to their targets.
 
 mod chart;
 mod lab;
+mod sync;
 mod targets;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Instant;
-use std::{env, fs, thread};
+use std::{env, fs, path, thread};
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
@@ -21,6 +22,12 @@ use crate::{interop, tools};
 pub(crate) struct Options {
     /// The rows to run; by default all
     rows: Vec<Row>,
+    /// The Hugging Face folder for the sync's row [default: random values in Qwen2.5-0.5B's shapes]
+    #[arg(long)]
+    model: Option<PathBuf>,
+    /// The tensor-parallel size for the sync's row
+    #[arg(long, default_value_t = 2)]
+    tp: u8,
     /// Set in the copy of this program that runs in private namespaces
     #[arg(long, hide = true)]
     prepared: bool,
@@ -33,11 +40,21 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let program = target.join("release/ray-ascend");
     if options.prepared {
         let rows = if options.rows.is_empty() { Row::value_variants() } else { &options.rows };
-        return compare(rows, program, &target.join("compare"));
+        let folder = target.join("compare");
+        let model = options.model.clone().unwrap_or_else(|| folder.join("model"));
+        let lab = Lab::new(program, rows.iter().filter_map(|row| row.shared_with_peers()));
+        return compare(
+            rows,
+            lab,
+            &sync::Case { model: path::absolute(model)?, tp: options.tp },
+            &folder,
+        );
     }
     tools::system_program("ip", "iproute2")?;
     interop::upstream()?;
+    sync::safetensors()?;
     shell::run(&mut cargo("build --release --package ray-ascend-cli"))?;
+    shell::run(sync::planning_bench().arg("--no-run"))?;
     shell::run(Command::new(program).arg("setup"))?;
     let mut again = Command::new(&xtask);
     again.args(env::args_os().skip(1)).arg("--prepared");
@@ -46,12 +63,11 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     shell::run(&mut isolated(again))
 }
 
-fn compare(rows: &[Row], program: PathBuf, folder: &Path) -> Result<()> {
+fn compare(rows: &[Row], mut lab: Lab, sync: &sync::Case, folder: &Path) -> Result<()> {
     let (start, machine) = (Instant::now(), machine()?);
-    let mut lab = Lab::new(program, rows.iter().filter_map(|row| row.shared_with_peers()));
     let mut checks = Vec::new();
     for row in rows {
-        checks.extend(row.checks(&mut lab)?);
+        checks.extend(row.checks(&mut lab, sync)?);
     }
     let panels = rows.iter().filter_map(|row| row.panel(&mut lab).transpose());
     let panels = panels.collect::<Result<Vec<_>>>()?;

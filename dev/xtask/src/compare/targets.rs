@@ -1,4 +1,4 @@
-//! What the transport must achieve.
+//! What the transport must achieve, and the table of all targets.
 
 use std::fmt;
 
@@ -6,6 +6,7 @@ use anyhow::Result;
 
 use super::chart::{Bar, Panel};
 use super::lab::{Lab, Mode, Peer, Workload};
+use super::sync;
 
 const MANY: Workload = Workload(9216, 32 << 10);
 const LARGE: Workload = Workload(1, 256 << 20);
@@ -32,6 +33,10 @@ pub(super) enum Row {
     Memory,
     /// What four readers cost the sender
     Readers,
+    /// A model from two FSDP2 trainers to tensor-parallel workers
+    Sync,
+    /// The plan for 50,000 tensors from 256 trainers to 128 workers
+    Planning,
 }
 
 #[derive(Clone, Copy)]
@@ -58,14 +63,16 @@ impl Row {
         }
     }
 
-    pub(super) fn checks(self, lab: &mut Lab) -> Result<Vec<Check>> {
+    pub(super) fn checks(self, lab: &mut Lab, sync: &sync::Case) -> Result<Vec<Check>> {
         use Figure::{Bytes, Seconds};
 
         let mut checks = Vec::new();
         let mut check = |case: String, ours, limit, name: &str, yardstick| {
-            checks.push(Check { case, ours, limit, yardstick: (name.to_owned(), yardstick) });
+            checks.push(Check::new(case, ours, limit, name, yardstick));
         };
         match self {
+            Self::Sync => return sync.checks(&lab.program),
+            Self::Planning => return sync::planning_checks(),
             Self::Many => {
                 let ours = lab.ours(MANY, Mode::Default)?;
                 let memcpy = Seconds(ours.memcpy_s);
@@ -157,6 +164,16 @@ impl Row {
 }
 
 impl Check {
+    pub(super) fn new(
+        case: impl Into<String>,
+        ours: Figure,
+        limit: f64,
+        name: &str,
+        yardstick: Figure,
+    ) -> Self {
+        Self { case: case.into(), ours, limit, yardstick: (name.to_owned(), yardstick) }
+    }
+
     fn ratio(&self) -> f64 {
         let value = |(Figure::Seconds(value) | Figure::Bytes(value))| value;
         value(self.ours) / value(self.yardstick.1)
@@ -172,7 +189,10 @@ pub(super) fn table(checks: &[Check]) -> String {
     let line = |check: &Check| {
         let Check { case, ours, limit, yardstick: (name, figure) } = check;
         let (ratio, verdict) = (check.ratio(), if check.is_met() { "met" } else { "**missed**" });
-        format!("| {case} | {ours} | {name}: {figure} | {ratio:.2} | ≤ {limit} | {verdict} |\n")
+        let digits = if *limit < 0.2 { 3 } else { 2 };
+        format!(
+            "| {case} | {ours} | {name}: {figure} | {ratio:.digits$} | ≤ {limit} | {verdict} |\n"
+        )
     };
     let head = "| Case | Ours | Beside | Ratio | Target | |\n|---|--:|---|--:|--:|---|\n";
     head.to_owned() + &checks.iter().map(line).collect::<String>()
@@ -181,6 +201,7 @@ pub(super) fn table(checks: &[Check]) -> String {
 impl fmt::Display for Figure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
+            Self::Seconds(seconds @ ..1e-5) => write!(f, "{:.0} ns", seconds * 1e9),
             Self::Seconds(seconds @ ..0.01) => write!(f, "{:.2} ms", seconds * 1e3),
             Self::Seconds(seconds @ ..0.1) => write!(f, "{:.1} ms", seconds * 1e3),
             Self::Seconds(seconds) => write!(f, "{:.0} ms", seconds * 1e3),

@@ -1,7 +1,6 @@
 //! `ray-ascend bench transport`: CPU tensors from one actor to another, beside a memcpy.
 
 mod actors;
-mod memory;
 mod workload;
 
 use std::process::ExitCode;

@@ -6,8 +6,8 @@ use anyhow::Result;
 use ray_ascend::yr::Draft;
 use ray_ascend::{DType, Tensor, Tensors, actor, store_client};
 
-use super::memory::Gauge;
 use super::workload::Workload;
+use crate::bench::memory::Gauge;
 
 /// The reader takes one byte in every this many, whatever the machine's page size.
 const PAGE: usize = 4096;
