@@ -38,6 +38,7 @@ impl Demo {
         let output = self.command.args(["--json", "--weights"]).arg(model).output().unwrap();
         let errors = String::from_utf8_lossy(&output.stderr);
         assert!(output.status.success() && errors.contains("SIMULATED"), "{errors}");
+        assert!(errors.contains("Worker 1 read") && errors.contains("all are right"), "{errors}");
         assert!(self.has_left_nothing());
         serde_json::from_slice(&output.stdout).unwrap()
     }

@@ -2,6 +2,7 @@
 
 mod actors;
 mod model;
+mod resharding;
 
 use std::path::{self, PathBuf};
 use std::process::ExitCode;
@@ -127,6 +128,8 @@ fn sync_weights(
     let found = stages
         .rate("read back and hash them", || all(workers.iter().map(|worker| worker.read_back())))?;
     group.destroy()?;
+
+    resharding::run(ray, &[trainer, Trainer::remote().spawn(ray)?], &workers, stages)?;
     Ok((is_simulated, found))
 }
 
