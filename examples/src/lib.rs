@@ -13,3 +13,6 @@ struct Ray;
 
 #[doc = include_str!("../../docs/transport.md")]
 struct Transport;
+
+#[doc = include_str!("../../docs/weights.md")]
+struct Weights;
