@@ -196,7 +196,7 @@ pub unsafe extern "C" fn ray_ascend_weights_pull(
             puller.forget();
         }
         let tensors = locked.iter_mut().map(|tensor| &mut **tensor).chain(&mut clones);
-        Ok(puller.pull(client, weights.names().zip(tensors), &options)?)
+        Ok(puller.pull(client, weights.names().zip(tensors), &options.same_tensors(true))?)
     })
 }
 

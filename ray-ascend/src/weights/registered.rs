@@ -126,7 +126,8 @@ impl Weights {
         Ok(self.0.publisher.lock().publish(client, version, &*weights, options)?)
     }
 
-    /// Overwrites the tensors with a published version, and gives its number. See [`Puller::pull`].
+    /// Overwrites the tensors with a published version, and gives its number. If they hold that one
+    /// already, nothing is read. See [`Puller::pull`].
     pub fn pull(&mut self, client: &Client, options: &PullOptions) -> Result<u64> {
         let state = &mut *self.0.state.write();
         let (puller, last_edit) = &mut state.puller;
@@ -134,7 +135,7 @@ impl Weights {
             puller.forget();
         }
         let writes = puller.stats().writes;
-        let pulled = puller.pull(client, &mut state.tensors, options);
+        let pulled = puller.pull(client, &mut state.tensors, &options.clone().same_tensors(true));
         if puller.stats().writes != writes {
             state.begin_edit();
             (state.version, state.puller.1) = (state.puller.0.version(), state.edits);
@@ -148,7 +149,7 @@ impl Weights {
         let (mut all, pulled) = (state.inbox.stats(), state.puller.0.stats());
         all.writes += pulled.writes;
         all.bytes_read += pulled.bytes_read;
-        all.plans += pulled.plans;
+        all.plans += pulled.plans + self.0.schedules.lock().installed;
         all
     }
 

@@ -70,7 +70,8 @@ impl Layout {
     /// Says which pieces the local tensor of this name and shape holds, in place of any before.
     ///
     /// Pieces that differ only in their names are tied. A source offers them under each name, and a
-    /// target takes the first that any source has.
+    /// target takes the first that any source has. If the sources hold both, but apart, the target
+    /// is refused unless it says [`Piece::tied`].
     pub fn insert(
         &mut self,
         name: impl Into<String>,

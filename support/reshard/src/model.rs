@@ -134,7 +134,7 @@ impl ModelConfig {
                 pieces.push(piece.at(position));
             }
             if self.file.tie_word_embeddings && weights[0].name == EMBEDDING {
-                pieces.push(pieces[0].clone().renamed(HEAD));
+                pieces.push(pieces[0].clone().tied(HEAD));
             }
             LocalTensor::new(&weights[0].local, shape, pieces)
         };

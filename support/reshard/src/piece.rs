@@ -30,6 +30,9 @@ pub struct Piece {
     /// Empty for the local tensor's last axes, in order.
     #[serde(default, skip_serializing_if = "Dims::is_empty")]
     axes: Dims,
+    /// Set by [`Piece::tied`].
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_stated_tie: bool,
 }
 
 impl Piece {
@@ -37,7 +40,15 @@ impl Piece {
     pub fn of(name: impl Into<String>, shape: impl AsRef<[usize]>) -> Self {
         let shape = Dims::from_slice(shape.as_ref());
         let (offset, extent) = (Dims::from_elem(0, shape.len()), shape.clone());
-        Self { name: name.into(), shape, offset, extent, at: Dims::new(), axes: Dims::new() }
+        Self {
+            name: name.into(),
+            shape,
+            offset,
+            extent,
+            at: Dims::new(),
+            axes: Dims::new(),
+            is_stated_tie: false,
+        }
     }
 
     /// Takes only this range along one axis of the checkpoint's tensor. It may be empty.
@@ -64,9 +75,15 @@ impl Piece {
         Self { axes: Dims::from_slice(local_axes.as_ref()), ..self }
     }
 
-    /// The same piece of a checkpoint's tensor of another name, such as one that is tied to it.
+    /// The same piece of a checkpoint's tensor of another name.
     pub fn renamed(self, name: impl Into<String>) -> Self {
         Self { name: name.into(), ..self }
+    }
+
+    /// The same piece under a second name, whose values you know to be the same. A target that has
+    /// both is filled from the first that the sources have, even if they hold the two apart.
+    pub fn tied(self, name: impl Into<String>) -> Self {
+        Self { is_stated_tie: true, ..self.renamed(name) }
     }
 
     /// The name of the checkpoint's tensor.
@@ -121,7 +138,7 @@ impl Piece {
     }
 
     pub(crate) fn check(&self, local: &str, local_shape: &[usize]) -> Result<()> {
-        let Self { name, shape, offset, extent, at, axes } = self;
+        let Self { name, shape, offset, extent, at, axes, .. } = self;
         let (count, local_count) = (shape.len(), local_shape.len());
         if offset.len() != count || extent.len() != count {
             refuse!(

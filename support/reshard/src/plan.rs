@@ -162,6 +162,33 @@ impl<'a> Planner<'a> {
         }
     }
 
+    /// Two pieces in one place may also be a mistake, which would silently lose one of them. So the
+    /// tie must be stated, or the sources must have it too, or have only one of the names.
+    fn check_tie(&self, tensor: &LocalTensor, taken: &Piece, dropped: &Piece) -> Result<()> {
+        let [Some(first), Some(second)] =
+            [taken, dropped].map(|one| self.checkpoint.get(one.name()))
+        else {
+            return Ok(());
+        };
+        let has_both = |holder: &Holder| {
+            let mut own = holder.tensor.pieces().iter().filter(|one| one.name() == dropped.name());
+            own.any(|one| one.is_tied_to(holder.piece, holder.tensor.shape()))
+        };
+        if taken.is_stated_tie
+            || dropped.is_stated_tie
+            || second.holders.is_empty()
+            || first.holders.iter().any(has_both)
+        {
+            return Ok(());
+        }
+        refuse!(
+            "{:?} would be written by both {taken} and {dropped}, which the sources hold apart. \
+             Give each its own position or its own tensor, not a clone. If their values are always \
+             equal, say so with `Piece::tied`",
+            tensor.name()
+        );
+    }
+
     /// The places of the tensor's pieces, less those that are tied to one that is taken.
     fn pieces_to_fill(&self, tensor: &LocalTensor) -> Result<Dims> {
         let (pieces, shape) = (tensor.pieces(), tensor.shape());
@@ -181,7 +208,9 @@ impl<'a> Planner<'a> {
             let overlap =
                 |&other: &usize| Some((&pieces[other], regions[other].intersection(region)?));
             match near.iter().find_map(overlap) {
-                Some((other, _)) if other.is_tied_to(piece, shape) => (),
+                Some((other, _)) if other.is_tied_to(piece, shape) => {
+                    self.check_tie(tensor, other, piece)?
+                }
                 Some((other, shared)) => refuse!(
                     "{:?}{shared} would be written by both {other} and {piece}. Give each piece \
                      its own position",

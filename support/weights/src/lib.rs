@@ -51,6 +51,7 @@ pub mod internals {
     pub use crate::copy::{Job, check_cast, copy};
     pub use crate::description::{Binding, Description, Targets, hash};
     pub use crate::packer::{ALIGNMENT, Packer, Tile};
+    pub use crate::part::pause::without_pause;
     pub use crate::part::{Deltas, Part, Reader, Writer, Written};
 }
 

@@ -59,6 +59,8 @@ pub(super) struct Step {
 pub(in crate::weights) struct Schedules {
     /// Each after its plan and role, with the most recently used last.
     known: VecDeque<((u64, usize), Arc<Schedule>)>,
+    /// How many it has been given.
+    pub(in crate::weights) installed: u64,
     /// The size of bucket to try, since a larger one did not fit in this actor's store.
     pub(super) fitted_bucket: Option<usize>,
 }
@@ -149,8 +151,8 @@ pub(super) fn describe(name: &str, fingerprint: u64) -> Result<Description> {
 #[remote]
 pub(super) fn install(name: &str, plan: u64, role: usize, schedule: Schedule) -> Result<()> {
     let weights = Weights::named(name)?;
-    weights.0.state.write().inbox.stats.plans += 1;
-    let known = &mut weights.0.schedules.lock().known;
+    let Schedules { known, installed, .. } = &mut *weights.0.schedules.lock();
+    *installed += 1;
     known.retain(|(key, _)| *key != (plan, role));
     known.push_back(((plan, role), Arc::new(schedule)));
     known.drain(..known.len().saturating_sub(MOST_SCHEDULES));

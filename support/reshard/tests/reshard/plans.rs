@@ -174,7 +174,8 @@ fn a_piece_that_does_not_fit_is_refused_at_once() {
 
 #[test]
 fn a_tie_is_filled_once_from_whichever_name_the_sources_have() {
-    let tied = one("t", &[4], ["embedding", "head"].map(|name| Piece::of(name, [4])));
+    let first = Piece::of("embedding", [4]);
+    let tied = one("t", &[4], [first.clone(), first.tied("head")]);
     let [embedding, head] =
         ["embedding", "head"].map(|name| one(name, &[4], [Piece::of(name, [4])]));
     let pieces = |sources: &[&[LocalTensor]]| -> Vec<_> {
@@ -183,6 +184,16 @@ fn a_tie_is_filled_once_from_whichever_name_the_sources_have() {
     assert_eq!(pieces(&[&head, &embedding]), [(1, 0)]);
     assert_eq!(pieces(&[&head]), [(0, 1)]);
     assert_eq!(plan(&[&tied], &[embedding, head].concat()).unwrap().len(), 2);
+}
+
+#[test]
+fn pieces_in_one_place_are_refused_if_the_sources_hold_them_apart() {
+    let stacked = one("gate_up", &[8], ["gate", "up"].map(|name| Piece::of(name, [4])));
+    let [gate, up] = ["gate", "up"].map(|name| one(name, &[4], [Piece::of(name, [4])]));
+    let error = plan(&[&gate, &up], &stacked).unwrap_err().to_string();
+    assert!(error.contains(r#"both "gate"[0..4] and "up"[0..4]"#), "{error}");
+    assert_eq!(plan(&[&stacked], &stacked).unwrap().len(), 1);
+    assert_eq!(plan(&[&up], &stacked).unwrap().len(), 1);
 }
 
 #[test]

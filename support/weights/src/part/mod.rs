@@ -7,7 +7,7 @@
 
 mod changes;
 mod index;
-mod pause;
+pub(crate) mod pause;
 mod read;
 mod write;
 

@@ -7,7 +7,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::{ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 const TICK: Duration = Duration::from_millis(250);
 /// Less than any `client_dead_timeout_s` that a worker could be run with.
@@ -15,14 +15,15 @@ const LONGEST_SAFE_PAUSE: Duration = Duration::from_secs(2);
 const MOST_TRIES: usize = 3;
 
 /// Runs `work` until the process is not stopped for long meanwhile.
-pub(super) fn without_pause<T>(mut work: impl FnMut() -> Result<T>) -> Result<T> {
+pub fn without_pause<T, E: From<Error>>(mut work: impl FnMut() -> Result<T, E>) -> Result<T, E> {
     for _ in 0..MOST_TRIES {
         if let (outcome, false) = watch(&mut work)? {
             return outcome;
         }
     }
     Err(ErrorKind::TimedOut
-        .because("this process was frozen during each try. Try again when it can run"))
+        .because("this process was frozen during each try. Try again when it can run")
+        .into())
 }
 
 fn watch<T>(work: impl FnOnce() -> T) -> Result<(T, bool)> {

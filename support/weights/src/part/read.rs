@@ -85,6 +85,13 @@ impl Reader {
         self.held.is_some()
     }
 
+    /// Whether these are the parts that were read last.
+    pub(crate) fn holds(&self, parts: &[Part]) -> bool {
+        self.held
+            .as_ref()
+            .is_some_and(|held| held.parts.iter().eq(parts.iter().map(|part| &part.id)))
+    }
+
     /// Takes the parts in the order of their ranks. `cast` is what float32 may be cast to.
     pub fn read(
         &mut self,

@@ -5,7 +5,7 @@ use ascend_tensor::{DType, Tensor};
 use reshard::Layout;
 use yr_transport::Client;
 
-use super::record::{Records, Stamp};
+use super::record::{Record, Records, Stamp};
 use crate::copy::check_cast;
 use crate::description::Binding;
 use crate::part::{Part, Reader, Stats};
@@ -37,11 +37,12 @@ pub struct PullOptions {
     version: Option<u64>,
     wait: Duration,
     cast: Option<DType>,
+    same_tensors: bool,
 }
 
 impl Default for PullOptions {
     fn default() -> Self {
-        Self { version: None, wait: Duration::from_secs(600), cast: None }
+        Self { version: None, wait: Duration::from_secs(600), cast: None, same_tensors: false }
     }
 }
 
@@ -62,6 +63,13 @@ impl PullOptions {
         Self { wait, ..self }
     }
 
+    /// Promises that the tensors are those of the puller's last pull, and not new ones. A pull of
+    /// the version that they hold then reads nothing. The puller can't tell by itself, since new
+    /// tensors may lie where the old ones did.
+    pub fn same_tensors(self, same_tensors: bool) -> Self {
+        Self { same_tensors, ..self }
+    }
+
     /// Lets what was published as float32 go into tensors of this dtype, bfloat16 or float16. A
     /// cast by the [publisher](crate::PublishOptions::cast) moves half as much, and allows deltas.
     pub fn cast(self, dtype: DType) -> Self {
@@ -76,8 +84,7 @@ impl Puller {
         Self { name: name.into(), layout, reader: Reader::default(), version: None, ranks: 1 }
     }
 
-    /// Overwrites the tensors, on any devices, with a whole version, and gives its number. If they
-    /// hold that one already, nothing is read.
+    /// Overwrites the tensors, on any devices, with a whole version, and gives its number.
     ///
     /// # Errors
     /// [`TimedOut`](ErrorKind::TimedOut) if the wait ends, [`Expired`](ErrorKind::Expired) if the
@@ -134,6 +141,9 @@ impl Puller {
                 poll = LONGEST_POLL.min(poll * 2);
                 continue;
             };
+            if !options.same_tensors && self.reader.holds(&parts) {
+                self.reader.forget();
+            }
             match self.reader.read(client, &parts, &binding, &mut targets.tensors, options.cast) {
                 // If the records still list them when we look again, they were lost and not freed.
                 Err(error)
@@ -157,7 +167,13 @@ impl Puller {
 fn choose(records: &Records, wanted: Option<u64>) -> Result<Option<(Stamp, Vec<Part>)>> {
     let newest = records.whole().next();
     let (Some(version), Some((highest, _))) = (wanted, &newest) else { return Ok(newest) };
-    // What an earlier attempt published under this number has been given up.
+    // What an earlier attempt published under this number has been given up, even while the
+    // later attempt is still on its way there.
+    let comes_again =
+        |record: &Record| record.begun.attempt > highest.attempt && record.begun.version <= version;
+    if records.iter().any(comes_again) {
+        return Ok(None);
+    }
     let found = records.whole().find(|(stamp, _)| *stamp == Stamp { version, ..*highest });
     let has_restarted = records.iter().any(|record| record.begun.attempt > highest.attempt);
     if found.is_none() && highest.version > version && !has_restarted {

@@ -75,6 +75,11 @@ fn tied_tensors_are_stored_once_and_stay_tied() {
         assert_eq!(bytes(&model), vec![embedding.to_bytes().unwrap(); 2]);
         assert_eq!(model["embedding"].as_ptr() == model["head"].as_ptr(), is_tied);
     }
+
+    let apart = Model::from([("embedding".into(), embedding), ("head".into(), blank())]);
+    publisher.publish(&client, 2, &apart, &options).unwrap();
+    let pulled = Puller::new("tied", Layout::new()).pull(&client, &mut tied(blank()), &at_once());
+    assert_fails(pulled, yr_transport::ErrorKind::InvalidInput, "the sources hold apart");
 }
 
 #[test]

@@ -54,9 +54,27 @@ fn two_attempts_at_one_version_never_mix() {
     // The same processes go back to an earlier checkpoint.
     second[0].publish(2, Values::new(2));
     reader.expect(6, Values::new(61));
+    // Or workers that ask for one number could get it from two attempts.
+    assert_fails(reader.pull_with(at_once().version(6)), TimedOut, "ranks [0, 1] of 2");
     second[1].publish(2, Values::new(2));
     reader.expect(2, Values::new(2));
     assert_fails(reader.pull_with(at_once().version(6)), TimedOut, "ranks [0, 1] of 2");
+}
+
+#[test]
+fn new_tensors_in_the_place_of_the_old_ones_are_filled() {
+    let client = client();
+    let mut reader = reader(&client, "reused");
+    publish(&mut trainers::<2>(&client, "reused"), 1, Values::new(1));
+    reader.expect(1, Values::new(1));
+    let before = reader.puller.stats();
+    assert_eq!(reader.pull_with(at_once().same_tensors(true)).unwrap(), 1);
+    assert_eq!(reader.puller.stats(), before);
+
+    for tensor in reader.model.values_mut() {
+        tensor.write_bytes(&vec![0; tensor.byte_len()]).unwrap();
+    }
+    reader.expect(1, Values::new(1));
 }
 
 #[test]
