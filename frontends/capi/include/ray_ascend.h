@@ -656,7 +656,8 @@ ray_ascend_status ray_ascend_layout_describe(const ray_ascend_layout *layout,
 // Frees a layout. Weights that were made with it stay valid.
 void ray_ascend_layout_free(ray_ascend_layout *layout);
 
-// The weights that trainers and workers know by `name`, made of these named tensors on any devices.
+// The weights that trainers and workers know by `name`, made of these named tensors on any
+// devices.
 //
 // It keeps the tensors alive. One that `layout` lacks, or all if that is NULL, is the whole of the
 // checkpoint's tensor of its own name. A tensor that is given under two names is tied.
@@ -678,8 +679,8 @@ ray_ascend_status ray_ascend_weights_publish(const ray_ascend_weights *weights,
 // Overwrites the tensors with a whole version, and gives its number. If they hold that one
 // already, nothing is read.
 //
-// It fails with RAY_ASCEND_ERROR_TIMEOUT if the wait ends, and with RAY_ASCEND_ERROR_EXPIRED if the
-// version has been freed.
+// It fails with RAY_ASCEND_ERROR_TIMEOUT if the wait ends, and with RAY_ASCEND_ERROR_EXPIRED if
+// the version has been freed.
 ray_ascend_status ray_ascend_weights_pull(const ray_ascend_weights *weights,
                                           const ray_ascend_client *client,
                                           const ray_ascend_pull_options *options,
