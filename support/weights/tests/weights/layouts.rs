@@ -23,7 +23,9 @@ fn fsdp_shards_become_tensor_parallel_slices_on_any_device() {
             publish(&mut trainers, version, Values::new(version));
             for reader in &mut readers {
                 assert!(reader.expect(version, Values::new(version)) <= reader.byte_len());
-                assert_eq!(reader.expect(version, Values::new(version)), 0);
+                let before = reader.puller.stats().bytes_read;
+                assert_eq!(reader.pull_with(at_once().same_tensors(true)).unwrap(), version);
+                assert_eq!(reader.puller.stats().bytes_read, before);
                 assert_eq!(reader.puller.stats().plans, 1);
             }
         }
