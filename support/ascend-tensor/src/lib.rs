@@ -30,6 +30,8 @@ mod dtype;
 mod element;
 mod error;
 mod memory;
+#[cfg(feature = "serde")]
+pub mod out_of_band;
 mod runtime;
 mod stream;
 mod tensor;

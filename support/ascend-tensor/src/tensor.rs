@@ -1,7 +1,12 @@
 //! The tensor type and its sharing rule.
 
+#[cfg(feature = "candle")]
+mod candle;
+mod convert;
 mod copy;
 mod host;
+#[cfg(feature = "ndarray")]
+mod ndarray;
 mod raw;
 mod view;
 

@@ -1,6 +1,6 @@
 //! Reshaping and cutting tensors without a copy.
 
-use std::ops::{Bound, Deref, DerefMut, RangeBounds};
+use std::ops::{Bound, Deref, DerefMut, Range, RangeBounds};
 use std::{fmt, mem};
 
 use super::{Layout, Tensor};
@@ -114,20 +114,9 @@ impl Tensor {
         let Some(&count) = self.shape().first() else {
             return Err(Error::invalid(operation, "a scalar has no rows: reshape it to [1] first"));
         };
-        let start = match rows.start_bound() {
-            Bound::Included(&row) => row,
-            Bound::Excluded(&row) => row.saturating_add(1),
-            Bound::Unbounded => 0,
-        };
-        let end = match rows.end_bound() {
-            Bound::Included(&row) => row.saturating_add(1),
-            Bound::Excluded(&row) => row,
-            Bound::Unbounded => count,
-        };
-        if start > end || end > count {
-            let problem = format!("rows {start}..{end} are not within {}", self.layout);
-            return Err(Error::invalid(operation, problem));
-        }
+        let Range { start, end } = within(rows, count).map_err(|rows| {
+            Error::invalid(operation, format!("rows {rows:?} are not within {}", self.layout))
+        })?;
         let row_bytes = self.byte_len().checked_div(count).unwrap_or(0);
         let mut part = self.layout.clone();
         part.offset += start * row_bytes;
@@ -135,6 +124,24 @@ impl Tensor {
         part.shape[0] = end - start;
         Ok(part)
     }
+}
+
+/// The range with both its ends, as an error if it is not within `0..length`.
+pub(super) fn within(
+    range: impl RangeBounds<usize>,
+    length: usize,
+) -> Result<Range<usize>, Range<usize>> {
+    let start = match range.start_bound() {
+        Bound::Included(&index) => index,
+        Bound::Excluded(&index) => index.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    let end = match range.end_bound() {
+        Bound::Included(&index) => index.saturating_add(1),
+        Bound::Excluded(&index) => index,
+        Bound::Unbounded => length,
+    };
+    if start <= end && end <= length { Ok(start..end) } else { Err(start..end) }
 }
 
 /// Some rows of a tensor, from [`Tensor::slice_mut`]. Use it as a `&mut Tensor`.

@@ -1,5 +1,6 @@
 //! Tests of the public API. Those with devices run on the simulator, each in a child process.
 
+mod convert;
 mod device;
 mod dlpack;
 mod host;
