@@ -87,7 +87,7 @@ impl Description {
                 .stream
                 .begin(operation, deadline.saturating_duration_since(Instant::now()))?;
             let mut program = Program::default();
-            let mut plan = Plan::new(endpoint, submission, &mut program, None);
+            let mut plan = Plan::new(endpoint, submission, &mut program, operation, false);
             for ((&peer, ours), theirs) in peers.iter().zip(&ours).zip(&mut theirs) {
                 let (ours, theirs) = (plan.read(ours)?, plan.write(theirs)?);
                 plan.batch(SEND, ours, peer)?;

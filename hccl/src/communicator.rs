@@ -8,6 +8,7 @@ use std::{fmt, thread};
 
 use ascend_tensor::{DType, Device, Stream};
 use parking_lot::Mutex;
+use tracing::field::Empty;
 
 use crate::endpoint::{Endpoint, Identity};
 use crate::plan::Plan;
@@ -144,6 +145,7 @@ impl<M: Mode> Communicator<M> {
 
     /// Blocks until all queued operations are done.
     pub fn synchronize(&self) -> Result<()> {
+        let _wait = self.endpoint().identity.begin_wait("synchronize");
         self.stream()
             .synchronize()
             .map_err(|error| self.endpoint().explain("synchronize", error.into()))
@@ -170,10 +172,27 @@ impl<M: Mode> Communicator<M> {
         build: impl FnOnce(&mut Plan<'a, '_>) -> Result<()>,
     ) -> Result<M::Output> {
         let endpoint = self.endpoint();
-        let event = endpoint
-            .submit(operation, self.timeout, build)
-            .map_err(|error| endpoint.explain(operation, error))?;
-        M::finish(Work { event, operation, identity: Arc::clone(&endpoint.identity) })
+        let Identity { name: group, rank, world_size } = &*endpoint.identity;
+        let span = tracing::debug_span!(
+            "collective",
+            operation,
+            group,
+            rank,
+            world_size,
+            bytes = Empty,
+            peer = Empty
+        );
+        let build = |plan: &mut Plan<'a, '_>| {
+            build(plan)?;
+            span.record("bytes", plan.bytes.get()).record("peer", plan.peer.get());
+            Ok(())
+        };
+        deadline::timed!(span.clone(), {
+            let queued = endpoint.submit(operation, self.timeout, build);
+            queued.map_err(|error| endpoint.explain(operation, error)).and_then(|event| {
+                M::finish(Work { event, operation, identity: Arc::clone(&endpoint.identity) })
+            })
+        })
     }
 }
 

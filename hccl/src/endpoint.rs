@@ -42,6 +42,7 @@ use std::time::{Duration, Instant};
 use std::{env, fmt, mem};
 
 use ascend_tensor::{Event, Stream};
+use deadline::waits;
 use parking_lot::Mutex;
 
 use crate::background::{BackgroundCall, POLL};
@@ -70,6 +71,12 @@ pub(crate) struct Identity {
     pub(crate) name: String,
     pub(crate) rank: usize,
     pub(crate) world_size: usize,
+}
+
+impl Identity {
+    pub(crate) fn begin_wait(&self, operation: &str) -> waits::Wait {
+        waits::begin(format!("{operation} on {self}"))
+    }
 }
 
 impl fmt::Display for Identity {
@@ -163,7 +170,7 @@ impl Endpoint {
             return Err(self.poison_with(Error::new(ErrorKind::TimedOut, message)));
         };
         let Programs { program, warm } = &mut *programs;
-        let mut plan = Plan::new(self, submission, program, self.is_checked.then_some(operation));
+        let mut plan = Plan::new(self, submission, program, operation, self.is_checked);
         build(&mut plan)?;
         if let Some(description) = plan.description.take() {
             description
@@ -175,7 +182,7 @@ impl Endpoint {
 
     /// Runs a finished plan: on this thread if that cannot block, and otherwise in the background.
     pub(crate) fn launch(&self, plan: Plan<'_, '_>, warm: &mut WarmPrograms) -> Result<Event> {
-        let Plan { submission, program, .. } = plan;
+        let Plan { submission, program, operation, .. } = plan;
         let (deadline, fingerprint) = (submission.deadline(), program.fingerprint());
         submission.launch(|stream| {
             if fingerprint.is_some_and(|fingerprint| warm.contains(&fingerprint))
@@ -184,6 +191,7 @@ impl Endpoint {
                 // SAFETY: this is the launch of the plan's submission, which binds the context.
                 return unsafe { program.run(&self.raw, stream) };
             }
+            let _wait = self.identity.begin_wait(operation);
             *program = self.run_in_background(mem::take(program), stream, deadline)?;
             if warm.len() == MAX_WARM {
                 warm.clear();

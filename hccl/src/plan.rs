@@ -1,5 +1,6 @@
 //! Checking an operation's arguments, and turning them into a program. Nothing is queued here.
 
+use std::cell::Cell;
 use std::{fmt, ptr};
 
 use ascend_tensor::{DType, Submission, Tensor};
@@ -94,6 +95,10 @@ pub(crate) struct Plan<'a, 'p> {
     pub(crate) program: &'p mut Program,
     /// In check mode, what the ranks will compare before the program runs.
     pub(crate) description: Option<Description>,
+    pub(crate) operation: &'static str,
+    /// For tracing: the size of its tensors, and its root or last peer.
+    pub(crate) bytes: Cell<usize>,
+    pub(crate) peer: Cell<Option<usize>>,
 }
 
 impl<'a, 'p> Plan<'a, 'p> {
@@ -101,7 +106,8 @@ impl<'a, 'p> Plan<'a, 'p> {
         endpoint: &'a Endpoint,
         submission: Submission<'a>,
         program: &'p mut Program,
-        checked_as: Option<&'static str>,
+        operation: &'static str,
+        is_checked: bool,
     ) -> Self {
         program.clear();
         let (rank, world_size) = (endpoint.identity.rank, endpoint.identity.world_size);
@@ -111,7 +117,10 @@ impl<'a, 'p> Plan<'a, 'p> {
             world_size,
             submission,
             program,
-            description: checked_as.map(Description::new),
+            description: is_checked.then(|| Description::new(operation)),
+            operation,
+            bytes: Cell::new(0),
+            peer: Cell::new(None),
         }
     }
 
@@ -146,12 +155,14 @@ impl<'a, 'p> Plan<'a, 'p> {
                  but the communicator is on {device}. Move the tensor with `Device::upload`"
             )));
         }
+        self.bytes.update(|bytes| bytes + tensor.byte_len());
         Ok(Buffer { address: tensor.as_ptr().cast_mut(), dtype: tensor.dtype(), len: tensor.len() })
     }
 
     /// Checks that `rank`, the caller's `role`, is one of the communicator's.
     pub(crate) fn member(&self, role: &str, rank: usize) -> Result<usize> {
         if rank < self.world_size {
+            self.peer.set(Some(rank));
             return Ok(rank);
         }
         Err(Error::invalid(format!(

@@ -30,11 +30,13 @@ impl Work {
 
     /// Blocks until the operation is done, or fails at the deadline that it was queued with.
     pub fn wait(&self) -> Result<()> {
+        let _wait = self.identity.begin_wait(self.operation);
         self.event.wait().map_err(|cause| self.explain(cause))
     }
 
     /// Like [`wait`](Self::wait), but returns `false` after `timeout`, and leaves it running.
     pub fn wait_timeout(&self, timeout: Duration) -> Result<bool> {
+        let _wait = self.identity.begin_wait(self.operation);
         self.event.wait_timeout(timeout).map_err(|cause| self.explain(cause))
     }
 

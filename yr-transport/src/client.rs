@@ -5,8 +5,9 @@ use crate::copy;
 use crate::device::DeviceClients;
 use crate::device::offer::Offers;
 use crate::handle::{Packed, Place};
-use crate::store::Connection;
-use crate::{ClientOptions, Handle, Result, Stats};
+use crate::store::local::LocalWorker;
+use crate::store::{Connection, Keys};
+use crate::{ClientOptions, ErrorKind, Handle, Owner, Result, Stats, StoreStats};
 
 /// A connection to a datasystem worker. Clones share it, and any thread may use one.
 ///
@@ -48,6 +49,38 @@ impl Client {
     /// What this client holds and has done. It asks the worker nothing.
     pub fn stats(&self) -> Stats {
         self.connection.counters().read()
+    }
+
+    /// How full the store is. Its worker must run on this host, and not in another container.
+    pub fn store_stats(&self) -> Result<StoreStats> {
+        let address = self.connection.address();
+        LocalWorker::at(address).and_then(|worker| worker.stats()).ok_or_else(|| {
+            ErrorKind::Setup.because(format!(
+                "no process here is the worker at {address}, started with --shared_memory_size_mb. \
+                 Ask on its host, and in its container"
+            ))
+        })
+    }
+
+    /// Becomes an owner of objects that another process has put. It gives `None` for one that is
+    /// gone, or is still on its sender's NPU. For the crates of this project; not a stable API.
+    #[doc(hidden)]
+    pub fn adopt(&self, handles: &[&Handle]) -> Result<Vec<Option<Owner>>> {
+        let objects: Vec<_> = handles.iter().map(|handle| handle.keys()).collect();
+        let mut exist = &self.connection.exist(&objects.concat())?[..];
+        let mut is_whole = |keys: &Keys| {
+            exist
+                .split_off(..keys.len())
+                .is_some_and(|own| !own.is_empty() && !own.contains(&false))
+        };
+        let whole: Vec<bool> = objects.iter().map(&mut is_whole).collect();
+        let found =
+            objects.into_iter().zip(&whole).filter_map(|(keys, is_whole)| is_whole.then_some(keys));
+        let mut leases = self.connection.adopt(found.collect())?.into_iter();
+        let own = |(handle, is_whole): (&&Handle, bool)| {
+            is_whole.then(|| Owner::new(handle.0.clone(), leases.next()))
+        };
+        Ok(handles.iter().zip(whole).map(own).collect())
     }
 
     /// Whether the whole object is there to get.

@@ -9,7 +9,7 @@ use crate::format::packed::{Metadata, Table};
 use crate::handle::{Packed, Place};
 use crate::names::Names;
 use crate::store::{Buffer, Connection, Unpublished};
-use crate::{Client, ErrorKind, Owner, Result, Tensors, copy, read};
+use crate::{Client, ErrorKind, Handle, Owner, Result, Tensors, copy, read};
 
 /// CPU tensors inside the store, to be filled and then published with no copy.
 ///
@@ -140,8 +140,12 @@ impl Draft {
             tensor.as_bytes()?;
             tensor.as_bytes_mut()?;
         }
-        let lease = self.connection.publish(self.packed.keys(), mem::take(&mut self.buffers))?;
-        self.connection.counters().puts.add(self.contents.byte_len());
+        let (bytes, worker, buffers) =
+            (self.contents.byte_len(), self.connection.address(), mem::take(&mut self.buffers));
+        let object = || Handle(Place::Packed(self.packed.clone()));
+        let span = tracing::debug_span!("put", bytes, tensors = self.contents.len(), %worker, object = ?object());
+        let lease = deadline::timed!(span, self.connection.publish(self.packed.keys(), buffers))?;
+        self.connection.counters().puts.add(bytes);
         Ok(Owner::new(Place::Packed(self.packed.clone()), Some(lease)))
     }
 }

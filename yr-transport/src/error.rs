@@ -7,6 +7,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    exceeds_store: bool,
 }
 
 /// The sorts of [`Error`] that callers treat differently.
@@ -44,13 +45,22 @@ impl Error {
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }
+
+    /// Whether the object is larger than the whole store, so that waiting for room is of no use.
+    pub fn exceeds_store(&self) -> bool {
+        self.exceeds_store
+    }
+
+    pub(crate) fn too_large(message: String) -> Self {
+        Self { exceeds_store: true, ..ErrorKind::StoreFull.because(message) }
+    }
 }
 
 impl ErrorKind {
     /// For the crates of this project that build on this one. Not a stable API.
     #[doc(hidden)]
     pub fn because(self, message: impl Into<String>) -> Error {
-        Error { kind: self, message: message.into() }
+        Error { kind: self, message: message.into(), exceeds_store: false }
     }
 }
 

@@ -1,6 +1,7 @@
 use std::sync::atomic::Ordering;
 
 use ascend_tensor::{DType, Device, Tensor};
+use tracing::field::Empty;
 
 use crate::device::{self, staging};
 use crate::handle::Place;
@@ -25,7 +26,7 @@ impl Client {
     /// the worker reuses the memory of a process that is frozen (by a debugger, or `SIGSTOP`) for
     /// longer than its `client_dead_timeout_s`. Where either can happen, use [`Client::get_copy`].
     pub fn get(&self, handle: &Handle) -> Result<Tensors> {
-        self.read(handle, None).inspect(|tensors| self.count_get(tensors))
+        self.counted(handle, || self.read(handle, None), Tensors::byte_len)
     }
 
     /// Like [`Client::get`], but only the tensors of these names, in this order. Buffers that
@@ -37,7 +38,7 @@ impl Client {
     ) -> Result<Tensors> {
         let mut wanted = Names::default();
         names.into_iter().for_each(|name| wanted.push(name.as_ref()));
-        self.read(handle, Some(wanted)).inspect(|tensors| self.count_get(tensors))
+        self.counted(handle, || self.read(handle, Some(wanted)), Tensors::byte_len)
     }
 
     /// Gives writable copies of an object's tensors, which hold nothing in the store.
@@ -45,17 +46,23 @@ impl Client {
     /// They are safe from what [`Client::get`] names only once this has returned: a write or a long
     /// freeze during the call can give wrong bytes, with no error.
     pub fn get_copy(&self, handle: &Handle) -> Result<Tensors> {
-        let found = self.find(handle, None, None)?;
-        let copies = found.layouts().map(|(dtype, shape)| Tensor::zeros(dtype, shape));
-        let copies = copies.collect::<Result<_, _>>()?;
-        self.fill_new(found, copies)
+        let get = || {
+            let found = self.find(handle, None, None)?;
+            let copies = found.layouts().map(|(dtype, shape)| Tensor::zeros(dtype, shape));
+            let copies = copies.collect::<Result<_, _>>()?;
+            self.fill_new(found, copies)
+        };
+        self.counted(handle, get, Tensors::byte_len)
     }
 
     /// Gives writable copies of an object's tensors on an NPU, in one allocation.
     pub fn get_on(&self, handle: &Handle, device: Device) -> Result<Tensors> {
-        let found = self.find(handle, None, Some(device))?;
-        let copies = device.empty_all(found.layouts())?;
-        self.fill_new(found, copies)
+        let get = || {
+            let found = self.find(handle, None, Some(device))?;
+            let copies = device.empty_all(found.layouts())?;
+            self.fill_new(found, copies)
+        };
+        self.counted(handle, get, Tensors::byte_len)
     }
 
     /// Overwrites the caller's tensors, which are all on the CPU or on one NPU, with an object's.
@@ -73,13 +80,32 @@ impl Client {
         let device = device::common(targets.iter().map(|target| &**target))?;
         let is_named = names.iter().any(Option::is_some);
         let wanted = is_named.then(|| Names::unique(names.into_iter())).transpose()?;
-        let found = self.find(handle, wanted, device)?;
-        found.check(&targets)?;
-        self.fill(found, targets).map(drop)
+        let bytes = targets.iter().map(|target| target.byte_len()).sum();
+        let get = || {
+            let found = self.find(handle, wanted, device)?;
+            found.check(&targets)?;
+            self.fill(found, targets).map(drop)
+        };
+        self.counted(handle, get, |()| bytes)
     }
 
-    fn count_get(&self, tensors: &Tensors) {
-        self.connection.counters().gets.add(tensors.byte_len());
+    /// Traces a get, and adds it to the client's statistics.
+    fn counted<T>(
+        &self,
+        handle: &Handle,
+        get: impl FnOnce() -> Result<T>,
+        bytes: impl Fn(&T) -> usize,
+    ) -> Result<T> {
+        let worker = self.connection.address();
+        let span = tracing::debug_span!("get", bytes = Empty, %worker, object = ?handle);
+        deadline::timed!(
+            span.clone(),
+            get().inspect(|got| {
+                let bytes = bytes(got);
+                span.record("bytes", bytes);
+                self.connection.counters().gets.add(bytes);
+            })
+        )
     }
 
     fn find<'a>(
@@ -108,9 +134,7 @@ impl Client {
             Found::OnDevice(opened, device) => {
                 let pairs = opened.entries().zip(targets.iter_mut().map(|target| &mut **target));
                 if self.fetch(opened.packed, &opened.table, device, pairs.collect())? {
-                    let counters = self.connection.counters();
-                    counters.gets.add(opened.entries().map(|entry| entry.length).sum());
-                    counters.direct_gets.fetch_add(1, Ordering::Relaxed);
+                    self.connection.counters().direct_gets.fetch_add(1, Ordering::Relaxed);
                     return Ok(opened.describe(Vec::new()));
                 }
                 // The direct route gave up, so have the sender stage the object.
@@ -119,7 +143,6 @@ impl Client {
         };
         let device = targets.first().and_then(|target| target.device());
         staging::read_in(&views.tensors, targets, device, self.connection.deadline)?;
-        self.count_get(&views);
         Ok(views)
     }
 }

@@ -54,6 +54,7 @@ pub use handle::Handle;
 pub use owner::Owner;
 pub use put::{Format, PutOptions};
 pub use stats::Stats;
+pub use store::local::StoreStats;
 pub use store::options::ClientOptions;
 pub use tensors::{Source, Target, Tensors};
 pub use worker::{Worker, WorkerOptions, WorkerStats};

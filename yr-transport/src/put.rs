@@ -1,6 +1,7 @@
 use std::sync::Arc;
 
 use ascend_tensor::{Device, Tensor};
+use tracing::field::{Empty, debug};
 use uuid::Uuid;
 
 use crate::copy::Destination;
@@ -37,6 +38,7 @@ pub struct PutOptions {
     inline_limit: usize,
     metadata: Metadata,
     through_host: bool,
+    mixed: bool,
 }
 
 impl Default for PutOptions {
@@ -46,6 +48,7 @@ impl Default for PutOptions {
             inline_limit: 16 << 10,
             metadata: Metadata::new(),
             through_host: false,
+            mixed: false,
         }
     }
 }
@@ -76,6 +79,13 @@ impl PutOptions {
         self
     }
 
+    /// Allows CPU tensors beside those of one NPU. Such an object is staged at once, and does not
+    /// record which were where.
+    pub fn mixed(mut self, mixed: bool) -> Self {
+        self.mixed = mixed;
+        self
+    }
+
     /// Adds text for [`Tensors::metadata`](crate::Tensors::metadata).
     pub fn metadata(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
         self.metadata.insert(key.into(), value.into());
@@ -99,15 +109,28 @@ impl Client {
         options: &PutOptions,
     ) -> Result<Owner> {
         let (names, tensors) = unzip(tensors, |tensor| tensor)?;
-        let device = device::common(tensors.iter().copied())?;
-        let owner = match options.format {
-            Format::Packed => self.put_packed(names, &tensors, device, options),
-            Format::Upstream if options.metadata.is_empty() => self.put_upstream(names, &tensors),
-            Format::Upstream => Err(ErrorKind::InvalidInput
-                .because("upstream's layout holds no metadata. Drop it, or use the packed format")),
-        }?;
-        self.connection.counters().puts.add(tensors.iter().map(|tensor| tensor.byte_len()).sum());
-        Ok(owner)
+        let device =
+            device::common(tensors.iter().copied().filter(|one| !(options.mixed && one.is_cpu())))?;
+        // Only an object that is all on one NPU can stay there.
+        let device = device.filter(|_| !tensors.iter().any(|tensor| tensor.is_cpu()));
+        let bytes = tensors.iter().map(|tensor| tensor.byte_len()).sum();
+        let (worker, count) = (self.connection.address(), tensors.len());
+        let span = tracing::debug_span!("put", bytes, tensors = count, %worker, object = Empty);
+        deadline::timed!(
+            span.clone(),
+            match options.format {
+                Format::Packed => self.put_packed(names, &tensors, device, options),
+                Format::Upstream if options.metadata.is_empty() =>
+                    self.put_upstream(names, &tensors),
+                Format::Upstream => Err(ErrorKind::InvalidInput.because(
+                    "upstream's layout holds no metadata. Drop it, or use the packed format"
+                )),
+            }
+            .inspect(|owner| {
+                span.record("object", debug(owner.handle()));
+                self.connection.counters().puts.add(bytes);
+            })
+        )
     }
 
     fn put_packed(

@@ -2,8 +2,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 /// What a [`Client`](crate::Client) and its clones hold, and have done since they connected.
 ///
-/// The datasystem tells its clients nothing of the store as a whole; see
-/// [`Worker::stats`](crate::Worker::stats).
+/// For the store as a whole, see [`Client::store_stats`](crate::Client::store_stats).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct Stats {

@@ -1,5 +1,6 @@
 use std::collections::BTreeMap;
-use std::fmt;
+use std::ops::Index;
+use std::{fmt, vec};
 
 use ascend_tensor::Tensor;
 
@@ -64,6 +65,42 @@ impl Tensors {
     /// What [`PutOptions::metadata`](crate::PutOptions::metadata) stored.
     pub fn metadata(&self) -> &BTreeMap<String, String> {
         &self.metadata
+    }
+}
+
+impl Index<usize> for Tensors {
+    type Output = Tensor;
+
+    fn index(&self, place: usize) -> &Tensor {
+        &self.tensors[place]
+    }
+}
+
+/// Panics if there is no such name, as a map does. [`Tensors::get`] does not.
+impl Index<&str> for Tensors {
+    type Output = Tensor;
+
+    #[track_caller]
+    fn index(&self, name: &str) -> &Tensor {
+        self.get(name).unwrap_or_else(|| panic!("there is no tensor named {name:?}"))
+    }
+}
+
+impl IntoIterator for Tensors {
+    type Item = (String, Tensor);
+    type IntoIter = vec::IntoIter<Self::Item>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.into_named::<Vec<_>>().into_iter()
+    }
+}
+
+impl<'a> IntoIterator for &'a Tensors {
+    type Item = (&'a str, &'a Tensor);
+    type IntoIter = Box<dyn ExactSizeIterator<Item = Self::Item> + Send + 'a>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        Box::new(self.iter())
     }
 }
 

@@ -12,9 +12,12 @@
 //! ```
 //!
 //! [`run`] makes one call. A [`Call`] can be waited for later, or more than once. A [`Pool`] keeps
-//! its threads between calls.
+//! its threads between calls. [`waits`] lists what the process is waiting for, and [`timed`] traces
+//! how long something took.
 //!
 //! This crate serves the other ray-ascend crates. It promises no stable API.
+
+pub mod waits;
 
 use std::io;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
@@ -142,4 +145,21 @@ impl Pool {
         Builder::new().name(self.name.to_owned()).spawn(serve)?;
         Ok(thread)
     }
+}
+
+/// Evaluates `$work`, which is a `Result`, inside a `tracing` span. It ends with a debug event that
+/// has the time taken, and the error if there is one.
+#[macro_export]
+macro_rules! timed {
+    ($span:expr, $work:expr) => {{
+        let span = $span.entered();
+        let start = (!span.is_disabled()).then(std::time::Instant::now);
+        let outcome = $work;
+        match (start.map(|start| start.elapsed()), &outcome) {
+            (Some(elapsed), Ok(_)) => tracing::debug!(?elapsed, "done"),
+            (Some(elapsed), Err(error)) => tracing::debug!(?elapsed, %error, "failed"),
+            (None, _) => (),
+        }
+        outcome
+    }};
 }

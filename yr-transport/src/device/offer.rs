@@ -1,5 +1,6 @@
 //! The sender's side of the direct route. The [parent module](super) explains the protocol.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -165,8 +166,9 @@ impl Offers {
 
             let (mut done, mut requested) = (offers, requested.into_iter());
             done.retain(|offer| offer.update(requested.next() == Some(true)));
+            let ended: HashSet<_> = done.iter().map(Arc::as_ptr).collect();
             let mut watched = self.0.lock();
-            watched.retain(|offer| !done.iter().any(|done| Arc::ptr_eq(offer, done)));
+            watched.retain(|offer| !ended.contains(&Arc::as_ptr(offer)));
             if watched.is_empty() {
                 return;
             }

@@ -1,14 +1,15 @@
 //! Requests to a datasystem worker: each has a deadline, and its error says what to do.
 
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 use std::{io, process, thread};
 
 use yr_datasystem_sys::yr_status;
 
 use super::leases::Leases;
+use super::local::LocalWorker;
 use super::native::{Failure, HostClient, Outcome};
 use super::options::ClientOptions;
 use crate::stats::Counters;
@@ -36,6 +37,7 @@ pub(super) struct SharedState {
     /// The datasystem's calls cannot be cancelled, so they run on threads that can be abandoned.
     threads: deadline::Pool,
     counters: Counters,
+    capacity_bytes: OnceLock<Option<u64>>,
     /// The id of the process that connected, by which a forked child is detected.
     process: u32,
 }
@@ -62,7 +64,17 @@ impl Connection {
 
         let leases = Leases::start(&client, options.lease).map_err(no_thread)?;
         let (options, counters, process) = (options.clone(), Counters::default(), process::id());
-        let shared = SharedState { options, address, client, leases, threads, counters, process };
+        let capacity_bytes = OnceLock::new();
+        let shared = SharedState {
+            options,
+            address,
+            client,
+            leases,
+            threads,
+            counters,
+            capacity_bytes,
+            process,
+        };
         Ok(Self { shared: Arc::new(shared), deadline: None })
     }
 
@@ -87,6 +99,14 @@ impl Connection {
     pub(crate) fn give_up_at(&self, requests: usize) -> Instant {
         let timeout = Instant::now() + self.timeout() * requests as u32;
         self.deadline.map_or(timeout, |deadline| deadline.min(timeout))
+    }
+
+    /// The size of the whole store, if its worker's process can be seen from here.
+    pub(crate) fn capacity_bytes(&self) -> Option<u64> {
+        *self
+            .shared
+            .capacity_bytes
+            .get_or_init(|| LocalWorker::at(self.address())?.capacity_bytes())
     }
 
     pub(crate) fn counters(&self) -> &Counters {
@@ -133,8 +153,12 @@ impl Connection {
         counters.requests.fetch_add(1, Ordering::Relaxed);
 
         let (client, deadline) = (Arc::clone(client), self.give_up_at(1));
-        let mut was_down = false;
-        let watch = || was_down = was_down || is_down(self.address());
+        let (mut was_down, mut wait) = (false, None);
+        let watch = || {
+            let what = || format!("the datasystem worker at {}, {}", options.address, describe());
+            wait.get_or_insert_with(|| deadline::waits::begin(what()));
+            was_down = was_down || is_down(self.address());
+        };
         let outcome = threads.run(deadline, move || call(&client), PROBE_PERIOD, watch);
         let failure = match unless_late(outcome)? {
             Some(Ok(value)) => return Ok(value),
@@ -233,8 +257,9 @@ impl Failure {
         let kind = self.kind();
         let advice = match kind {
             ErrorKind::StoreFull => {
-                "the store is full. Release objects and drop received tensors, or start the \
-                 worker with more memory"
+                "the store is full. Drop the refs or owners that are done with, and the tensors \
+                 that were read from them. `ray-ascend store stats` shows its size, and \
+                 `YR_DS_WORKER_ARGS=--shared_memory_size_mb=N` sets that"
             }
             ErrorKind::WorkerUnavailable => {
                 "a datasystem worker is dead, frozen or out of reach. Check that it runs \
@@ -246,6 +271,6 @@ impl Failure {
             _ => "the datasystem failed. Look in the worker's log",
         };
         let (address, code, text) = (&options.address, self.status.0, &self.text);
-        kind.because(format!("{operation} at {address}: {advice} (code {code}: {text})"))
+        kind.because(format!("{advice} ({operation} at {address}; code {code}: {text})"))
     }
 }

@@ -139,6 +139,20 @@ impl Held {
     ) -> Outcome<()> {
         self.remove(keys);
         drop(self.renewing.lock());
+        self.expire(client, keys, ttl)
+    }
+
+    /// Gives some of `count` keys a time to live that lasts until they are renewed.
+    pub(super) fn renew_now(
+        &self,
+        client: &HostClient,
+        keys: &[String],
+        count: usize,
+    ) -> Outcome<()> {
+        self.expire(client, keys, self.ttl(count))
+    }
+
+    fn expire(&self, client: &HostClient, keys: &[String], ttl: Duration) -> Outcome<()> {
         let keys_per_call = if self.may_batch() { usize::MAX } else { 1 };
         keys.chunks(keys_per_call).try_for_each(|keys| client.expire(keys, whole_seconds(ttl)))
     }

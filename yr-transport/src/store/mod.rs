@@ -6,6 +6,7 @@
 
 mod connection;
 mod leases;
+pub(crate) mod local;
 pub(crate) mod native;
 pub(crate) mod options;
 mod requests;

@@ -24,6 +24,18 @@ impl Connection {
 
     /// Makes room for values of these sizes, none of them 0.
     pub(crate) fn create(&self, keys: &Keys, sizes: &[usize]) -> Result<Vec<Unpublished>> {
+        let total = sizes.iter().fold(0u64, |total, &size| total.saturating_add(size as u64));
+        // No store is smaller than 1 MiB, so a small put need not look its size up.
+        let capacity = (total > 1 << 20).then(|| self.capacity_bytes()).flatten();
+        if let Some(capacity) = capacity.filter(|&capacity| total > capacity) {
+            return Err(crate::Error::too_large(format!(
+                "{} MiB can never fit in the store at {}, which has {} MiB in all. Send them in \
+                 parts, or set a larger size with `YR_DS_WORKER_ARGS=--shared_memory_size_mb=N`",
+                total.div_ceil(1 << 20),
+                self.address(),
+                capacity >> 20
+            )));
+        }
         let mut buffers = Vec::with_capacity(keys.len());
         for count in steps(sizes, STEP_BYTES) {
             let step = buffers.len()..buffers.len() + count;
@@ -54,6 +66,19 @@ impl Connection {
             })?;
         }
         Ok(lease)
+    }
+
+    /// Starts to renew the keys of these objects, which are in the store already.
+    pub(crate) fn adopt(&self, objects: Vec<Keys>) -> Result<Vec<Lease>> {
+        let (held, keys) = (&self.shared.leases.held, objects.concat());
+        let (own, count) = (Arc::clone(held), keys.len());
+        self.request("adopting", keys.first(), move |client| own.first_ttl(client, count))?;
+        for step in keys.chunks(held.keys_per_request()) {
+            let (held, owned) = (Arc::clone(held), step.to_vec());
+            let renew = move |client: &Arc<HostClient>| held.renew_now(client, &owned, count);
+            self.request("adopting", step.first(), renew)?;
+        }
+        Ok(objects.into_iter().map(|keys| Lease::new(self, keys, 0)).collect())
     }
 
     /// Gives every value, or fails.

@@ -23,9 +23,8 @@ const MOST_CLIENTS: u32 = 10_000;
 const WITH_ALL_DESCRIPTORS: &str = r#"ulimit -Sn "$(ulimit -Hn)"; exec "$0" "$@""#;
 
 /// Flags that halve the worker's threads and its time for each request.
-const QUIET: [(&str, &str); 11] = [
+const QUIET: [(&str, &str); 10] = [
     ("minloglevel", "2"),
-    ("log_monitor", "false"),
     ("log_async", "false"),
     ("max_log_size", "8"),
     ("rocksdb_write_mode", "none"),
@@ -76,6 +75,9 @@ impl Launch {
         set("arena_per_tenant", &1);
         // Clients take the pages in bulk and on several threads, while the worker would use one.
         set("enable_fallocate", &false);
+        // The report that `StoreStats` comes from.
+        set("log_monitor", &true);
+        set("log_monitor_interval_ms", &2000);
         set("max_client_num", &MOST_CLIENTS);
         // Leaves every thread's priority alone. Otherwise a few take a far higher one, and then spin
         // on a lock whose holder they keep from running.
@@ -135,17 +137,6 @@ impl Launch {
         command.args(self.flags.iter().map(|(name, value)| format!("--{name}={value}")));
         command.arg(format!("--ready_check_path={}", folder.join(READY_FILE).display()));
         tether.spawn(&command)
-    }
-
-    /// The numbers of clients and of objects, from the last whole line of the worker's report.
-    pub(super) fn reported_use(&self, tether: &Tether) -> Option<(u64, u64)> {
-        const CLIENTS_COLUMN: usize = 9;
-        let logs = tether.folder().join(self.flags.get("log_dir").map_or("log", String::as_str));
-        let report = fs::read_to_string(logs.join("resource.log")).ok()?;
-        let line = report.rsplit('\n').nth(1)?;
-        let mut counts =
-            line.split('|').skip(CLIENTS_COLUMN).map(|count| count.trim().parse().ok());
-        counts.next()?.zip(counts.next()?)
     }
 
     fn library_path(&self) -> std::ffi::OsString {

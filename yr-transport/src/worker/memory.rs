@@ -1,28 +1,13 @@
-//! A worker's store is an anonymous file, which its parent can open through `/proc`.
+//! Makes a new worker's memory ready for its first put.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
 use std::ptr;
+
+use crate::store::local::store_files;
 
 /// What one call takes, so that the caller can stop in between.
 const STEP: usize = 16 << 20;
-
-fn store_files(pid: u32) -> impl Iterator<Item = PathBuf> {
-    let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
-    descriptors.map(|descriptor| descriptor.path()).filter(|path| {
-        fs::read_link(path)
-            .is_ok_and(|file| file.to_string_lossy().starts_with("/memfd:datasystem"))
-    })
-}
-
-pub(super) fn resident_bytes(pid: u32) -> u64 {
-    store_files(pid)
-        .filter_map(|path| fs::metadata(path).ok())
-        .map(|file| file.blocks() * 512)
-        .sum()
-}
 
 /// Has the kernel allocate and zero the store's first `bytes`, which would otherwise take most of
 /// the first put's time. It changes no contents, and stops early once `go_on` is false.

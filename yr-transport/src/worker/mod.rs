@@ -16,7 +16,8 @@ use tether::Tether;
 
 use self::launch::{Launch, failed, is_ready};
 pub use self::options::WorkerOptions;
-use crate::{Client, Result};
+use crate::store::local::{self, LocalWorker};
+use crate::{Client, Result, StoreStats};
 
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 const WATCH_PERIOD: Duration = Duration::from_millis(100);
@@ -98,10 +99,14 @@ impl Worker {
         Client::connect(self.address())
     }
 
-    /// Whether the worker last reported no client and no object. It reports only with the flag
-    /// `--log_monitor=true`, every `--log_monitor_interval_ms`. Without a report this is false.
+    /// Whether the worker last reported no client and no object. Without a report this is false.
     pub fn is_unused(&self) -> bool {
-        self.launch.reported_use(&self.process.lock().tether) == Some((0, 0))
+        self.store_stats().is_some_and(|stats| (stats.clients, stats.buffers) == (Some(0), Some(0)))
+    }
+
+    /// How full its store is, while the worker runs.
+    pub fn store_stats(&self) -> Option<StoreStats> {
+        LocalWorker::with_pid(self.stats().pid?)?.stats()
     }
 
     /// The state of the worker and its store.
@@ -112,7 +117,7 @@ impl Worker {
             pid,
             restarts: *restarts,
             capacity_bytes: self.launch.capacity_bytes(),
-            resident_bytes: pid.map_or(0, memory::resident_bytes),
+            resident_bytes: pid.map_or(0, local::resident_bytes),
         }
     }
 }

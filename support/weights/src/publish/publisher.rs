@@ -110,10 +110,16 @@ impl Publisher {
     ) -> Result<()> {
         let tensors = Vec::from_iter(tensors);
         let named: Vec<_> = tensors.iter().map(|(name, tensor)| (name.as_ref(), *tensor)).collect();
-        self.try_publish(client, version, &named, options).map_err(|error| {
-            let action = format!("publish rank {}'s share of version {version} of", options.rank);
-            super::during(&action, &self.name, &error)
-        })
+        let bytes: usize = named.iter().map(|(_, tensor)| tensor.byte_len()).sum();
+        let (name, rank, world_size) = (&self.name, options.rank, options.world_size);
+        let span = tracing::debug_span!("publish", name, version, rank, world_size, bytes);
+        deadline::timed!(span, self.try_publish(client, version, &named, options)).map_err(
+            |error| {
+                let action =
+                    format!("publish rank {}'s share of version {version} of", options.rank);
+                super::during(&action, &self.name, &error)
+            },
+        )
     }
 
     fn try_publish(

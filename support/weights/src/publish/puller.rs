@@ -3,6 +3,7 @@ use std::time::{Duration, Instant};
 
 use ascend_tensor::{DType, Tensor};
 use reshard::Layout;
+use tracing::field::Empty;
 use yr_transport::Client;
 
 use super::record::{Record, Records, Stamp};
@@ -98,7 +99,22 @@ impl Puller {
     ) -> Result<u64> {
         let (names, tensors): (Vec<_>, Vec<_>) = tensors.into_iter().unzip();
         let names: Vec<_> = names.iter().map(AsRef::as_ref).collect();
-        let pulled = self.try_pull(client, &names, tensors, options);
+        let span = tracing::debug_span!(
+            "pull",
+            name = self.name,
+            version = Empty,
+            ranks = Empty,
+            bytes = Empty
+        );
+        let _wait = deadline::waits::begin(format!("a pull of the weights {:?}", self.name));
+        let before = self.stats().bytes_read;
+        let pulled = deadline::timed!(
+            span.clone(),
+            self.try_pull(client, &names, tensors, options).inspect(|version| {
+                span.record("version", version).record("ranks", self.ranks);
+                span.record("bytes", self.stats().bytes_read - before);
+            })
+        );
         pulled.map_err(|error| super::during("pull", &self.name, &error))
     }
 
