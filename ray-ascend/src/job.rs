@@ -10,7 +10,8 @@ use crate::process::PROCESS;
 use crate::{Error, Result};
 
 /// Actors on an existing cluster don't inherit the driver's environment.
-const FORWARDED: [&str; 3] = ["RAY_ASCEND_SIM", "YR_DS_WORKER_HOST", "YR_DS_WORKER_PORT"];
+const FORWARDED: [&str; 4] =
+    ["RAY_ASCEND_SIM", "RAY_ASCEND_STORE_WAIT", "YR_DS_WORKER_HOST", "YR_DS_WORKER_PORT"];
 
 /// Installs Ray and the datasystem unless they are there, and compiles the bridges to them.
 /// It is safe to repeat, and tells `progress` each step.

@@ -1,10 +1,10 @@
 //! HCCL collectives and zero-copy tensor transport for Rust workers on Ray and Huawei Ascend NPUs.
 //!
 //! One program is both a Ray *driver* and its *actors*, which Ray starts as copies of it. A call to
-//! an actor returns at once, with a *ref* to its result. If that result is [`Tensors`], Ray carries
-//! only a small handle. The bytes go through a [`Store`], which is shared memory on each node, and
-//! the reader sees them there without a copy. Actors that hold NPUs can also form a [`Group`], and
-//! then reduce, broadcast and send between their devices by HCCL.
+//! an actor returns at once, with a *ref* to its result. If that result holds tensors, Ray carries
+//! only a small handle for them. The bytes go through a [`Store`], which is shared memory on each
+//! node, and the reader sees them there without a copy. Actors that hold NPUs can also form a
+//! [`Group`], and then reduce, broadcast and send between their devices by HCCL.
 //!
 //! ```no_run
 //! # #[cfg(feature = "ray")] {
@@ -82,7 +82,7 @@ pub use yr_transport as yr;
 #[cfg(feature = "ray")]
 pub use {
     collective::Group,
-    error::{Error, Result},
+    error::{Error, ErrorKind, Result},
     job::{config, device, init, setup},
     ray::{actor, remote},
     store::{Store, client as store_client},

@@ -1,7 +1,8 @@
 //! All that this crate keeps for the whole process, which is one actor or one driver.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, LazyLock, OnceLock, Weak};
 
 use parking_lot::Mutex;
 use uuid::Uuid;
@@ -9,7 +10,8 @@ use uuid::Uuid;
 use crate::Device;
 use crate::collective::Joined;
 use crate::store::{CachedClient, StoreThread};
-use crate::tensor_refs::kept::Kept;
+use crate::tensor_refs::held::Held;
+use crate::tensor_refs::kept;
 use crate::train::TrainContext;
 use crate::weights::registered;
 
@@ -19,12 +21,15 @@ pub(crate) static PROCESS: Process = Process {
     groups: Mutex::new(BTreeMap::new()),
     submission_order: Mutex::new(()),
     kept: Mutex::new(BTreeMap::new()),
+    held: LazyLock::new(Mutex::default),
+    has_upkeep: AtomicBool::new(false),
+    store_stayed_full: AtomicBool::new(false),
     store_client: Mutex::new(None),
     store_thread: Mutex::new(Weak::new()),
     weights: Mutex::new(BTreeMap::new()),
 };
 
-/// None of these locks is taken while another is held.
+/// None of these locks is taken while another is held, but for `held` under `submission_order`.
 pub(crate) struct Process {
     /// The NPU that Ray assigned to this actor.
     pub(crate) device: OnceLock<Device>,
@@ -36,7 +41,13 @@ pub(crate) struct Process {
     /// another send.
     pub(crate) submission_order: Mutex<()>,
     /// The tensors that this actor keeps for others, by the id that the caller chose.
-    pub(crate) kept: Mutex<BTreeMap<Uuid, Kept>>,
+    pub(crate) kept: Mutex<BTreeMap<Uuid, kept::Entry>>,
+    /// The results with tensors that this process has refs to.
+    pub(crate) held: LazyLock<Mutex<Held>>,
+    /// Whether the threads run that watch over those two.
+    pub(crate) has_upkeep: AtomicBool,
+    /// Set from a put's wait for room that was in vain, until there is some again.
+    pub(crate) store_stayed_full: AtomicBool,
     pub(crate) store_client: Mutex<Option<CachedClient>>,
     /// Set if this process has started the job's `Store`.
     pub(crate) store_thread: Mutex<Weak<StoreThread>>,

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 use std::{env, fs};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand, ValueEnum, value_parser};
 use ray_ascend::safetensors::{self, Checkpoint};
 use ray_ascend::yr::{self, Client, Handle, PutOptions, WorkerOptions};
@@ -37,6 +37,12 @@ pub(crate) enum Command {
     },
     /// Delete an object
     Delete(HandleArgument),
+    /// Show how full each store on this host is, by its worker's address
+    Stats {
+        /// Print the result as JSON
+        #[arg(long)]
+        json: bool,
+    },
 }
 
 #[derive(Args)]
@@ -82,6 +88,7 @@ pub(crate) fn run(command: Command) -> Result<ExitCode> {
             let handle = handle.read()?;
             Client::from_env()?.delete(&handle)?;
         }
+        Command::Stats { json } => stats(json)?,
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -128,6 +135,30 @@ fn put(file: &Path, format: Format, ttl: Option<u32>) -> Result<()> {
     if let Err(error) = writeln!(io::stdout(), "{}", serde_json::to_string(&handle)?) {
         client.delete(&handle)?;
         return Err(error).context("cannot print the handle, so the object was deleted");
+    }
+    Ok(())
+}
+
+fn stats(json: bool) -> Result<()> {
+    let stores = yr::StoreStats::of_this_host();
+    ensure!(
+        !stores.is_empty(),
+        "no datasystem worker runs here. Ask on a node of the job, and in its container, or start \
+         one with `ray-ascend store serve`"
+    );
+    if json {
+        return Ok(writeln!(io::stdout(), "{}", serde_json::to_string(&stores)?)?);
+    }
+    for (address, store) in stores {
+        let [capacity, resident] =
+            [store.capacity_bytes, store.resident_bytes].map(|bytes| bytes >> 20);
+        let [used, buffers, clients] =
+            [store.used_bytes.map(|bytes| bytes >> 20), store.buffers, store.clients]
+                .map(|count| count.map_or_else(|| "?".to_owned(), |count| count.to_string()));
+        writeln!(
+            io::stdout(),
+            "{address}: {used} of {capacity} MiB used, {resident} MiB resident, {buffers} buffers, {clients} clients"
+        )?;
     }
     Ok(())
 }

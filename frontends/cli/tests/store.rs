@@ -121,6 +121,21 @@ fn a_cached_folder_of_shards_is_put_as_its_index_says_and_a_get_spares_its_blobs
 }
 
 #[test]
+fn stats_show_what_the_store_holds() {
+    let store = Store::serve();
+    store.succeeds(&["put", "model"]);
+    let address = format!("127.0.0.1:{}", store.port);
+    let stats = || {
+        serde_json::from_str::<serde_json::Value>(&store.succeeds(&["stats", "--json"])).unwrap()
+            [&address]
+            .take()
+    };
+    wait_until("the worker reports the object", || stats()["buffers"] == 1);
+    assert!(stats()["capacity_bytes"] == 64 << 20 && stats()["used_bytes"].as_u64() >= Some(2408));
+    assert!(store.succeeds(&["stats"]).contains(&format!("{address}: 0 of 64 MiB used")));
+}
+
+#[test]
 fn upstreams_layout_has_a_key_for_each_name() {
     let store = Store::serve();
     let handle = store.succeeds(&["put", "model", "--format", "upstream"]);

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use ray_actor::{ActorHandle, ObjectRef, Ray, TypedHandle, remote};
+use ray_actor::{ActorHandle, ObjectRef, Ray, TypedHandle, extension, remote};
 use uuid::Uuid;
 
 use super::rendezvous::{MeetingPoint, MeetingPointHandle};
@@ -37,7 +37,7 @@ impl Group {
         actors: impl IntoIterator<Item = &'a H>,
         options: &GroupOptions,
     ) -> Result<Self> {
-        let members: Vec<_> = actors.into_iter().map(|actor| actor.untyped().clone()).collect();
+        let members = untyped(actors);
         check_distinct(&format!("group {name:?}"), &members)?;
         let group = Self {
             name: name.to_owned(),
@@ -56,6 +56,29 @@ impl Group {
         // This also releases those that still wait for a rank that failed.
         point.kill()?;
         outcome.map(|_| group)
+    }
+
+    /// Like [`Group::create_with`], for async code. Dropping the future doesn't stop the members
+    /// from meeting, but destroys the group when they have.
+    pub fn create_async<'a, H: TypedHandle + 'a, I: IntoIterator<Item = &'a H>>(
+        ray: &Ray,
+        name: &str,
+        actors: I,
+        options: &GroupOptions,
+    ) -> impl Future<Output = Result<Self>> + Send + 'static + use<H, I> {
+        let (ray, name, members, options) =
+            (ray.clone(), name.to_owned(), untyped(actors), options.clone());
+        blocking::unblock(move || Self::create_with(&ray, &name, &members, &options))
+    }
+
+    /// Fails the group in every member now, also in those that are inside a collective. Their
+    /// operations fail with `reason`, and the group can then be made again under its name.
+    ///
+    /// It returns at once. A member that can't be reached directly is told in turn with its calls.
+    pub fn abort(&self, reason: &str) {
+        for member in &self.members {
+            extension::run_soon(abort::remote(&self.name, self.incarnation, reason), member);
+        }
     }
 
     /// The name that members [get](super::get) it by.
@@ -88,6 +111,34 @@ impl Drop for Group {
     }
 }
 
+pub(crate) fn untyped<'a, H: TypedHandle + 'a>(
+    actors: impl IntoIterator<Item = &'a H>,
+) -> Vec<ActorHandle> {
+    actors.into_iter().map(|actor| actor.untyped().clone()).collect()
+}
+
+/// Lists actors of any types, for a [`Group`] or a [`WeightSync`](crate::WeightSync). An item that
+/// starts with `..` is a borrowed list of handles.
+///
+/// ```no_run
+/// # use ray_ascend::ray::{ActorHandle, Ray};
+/// # fn make(ray: &Ray, trainer: ActorHandle, workers: Vec<ActorHandle>) -> ray_ascend::Result<()> {
+/// let group = ray_ascend::Group::create(ray, "sync", ray_ascend::actors![trainer, ..&workers])?;
+/// # Ok(()) }
+/// ```
+#[macro_export]
+macro_rules! actors {
+    () => { ::std::iter::empty::<&$crate::ray::ActorHandle>() };
+    (..$list:expr $(, $($rest:tt)*)?) => {
+        ::std::iter::IntoIterator::into_iter($list)
+            .map($crate::ray::TypedHandle::untyped)
+            .chain($crate::actors![$($($rest)*)?])
+    };
+    ($actor:expr $(, $($rest:tt)*)?) => {
+        ::std::iter::once::<&$crate::ray::ActorHandle>(&$actor).chain($crate::actors![$($($rest)*)?])
+    };
+}
+
 pub(crate) fn check_distinct(what: &str, actors: &[ActorHandle]) -> Result<()> {
     if actors.is_empty() {
         return Err(Error::invalid(format!("{what} has no actor. Give it at least one")));
@@ -113,10 +164,15 @@ fn enter(
     incarnation: Uuid,
 ) -> Result<()> {
     let entered = member::enter(name, rank, world_size, options, Some(point), incarnation);
-    entered.map(drop).map_err(|error| Error::invalid(format!("rank {rank}: {error}")))
+    entered.map(drop).map_err(|error| error.so(format!("rank {rank} could not join")))
 }
 
 #[remote]
 fn leave(name: &str, incarnation: Uuid) -> Result<()> {
     member::leave(name, incarnation)
+}
+
+#[remote]
+fn abort(name: &str, incarnation: Uuid, reason: &str) {
+    member::abort(name, incarnation, &format!("the group was aborted: {reason}"));
 }

@@ -75,6 +75,7 @@ pub(super) fn enter(
         leave(name, earlier.incarnation)?;
     }
 
+    let _wait = deadline::waits::begin(format!("the other ranks to join group {name:?}"));
     let peer = Peer { actor, restarts: ray.actor_status(actor)?.restarts };
     let mut meeting =
         Meeting::new(ray.clone(), Participant { rank, world_size, peer }, name, point);
@@ -93,6 +94,13 @@ pub(super) fn leave(name: &str, incarnation: Uuid) -> Result<()> {
     let left = is_current.then(|| groups.remove(name)).flatten();
     drop(groups);
     Ok(left.map_or(Ok(()), |joined| joined.communicator.destroy())?)
+}
+
+pub(super) fn abort(name: &str, incarnation: Uuid, reason: &str) {
+    let joined = PROCESS.groups.lock().get(name).cloned();
+    if let Some(joined) = joined.filter(|joined| joined.incarnation == incarnation) {
+        joined.communicator.poison(reason);
+    }
 }
 
 /// The working groups that hold both this actor and `other`, by name, each with its rank there.

@@ -14,7 +14,7 @@ mod watch;
 use std::time::Duration;
 
 pub use group::Group;
-pub(crate) use group::check_distinct;
+pub(crate) use group::{check_distinct, untyped};
 pub use hccl::{Communicator, ReduceOp};
 pub(crate) use member::{Joined, groups_with};
 pub use member::{Membership, get, join};

@@ -4,6 +4,7 @@ mod client;
 mod coverage;
 mod node;
 
+use std::collections::BTreeMap;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
@@ -13,10 +14,10 @@ pub use client::client;
 pub(crate) use client::{CachedClient, with_client};
 use ray_actor::Ray;
 use sdk_loader::variable;
-use yr_transport::{Client, WorkerOptions};
+use yr_transport::{Client, StoreStats, WorkerOptions};
 
 use self::coverage::Coverage;
-use self::node::HEAD;
+use self::node::{HEAD, START_TIMEOUT, StoreNodeHandle};
 use crate::process::PROCESS;
 use crate::{Error, Result};
 
@@ -70,6 +71,26 @@ impl Store {
         };
         *current = thread.as_ref().map_or_else(Weak::new, Arc::downgrade);
         Ok(Self { _thread: thread })
+    }
+
+    /// How full each node's store is, by the node's address. A node whose worker has retired is
+    /// left out. Where `YR_DS_WORKER_HOST` names the worker, there is only this node's.
+    pub fn stats(&self) -> Result<BTreeMap<String, StoreStats>> {
+        let ray =
+            Ray::current().ok_or_else(|| Error::invalid("the job has ended. Keep its `Ray`"))?;
+        if client::is_external() {
+            return Ok([(ray.node_address().to_owned(), client()?.store_stats()?)].into());
+        }
+        let nodes = ray.nodes()?.into_iter().map(|node| node::node_name(&node.address));
+        let mut all = BTreeMap::new();
+        for name in nodes.chain([HEAD.to_owned()]) {
+            let Some(node) = ray.named_actor::<StoreNodeHandle>(&name)? else { continue };
+            match node.store_stats().get_timeout(START_TIMEOUT) {
+                Err(error) if error.kind() == ray_actor::ErrorKind::ActorDied => (),
+                found => all.extend(found?),
+            }
+        }
+        Ok(all)
     }
 
     /// Removes the workers, if this is the last clone, and waits until they are gone.

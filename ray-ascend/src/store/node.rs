@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use ray_actor::{ActorState, Ray, actor};
 use sdk_loader::variable;
-use yr_transport::{Worker, WorkerOptions};
+use yr_transport::{StoreStats, Worker, WorkerOptions};
 
 use crate::{Error, Result, job};
 
@@ -16,8 +16,6 @@ pub(super) const HEAD: &str = "ray-ascend/store/head";
 pub(super) const START_TIMEOUT: Duration = Duration::from_secs(180);
 /// Whoever was given the address has this long to connect, before the worker counts as unused.
 const CONNECT_TIME: Duration = Duration::from_secs(30);
-/// Makes a worker report its clients and objects, for [`Worker::is_unused`].
-const REPORT_USE: [&str; 2] = ["--log_monitor=true", "--log_monitor_interval_ms=2000"];
 
 pub(super) fn node_name(address: &str) -> String {
     format!("ray-ascend/store/{address}")
@@ -47,12 +45,11 @@ impl StoreNode {
 
         let options = metastore.into_iter().fold(options.host(host), WorkerOptions::join);
         let own = variable("YR_DS_WORKER_ARGS").unwrap_or_default();
-        let flags = REPORT_USE.into_iter().filter(|_| may_retire).chain(own.split_whitespace());
         let worker = Some(
             options
-                .arguments(flags)
+                .arguments(own.split_whitespace())
                 .start()
-                .map_err(|error| Error::Other(format!("on node {host}: {error}")))?,
+                .map_err(|error| Error::from(error).so(format!("node {host} has no store")))?,
         );
         Ok(Self { worker, may_retire, address_given: Instant::now(), wanted: BTreeSet::new() })
     }
@@ -64,6 +61,11 @@ impl StoreNode {
 
     fn metastore(&self) -> Option<SocketAddr> {
         self.worker.as_ref()?.metastore()
+    }
+
+    fn store_stats(&self) -> Option<(String, StoreStats)> {
+        let worker = self.worker.as_ref()?;
+        Some((worker.address().ip().to_string(), worker.store_stats()?))
     }
 
     fn want_worker_on(&mut self, node: String) {

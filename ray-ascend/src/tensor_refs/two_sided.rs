@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
+use ray_actor::extension::{self, Cargo, Parcel};
 use ray_actor::{ActorId, remote};
 use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
 use uuid::Uuid;
 
 use super::kept::{self, Kept};
@@ -29,6 +31,14 @@ struct Part {
     offset: usize,
     dtype: DType,
     shape: Vec<usize>,
+    is_cpu: bool,
+}
+
+/// What one step passes to the next: the rest of the value, and news of its tensors if it has any.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Step<T> {
+    payload: ByteBuf,
+    tensors: Option<T>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -54,16 +64,18 @@ struct Link {
     group: String,
     from: usize,
     to: usize,
+    bytes: usize,
 }
 
-pub(super) fn snapshot(tensors: &Tensors, id: Uuid) -> Result<Location> {
+pub(super) fn snapshot(tensors: &Tensors, id: Uuid) -> Result<Packed> {
     let device = job::device()?;
     let (mut parts, mut end) = (Vec::new(), ID_BYTES);
+    let has_npu_tensor = !tensors.as_slice().iter().all(Tensor::is_cpu);
     for (name, tensor) in tensors.iter() {
-        if tensor.device() != Some(device) {
+        if tensor.device() != Some(device) && !(tensor.is_cpu() && has_npu_tensor) {
             return Err(Error::invalid(format!(
-                "All tensors in an RDT object must have the same device type, and for HCCL be on \
-                 the actor's NPU, but {name:?} is {tensor:?}. Upload it, or use `Transport::Yr`"
+                "All tensors in an RDT object must have the same device type as the group, or stand \
+                 beside some that do, but {name:?} is {tensor:?}. Upload it, or use `Transport::Yr`"
             )));
         }
         let offset = end.next_multiple_of(ALIGNMENT);
@@ -73,6 +85,7 @@ pub(super) fn snapshot(tensors: &Tensors, id: Uuid) -> Result<Location> {
             offset,
             dtype: tensor.dtype(),
             shape: tensor.shape().to_vec(),
+            is_cpu: tensor.is_cpu(),
         });
     }
     let mut buffer = device.empty(DType::U8, &[end])?;
@@ -81,13 +94,17 @@ pub(super) fn snapshot(tensors: &Tensors, id: Uuid) -> Result<Location> {
         let bytes = tensor.view(0, DType::U8, &[tensor.byte_len()])?;
         buffer.slice_mut(part.offset..part.offset + bytes.len())?.copy_from(&bytes)?;
     }
-    kept::keep(id, Kept::OnDevice(Packed { buffer, parts: Arc::new(parts) }));
-    Ok(Location::WithSender(id))
+    Ok(Packed { buffer, parts: Arc::new(parts) })
 }
 
 #[remote]
-pub(super) fn offer(location: Location, reader: ActorId) -> Result<Offer> {
-    let Location::WithSender(id) = location else { return Err(gone()) };
+pub(super) fn offer(result: Parcel, reader: ActorId) -> Result<Step<Offer>> {
+    let tensors = Location::of(&result).map(|location| offer_tensors(&location, reader));
+    Ok(Step { payload: result.payload.into(), tensors: tensors.transpose()? })
+}
+
+fn offer_tensors(location: &Location, reader: ActorId) -> Result<Offer> {
+    let &Location::WithSender(id) = location else { return Err(gone()) };
     let Packed { buffer, parts } = kept::on_device(id).ok_or_else(gone)?;
     let groups =
         groups_with(reader).iter().map(|(group, _)| group.communicator.name().to_owned()).collect();
@@ -101,7 +118,11 @@ pub(super) fn offer(location: Location, reader: ActorId) -> Result<Offer> {
 }
 
 #[remote]
-pub(super) fn accept(offer: Offer) -> Result<Agreement> {
+pub(super) fn accept(step: Step<Offer>) -> Result<Step<Agreement>> {
+    Ok(Step { payload: step.payload, tensors: step.tensors.map(make_room).transpose()? })
+}
+
+fn make_room(offer: Offer) -> Result<Agreement> {
     let (reader, Offer { id, sender, groups, bytes, parts }) = (job::own_actor()?, offer);
     let (buffer, link) = if sender == reader {
         (kept::on_device(id).ok_or_else(gone)?.buffer.duplicate()?, None)
@@ -117,37 +138,51 @@ pub(super) fn accept(offer: Offer) -> Result<Agreement> {
             ))
         })?;
         let group = &group.communicator;
-        let link = Link { group: group.name().to_owned(), from, to: group.rank() };
+        let link = Link { group: group.name().to_owned(), from, to: group.rank(), bytes };
         (group.device().empty(DType::U8, &[bytes])?, Some(link))
     };
     let target = Uuid::new_v4();
-    kept::keep(target, Kept::OnDevice(Packed { buffer, parts: Arc::new(parts) }));
+    kept::keep(target, Kept::OnDevice(Packed { buffer, parts: Arc::new(parts) }), None);
     Ok(Agreement { source: id, target, link })
 }
 
 #[remote]
-pub(super) fn send(agreement: Agreement) -> Result<()> {
-    let Some(link) = agreement.link else { return Ok(()) };
-    let packed = kept::on_device(agreement.source).ok_or_else(gone)?;
-    Ok(collective::get(&link.group)?.send(&packed.buffer, link.to)?)
+pub(super) fn send(step: Step<Agreement>) -> Result<()> {
+    let Some(Agreement { source, link: Some(link), .. }) = step.tensors else { return Ok(()) };
+    let group = collective::get(&link.group)?;
+    // If the holder has died, the reader still waits for a send. A nil id tells it so.
+    let nothing = || group.device().zeros(DType::U8, &[link.bytes]);
+    let buffer = kept::on_device(source).map_or_else(nothing, |packed| Ok(packed.buffer))?;
+    Ok(group.send(&buffer, link.to)?)
 }
 
 #[remote]
-pub(super) fn receive(agreement: Agreement) -> Result<Location> {
+pub(super) fn receive(step: Step<Agreement>) -> Result<Parcel> {
+    let payload = step.payload.into_vec();
+    let Some(agreement) = step.tensors else { return Ok(Parcel { payload, cargo: Cargo::None }) };
     let mut packed = take(agreement.target)?;
     if let Some(link) = agreement.link {
         let group = collective::get(&link.group)?;
         group.recv(&mut packed.buffer, link.from)?;
-        collective::check_pairing(&group, agreement.source, &packed.buffer.slice(..ID_BYTES)?)?;
+        let id = packed.buffer.slice(..ID_BYTES)?.to_cpu()?;
+        if id.as_bytes()? == Uuid::nil().as_bytes() {
+            return Err(gone());
+        }
+        collective::check_pairing(&group, agreement.source, &id)?;
     }
-    kept::keep(agreement.target, Kept::OnDevice(packed));
-    Ok(Location::WithReader(agreement.target))
+    kept::keep(agreement.target, Kept::OnDevice(packed), None);
+    let location = extension::encode(&Location::WithReader(agreement.target));
+    Ok(Parcel { payload, cargo: Cargo::At(location.map_err(Error::invalid)?) })
 }
 
 /// What [`receive`] left for the call that follows it.
 pub(super) fn collect(id: Uuid) -> Result<yr_transport::Tensors> {
     let Packed { buffer, parts } = take(id)?;
-    let tensors = buffer.split(parts.iter().map(|part| (part.offset, part.dtype, &part.shape)))?;
+    let mut tensors =
+        buffer.split(parts.iter().map(|part| (part.offset, part.dtype, &part.shape)))?;
+    for (tensor, _) in tensors.iter_mut().zip(&*parts).filter(|(_, part)| part.is_cpu) {
+        *tensor = tensor.to_cpu()?;
+    }
     Ok(yr_transport::Tensors::new(parts.iter().map(|part| &part.name).zip(&tensors))?)
 }
 
@@ -159,5 +194,7 @@ fn take(id: Uuid) -> Result<Packed> {
 }
 
 fn gone() -> Error {
-    Error::invalid("the tensors were lost when their actor restarted. Call the method again")
+    Error::invalid(
+        "the tensors were lost when their actor restarted or their holder died. Call the method again",
+    )
 }

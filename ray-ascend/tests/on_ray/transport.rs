@@ -13,11 +13,6 @@ pub(crate) fn wait_for_file(path: PathBuf) {
     wait_until("the file", || path.exists());
 }
 
-#[remote]
-fn without_an_owner() -> anyhow::Result<Tensors> {
-    Ok(Tensors::new(&Vec::<ray_ascend::Tensor>::new())?)
-}
-
 #[test]
 fn cpu_tensors_are_a_snapshot_that_lasts_until_the_last_reader_is_done() {
     let [sender, reader, gate] = [(); 3].map(|()| Peer::remote().spawn(ray()).unwrap());
@@ -36,12 +31,10 @@ fn cpu_tensors_are_a_snapshot_that_lasts_until_the_last_reader_is_done() {
     std::fs::write(folder.path().join("go"), "").unwrap();
     assert!(value(read) == (contents(2), false));
     wait_until("the second object is freed", || owned() == 0);
-
-    assert_says(failure(without_an_owner::remote().submit(ray())), "from an actor's method");
 }
 
 #[remote]
-fn device_bytes() -> anyhow::Result<u64> {
+pub(crate) fn device_bytes() -> anyhow::Result<u64> {
     ray_ascend::device()?.release_cached_memory();
     Ok(ascend_sim::live().device_bytes)
 }

@@ -2,16 +2,20 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::connection::Connection;
-use crate::envelope;
-use crate::error::{ErrorKind, Result};
+use crate::envelope::{self, Parcel};
+use crate::error::{Cause, Error, ErrorKind, Result};
 use crate::handle::ActorHandle;
 use crate::ids::Id;
+use crate::line::Ticket;
 use crate::native::{Callee, Passed, Target};
-use crate::object::Object;
-use crate::object_ref::{ObjectRef, typed};
+use crate::object::{Object, Origin};
+use crate::object_ref::{ObjectRef, share, typed};
 use crate::reference::Reference;
 use crate::value::{Argument, Value};
+use crate::{carrier, failure};
 
 /// Larger arguments go through Ray's store, as Python's do.
 const LARGEST_INLINE: usize = 100 * 1024;
@@ -30,6 +34,18 @@ pub(crate) enum Arguments {
     Python(Result<Vec<Vec<u8>>>),
 }
 
+/// Goes ahead of the arguments of a call from Rust.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Header {
+    pub(crate) ticket: Option<Ticket>,
+    /// From the result's route. They are empty if it has none.
+    #[serde(with = "serde_bytes")]
+    pub(crate) instructions: Vec<u8>,
+    /// How many of Ray's arguments each parameter takes: one, unless it is a list of refs.
+    pub(crate) widths: Vec<usize>,
+}
+
+/// One of Ray's arguments.
 enum Prepared {
     Inline(Vec<u8>),
     Stored(Arc<Object>),
@@ -38,7 +54,8 @@ enum Prepared {
 /// A call that Ray has taken.
 pub(crate) struct Submitted {
     pub(crate) id: Id,
-    /// The arguments that are objects, which must outlast the call.
+    ticket: Option<Ticket>,
+    /// The objects that must outlast the call.
     pub(crate) needs: Vec<Arc<Object>>,
 }
 
@@ -48,35 +65,46 @@ impl Call {
         Self { callee, arguments: Arguments::Rust(arguments) }
     }
 
-    /// The arguments that are refs.
+    /// The arguments that are refs in Ray.
     pub(crate) fn objects(&self) -> impl Iterator<Item = &Arc<Object>> {
         let arguments = if let Arguments::Rust(all) = &self.arguments { &all[..] } else { &[] };
-        arguments.iter().filter_map(|argument| match argument {
-            Argument::Object(object) => object.as_ref().ok(),
-            Argument::Value(_) => None,
-        })
+        let objects = arguments.iter().flat_map(|argument| match argument {
+            Argument::Object(object) => std::slice::from_ref(object),
+            Argument::Objects(objects) => objects,
+            Argument::Value(_) => &[],
+        });
+        objects
+            .flatten()
+            .filter(|object| object.reference.is_in_ray && object.reference.settled.get().is_none())
     }
 
     pub(crate) fn on_actor<T: Value>(self, actor: &ActorHandle) -> ObjectRef<T> {
-        let (connection, id, name) = (actor.connection(), actor.id(), self.callee.function.clone());
-        let route = T::route(actor);
-        let instructions = route.as_ref().map(|route| route.instructions()).unwrap_or_default();
-        let result = self.start(connection, Target::Actor(&id), Some(actor), &instructions);
-        typed(result.map(|reference| Object::new(connection, reference, &name, Some(id), route)))
+        self.start(actor.connection(), Target::Actor(&actor.id()), Some(actor), Some(actor))
     }
 
-    /// Submits a call that has a result, and gives the reference to that.
-    pub(crate) fn start(
+    /// Submits a call that has a result. `callee` is the actor that it runs in, and `keeper` the
+    /// one that keeps the result's cargo.
+    pub(crate) fn start<T: Value>(
         self,
         connection: &Arc<Connection>,
         target: Target,
-        reader: Option<&ActorHandle>,
-        instructions: &[u8],
-    ) -> Result<Arc<Reference>> {
-        let Submitted { id, needs } = self.submit(connection, target, reader, instructions)?;
-        let result = Reference::to_result(&connection.native, id);
-        needs.iter().for_each(|argument| argument.add_reader(&result));
-        Ok(result)
+        callee: Option<&ActorHandle>,
+        keeper: Option<&ActorHandle>,
+    ) -> ObjectRef<T> {
+        let route =
+            carrier::installed().filter(|_| T::may_have_cargo()).map(|one| one.route(keeper));
+        let instructions = route.as_ref().map(|route| route.instructions()).unwrap_or_default();
+        let call = self.callee.function.clone();
+        typed(self.submit(connection, target, callee, instructions).map(|submitted| {
+            let Submitted { id, ticket, needs } = submitted;
+            let reference = Reference::to_result(&connection.native, id);
+            needs.iter().for_each(|argument| argument.add_reader(&reference));
+            let origin =
+                Origin { call, actor: callee.map(ActorHandle::id), ticket, stand_in: None };
+            let result = Object::new(connection, reference, origin, route);
+            result.route.iter().for_each(|route| route.attach(result.without_route()));
+            result
+        }))
     }
 
     pub(crate) fn submit(
@@ -84,23 +112,36 @@ impl Call {
         connection: &Arc<Connection>,
         target: Target,
         reader: Option<&ActorHandle>,
-        instructions: &[u8],
+        instructions: Vec<u8>,
     ) -> Result<Submitted> {
         let Self { callee, arguments } = self;
-        let mut needs = Vec::new();
-        let submit = |passed: &[Passed]| connection.native.submit(target, &callee, passed);
-        let id = match arguments {
+        let submit = |passed: Vec<Passed>| connection.native.submit(target, &callee, &passed);
+        let submitted = match arguments {
             Arguments::Rust(arguments) => {
-                prepare(connection, instructions, arguments, reader, &mut needs)
-                    .and_then(|all| submit(&all.iter().map(Prepared::passed).collect::<Vec<_>>()))
+                let mut needs = Vec::new();
+                prepare(connection, arguments, reader, &mut needs).and_then(|(widths, all)| {
+                    let header = Header { ticket: connection.line.ticket(), instructions, widths };
+                    let first = Prepared::Inline(header.seal()?);
+                    let id =
+                        submit([&first].into_iter().chain(&all).map(Prepared::passed).collect())?;
+                    Ok(Submitted { id, ticket: header.ticket, needs })
+                })
             }
             Arguments::Python(values) => values.and_then(|values| {
-                submit(
-                    &values.iter().flat_map(|bytes| Passed::to_python(bytes)).collect::<Vec<_>>(),
-                )
+                let id =
+                    submit(values.iter().flat_map(|bytes| Passed::to_python(bytes)).collect())?;
+                Ok(Submitted { id, ticket: None, needs: Vec::new() })
             }),
         };
-        Ok(Submitted { id: id.map_err(|error| error.during(&callee.function))?, needs })
+        submitted.map_err(|error| error.during(&callee.function))
+    }
+}
+
+impl Header {
+    pub(crate) fn seal(&self) -> Result<Vec<u8>> {
+        let payload =
+            rmp_serde::to_vec(self).map_err(|error| envelope::unserializable(error.into()))?;
+        envelope::seal(&Parcel { payload, ..Parcel::default() })
     }
 }
 
@@ -109,41 +150,79 @@ pub fn method<T: Value>(actor: &ActorHandle, name: &str, arguments: Vec<Argument
     Call::rust(name, arguments).on_actor(actor)
 }
 
-/// The route's instructions, and then the arguments. It also adds every argument that is an object to `needs`.
+/// Gives the header's widths and Ray's arguments. It adds to `needs` what must outlast the call.
 fn prepare(
     connection: &Arc<Connection>,
-    instructions: &[u8],
     arguments: Vec<Argument>,
     reader: Option<&ActorHandle>,
     needs: &mut Vec<Arc<Object>>,
-) -> Result<Vec<Prepared>> {
-    let failed = |cause: &dyn std::fmt::Display| {
-        ErrorKind::ArgumentFailed.because(format!("an argument failed: {cause}"))
-    };
-    let mut prepared = vec![Prepared::Inline(envelope::seal(Ok(instructions)))];
+) -> Result<(Vec<usize>, Vec<Prepared>)> {
+    let (mut widths, mut prepared) = (Vec::new(), Vec::new());
     for argument in arguments {
-        prepared.push(match argument {
-            Argument::Value(Ok(bytes)) if bytes.len() > LARGEST_INLINE => {
-                Prepared::Stored(Object::put(connection, &bytes)?)
+        let before = prepared.len();
+        match argument {
+            Argument::Value(parcel) => prepared.push(by_value(connection, parcel?, needs)?),
+            Argument::Object(object) => {
+                let passed = object.and_then(|object| by_reference(connection, object, needs));
+                prepared.push(passed.map_err(Error::of_an_argument)?);
             }
-            Argument::Value(bytes) => Prepared::Inline(bytes?),
-            Argument::Object(Ok(object)) if Arc::ptr_eq(&object.connection, connection) => {
-                Prepared::Stored(object)
-            }
-            Argument::Object(Ok(_)) => return Err(failed(&"it is a ref of an earlier connection")),
-            Argument::Object(Err(error)) => return Err(failed(&error)),
-        });
+            // One that has failed is for the callee to find.
+            Argument::Objects(objects) => prepared.extend(objects.into_iter().map(|object| {
+                let passed = object.and_then(|object| by_reference(connection, object, needs));
+                passed.unwrap_or_else(|error| Prepared::Inline(failure::write(&error)))
+            })),
+        }
+        widths.push(prepared.len() - before);
     }
     // Deliveries start only now, so that none is made for a call that is then refused.
     for argument in &mut prepared {
         let Prepared::Stored(object) = argument else { continue };
         needs.push(Arc::clone(object));
         if let Some(route) = &object.route {
-            *object =
-                route.deliver(object.without_route(), reader).map_err(|cause| failed(&cause))?;
+            let delivered = route.deliver(object.without_route(), reader);
+            let failed = |cause: Cause| carrier::report(ErrorKind::ArgumentFailed, &*cause);
+            let delivered = delivered.map_err(failed)?;
+            // The delivery goes on even if the call is cancelled.
+            object.add_reader(&delivered.reference);
+            *object = delivered;
         }
     }
-    Ok(prepared)
+    Ok((widths, prepared))
+}
+
+fn by_value(
+    connection: &Arc<Connection>,
+    parcel: Parcel,
+    needs: &mut Vec<Arc<Object>>,
+) -> Result<Prepared> {
+    let (sealed, route) = share(parcel)?;
+    if sealed.len() > LARGEST_INLINE {
+        return Object::put(connection, &sealed, route).map(Prepared::Stored);
+    }
+    // This object only keeps the cargo in place.
+    needs
+        .extend(route.map(|route| Object::settled(connection, Ok(Parcel::default()), Some(route))));
+    Ok(Prepared::Inline(sealed))
+}
+
+fn by_reference(
+    connection: &Arc<Connection>,
+    object: Arc<Object>,
+    needs: &mut Vec<Arc<Object>>,
+) -> Result<Prepared> {
+    if !Arc::ptr_eq(&object.connection, connection) {
+        return Err(ErrorKind::InvalidInput.because("the ref is of an earlier connection"));
+    }
+    match (object.reference.settled.get(), &object.origin.stand_in) {
+        (Some(outcome), _) => by_value(connection, outcome.clone()?, needs),
+        (None, Some(other)) => Ok(Prepared::Stored(Object::new(
+            connection,
+            Arc::clone(other),
+            Origin::default(),
+            None,
+        ))),
+        (None, None) => Ok(Prepared::Stored(object)),
+    }
 }
 
 impl Prepared {

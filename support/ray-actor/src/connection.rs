@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
+use crate::error::Result;
 use crate::launch::Launch;
+use crate::line::{Line, Runner};
 use crate::native::Native;
 use crate::reactor::Reactor;
 use crate::scheduling::Scheduler;
@@ -14,6 +16,7 @@ pub(crate) struct Connection {
     pub(crate) launch: Launch,
     pub(crate) scheduler: Arc<Scheduler>,
     pub(crate) reactor: Arc<Reactor>,
+    pub(crate) line: Arc<Line>,
     /// The head's `host:port`.
     pub(crate) address: String,
     pub(crate) node_address: String,
@@ -22,15 +25,25 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
+    /// One of Ray's worker processes has a `runner`.
     pub(crate) fn new(
         native: Native,
         launch: Launch,
         [address, node_address]: [String; 2],
-        is_worker: bool,
-    ) -> Arc<Self> {
-        let native = Arc::new(native);
+        runner: Option<Runner>,
+    ) -> Result<Arc<Self>> {
+        let (native, is_worker) = (Arc::new(native), runner.is_some());
         let scheduler = Scheduler::new(&native, &launch, is_worker);
-        let reactor = Reactor::new(&native);
-        Arc::new(Self { native, launch, scheduler, reactor, address, node_address, is_worker })
+        let (reactor, line) = (Reactor::start(&native)?, Line::new(&node_address, runner));
+        Ok(Arc::new(Self {
+            native,
+            launch,
+            scheduler,
+            reactor,
+            line,
+            address,
+            node_address,
+            is_worker,
+        }))
     }
 }

@@ -1,7 +1,10 @@
 //! How values travel between Rust processes, and to and from Python.
 //!
 //! Ray hands over its own error texts as if they were values, and an empty value kills the
-//! receiver. So every value and failure of ours starts with a mark.
+//! receiver. So every value of ours starts with a mark.
+
+use std::any::Any;
+use std::sync::Arc;
 
 use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
@@ -11,9 +14,34 @@ use crate::failure;
 
 /// 0xc1 occurs in neither msgpack nor UTF-8, which is what Ray's texts start with.
 const VALUE: &[u8] = b"\xc1rs1+";
-const FAILURE: &[u8] = b"\xc1rs1-";
+/// The cargo's location follows as msgpack, and then the payload.
+const VALUE_WITH_CARGO: &[u8] = b"\xc1rs1@";
 /// A cross-language value starts with its length, as msgpack padded to this many bytes.
 const PYTHON_HEADER: usize = 9;
+
+/// A value without its type.
+#[derive(Clone, Debug, Default)]
+pub struct Parcel {
+    /// What Ray carries.
+    pub payload: Vec<u8>,
+    /// The parts that travel outside Ray, by the [`Carrier`](crate::extension::Carrier).
+    pub cargo: Cargo,
+}
+
+/// The parts of a value that travel outside Ray.
+#[derive(Clone, Debug, Default)]
+pub enum Cargo {
+    /// It has no such parts.
+    #[default]
+    None,
+    /// They are in this process.
+    Here(Load),
+    /// They have been sent, and this tells the carrier where to fetch them.
+    At(Vec<u8>),
+}
+
+/// Cargo in the carrier's own type.
+pub type Load = Arc<dyn Any + Send + Sync>;
 
 /// A value as msgpack, with field names so that Python sees a dict.
 pub fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Vec<u8>, Cause> {
@@ -25,15 +53,11 @@ pub fn decode<T: DeserializeOwned>(payload: &[u8]) -> Result<T, Cause> {
     Ok(rmp_serde::from_slice(payload)?)
 }
 
-pub(crate) fn seal(outcome: Result<&[u8], &Error>) -> Vec<u8> {
-    match outcome {
-        Ok(payload) => [VALUE, payload].concat(),
-        Err(error) => [FAILURE, &encode(error).unwrap_or_default()].concat(),
-    }
-}
-
-pub(crate) fn seal_value<T: Serialize + ?Sized>(value: &T) -> Result<Vec<u8>> {
-    Ok(seal(Ok(&encode(value).map_err(unserializable)?)))
+/// Any cargo must have been sent.
+pub(crate) fn seal(parcel: &Parcel) -> Result<Vec<u8>> {
+    let Cargo::At(location) = &parcel.cargo else { return Ok([VALUE, &parcel.payload].concat()) };
+    let location = encode(serde_bytes::Bytes::new(location)).map_err(unserializable)?;
+    Ok([VALUE_WITH_CARGO, &location, &parcel.payload].concat())
 }
 
 /// An argument for Python code.
@@ -52,16 +76,19 @@ pub(crate) fn from_python<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Cause>
     decode(if is_bytes { bytes } else { bytes.get(PYTHON_HEADER..).unwrap_or_default() })
 }
 
-fn unserializable(cause: Cause) -> Error {
+pub(crate) fn unserializable(cause: Cause) -> Error {
     ErrorKind::InvalidInput.because(format!("cannot serialize a value: {cause}"))
 }
 
-pub(crate) fn open(bytes: &[u8]) -> Result<&[u8]> {
+pub(crate) fn open(bytes: &[u8]) -> Result<Parcel> {
     if let Some(payload) = bytes.strip_prefix(VALUE) {
-        return Ok(payload);
+        return Ok(Parcel { payload: payload.to_vec(), cargo: Cargo::None });
     }
-    let failure = bytes.strip_prefix(FAILURE).and_then(|failure| decode(failure).ok());
-    Err(failure.unwrap_or_else(|| failure::read(ErrorKind::ActorDied, bytes)))
+    let with_cargo = bytes.strip_prefix(VALUE_WITH_CARGO).and_then(|mut rest| {
+        let location: serde_bytes::ByteBuf = rmp_serde::from_read(&mut rest).ok()?;
+        Some(Parcel { payload: rest.to_vec(), cargo: Cargo::At(location.into_vec()) })
+    });
+    with_cargo.ok_or_else(|| failure::read(ErrorKind::ActorDied, bytes))
 }
 
 /// Python's values have no mark, so Ray's errors can be told from them only by their content.

@@ -1,3 +1,5 @@
+use std::{fmt, iter};
+
 use serde::{Deserialize, Serialize};
 
 /// The result of a call to Ray.
@@ -6,12 +8,30 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// Any error.
 pub type Cause = Box<dyn std::error::Error + Send + Sync>;
 
-/// Why a call failed, here or in an actor. The message has the cause and what to do next.
-#[derive(Clone, thiserror::Error, Serialize, Deserialize)]
-#[error("{message}")]
+/// Why a call failed, here or in an actor.
+///
+/// The message starts with the root cause and what to do next. It ends with the calls that the
+/// failure passed through. If remote code returned an error with sources,
+/// [`source`](std::error::Error::source) leads through their texts.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Error {
     kind: ErrorKind,
+    /// The kind that it began with.
+    root_kind: ErrorKind,
     message: String,
+    /// From the innermost call outwards.
+    places: Vec<String>,
+    /// The root cause's kind, in the words of the crate that built on this one.
+    label: Option<String>,
+    source: Option<Box<Link>>,
+}
+
+/// An error of another process, as text.
+#[derive(Clone, Debug, thiserror::Error, Serialize, Deserialize)]
+#[error("{message}")]
+struct Link {
+    message: String,
+    source: Option<Box<Link>>,
 }
 
 /// The sorts of [`Error`] that callers treat differently.
@@ -46,6 +66,10 @@ pub enum ErrorKind {
     StoreFull,
     /// Any other failure, in Ray's own words.
     Other,
+    /// The call was [cancelled](crate::ObjectRef::cancel) before it started.
+    Cancelled,
+    /// The tensors of a result or an argument could not be stored or fetched.
+    Transport,
 }
 
 impl Error {
@@ -54,21 +78,93 @@ impl Error {
         self.kind
     }
 
-    pub(crate) fn during(self, call: &str) -> Self {
-        self.kind.because(format!("{call}: {}", self.message))
+    pub(crate) fn during(mut self, place: impl Into<String>) -> Self {
+        self.places.push(place.into());
+        self
     }
+
+    /// Moves the calls to the front, since a Python traceback has its root cause last.
+    pub(crate) fn in_pythons_order(mut self) -> Self {
+        for place in self.places.drain(..) {
+            let verb = if place.starts_with("argument") { " failed" } else { "" };
+            self.message = format!("{place}{verb}: {}", self.message);
+        }
+        self
+    }
+
+    /// Whether this program made it, and not Ray.
+    pub(crate) fn has_place(&self) -> bool {
+        !self.places.is_empty()
+    }
+
+    /// The same failure, as it looks to a call that needed the one that failed.
+    pub(crate) fn of_an_argument(self) -> Self {
+        Self { kind: ErrorKind::ArgumentFailed, ..self }
+    }
+
+    /// The same failure, as that of the remote code.
+    pub(crate) fn of_the_callee(self) -> Self {
+        Self { kind: ErrorKind::Failed, ..self }
+    }
+
+    pub(crate) fn labelled(self, label: Option<String>) -> Self {
+        Self { label, ..self }
+    }
+}
+
+/// The root cause's kind, and what [`Carrier::label`](crate::extension::Carrier::label) made of it.
+pub fn root_cause(error: &Error) -> (ErrorKind, Option<&str>) {
+    (error.root_kind, error.label.as_deref())
 }
 
 impl ErrorKind {
     pub(crate) fn because(self, message: impl Into<String>) -> Error {
-        Error { kind: self, message: message.into() }
+        let (message, places) = (message.into(), Vec::new());
+        Error { kind: self, root_kind: self, message, places, label: None, source: None }
+    }
+
+    /// Keeps the texts of `error` and its sources, and puts the last of them first.
+    pub(crate) fn caused_by(self, error: &(dyn std::error::Error + 'static)) -> Error {
+        let texts: Vec<_> =
+            iter::successors(Some(error), |one| one.source()).map(ToString::to_string).collect();
+        let root = &texts[texts.len() - 1];
+        let mut message = root.clone();
+        for pair in texts.windows(2).rev() {
+            // Many errors repeat their source's text, at their end or, as ours do, at their start.
+            let (outer, inner) = (&pair[0], &pair[1]);
+            if outer.starts_with(root) {
+                message.clone_from(outer);
+            } else {
+                let own = outer.strip_suffix(&format!(": {inner}")).unwrap_or(outer);
+                message = format!("{message}; {own}");
+            }
+        }
+        let link = |source, message| Some(Box::new(Link { message, source }));
+        Error { source: texts.into_iter().skip(1).rev().fold(None, link), ..self.because(message) }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)?;
+        if self.places.is_empty() {
+            Ok(())
+        } else {
+            write!(f, " (in {})", self.places.join(", in "))
+        }
     }
 }
 
 /// Readable when `main` returns it.
-impl std::fmt::Debug for Error {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{:?}: {}", self.kind, self.message)
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind)
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(self.source.as_deref()?)
     }
 }
 

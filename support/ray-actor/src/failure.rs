@@ -1,4 +1,4 @@
-//! Reads the errors that Ray itself reports.
+//! Reads the errors that Ray reports: its own, and ours that it carries as exceptions.
 
 use prost::Message;
 
@@ -20,8 +20,26 @@ struct ExceptionRecord {
     traceback: String,
 }
 
+/// Stands between an exception's readable text and the whole error as JSON, which has no tab.
+pub(crate) const DETAILS: &str = "\tFor the caller: ";
+
+/// The text of an exception, so that Ray records the call as failed. It is one line in Ray's log,
+/// and has no NUL, where Ray would cut it.
+pub(crate) fn write(error: &Error) -> Vec<u8> {
+    let details = serde_json::to_string(error).unwrap_or_default();
+    format!("{}{DETAILS}{details}", error.to_string().replace(['\0', '\n'], " ")).into_bytes()
+}
+
+fn read_ours(bytes: &[u8]) -> Option<Error> {
+    let text = String::from_utf8_lossy(bytes);
+    serde_json::Deserializer::from_str(text.rsplit_once(DETAILS)?.1).into_iter().next()?.ok()
+}
+
 /// An error from what Ray says: plain text, or a nine-byte header and a protobuf inside msgpack.
 pub(crate) fn read(kind: ErrorKind, bytes: &[u8]) -> Error {
+    if let Some(ours) = read_ours(bytes) {
+        return ours;
+    }
     let record =
         bytes.get(9..).and_then(|rest| rmp_serde::from_slice::<&serde_bytes::Bytes>(rest).ok());
     let text = record.and_then(|record| match kind {

@@ -2,8 +2,8 @@
 
 use std::any::Any;
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 use serde_bytes::ByteBuf;
@@ -16,8 +16,8 @@ use crate::records::{self, ActorStatus};
 
 /// An actor of any type. Each generated `NameHandle` dereferences to one.
 ///
-/// An actor ends once its creator has dropped every handle and ref to it, and its calls have run.
-/// One that has a name, or whose handle was passed to remote code, lives until it is
+/// An actor ends once its creator has dropped every handle to it, and every ref to a result of it
+/// that may hold tensors, and its calls have run. One that has a name, or whose handle was passed to remote code, lives until it is
 /// [killed](Self::kill) or its creator ends.
 #[derive(Clone)]
 pub struct ActorHandle {
@@ -80,13 +80,21 @@ impl ActorHandle {
         self.actor.connection.native.kill_actor(&self.actor.id, false)
     }
 
-    /// Ends the actor's process as a crash would, so that it restarts if it may.
-    pub fn crash(&self) -> Result<()> {
-        self.actor.connection.native.kill_actor(&self.actor.id, true)
+    pub(crate) fn downgrade(&self) -> WeakHandle {
+        WeakHandle(Arc::downgrade(&self.actor))
     }
 
     pub(crate) fn connection(&self) -> &Arc<Connection> {
         &self.actor.connection
+    }
+}
+
+/// A handle that does not keep its actor alive.
+pub(crate) struct WeakHandle(Weak<Actor>);
+
+impl WeakHandle {
+    pub(crate) fn upgrade(&self) -> Option<ActorHandle> {
+        Some(ActorHandle { actor: self.0.upgrade()?, route_options: None })
     }
 }
 

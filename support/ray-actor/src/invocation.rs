@@ -2,13 +2,21 @@
 
 use std::any::Any;
 use std::collections::HashSet;
-use std::fmt::Display;
 use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
 
-use crate::envelope;
-use crate::error::{Error, ErrorKind, Result};
+use deadline::waits;
+
+use crate::call::Header;
+use crate::envelope::{self, Cargo};
+use crate::error::{Cause, Error, ErrorKind, Result};
+use crate::line::Caller;
+use crate::object::{self, Object};
+use crate::object_ref::{ObjectRef, typed};
 use crate::process::PROCESS;
+use crate::ray::Ray;
 use crate::value::Value;
+use crate::{carrier, failure};
 
 /// Every constructor, method and remote function of this program.
 #[linkme::distributed_slice]
@@ -39,16 +47,19 @@ pub enum Kind {
 
 /// Python sends and expects plain msgpack, with no envelope.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Caller {
+pub(crate) enum Language {
     Rust,
     Python,
 }
 
 #[derive(Debug)]
 pub struct Invocation<'a> {
-    /// What the caller's [`Route`](crate::object::Route) sent ahead. Python sends none.
-    instructions: Option<&'a [u8]>,
-    arguments: &'a [&'a [u8]],
+    language: Language,
+    /// What the caller's [`Route`](crate::object::Route) sent ahead.
+    instructions: Vec<u8>,
+    caller: Option<Arc<Caller>>,
+    /// Ray's arguments for each parameter.
+    arguments: Vec<&'a [&'a [u8]]>,
 }
 
 /// Two items can have one name if they stand inside different functions of one module.
@@ -78,40 +89,47 @@ pub(crate) fn refuse_all_if(check: Result<()>) {
     }
 }
 
-/// Makes the call, and gives the reply. A Rust caller's failures travel inside that, so only a
-/// Python caller is given an `Err`.
+/// Makes the call, and gives the reply.
 pub(crate) fn run(
     entry: &Entry,
-    caller: Caller,
+    language: Language,
     arguments: &[&[u8]],
     before_new: fn() -> Result<()>,
 ) -> Result<Vec<u8>> {
-    let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
+    let outcome = guarded(entry, || {
+        let call = Invocation::new(entry, language, arguments)?;
         if let Some(refusal) = PROCESS.refusal.get() {
             return Err(refusal.clone());
         }
         if entry.kind == Kind::Constructor {
             before_new()?;
         }
-        let call = match (caller, arguments) {
-            (Caller::Rust, [instructions, arguments @ ..]) => {
-                Invocation { instructions: Some(envelope::open(instructions)?), arguments }
-            }
-            _ => Invocation { instructions: None, arguments },
-        };
+        let _span = tracing::debug_span!("call", name = entry.name).entered();
+        let _running = waits::begin(format!("its own call of {} to end", entry.name));
         (entry.run)(&call)
-    }));
-    let outcome = outcome.unwrap_or_else(|panic| Err(panicked(&*panic)));
-    match (entry.kind, caller) {
-        (Kind::Constructor, _) => {
-            refuse_all_if(outcome.map(drop).map_err(|error| error.during(entry.name)));
-            Ok(vec![MSGPACK_NIL])
-        }
-        (_, Caller::Python) => outcome.map_err(|error| error.during(entry.name)),
-        (_, Caller::Rust) => {
-            Ok(envelope::seal(outcome.map_err(|error| error.during(entry.name)).as_deref()))
-        }
+    });
+    if entry.kind == Kind::Constructor {
+        refuse_all_if(outcome.map(drop));
+        return Ok(vec![MSGPACK_NIL]);
     }
+    outcome
+}
+
+/// Runs a function for the [line](crate::line), whatever else the actor is doing.
+pub(crate) fn run_at_once(name: &str, arguments: &[&[u8]]) -> Vec<u8> {
+    let entry = REGISTRY.iter().find(|entry| entry.kind == Kind::Function && entry.name == name);
+    let Some(entry) = entry else {
+        return failure::write(&ErrorKind::WrongProgram.because(format!("there is no {name}")));
+    };
+    let arguments = arguments.chunks(1).collect();
+    let call =
+        Invocation { language: Language::Rust, instructions: Vec::new(), caller: None, arguments };
+    guarded(entry, || (entry.run)(&call)).unwrap_or_else(|error| failure::write(&error))
+}
+
+fn guarded(entry: &Entry, work: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
+    let outcome = panic::catch_unwind(AssertUnwindSafe(work));
+    outcome.unwrap_or_else(|panic| Err(panicked(&*panic))).map_err(|error| error.during(entry.name))
 }
 
 fn panicked(panic: &(dyn Any + Send)) -> Error {
@@ -120,7 +138,32 @@ fn panicked(panic: &(dyn Any + Send)) -> Error {
     ErrorKind::Panicked.because(format!("panicked: {text}"))
 }
 
-impl Invocation<'_> {
+impl<'a> Invocation<'a> {
+    /// Fails if the call has been cancelled.
+    fn new(entry: &Entry, language: Language, all: &'a [&'a [u8]]) -> Result<Self> {
+        let (Language::Rust, [header, rest @ ..]) = (language, all) else {
+            let (language, arguments) = (Language::Python, all.chunks(1).collect());
+            return Ok(Self { language, instructions: Vec::new(), caller: None, arguments });
+        };
+        let other_build = |_| ErrorKind::WrongProgram.because("the caller is another build");
+        let Header { ticket, instructions, widths } =
+            envelope::decode(&envelope::open(header)?.payload).map_err(other_build)?;
+
+        let mut caller = None;
+        if let Some((ticket, ray)) = ticket.zip(Ray::current()) {
+            let connection = ray.connection();
+            let is_in_actor = entry.kind != Kind::Function || PROCESS.actor.get().is_some();
+            let actor = if is_in_actor { connection.native.own_actor()? } else { None };
+            caller = Some(connection.line.admit(ticket, actor).ok_or_else(|| {
+                rest.iter().for_each(|argument| discard(argument));
+                object::cancelled()
+            })?);
+        }
+        let mut rest = rest;
+        let arguments = widths.into_iter().map_while(|width| rest.split_off(..width)).collect();
+        Ok(Self { language, instructions, caller, arguments })
+    }
+
     pub fn expect_arguments(&self, expected: usize) -> Result<()> {
         match self.arguments.len() {
             given if given == expected => Ok(()),
@@ -132,23 +175,45 @@ impl Invocation<'_> {
     }
 
     pub fn argument<T: Value>(&self, index: usize) -> Result<T> {
-        let failed = |cause: &dyn Display| {
-            ErrorKind::ArgumentFailed.because(format!("argument {} failed: {cause}", index + 1))
+        let bytes =
+            self.arguments.get(index).and_then(|all| all.first()).copied().unwrap_or_default();
+        let unreadable = |cause: Cause| carrier::report(ErrorKind::InvalidInput, &*cause);
+        let value = match self.language {
+            Language::Rust => envelope::open(bytes)
+                .and_then(|parcel| if T::FETCHES { parcel.fetched() } else { Ok(parcel) })
+                .and_then(|parcel| T::unpack(parcel).map_err(unreadable)),
+            Language::Python => envelope::open_bare(bytes)
+                .and_then(|bytes| T::from_python(bytes).map_err(unreadable)),
         };
-        let payload = self.arguments.get(index).copied().unwrap_or_default();
-        let open = if self.instructions.is_some() { envelope::open } else { envelope::open_bare };
-        let payload = open(payload).map_err(|error| failed(&error))?;
-        T::decode(payload).map_err(|cause| failed(&cause))
+        value.map_err(|error| error.of_an_argument().during(format!("argument {}", index + 1)))
     }
 
-    pub fn failed(&self, error: impl Display) -> Error {
-        ErrorKind::Failed.because(format!("{error:#}"))
+    /// Their cargo is fetched now, since the caller may free it once this call has ended.
+    pub fn refs<T>(&self, index: usize) -> Result<Vec<ObjectRef<T>>> {
+        let ray = Ray::current().filter(|_| self.language == Language::Rust);
+        let ray = ray
+            .ok_or_else(|| ErrorKind::InvalidInput.because("only Rust can pass a list of refs"))?;
+        let arrive = |bytes: &&[u8]| {
+            let outcome = envelope::open(bytes).and_then(envelope::Parcel::fetched);
+            typed(Ok(Object::settled(ray.connection(), outcome, None)))
+        };
+        Ok(self.arguments.get(index).copied().unwrap_or_default().iter().map(arrive).collect())
     }
 
     pub fn reply(&self, output: impl Value) -> Result<Vec<u8>> {
-        output
-            .encode(self.instructions)
-            .map_err(|cause| self.failed(format!("cannot send the result: {cause}")))
+        let unwritable = |cause: Cause| carrier::report(ErrorKind::Failed, &*cause);
+        let reply = match self.language {
+            Language::Python => output.for_python().map_err(unwritable),
+            Language::Rust => output.pack().map_err(unwritable).and_then(|mut parcel| {
+                if let Cargo::Here(load) = &parcel.cargo {
+                    let caller = self.caller.as_ref();
+                    let sent = carrier::with(|one| one.send(load, &self.instructions, caller));
+                    parcel.cargo = Cargo::At(sent?);
+                }
+                envelope::seal(&parcel)
+            }),
+        };
+        reply.map_err(|error| error.of_the_callee().during("sending the result"))
     }
 
     pub fn become_actor(&self, actor: impl Any + Send + Sync) -> Result<Vec<u8>> {
@@ -159,5 +224,13 @@ impl Invocation<'_> {
     pub fn actor<A: Any>(&self) -> Result<&'static A> {
         let actor = PROCESS.actor.get().and_then(|actor| actor.downcast_ref());
         actor.ok_or_else(|| ErrorKind::InvalidInput.because("the actor is of another type"))
+    }
+}
+
+fn discard(argument: &[u8]) {
+    if let (Ok(parcel), Some(carrier)) = (envelope::open(argument), carrier::installed())
+        && let Cargo::At(location) = parcel.cargo
+    {
+        carrier.discard(&location);
     }
 }

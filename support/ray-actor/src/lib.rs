@@ -39,9 +39,11 @@ mod envelope;
 mod error;
 mod failure;
 mod ids;
+mod shape;
 mod work_list;
 
 // Ray's library, and what the cluster knows.
+mod line;
 mod native;
 mod reactor;
 mod records;
@@ -55,7 +57,9 @@ mod ray;
 mod scheduling;
 
 // Calls.
+mod at_once;
 mod call;
+mod carrier;
 mod future;
 mod handle;
 #[allow(missing_docs, reason = "only generated code uses its public items")]
@@ -64,7 +68,10 @@ mod object;
 mod object_ref;
 mod placement;
 mod python;
+mod recovery;
 mod remote;
+#[allow(missing_docs, reason = "only generated code uses its public items")]
+mod returned;
 mod value;
 
 // The two roles of a process.
@@ -72,6 +79,7 @@ mod config;
 mod connect;
 mod worker;
 
+pub use at_once::Waiting;
 pub use config::Config;
 pub use error::{Error, ErrorKind, Result};
 pub use future::GetFuture;
@@ -86,7 +94,10 @@ pub use ray::Ray;
 /// For `impl Name`, it generates `Name::remote(..)`, which takes the arguments of `new`, and a
 /// `NameHandle` with every method of the block that takes `self`. Arguments and results are any
 /// serde types; a `&str`, `&[T]` or `&T` travels as its owned form. A method that returns a
-/// type written `Result<T, ..>` gives an [`ObjectRef<T>`], which fails with the error's text.
+/// type written `Result<T, ..>` gives an [`ObjectRef<T>`], which fails with that error.
+///
+/// A parameter written `Vec<ObjectRef<T>>` takes any number of refs. The call starts once all are
+/// ready, and one that has failed fails only its own `get`.
 ///
 /// Each caller's calls run in order, one at a time. With `#[actor(concurrency = 4)]`, up to four
 /// run at once and in any order, and one that takes `&mut self` runs alone.
@@ -114,13 +125,17 @@ pub fn setup(progress: impl Fn(&str)) -> Result<()> {
 /// change in any release.
 #[doc(hidden)]
 pub mod extension {
+    pub use crate::at_once::{run_at_once, run_soon};
+    pub use crate::carrier::{CARRIER, Carrier};
     pub use crate::connect::probe::{Probe, probe, reach};
-    pub use crate::envelope::{decode, encode};
-    pub use crate::error::Cause;
+    pub use crate::envelope::{Cargo, Load, Parcel, decode, encode};
+    pub use crate::error::{Cause, root_cause};
     pub use crate::handle::{route_options, with_route_options};
+    pub use crate::line::Caller;
     pub use crate::object::{Object, Route};
     pub use crate::object_ref::{typed, untyped};
     pub use crate::scheduling::Obstacle;
+    pub use crate::value::Argument;
 }
 
 /// For the code that the attributes generate, and nothing else.
@@ -132,6 +147,8 @@ pub mod __private {
 
     pub use crate::call::method;
     pub use crate::invocation::{Entry, Invocation, Kind, REGISTRY};
+    pub use crate::object_ref::refs;
     pub use crate::remote::{actor, function};
+    pub use crate::returned::{Boxed, Returned, Text, Typed, Wrapped};
     pub use crate::value::Argument;
 }

@@ -2,10 +2,11 @@
 
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 use std::{ptr, slice};
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use ray_sys::{
     Functions, rb_argument, rb_bytes, rb_call, rb_options, rb_resource, rb_sink, rb_status,
 };
@@ -54,6 +55,11 @@ pub(crate) struct Native {
     in_use: RwLock<()>,
     /// The bytes that this process has put and still holds.
     pub(crate) stored_bytes: AtomicUsize,
+    /// Gets the id of each watched object that is ready, and `None` when the connection closes.
+    /// It is leaked, because Ray may use it at any time.
+    pub(crate) news: &'static Sender<Option<Id>>,
+    /// The other end, until the reactor takes it.
+    pub(crate) unread_news: Mutex<Option<Receiver<Option<Id>>>>,
 }
 
 /// Calls a bridge function with these arguments and a sink, unless the connection is closed.
@@ -73,11 +79,14 @@ impl Native {
         flags: &[String],
         is_worker: bool,
     ) -> Result<Self> {
+        let (news, unread_news) = mpsc::channel();
         let native = Self {
             bridge,
             is_closed: false.into(),
             in_use: RwLock::new(()),
             stored_bytes: 0.into(),
+            news: Box::leak(Box::new(news)),
+            unread_news: Mutex::new(Some(unread_news)),
         };
         let flags: Vec<rb_bytes> = flags.iter().map(Into::into).collect();
         call!(native.rb_init(flags.as_ptr(), flags.len(), is_worker))?;
@@ -88,6 +97,7 @@ impl Native {
         let outcome = call!(self.rb_serve()).map(drop);
         // Ray has shut itself down.
         self.is_closed.store(true, Ordering::SeqCst);
+        let _ = self.news.send(None);
         outcome
     }
 
@@ -97,6 +107,7 @@ impl Native {
             let _alone = self.in_use.write();
             // SAFETY: Ray is connected, and no other call runs or will.
             let _ = collect(|out| unsafe { self.bridge.rb_shutdown(out) });
+            let _ = self.news.send(None);
         }
     }
 
@@ -130,22 +141,28 @@ impl Native {
         call!(self.rb_get(object.into(), milliseconds(timeout))).map(only)
     }
 
-    /// Those of `objects` that are ready, once `needed` distinct ones are or the time is up.
-    pub(crate) fn wait(
-        &self,
-        objects: &[&[u8]],
-        needed: usize,
-        timeout: Duration,
-    ) -> Result<Vec<Id>> {
-        let mut objects = objects.to_vec();
+    /// Those of `objects` that are ready now.
+    pub(crate) fn ready(&self, mut objects: Vec<&[u8]>) -> Result<Vec<Id>> {
         objects.sort_unstable();
         objects.dedup();
         if objects.is_empty() {
             return Ok(Vec::new());
         }
-        let needed = c_int::try_from(needed.clamp(1, objects.len())).unwrap_or(c_int::MAX);
+        let all = c_int::try_from(objects.len()).unwrap_or(c_int::MAX);
         let raw: Vec<rb_bytes> = objects.into_iter().map(Into::into).collect();
-        call!(self.rb_wait(raw.as_ptr(), raw.len(), needed, milliseconds(timeout)))
+        call!(self.rb_wait(raw.as_ptr(), raw.len(), all, 0))
+    }
+
+    /// Has the id sent to [`Native::news`] once the object is ready.
+    pub(crate) fn watch(&self, object: &[u8]) -> Result<()> {
+        unsafe extern "C" fn tell(news: *mut c_void, id: rb_bytes) {
+            // SAFETY: the context is the leaked sender, and the bridge lends a valid id.
+            let _ =
+                unsafe { (*news.cast::<Sender<Option<Id>>>()).send(Some(borrow(&id).to_vec())) };
+        }
+        let ready =
+            rb_sink { context: ptr::from_ref(self.news).cast_mut().cast(), push: Some(tell) };
+        call!(self.rb_watch(object.into(), ready)).map(drop)
     }
 
     pub(crate) fn release(&self, object: &[u8]) {

@@ -1,22 +1,23 @@
 //! Typed refs to results and stored values.
 
+use std::borrow::Borrow;
 use std::collections::HashSet;
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
+use deadline::waits;
 use serde::Serialize;
 
-use crate::envelope;
-use crate::error::{ErrorKind, Result};
+use crate::carrier;
+use crate::envelope::{self, Cargo, Parcel};
+use crate::error::Result;
 use crate::ids::Id;
-use crate::object::Object;
+use crate::object::{DEFAULT_TIMEOUT, Object, Route};
 use crate::ray::Ray;
-use crate::reference::slices;
-use crate::value::{Arg, Argument, Value};
-
-pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+use crate::reference::Reference;
+use crate::value::{self, Arg, Argument, Value};
 
 /// The future result of a call, or a value in Ray's store.
 ///
@@ -35,16 +36,10 @@ impl<T: Value> ObjectRef<T> {
         self.get_timeout(DEFAULT_TIMEOUT)
     }
 
-    /// Waits for the value, for up to `timeout`.
+    /// Waits for the value and any tensors in it, for up to `timeout` in all.
     pub fn get_timeout(&self, timeout: Duration) -> Result<T> {
         let object = untyped(self)?;
-        let bytes = object.fetch(timeout)?;
-        let payload = envelope::open(&bytes).map_err(|error| match error.kind() {
-            // The callee names the call in its own errors, and Ray does not.
-            ErrorKind::ActorDied => error.during(&object.call),
-            _ => error,
-        })?;
-        T::decode(payload).map_err(|cause| object.unreadable(&cause))
+        T::unpack(object.open(T::FETCHES, timeout)?).map_err(|cause| object.unreadable(&cause))
     }
 }
 
@@ -52,6 +47,15 @@ impl<T> ObjectRef<T> {
     /// Whether the value or a failure is there, so that a get would not wait.
     pub fn is_ready(&self) -> bool {
         self.object.as_ref().map_or(true, |object| object.reference.is_ready())
+    }
+
+    /// Keeps the call from running, unless it has started. One that has started runs to its end.
+    ///
+    /// A cancelled call fails with [`ErrorKind::Cancelled`](crate::ErrorKind::Cancelled): at once
+    /// if its actor is running, and otherwise when its turn comes. This waits for that actor's
+    /// process to answer, but not for the actor's turn.
+    pub fn cancel(&self) {
+        self.object.iter().for_each(|object| object.cancel());
     }
 }
 
@@ -61,7 +65,8 @@ impl Ray {
     /// Ray cannot move a Rust value to disk, so this is refused if the process's live values would
     /// fill most of the node's store. Send tensors by a tensor transport instead.
     pub fn put<T: Value + Serialize>(&self, value: &T) -> Result<ObjectRef<T>> {
-        Ok(typed(Ok(Object::put(self.connection(), &envelope::seal_value(value)?)?)))
+        let (sealed, route) = share(value::pack(value).map_err(envelope::unserializable)?)?;
+        Ok(typed(Ok(Object::put(self.connection(), &sealed, route)?)))
     }
 
     /// Waits until `needed` of `refs` are ready or the time is up, and gives the indices of all
@@ -72,27 +77,54 @@ impl Ray {
         needed: usize,
         timeout: Duration,
     ) -> Result<Vec<usize>> {
-        let native = &self.connection().native;
-        let id =
-            |index: usize| refs[index].object.as_ref().ok().map(|object| &*object.reference.id);
-        let (mut pending, mut ready): (Vec<_>, Vec<_>) =
-            (0..refs.len()).partition(|&index| id(index).is_some());
-        let mut slices = slices(timeout);
-        // The first look takes no time, and finds all that is ready already.
-        let (mut wanted, mut slice) = (pending.len(), Some(Duration::ZERO));
-        while let Some(time) = slice {
-            let ids: Vec<_> = pending.iter().filter_map(|&index| id(index)).collect();
-            let found: HashSet<Id> = native.wait(&ids, wanted, time)?.into_iter().collect();
-            ready.extend(
-                pending.extract_if(.., |index| id(*index).is_some_and(|id| found.contains(id))),
-            );
-            let lacking = needed.min(refs.len()).saturating_sub(ready.len());
-            // One ref may stand in several places, so asking for all that lack could overshoot.
-            (wanted, slice) = (1, slices.next().filter(|_| lacking > 0));
+        let (connection, awaited) = (self.connection(), self.awaited(refs));
+        let _wait = waits::begin(format!("{needed} of {} refs", refs.len()));
+        // The reactor would find these too, but only after a moment.
+        let unseen = awaited.iter().filter(|one| one.is_in_ray && !one.was_seen_ready());
+        let found = connection.native.ready(unseen.clone().map(|one| &*one.id).collect())?;
+        let found: HashSet<Id> = found.into_iter().collect();
+        unseen.filter(|one| found.contains(&one.id)).for_each(|one| one.note_ready());
+
+        if !timeout.is_zero() && seen_ready(&awaited).len() < needed {
+            connection.reactor.wait(&awaited, needed, timeout);
         }
-        ready.sort_unstable();
-        Ok(ready)
+        Ok(seen_ready(&awaited))
     }
+
+    /// A reference for each ref. Those that have failed already, or that are of an earlier
+    /// connection, get one that is ready.
+    pub(crate) fn awaited<T>(&self, refs: &[ObjectRef<T>]) -> Vec<Arc<Reference>> {
+        let (connection, failed) =
+            (self.connection(), Reference::outside_ray(&self.connection().native));
+        failed.note_ready();
+        let own = |one: &ObjectRef<T>| match &one.object {
+            Ok(object) if Arc::ptr_eq(&object.connection, connection) => {
+                Arc::clone(&object.reference)
+            }
+            _ => Arc::clone(&failed),
+        };
+        refs.iter().map(own).collect()
+    }
+}
+
+pub(crate) fn seen_ready(references: &[Arc<Reference>]) -> Vec<usize> {
+    (0..references.len()).filter(|&index| references[index].was_seen_ready()).collect()
+}
+
+/// A value as Ray takes it, and the route that keeps its cargo.
+type Shared = (Vec<u8>, Option<Box<dyn Route>>);
+
+/// Seals a value of this process. Its cargo, if it has any, can be fetched while the route lives.
+pub(crate) fn share(mut parcel: Parcel) -> Result<Shared> {
+    let Cargo::Here(load) = &parcel.cargo else { return Ok((envelope::seal(&parcel)?, None)) };
+    let (location, route) = carrier::with(|carrier| carrier.share(load))?;
+    parcel.cargo = Cargo::At(location);
+    Ok((envelope::seal(&parcel)?, Some(route)))
+}
+
+/// The argument for a parameter of type `Vec<ObjectRef<T>>`.
+pub fn refs<T>(refs: impl IntoIterator<Item: Borrow<ObjectRef<T>>>) -> Argument {
+    Argument::Objects(refs.into_iter().map(|one| untyped(one.borrow())).collect())
 }
 
 /// Gives a ref its type.
@@ -113,7 +145,9 @@ impl<T> Clone for ObjectRef<T> {
 
 impl<T> fmt::Debug for ObjectRef<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("ObjectRef").field(&self.object.as_ref().map(|object| &object.call)).finish()
+        f.debug_tuple("ObjectRef")
+            .field(&self.object.as_ref().map(|object| &object.origin.call))
+            .finish()
     }
 }
 

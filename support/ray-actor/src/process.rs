@@ -1,6 +1,6 @@
 //! All that this crate keeps for the whole process, since Ray allows one connection and one actor.
 
-use std::any::Any;
+use std::any::{Any, TypeId};
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::sync::{Arc, OnceLock, Weak};
@@ -19,6 +19,7 @@ pub(crate) static PROCESS: Process = Process {
     refusal: OnceLock::new(),
     visible_lists: OnceLock::new(),
     claimed_dcus: Mutex::new(BTreeMap::new()),
+    may_have_cargo: Mutex::new(BTreeMap::new()),
 };
 
 pub(crate) struct Process {
@@ -36,6 +37,8 @@ pub(crate) struct Process {
     pub(crate) visible_lists: OnceLock<[(Names, Option<String>); 3]>,
     /// The DCUs that this actor has claimed, each with its locked file.
     pub(crate) claimed_dcus: Mutex<BTreeMap<usize, File>>,
+    /// For each type of result that has been looked at.
+    pub(crate) may_have_cargo: Mutex<BTreeMap<TypeId, bool>>,
 }
 
 /// Dropping this closes the connection.

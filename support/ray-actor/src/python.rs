@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::marker::PhantomData;
+use std::pin::Pin;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -10,10 +11,12 @@ use serde_json::json;
 
 use crate::call::{Arguments, Call};
 use crate::envelope;
-use crate::error::{ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
+use crate::future::Fetch;
 use crate::handle::{ActorHandle, TypedHandle};
 use crate::native::Callee;
-use crate::object_ref::{DEFAULT_TIMEOUT, ObjectRef, untyped};
+use crate::object::DEFAULT_TIMEOUT;
+use crate::object_ref::{ObjectRef, untyped};
 use crate::ray::Ray;
 use crate::remote::Remote;
 
@@ -21,7 +24,7 @@ use crate::remote::Remote;
 #[derive(Clone, Debug)]
 pub struct PythonActor(ActorHandle);
 
-/// The future result of a Python method. It can't be passed on: get it, and pass the value.
+/// The future result of a Python method. It can't be passed on: get or await it, and pass the value.
 #[derive(Debug)]
 #[must_use = "a failure shows only when the ref is used; `let _ =` ignores it"]
 pub struct PythonRef<T>(ObjectRef<()>, PhantomData<fn() -> T>);
@@ -95,7 +98,22 @@ impl<T: DeserializeOwned> PythonRef<T> {
     /// Waits for the value, for up to `timeout`.
     pub fn get_timeout(&self, timeout: Duration) -> Result<T> {
         let object = untyped(&self.0)?;
-        envelope::from_python(&object.fetch(timeout)?).map_err(|cause| object.unreadable(&cause))
+        let bytes = object.bytes(timeout).map_err(Error::in_pythons_order)?;
+        envelope::from_python(&bytes).map_err(|cause| object.unreadable(&cause))
+    }
+}
+
+impl<T: DeserializeOwned + 'static> IntoFuture for PythonRef<T> {
+    type Output = Result<T>;
+    type IntoFuture = Pin<Box<dyn Future<Output = Result<T>> + Send>>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(async move {
+            let object = untyped(&self.0)?;
+            let bytes = Fetch::start(&object, |object| object.bytes(DEFAULT_TIMEOUT)).await;
+            let bytes = bytes.map_err(Error::in_pythons_order)?;
+            envelope::from_python(&bytes).map_err(|cause| object.unreadable(&cause))
+        })
     }
 }
 

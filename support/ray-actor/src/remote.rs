@@ -12,8 +12,7 @@ use crate::handle::{ActorHandle, TypedHandle};
 use crate::ids::ActorId;
 use crate::invocation::FUNCTION_HOST;
 use crate::native::{Options, Target};
-use crate::object::Object;
-use crate::object_ref::{ObjectRef, typed};
+use crate::object_ref::{ObjectRef, typed, untyped};
 use crate::placement::PlacementGroup;
 use crate::ray::Ray;
 use crate::records::Node;
@@ -33,7 +32,7 @@ const HOSTED: &str = "hosted functions";
 #[derive(Debug)]
 #[must_use = "nothing starts until `spawn`, `submit` or `run_in`"]
 pub struct Remote<T> {
-    call: Call,
+    pub(crate) call: Call,
     options: Options,
     env: BTreeMap<String, String>,
     bundle: Option<(PlacementGroup, usize)>,
@@ -139,15 +138,11 @@ impl<T> Remote<T> {
     }
 }
 
-impl ActorHandle {
-    /// Resolves once `new` and this caller's earlier calls have run, or fails as `new` did.
-    pub fn ready(&self) -> ObjectRef<()> {
-        nothing::remote().run_in(self)
-    }
-}
-
+/// Returns once `new` and the caller's earlier calls have run. It gives the id of its process.
 #[ray_actor_macros::remote]
-fn nothing() {}
+pub(crate) fn process_id() -> u32 {
+    std::process::id()
+}
 
 impl<H: TypedHandle> Remote<H> {
     /// Lets [`Ray::named_actor`] find it.
@@ -170,8 +165,9 @@ impl<H: TypedHandle> Remote<H> {
             .finish_options(ray, true)
             .map_err(|error| error.during(&self.call.callee.function))?;
         let (connection, name) = (ray.connection(), &self.options.name);
-        let submitted = self.call.submit(connection, Target::NewActor(&self.options), None, &[]);
-        let Submitted { id, needs } = submitted.map_err(|error| match error.kind() {
+        let submitted =
+            self.call.submit(connection, Target::NewActor(&self.options), None, Vec::new());
+        let Submitted { id, needs, .. } = submitted.map_err(|error| match error.kind() {
             ErrorKind::Other if !name.is_empty() => ErrorKind::NameTaken.because(format!(
                 "an actor named {name:?} exists already. Get it with `named_actor`, or choose \
                  another name"
@@ -185,7 +181,7 @@ impl<H: TypedHandle> Remote<H> {
         let for_restarts = (self.options.max_restarts != 0).then(|| needs.clone());
         let actor = ActorHandle::new(connection, id, name.is_empty(), (for_restarts, self.bundle));
         if !needs.is_empty() {
-            let constructed = actor.ready().object?;
+            let constructed = process_id::remote().run_in(&actor).object?;
             needs.iter().for_each(|argument| argument.add_reader(&constructed.reference));
         }
         Ok(H::from_untyped(actor))
@@ -207,12 +203,12 @@ impl<T: Value> Remote<ObjectRef<T>> {
     fn submit_as_task(mut self, ray: &Ray) -> Result<ObjectRef<T>> {
         let (connection, name) = (ray.connection(), self.call.callee.function.clone());
         let later = self.finish_options(ray, false).map_err(|error| error.during(&name))?;
-        let result = self.call.start(connection, Target::Function(&self.options), None, &[])?;
+        let result = self.call.start(connection, Target::Function(&self.options), None, None);
         if let Some(deferred) = later {
-            let waiter = Waiter::Function(Arc::clone(&result));
+            let waiter = Waiter::Function(Arc::clone(&untyped(&result)?.reference));
             connection.scheduler.place_later(waiter, deferred);
         }
-        Ok(typed(Ok(Object::new(connection, result, &name, None, None))))
+        Ok(result)
     }
 
     fn submit_in_new_actor(self, ray: &Ray) -> Result<ObjectRef<T>> {
@@ -223,7 +219,7 @@ impl<T: Value> Remote<ObjectRef<T>> {
         let host = Remote { call: host, options, env, bundle, waits_for_nodes, made: PhantomData };
         let host: ActorHandle =
             host.spawn(ray).map_err(|error| error.during(&call.callee.function))?;
-        Ok(call.on_actor(&host))
+        Ok(call.start(ray.connection(), Target::Actor(&host.id()), Some(&host), None))
     }
 
     /// Runs the function in an actor's process, in turn with its methods. Options have no effect.

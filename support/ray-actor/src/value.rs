@@ -1,41 +1,105 @@
 //! What can be passed to and returned from remote code.
 
+use std::any::TypeId;
 use std::sync::Arc;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::envelope;
+use crate::envelope::{self, Cargo, Parcel};
 use crate::error::{Cause, Result};
-use crate::handle::ActorHandle;
-use crate::object::{Object, Route};
+use crate::object::Object;
+use crate::process::PROCESS;
+use crate::{carrier, shape};
 
 /// A parameter or result of remote code: any type that serde can write and read.
 /// Implement serde's traits, not this one.
 pub trait Value: Sized + 'static {
-    /// `instructions` come from the caller's [`Route`]. They are empty if it has none, and `None` if
-    /// the caller is Python.
+    /// Whether `unpack` needs the cargo to be here.
     #[doc(hidden)]
-    fn encode(self, instructions: Option<&[u8]>) -> Result<Vec<u8>, Cause>;
+    const FETCHES: bool = true;
 
     #[doc(hidden)]
-    fn decode(payload: &[u8]) -> Result<Self, Cause>;
+    fn pack(self) -> Result<Parcel, Cause>;
 
-    /// For a result whose data stays with `producer`.
     #[doc(hidden)]
-    fn route(_producer: &ActorHandle) -> Option<Box<dyn Route>> {
-        None
-    }
+    fn unpack(parcel: Parcel) -> Result<Self, Cause>;
+
+    /// Plain msgpack, for a Python caller.
+    #[doc(hidden)]
+    fn for_python(self) -> Result<Vec<u8>, Cause>;
+
+    #[doc(hidden)]
+    fn from_python(payload: &[u8]) -> Result<Self, Cause>;
+
+    /// Whether a result of this type needs a route.
+    #[doc(hidden)]
+    fn may_have_cargo() -> bool;
 }
 
 impl<T: Serialize + DeserializeOwned + 'static> Value for T {
-    fn encode(self, _instructions: Option<&[u8]>) -> Result<Vec<u8>, Cause> {
+    fn pack(self) -> Result<Parcel, Cause> {
+        pack(&self)
+    }
+
+    fn unpack(parcel: Parcel) -> Result<Self, Cause> {
+        let mut value = None;
+        if let (Cargo::Here(load), Some(carrier)) = (&parcel.cargo, carrier::installed()) {
+            carrier.provide(load, &mut || value = Some(envelope::decode(&parcel.payload)));
+        }
+        value.unwrap_or_else(|| envelope::decode(&parcel.payload))
+    }
+
+    fn for_python(self) -> Result<Vec<u8>, Cause> {
         envelope::encode(&self)
     }
 
-    fn decode(payload: &[u8]) -> Result<Self, Cause> {
+    fn from_python(payload: &[u8]) -> Result<Self, Cause> {
         envelope::decode(payload)
     }
+
+    fn may_have_cargo() -> bool {
+        let known = PROCESS.may_have_cargo.lock().get(&TypeId::of::<T>()).copied();
+        known.unwrap_or_else(|| {
+            let found = carrier::installed().is_some_and(|one| shape::may_hold::<T>(one.mark()));
+            PROCESS.may_have_cargo.lock().insert(TypeId::of::<T>(), found);
+            found
+        })
+    }
+}
+
+/// Any value, with its cargo left where it is. It is for the steps that move that cargo.
+impl Value for Parcel {
+    const FETCHES: bool = false;
+
+    fn pack(self) -> Result<Parcel, Cause> {
+        Ok(self)
+    }
+
+    fn unpack(parcel: Parcel) -> Result<Self, Cause> {
+        Ok(parcel)
+    }
+
+    fn for_python(self) -> Result<Vec<u8>, Cause> {
+        Ok(self.payload)
+    }
+
+    fn from_python(payload: &[u8]) -> Result<Self, Cause> {
+        Ok(Self { payload: payload.to_vec(), cargo: Cargo::None })
+    }
+
+    fn may_have_cargo() -> bool {
+        false
+    }
+}
+
+pub(crate) fn pack<T: Serialize + ?Sized>(value: &T) -> Result<Parcel, Cause> {
+    let Some(carrier) = carrier::installed() else {
+        return Ok(Parcel { payload: envelope::encode(value)?, cargo: Cargo::None });
+    };
+    let mut payload = Ok(Vec::new());
+    let load = carrier.collect(&mut || payload = envelope::encode(value))?;
+    Ok(Parcel { payload: payload?, cargo: load.map_or(Cargo::None, Cargo::Here) })
 }
 
 /// What a caller may give for a parameter of type `T`: a `T`, a borrowed one, or a ref to one.
@@ -48,17 +112,19 @@ pub trait Arg<T> {
 /// An [`Arg`] without its type.
 #[derive(Debug)]
 pub enum Argument {
-    /// In its envelope.
-    Value(Result<Vec<u8>>),
+    /// The value itself.
+    Value(Result<Parcel>),
     /// Ray passes its value once it is ready.
     Object(Result<Arc<Object>>),
+    /// For a parameter that is a list of refs.
+    Objects(Vec<Result<Arc<Object>>>),
 }
 
 macro_rules! by_value {
     ($([$($generics:tt)*] $given:ty => $parameter:ty;)*) => {$(
         impl<$($generics)*> Arg<$parameter> for $given {
             fn into_argument(self) -> Argument {
-                Argument::Value(envelope::seal_value(&self))
+                Argument::Value(pack(&self).map_err(envelope::unserializable))
             }
         }
     )*};

@@ -202,6 +202,15 @@ rb_status rb_wait(const rb_bytes *objects, size_t count, int needed, int timeout
   });
 }
 
+rb_status rb_watch(rb_bytes object, rb_sink ready, rb_sink out) {
+  return guarded(out, [&] {
+    ray::ObjectID id{};
+    text(object).copy(id.bytes, sizeof id.bytes);
+    auto tell = [ready, bytes = text(object)](auto &&...) { push(ready, bytes); };
+    ray::core::CoreWorkerProcess::GetCoreWorker().GetAsync(id, tell, nullptr);
+  });
+}
+
 rb_status rb_release(rb_bytes object, rb_sink out) {
   return guarded(out, [&] { runtime().RemoveLocalReference(text(object)); });
 }

@@ -79,6 +79,9 @@ rb_status rb_create_actor(const rb_call *call, const rb_options *options, rb_sin
 rb_status rb_get(rb_bytes object, int timeout_ms, rb_sink out);
 // Pushes the ids that are ready. They must be distinct, and `needed` between 1 and `count`.
 rb_status rb_wait(const rb_bytes *objects, size_t count, int needed, int timeout_ms, rb_sink out);
+// Pushes the id to `ready` once the object is ready, from any thread and perhaps before this returns.
+// That can't be called off, so `ready` must stay valid for good. It must not block or call Ray.
+rb_status rb_watch(rb_bytes object, rb_sink ready, rb_sink out);
 rb_status rb_release(rb_bytes object, rb_sink out);
 
 // Pushes the actor's id, if there is one of that name.

@@ -15,6 +15,14 @@ class ActorID {
   char bytes[16];
 };
 
+class ObjectID {
+ public:
+  size_t hash = 0;
+  char bytes[28];
+};
+
+class RayObject;
+
 class PlacementGroupID {
  public:
   size_t hash = 0;
@@ -40,6 +48,8 @@ namespace core {
 class CoreWorker {
  public:
   std::unordered_map<std::string, std::vector<std::pair<int64_t, double>>> GetResourceIDs() const;
+  void GetAsync(const ObjectID &object, std::function<void(std::shared_ptr<RayObject>, ObjectID, void *)> ready,
+                void *context);
 };
 
 class CoreWorkerProcess {

@@ -169,6 +169,7 @@ sdk_loader::function_table! {
         timeout_ms: ::core::ffi::c_int,
         out: rb_sink,
     ) -> rb_status;
+    pub fn rb_watch(object: rb_bytes, ready: rb_sink, out: rb_sink) -> rb_status;
     pub fn rb_release(object: rb_bytes, out: rb_sink) -> rb_status;
     pub fn rb_find_actor(name: rb_bytes, out: rb_sink) -> rb_status;
     pub fn rb_kill_actor(actor: rb_bytes, may_restart: bool, out: rb_sink) -> rb_status;

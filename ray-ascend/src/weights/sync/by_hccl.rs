@@ -25,7 +25,7 @@ use super::run::{Run, is_own_error};
 use super::steps::{Step, changed};
 use crate::collective::{self, Communicator};
 use crate::process::PROCESS;
-use crate::{DType, Error, Result, Tensor, Transport, calls};
+use crate::{DType, Result, Tensor, Transport, calls};
 
 const ID_BYTES: usize = size_of::<Uuid>();
 
@@ -59,8 +59,10 @@ pub(super) fn run(run: &mut Run) -> Result<u64> {
     by_store::run(run).map_err(|error| {
         let lost: Vec<_> =
             run.failures.iter().map(|(place, error)| format!("target {place}: {error}")).collect();
-        let problem = format!("the group lost {}. The store failed too: {error}", lost.join("; "));
-        run.sync.error(Error::Other, problem)
+        let (name, lost) = (&run.sync.name, lost.join("; "));
+        error.so(format!(
+            "the store could not take over the sync of {name:?}, whose group lost {lost}"
+        ))
     })
 }
 

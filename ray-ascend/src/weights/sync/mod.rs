@@ -29,10 +29,11 @@ mod steps;
 
 use std::time::Duration;
 
-use ray_actor::{ActorHandle, Ray, TypedHandle};
+use ray_actor::{Ray, TypedHandle};
 
 use self::run::Run;
 pub(super) use self::steps::{Inbox, Outbox, Schedules};
+use crate::collective::untyped;
 use crate::{DType, Error, Result, Transport};
 
 /// Sends the [`Weights`](crate::Weights) of some actors into those of others, however each is
@@ -124,6 +125,25 @@ impl WeightSync {
         Run::new(self, ray, untyped(sources), untyped(targets), false)?.finish()
     }
 
+    /// Like [`send_from`](Self::send_from), for async code. Dropping the future doesn't stop a sync
+    /// that has begun.
+    pub fn send_async<'a, S, T, I, J>(
+        &self,
+        ray: &Ray,
+        sources: I,
+        targets: J,
+    ) -> impl Future<Output = Result<u64>> + Send + 'static + use<S, T, I, J>
+    where
+        S: TypedHandle + 'a,
+        T: TypedHandle + 'a,
+        I: IntoIterator<Item = &'a S>,
+        J: IntoIterator<Item = &'a T>,
+    {
+        let (sync, ray, span) = (self.clone(), ray.clone(), tracing::Span::current());
+        let (sources, targets) = (untyped(sources), untyped(targets));
+        blocking::unblock(move || span.in_scope(|| sync.send_from(&ray, &sources, &targets)))
+    }
+
     fn error(&self, kind: fn(String) -> Error, problem: impl std::fmt::Display) -> Error {
         kind(format!("cannot sync the weights {:?}: {problem}", self.name))
     }
@@ -131,8 +151,4 @@ impl WeightSync {
     fn refusal(&self, problem: impl std::fmt::Display) -> Error {
         self.error(Error::InvalidInput, problem)
     }
-}
-
-fn untyped<'a, H: TypedHandle + 'a>(actors: impl IntoIterator<Item = &'a H>) -> Vec<ActorHandle> {
-    actors.into_iter().map(|actor| actor.untyped().clone()).collect()
 }

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use ray_actor::{ActorHandle, ErrorKind, ObjectRef, Ray, Value};
 use ray_ascend_weights::internals::check_cast;
+use tracing::field::Empty;
 
 use super::prepare::Prepared;
 use super::steps::{Step, commit};
@@ -22,6 +23,8 @@ pub(super) struct Run<'a> {
     pub(super) failures: BTreeMap<usize, Error>,
     /// Whether a tensor that a target lacks is a mistake, unless there are layouts.
     pub(super) wants_all: bool,
+    /// By the targets that have the version.
+    bytes_read: u64,
 }
 
 impl<'a> Run<'a> {
@@ -39,21 +42,56 @@ impl<'a> Run<'a> {
             return Err(sync.refusal("deltas go through the store. Use `Transport::Yr`"));
         }
         check_distinct("the sync, with its sources first,", &[&sources[..], &targets].concat())?;
-        Ok(Self { sync, ray, sources, targets, failures: BTreeMap::new(), wants_all })
+        Ok(Self {
+            sync,
+            ray,
+            sources,
+            targets,
+            failures: BTreeMap::new(),
+            wants_all,
+            bytes_read: 0,
+        })
     }
 
     pub(super) fn finish(mut self) -> Result<u64> {
-        let version = match self.sync.transport {
-            Transport::Yr if self.sync.deltas => by_deltas::run(&mut self),
-            Transport::Yr => by_store::run(&mut self),
-            Transport::Hccl => by_hccl::run(&mut self),
-        }?;
-        let Some(first) = self.failures.values().next() else { return Ok(version) };
-        let kind = if matches!(first, Error::TimedOut(_)) { Error::TimedOut } else { Error::Other };
+        let WeightSync { name, transport, .. } = self.sync;
+        let (sources, targets) = (self.sources.len(), self.targets.len());
+        let span = tracing::debug_span!(
+            "sync",
+            name,
+            ?transport,
+            sources,
+            targets,
+            version = Empty,
+            bytes = Empty
+        );
+        deadline::timed!(span.clone(), {
+            let version = match transport {
+                Transport::Yr if self.sync.deltas => by_deltas::run(&mut self),
+                Transport::Yr => by_store::run(&mut self),
+                Transport::Hccl => by_hccl::run(&mut self),
+            };
+            span.record("version", version.as_ref().ok()).record("bytes", self.bytes_read);
+            version.and_then(|version| self.check_all_have(version))
+        })
+    }
+
+    fn check_all_have(mut self, version: u64) -> Result<u64> {
         let failed: Vec<_> = self.failures.keys().collect();
-        Err(self
-            .sync
-            .error(kind, format!("targets {failed:?} did not get version {version}: {first}")))
+        let lack = format!("targets {failed:?} did not get version {version}");
+        match self.failures.pop_first() {
+            None => Ok(version),
+            Some((_, Error::TimedOut(why))) => {
+                Err(self.sync.error(Error::TimedOut, format!("{lack}: {why}")))
+            }
+            // Callers of `send` may match on this variant.
+            Some((_, first)) if self.wants_all => {
+                Err(self.sync.error(Error::Other, format!("{lack}: {first}")))
+            }
+            Some((_, first)) => {
+                Err(first.so(format!("{lack} of the weights {:?}", self.sync.name)))
+            }
+        }
     }
 
     /// Gives the version to each target that has taken this many steps.
@@ -62,7 +100,8 @@ impl<'a> Run<'a> {
             let step = self.step(prepared, place, steps);
             commit::remote(&step, prepared.version).run_in(actor)
         });
-        self.wait_for_targets("answer", calls);
+        self.bytes_read =
+            self.wait_for_targets("answer", calls).iter().map(|(_, bytes)| bytes).sum();
         prepared.version
     }
 

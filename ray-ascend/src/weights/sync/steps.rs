@@ -1,6 +1,7 @@
 //! What the actors of a sync keep and do, whichever way the bytes travel.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::mem;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -84,6 +85,8 @@ pub(in crate::weights) struct Inbox {
     pub(super) reader: (Reader, u64),
     /// Without the reader's bytes and plans.
     stats: Stats,
+    /// The bytes that it had read at its last commit.
+    read_before: u64,
 }
 
 impl Survey {
@@ -159,8 +162,9 @@ pub(super) fn install(name: &str, plan: u64, role: usize, schedule: Schedule) ->
     Ok(())
 }
 
+/// Gives the bytes that the target has read in this sync.
 #[remote]
-pub(super) fn commit(step: Step, version: u64) -> Result<()> {
+pub(super) fn commit(step: Step, version: u64) -> Result<u64> {
     let weights = Weights::named(&step.name)?;
     let mut state = weights.0.state.write();
     state.check_is_next(&step)?;
@@ -169,7 +173,8 @@ pub(super) fn commit(step: Step, version: u64) -> Result<()> {
         state.begin_step(&step);
     }
     (state.version, state.inbox.next) = (Some(version), None);
-    Ok(())
+    let total = state.inbox.stats().bytes_read;
+    Ok(total.saturating_sub(mem::replace(&mut state.inbox.read_before, total)))
 }
 
 impl Step {

@@ -1,6 +1,6 @@
 //! Both ends of one remote call, from the function's signature.
 
-use quote::{format_ident, quote};
+use quote::{ToTokens, format_ident, quote};
 use syn::spanned::Spanned;
 use syn::{Error, FnArg, GenericArgument, Ident, Pat, PathArguments, Result, ReturnType, Type};
 
@@ -13,6 +13,8 @@ pub(crate) struct Signature {
     /// What the caller gets: the `T` of a `Result<T, E>`, or else the whole return type.
     pub(crate) output: Tokens,
     is_fallible: bool,
+    /// If so, its error can only be printed.
+    returns_a_borrow: bool,
 }
 
 struct Parameter {
@@ -20,6 +22,8 @@ struct Parameter {
     /// The type that travels, which for a reference is its owned form.
     owned: Tokens,
     is_borrowed: bool,
+    /// The `T` of a list of refs.
+    listed: Option<Tokens>,
 }
 
 impl Signature {
@@ -43,22 +47,33 @@ impl Signature {
                 success_type(whole).map_or((quote!(#whole), false), |ok| (ok, true))
             }
         };
-        Ok(Self { ray: ray.clone(), parameters, output, is_fallible })
+        let returns_a_borrow = borrows(signature.output.to_token_stream());
+        Ok(Self { ray: ray.clone(), parameters, output, is_fallible, returns_a_borrow })
     }
 
     /// The caller's parameter list.
     pub(crate) fn parameters(&self) -> Tokens {
         let ray = &self.ray;
-        let each = self.parameters.iter();
-        let each = each.map(|Parameter { name, owned, .. }| quote!(#name: impl #ray::Arg<#owned>));
+        let each =
+            self.parameters.iter().map(|Parameter { name, owned, listed, .. }| match listed {
+                None => quote!(#name: impl #ray::Arg<#owned>),
+                Some(value) => quote! {
+                    #name: impl ::std::iter::IntoIterator<
+                        Item = impl ::std::borrow::Borrow<#ray::ObjectRef<#value>>,
+                    >
+                },
+            });
         quote!(#(#each),*)
     }
 
     /// The caller's parameters, as one value.
     pub(crate) fn arguments(&self) -> Tokens {
         let ray = &self.ray;
-        let names = self.parameters.iter().map(|parameter| &parameter.name);
-        quote!(::std::vec![#(#ray::Arg::into_argument(#names)),*])
+        let each = self.parameters.iter().map(|Parameter { name, listed, .. }| match listed {
+            None => quote!(#ray::Arg::into_argument(#name)),
+            Some(value) => quote!(#ray::__private::refs::<#value>(#name)),
+        });
+        quote!(::std::vec![#(#each),*])
     }
 
     /// The callee's statements: decode every argument, run `prepare`, and bind `output` to the
@@ -67,8 +82,11 @@ impl Signature {
         let ray = &self.ray;
         let count = self.parameters.len();
         let locals: Vec<_> = (0..count).map(|index| format_ident!("argument_{index}")).collect();
-        let types = self.parameters.iter().map(|parameter| &parameter.owned);
-        let indices = 0..count;
+        let decoded = self.parameters.iter().enumerate().map(|(index, parameter)| {
+            let Parameter { owned, listed, .. } = parameter;
+            let list = listed.as_ref().map(|value| quote!(call.refs::<#value>(#index)));
+            list.unwrap_or_else(|| quote!(call.argument::<#owned>(#index)))
+        });
         let passed = self.parameters.iter().zip(&locals).map(|(parameter, local)| {
             if parameter.is_borrowed {
                 quote!(::std::borrow::Borrow::borrow(&#local?))
@@ -76,11 +94,19 @@ impl Signature {
                 quote!(#local?)
             }
         });
-        let unwrap = self.is_fallible.then(|| quote!(.map_err(|error| call.failed(error))?));
+        let report = match self.returns_a_borrow {
+            true => quote!(#ray::__private::Text::report(&#ray::__private::Returned(&error))),
+            false => quote! {
+                #[allow(unused_imports)]
+                use #ray::__private::{Boxed as _, Text as _, Typed as _, Wrapped as _};
+                (&&&#ray::__private::Returned(&error)).report()
+            },
+        };
+        let unwrap = self.is_fallible.then(|| quote!(.map_err(|error| { #report })?));
         // All are decoded before any failure returns, since decoding takes over what was delivered.
         quote! {
             #ray::__private::Invocation::expect_arguments(call, #count)?;
-            #(let #locals = call.argument::<#types>(#indices);)*
+            #(let #locals = #decoded;)*
             #prepare
             let output = #path(#receiver #(#passed),*) #unwrap;
         }
@@ -119,7 +145,32 @@ impl Parameter {
             }
             owned => (quote!(#owned), false),
         };
-        Ok(Self { name, owned, is_borrowed })
+        let list = match &*typed.ty {
+            Type::Reference(reference) => match &*reference.elem {
+                Type::Slice(slice) => Some(&*slice.elem),
+                _ => None,
+            },
+            owned => first_argument(owned, "Vec"),
+        };
+        let listed = list.and_then(|item| first_argument(item, "ObjectRef"));
+        Ok(Self { name, owned, is_borrowed, listed: listed.map(|value| quote!(#value)) })
+    }
+}
+
+/// Whether a type is written with a reference, or with the lifetime of one.
+fn borrows(written: Tokens) -> bool {
+    let text = written.to_string();
+    text.contains('&') || text.contains("'_")
+}
+
+/// The `T` of a type that is written `name<T, ..>`.
+fn first_argument<'a>(whole: &'a Type, name: &str) -> Option<&'a Type> {
+    let Type::Path(path) = whole else { return None };
+    let last = path.path.segments.last().filter(|last| last.ident == name)?;
+    let PathArguments::AngleBracketed(list) = &last.arguments else { return None };
+    match list.args.first()? {
+        GenericArgument::Type(first) => Some(first),
+        _ => None,
     }
 }
 
@@ -128,10 +179,7 @@ fn success_type(whole: &Type) -> Option<Tokens> {
     let Type::Path(path) = whole else { return None };
     let last = path.path.segments.last().filter(|last| last.ident == "Result")?;
     match &last.arguments {
-        PathArguments::AngleBracketed(list) => match list.args.first()? {
-            GenericArgument::Type(success) => Some(quote!(#success)),
-            _ => None,
-        },
+        PathArguments::AngleBracketed(_) => first_argument(whole, "Result").map(|ok| quote!(#ok)),
         _ => Some(quote!(())),
     }
 }

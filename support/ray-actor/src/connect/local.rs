@@ -22,9 +22,8 @@ const START_TIMEOUT: Duration = Duration::from_secs(120);
 /// Only small values belong in Ray's store, and its memory is taken as it is used.
 const OBJECT_STORE_BYTES: u64 = 1 << 30;
 /// With no dashboard nobody reads Ray's statistics, and they take a fifth of a small call's time.
-const QUIET: [(&str, &str); 4] = [
+const QUIET: [(&str, &str); 3] = [
     ("RAY_BACKEND_LOG_LEVEL", "error"),
-    ("RAY_task_events_report_interval_ms", "0"),
     ("RAY_enable_metrics_collection", "0"),
     ("RAY_event_stats", "0"),
 ];
@@ -40,7 +39,11 @@ pub(super) struct LocalCluster {
 impl LocalCluster {
     pub(super) fn start(sdk: &Installed, resources: &BTreeMap<String, f64>) -> Result<Self> {
         sdk_loader::set_variable("RAY_AUTH_MODE", "token");
-        let token = PROCESS.private_token.get_or_init(|| random_name() + &random_name());
+        // With a token of their own, users can point Ray's tools at this cluster.
+        let choose = || {
+            sdk_loader::variable("RAY_AUTH_TOKEN").unwrap_or_else(|| random_name() + &random_name())
+        };
+        let token = PROCESS.private_token.get_or_init(choose);
         sdk_loader::set_variable("RAY_AUTH_TOKEN", token);
         let start = |node: &mut _, ports| Self::start_node(sdk, resources, node, ports);
         let cluster = Tether::on_free_ports("ray-", HOST, start).and_then(|(node, address)| {
@@ -90,6 +93,11 @@ impl LocalCluster {
             ("RAY_prestart_worker_first_driver", "0"),
         ]);
         ray.envs(QUIET.into_iter().filter(|(name, _)| env::var_os(name).is_none()));
+        // The head would keep about 2 KB for each call. A variable would not reach the driver,
+        // which is the one that reports its calls.
+        if env::var_os("RAY_task_events_report_interval_ms").is_none() {
+            ray.arg(r#"--system-config={"task_events_report_interval_ms": 0}"#);
+        }
         // Actors then resolve relative paths as the driver does.
         if let Ok(folder) = env::current_dir() {
             ray.current_dir(folder);

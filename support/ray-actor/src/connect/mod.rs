@@ -13,16 +13,19 @@ mod ship;
 mod tools;
 
 use std::any::Any;
+use std::fs;
 use std::time::Duration;
 
 use self::local::LocalCluster;
+use self::output::Forwarder;
 use crate::config::Config;
 use crate::connection::Connection;
 use crate::error::Result;
-use crate::invocation;
 use crate::launch::Launch;
 use crate::process::OpenConnection;
 use crate::ray::Ray;
+use crate::reference::Reference;
+use crate::{ids, invocation};
 
 const STEP_TIMEOUT: Duration = Duration::from_secs(45);
 /// The nodes' time to fetch a large program, if none has done so sooner.
@@ -58,11 +61,17 @@ unsafe fn as_driver(config: &Config) -> Result<OpenConnection> {
     existing.as_deref().map(probe::reach).transpose()?;
     let sdk = ray_sys::SDK.find()?;
     let mut launch = Launch::of_this_program(&sdk, &config.default_env)?;
+    let mut collector = None;
     let (addresses, helpers): (_, Box<dyn Any + Send + Sync>) = match &existing {
         Some(address) => {
             let prepared = probe::prepare(address, &sdk, &mut launch, STEP_TIMEOUT)?;
             probe::try_connection(address, &prepared, STEP_TIMEOUT)?;
-            (prepared.addresses, Box::new(prepared.shipper))
+            let folder = collector.insert(prepared.shipper.folder().to_owned());
+            // The forwarder is dropped first, to read the last lines before the folder goes.
+            (
+                prepared.addresses,
+                Box::new((Forwarder::start(folder.clone()).ok(), prepared.shipper)),
+            )
         }
         None => {
             ray_sys::BRIDGE.build(&sdk)?;
@@ -72,9 +81,15 @@ unsafe fn as_driver(config: &Config) -> Result<OpenConnection> {
     };
     // SAFETY: the caller's promise.
     let native = unsafe { tools::connect(&sdk, &addresses, config.namespace.as_deref()) }?;
-    let connection = Connection::new(native, launch, addresses, false);
+    let connection = Connection::new(native, launch, addresses, None)?;
     if let Some(address) = &existing {
         check_nodes(address, &connection).inspect_err(|_| connection.native.close())?;
+    }
+    // Ray's C++ API gives no job id, but every object's id holds it.
+    if let Some(folder) = collector
+        && let Ok(object) = Reference::put(&connection.native, "", b"-")
+    {
+        let _ = fs::write(folder.join("job"), ids::job_of(&object.id));
     }
     Ok(OpenConnection { connection, helpers: Some(helpers) })
 }

@@ -1,4 +1,6 @@
-//! Copies what a local cluster's workers print to the driver's standard error.
+//! Copies what a job's worker processes print to the driver's standard error.
+//!
+//! A private cluster's log files are read directly. On another, `ship.py` collects the lines.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -8,8 +10,10 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use crate::failure;
+
 const INTERVAL: Duration = Duration::from_millis(100);
-/// Python workers announce these to Ray's own log reader.
+/// Worker processes announce these to Ray's own log reader.
 const MARKERS: [&str; 3] = [":job_id:", ":actor_name:", ":task_name:"];
 
 #[derive(Debug)]
@@ -24,9 +28,9 @@ impl Forwarder {
             while !is_last {
                 is_last = stopped.recv_timeout(INTERVAL) != Err(RecvTimeoutError::Timeout);
                 for entry in fs::read_dir(&logs).into_iter().flatten().flatten() {
-                    if let Some(pid) = worker_pid(&entry.file_name().to_string_lossy()) {
+                    if let Some(prefix) = prefix(&entry.file_name().to_string_lossy()) {
                         let offset = offsets.entry(entry.path()).or_insert(0);
-                        let _ = forward(&entry.path(), pid, offset);
+                        let _ = forward(&entry.path(), &prefix, offset);
                     }
                 }
             }
@@ -44,6 +48,12 @@ impl Drop for Forwarder {
     }
 }
 
+/// What goes before each line of this file, if it has any output.
+fn prefix(file: &str) -> Option<String> {
+    let is_collected = file == "output";
+    is_collected.then(String::new).or_else(|| Some(format!("(pid={}) ", worker_pid(file)?)))
+}
+
 /// From `worker-<id>-<job>-<pid>.out` or `.err`.
 fn worker_pid(file: &str) -> Option<u32> {
     let (stem, extension) = file.strip_prefix("worker-")?.rsplit_once('.')?;
@@ -51,7 +61,7 @@ fn worker_pid(file: &str) -> Option<u32> {
 }
 
 /// Forwards the whole lines after `offset`, and advances it.
-fn forward(path: &Path, pid: u32, offset: &mut u64) -> io::Result<()> {
+fn forward(path: &Path, prefix: &str, offset: &mut u64) -> io::Result<()> {
     if path.metadata()?.len() == *offset {
         return Ok(());
     }
@@ -60,8 +70,10 @@ fn forward(path: &Path, pid: u32, offset: &mut u64) -> io::Result<()> {
     let mut line = Vec::new();
     while file.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
         *offset += line.len() as u64;
-        if !MARKERS.iter().any(|marker| line.starts_with(marker.as_bytes())) {
-            io::stderr().write_all(&[format!("(pid={pid}) ").as_bytes(), &line].concat())?;
+        let is_marker = MARKERS.iter().any(|marker| line.starts_with(marker.as_bytes()));
+        // Ray logs each failed call, but its caller gets the error and may well handle it.
+        if !is_marker && !String::from_utf8_lossy(&line).contains(failure::DETAILS) {
+            io::stderr().write_all(&[prefix.as_bytes(), &line].concat())?;
         }
         line.clear();
     }

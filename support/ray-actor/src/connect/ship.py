@@ -1,18 +1,20 @@
-"""Reads a cluster's version, and puts a package of files into its head for the nodes to fetch.
+"""Reads a cluster's version, ships files to its nodes, and collects a job's output.
 
-It talks only to the head's key-value store, which is safe with any version of Ray. It runs in the
-folder of `request.json`, and answers in the files `version` and `uri`. Then it stays, because the
-head deletes a package that nobody renews.
+It runs in the folder of `request.json`, and answers in the files `version` and `uri`. Until the
+version is known to match, it uses only the head's key-value store, which is safe with any Ray. Then
+it stays, because the head deletes a package that nobody renews. Meanwhile, what is printed in the
+job that the file `job` names goes into the file `output`.
 """
 
 import hashlib
 import io
 import json
+import threading
 import time
 import zipfile
 from pathlib import Path
 
-from ray._raylet import GcsClient
+from ray._raylet import GcsClient, GcsLogSubscriber
 
 TIMEOUT_SECONDS = 20
 UPLOAD_SECONDS = 300
@@ -50,6 +52,22 @@ def keep(head: GcsClient, uri: str, files: dict[str, str]) -> None:
         head.internal_kv_put(uri.encode(), zipped(files), True, None, UPLOAD_SECONDS)
 
 
+def copy_output(logs: GcsLogSubscriber) -> None:
+    job = Path("job")
+    with open("output", "a", encoding="utf-8", errors="replace") as output:
+        while True:
+            try:
+                batch = logs.poll()
+            except Exception as error:  # The head may be restarting.
+                print(error)
+                time.sleep(1)
+                continue
+            if batch and batch["job"] and job.exists() and batch["job"] == job.read_text():
+                source = f"(pid={batch['pid']}, ip={batch['ip']})"
+                output.writelines(f"{source} {line}\n" for line in batch["lines"])
+                output.flush()
+
+
 def main() -> None:
     request = json.loads(Path("request.json").read_bytes())
     head = GcsClient(address=request["address"])
@@ -61,6 +79,9 @@ def main() -> None:
 
     uri = uri_of(request["files"])
     keep(head, uri, request["files"])
+    logs = GcsLogSubscriber(address=request["address"])
+    logs.subscribe()
+    threading.Thread(target=copy_output, args=[logs], daemon=True).start()
     answer("uri", uri)
     while True:
         time.sleep(KEPT_SECONDS / 5)

@@ -13,7 +13,8 @@ use self::flags::Flags;
 use crate::connect::{exit, probe};
 use crate::connection::Connection;
 use crate::error::{ErrorKind, Result};
-use crate::invocation::{self, Caller, Entry, Kind, REGISTRY};
+use crate::failure;
+use crate::invocation::{self, Entry, Kind, Language, REGISTRY};
 use crate::launch::Launch;
 use crate::native::{Native, borrow, collect};
 use crate::process::OpenConnection;
@@ -71,10 +72,15 @@ fn serve(flags: &Flags, launch: Launch) -> Result<()> {
         // SAFETY: `current_or` calls this only if there is no connection, and keeps it so.
         let native = unsafe { Native::connect(bridge, &all, true) }?;
         Ok(OpenConnection {
-            connection: Connection::new(native, launch, addresses, true),
+            connection: Connection::new(native, launch, addresses, Some(invocation::run_at_once))?,
             helpers: None,
         })
     })?;
+    // Output now goes to Ray's log files. Without this line, Ray would show it to the drivers of all jobs.
+    if let Some(job) = sdk_loader::variable("RAY_JOB_ID") {
+        println!(":job_id:{job}");
+        eprintln!(":job_id:{job}");
+    }
     ray.connection().native.serve()
 }
 
@@ -86,13 +92,13 @@ fn register(bridge: &Functions, entry: &'static Entry) -> Result<()> {
     };
     let is_method = entry.kind == Kind::Method;
     let names = [
-        Some((entry.name.to_owned(), is_method, Caller::Rust)),
+        Some((entry.name.to_owned(), is_method, Language::Rust)),
         // A function also runs inside actors.
-        (entry.kind == Kind::Function).then(|| (entry.name.to_owned(), true, Caller::Rust)),
-        for_python.map(|name| (name, is_method, Caller::Python)),
+        (entry.kind == Kind::Function).then(|| (entry.name.to_owned(), true, Language::Rust)),
+        for_python.map(|name| (name, is_method, Language::Python)),
     ];
-    for (name, is_method, caller) in names.into_iter().flatten() {
-        let context = ptr::from_ref(Box::leak(Box::new((entry, caller)))).cast();
+    for (name, is_method, language) in names.into_iter().flatten() {
+        let context = ptr::from_ref(Box::leak(Box::new((entry, language)))).cast();
         // SAFETY: Ray has not started, and `handle` expects this context, which lives for good.
         collect(|out| unsafe {
             bridge.rb_register((&name).into(), is_method, Some(handle), context, out)
@@ -108,14 +114,17 @@ unsafe extern "C" fn handle(
     out: rb_sink,
 ) -> bool {
     // SAFETY: `register` made the context, and the bridge lends `count` valid arguments.
-    let ((entry, caller), arguments) = unsafe {
+    let ((entry, language), arguments) = unsafe {
         let arguments = if count == 0 { &[] } else { slice::from_raw_parts(arguments, count) };
         let arguments: Vec<_> = arguments.iter().map(|bytes| borrow(bytes)).collect();
-        (*context.cast::<(&Entry, Caller)>(), arguments)
+        (*context.cast::<(&Entry, Language)>(), arguments)
     };
     let reply =
-        invocation::run(entry, caller, &arguments, context::show_only_assigned_accelerators)
-            .map_err(|error| error.to_string().into_bytes());
+        invocation::run(entry, language, &arguments, context::show_only_assigned_accelerators)
+            .map_err(|error| match language {
+                Language::Rust => failure::write(&error),
+                Language::Python => error.in_pythons_order().to_string().into_bytes(),
+            });
     let (Ok(bytes) | Err(bytes)) = &reply;
     if let Some(push) = out.push {
         // SAFETY: the sink is live during this call, and copies the bytes.

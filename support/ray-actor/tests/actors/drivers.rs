@@ -228,3 +228,32 @@ fn handler(signal: libc::c_int) -> libc::sighandler_t {
         action.sa_sigaction
     }
 }
+
+#[test]
+fn a_private_clusters_head_keeps_nothing_for_each_call() {
+    if role().is_none() {
+        succeed(&mut test_as(
+            "drivers::a_private_clusters_head_keeps_nothing_for_each_call",
+            "driver",
+        ));
+        return;
+    }
+    let ray = Config::new().address("local").init().unwrap();
+    let flag = format!("--gcs_server_port={}\0", ray.address().rsplit(':').next().unwrap());
+    let mut processes = fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.path());
+    let head = processes
+        .find(|one| fs::read_to_string(one.join("cmdline")).is_ok_and(|line| line.contains(&flag)))
+        .unwrap();
+    let counter = Counter::remote(0).spawn(&ray).unwrap();
+    let kib_after_calls = |count: usize| -> i64 {
+        (0..count).for_each(|_| drop(counter.add(1)));
+        counter.ready().get().unwrap();
+        // A driver that reports its calls does so every second.
+        thread::sleep(std::time::Duration::from_secs(3));
+        let status = fs::read_to_string(head.join("status")).unwrap();
+        status.split("RssAnon:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
+    };
+    // Reports would take 19 MiB.
+    let (before, after) = (kib_after_calls(1), kib_after_calls(10_000));
+    assert!(after - before < 5 << 10, "{before} KiB, and then {after}");
+}

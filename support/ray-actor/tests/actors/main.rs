@@ -1,5 +1,7 @@
 //! Actors on a real Ray cluster. This test program is also their code.
 
+mod awaiting;
+mod busy_actors;
 mod calls;
 mod drivers;
 mod failures;

@@ -283,3 +283,35 @@ fn a_program_too_large_to_ship_runs_only_from_a_shared_path() {
     succeed(&mut cluster.driver(&ray, from_hidden_mount(&driver("hidden"), hidden.path())));
     cluster.assert_unharmed();
 }
+
+#[remote]
+fn say_and_fail() -> Result<(), String> {
+    println!("to standard output");
+    eprintln!("to standard error");
+    Err("a failure that the driver handles".to_owned())
+}
+
+#[test]
+fn what_an_actor_prints_reaches_its_driver() {
+    if role().is_some() {
+        let ray = Ray::init().unwrap();
+        let counter = Counter::remote(0).spawn(&ray).unwrap();
+        say_and_fail::remote().run_in(&counter).get().unwrap_err();
+        say("called");
+        return drop(hear());
+    }
+    let (ray, errors) = (RayInstall::pinned(), tempfile::NamedTempFile::new().unwrap());
+    let cluster = Cluster::start(&ray, &["--include-log-monitor=true"], &[]);
+    let mut driver = cluster.driver(
+        &ray,
+        test_as("shared_clusters::what_an_actor_prints_reaches_its_driver", "driver"),
+    );
+    driver.stderr(errors.reopen().unwrap());
+    let mut driver = Process::spawn(driver);
+    assert_eq!(driver.hear(), "called");
+    let printed = || fs::read_to_string(errors.path()).unwrap();
+    let has = |text: &str| printed().contains(&format!(", ip={HEAD}) to standard {text}\n"));
+    wait_until("both lines have arrived", || has("output") && has("error"));
+    assert!(driver.finish().success());
+    assert_eq!(printed().lines().count(), 2, "{}", printed());
+}

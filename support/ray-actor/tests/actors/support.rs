@@ -1,10 +1,12 @@
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::LazyLock;
 use std::time::Duration;
-use std::{env, process, thread};
+use std::{env, fs, process, thread};
 
-use ray_actor::{Config, Context, Ray, actor, remote};
+use ray_actor::{Config, Context, ErrorKind, ObjectRef, Ray, actor, remote};
 use serde::{Deserialize, Serialize};
+use testkit::wait_until;
 
 /// One cluster for all the tests. It ends with the process.
 pub(crate) fn ray() -> &'static Ray {
@@ -42,6 +44,19 @@ impl Counter {
         other.add(amount).get()
     }
 
+    fn add_all(&mut self, amounts: Vec<ObjectRef<i64>>) -> Vec<Result<i64, ErrorKind>> {
+        amounts.iter().map(|one| Ok(self.add(one.get().map_err(|error| error.kind())?))).collect()
+    }
+
+    /// An error may borrow from the actor, or only be printable.
+    fn borrowed_error(&self) -> Result<i64, Box<dyn std::error::Error + '_>> {
+        Err(Box::new(std::sync::PoisonError::new(&self.0)))
+    }
+
+    fn boxed_error(&self) -> Result<i64, Box<dyn std::error::Error>> {
+        Err("boxed".into())
+    }
+
     fn parse(&self, text: &str) -> Result<i64, std::num::ParseIntError> {
         text.parse()
     }
@@ -77,4 +92,27 @@ pub(crate) fn variable(name: &str) -> Option<String> {
 #[remote]
 pub(crate) fn accelerators(resource: &str) -> ray_actor::Result<Vec<String>> {
     Context::current().unwrap().accelerator_ids(resource)
+}
+
+/// Blocks its actor until the test opens it.
+pub(crate) struct Gate(tempfile::TempDir);
+
+impl Gate {
+    /// Returns once `actor` is blocked.
+    pub(crate) fn block(actor: &CounterHandle) -> (Self, ObjectRef<()>) {
+        let gate = Self(tempfile::tempdir().unwrap());
+        let call = wait_at::remote(gate.0.path()).run_in(actor);
+        wait_until("the actor is at the gate", || gate.0.path().join("reached").exists());
+        (gate, call)
+    }
+
+    pub(crate) fn open(&self) {
+        fs::write(self.0.path().join("open"), "").unwrap();
+    }
+}
+
+#[remote]
+fn wait_at(gate: &Path) {
+    fs::write(gate.join("reached"), "").unwrap();
+    wait_until("the gate opens", || gate.join("open").exists());
 }

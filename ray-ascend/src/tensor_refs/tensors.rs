@@ -1,0 +1,127 @@
+//! Named tensors as one value.
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use ray_actor::extension::{self, Argument, Cargo, Cause, Parcel};
+use ray_actor::{Arg, Value};
+use yr_transport::{Draft, Format, Owner, PutOptions, Source};
+
+use super::stored::UNOWNED_LEASE;
+use crate::store::with_client;
+use crate::{Result, Tensor};
+
+/// Named tensors that an actor's method returns, and that another's takes as a parameter.
+///
+/// A [`Tensor`] can also stand anywhere inside a serde value. This type is quicker for thousands of
+/// names, can be [published](Self::publish) with no copy, and is what Python can read.
+///
+/// Either way the result is a snapshot. It lasts until the caller has dropped the last ref and every
+/// call that took the ref has ended. CPU tensors arrive as read-only views of shared memory. NPU
+/// tensors arrive on the reader's NPU, if it has one.
+#[derive(Clone, Debug)]
+pub struct Tensors {
+    tensors: yr_transport::Tensors,
+    /// Set if they are in the store already.
+    pub(super) published: Option<Arc<Owner>>,
+}
+
+impl Tensors {
+    /// Collects a borrowed list or named map of tensors. Nothing is copied until they are returned.
+    pub fn new<'a>(tensors: impl IntoIterator<Item: Source<'a>>) -> Result<Self> {
+        Ok(yr_transport::Tensors::new(tensors)?.into())
+    }
+
+    /// Publishes tensors that were [allocated](yr_transport::Client::allocate) in the store of
+    /// [`store_client`](crate::store_client). Returning these copies nothing, however often.
+    pub fn publish(draft: Draft) -> Result<Self> {
+        let (owner, tensors) = draft.publish_and_keep()?;
+        Ok(Self { tensors, published: Some(Arc::new(owner)) })
+    }
+
+    /// The tensors without their names.
+    pub fn into_vec(self) -> Vec<Tensor> {
+        self.tensors.into_vec()
+    }
+
+    /// The tensors with their names, as a `Vec` of pairs or any map.
+    pub fn into_named<C: FromIterator<(String, Tensor)>>(self) -> C {
+        self.tensors.into_named()
+    }
+
+    fn into_parcel(self) -> Parcel {
+        Parcel { payload: Vec::new(), cargo: Cargo::Here(Arc::new(self)) }
+    }
+}
+
+impl From<yr_transport::Tensors> for Tensors {
+    fn from(tensors: yr_transport::Tensors) -> Self {
+        Self { tensors, published: None }
+    }
+}
+
+impl Deref for Tensors {
+    type Target = yr_transport::Tensors;
+
+    fn deref(&self) -> &Self::Target {
+        &self.tensors
+    }
+}
+
+impl IntoIterator for Tensors {
+    type Item = (String, Tensor);
+    type IntoIter = <yr_transport::Tensors as IntoIterator>::IntoIter;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.tensors.into_iter()
+    }
+}
+
+impl<'a> IntoIterator for &'a Tensors {
+    type Item = (&'a str, &'a Tensor);
+    type IntoIter = <&'a yr_transport::Tensors as IntoIterator>::IntoIter;
+
+    fn into_iter(self) -> Self::IntoIter {
+        (&self.tensors).into_iter()
+    }
+}
+
+impl Value for Tensors {
+    fn pack(self) -> Result<Parcel, Cause> {
+        Ok(self.into_parcel())
+    }
+
+    fn unpack(parcel: Parcel) -> Result<Self, Cause> {
+        let Cargo::Here(load) = parcel.cargo else { return Err("it holds no tensors".into()) };
+        load.downcast().map(Arc::unwrap_or_clone).map_err(|_| "it holds no tensors".into())
+    }
+
+    fn for_python(self) -> Result<Vec<u8>, Cause> {
+        let options = PutOptions::new().format(Format::Upstream);
+        let put =
+            |client: &yr_transport::Client| client.put_with(&self, &options)?.detach(UNOWNED_LEASE);
+        extension::encode(&with_client(put)?)
+    }
+
+    /// Python passes on the handle that it was given.
+    fn from_python(payload: &[u8]) -> Result<Self, Cause> {
+        let handle = extension::decode(payload)?;
+        Ok(with_client(|client| client.get(&handle))?.into())
+    }
+
+    fn may_have_cargo() -> bool {
+        true
+    }
+}
+
+impl Arg<Tensors> for Tensors {
+    fn into_argument(self) -> Argument {
+        Argument::Value(Ok(self.into_parcel()))
+    }
+}
+
+impl Arg<Tensors> for &Tensors {
+    fn into_argument(self) -> Argument {
+        self.clone().into_argument()
+    }
+}
