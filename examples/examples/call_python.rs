@@ -4,7 +4,8 @@ use anyhow::Result;
 use ray_ascend::ray::PythonActor;
 use serde_bytes::ByteBuf;
 
-fn main() -> Result<()> {
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<()> {
     let ray = ray_ascend::init()?;
     let tokenizer = PythonActor::remote("tokenizer", "Tokenizer", (["to", "be", "or"],))
         .env("PYTHONPATH", concat!(env!("CARGO_MANIFEST_DIR"), "/python"))
@@ -12,9 +13,9 @@ fn main() -> Result<()> {
 
     let ids: Vec<u32> = tokenizer.call("encode", ("to be or",)).get()?;
     println!("{ids:?}");
-    let packed: ByteBuf = tokenizer.call("pack", ("or to",)).get()?;
+    let packed: ByteBuf = tokenizer.call("pack", ("or to",)).await?;
     println!("{packed:?}");
-    let unknown = tokenizer.call::<Vec<u32>>("encode", ("not",)).get().unwrap_err();
+    let unknown = tokenizer.call::<Vec<u32>>("encode", ("not",)).await.unwrap_err();
     println!("{:?}: {}", unknown.kind(), unknown.to_string().lines().last().unwrap_or_default());
     Ok(())
 }

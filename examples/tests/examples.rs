@@ -50,6 +50,12 @@ examples! {
     collectives => ["[3.0, 3.0, 3.0, 3.0]", "[3.0, 3.0, 3.0, 3.0]"],
     data_parallel => ["every worker found y = 3.000x + 1.000"],
     load_and_broadcast => ["worker 0 holds 262144 correct bytes", "worker 1 holds 262144 correct bytes"],
+    rl_loop => [
+        "step 1: 800000 tokens, mean reward 1",
+        "a rollout actor was killed",
+        "step 2: 400000 tokens, mean reward 2",
+        "step 3: 800000 tokens, mean reward 3"
+    ],
     transport_cpu => ["total reward 50000"],
     transport_npu => ["Yr: [1.0, 2.0, 3.0], on the reader's NPU: true", "Hccl: [1.0, 2.0, 3.0], on the reader's NPU: true"],
     weight_sync => [
