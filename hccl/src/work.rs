@@ -11,6 +11,9 @@ use crate::endpoint::Identity;
 use crate::error::REBUILD;
 use crate::{Error, Result};
 
+/// A wait this short is not listed among the process's waits, which would allocate.
+const UNLISTED: Duration = Duration::from_millis(100);
+
 /// A queued operation. Poll it, wait for it, or await it on any executor.
 ///
 /// It only observes: the operation runs on, and keeps its buffers, if this is dropped or forgotten.
@@ -30,13 +33,16 @@ impl Work {
 
     /// Blocks until the operation is done, or fails at the deadline that it was queued with.
     pub fn wait(&self) -> Result<()> {
+        if self.wait_timeout(UNLISTED)? {
+            return Ok(());
+        }
         let _wait = self.identity.begin_wait(self.operation);
         self.event.wait().map_err(|cause| self.explain(cause))
     }
 
     /// Like [`wait`](Self::wait), but returns `false` after `timeout`, and leaves it running.
     pub fn wait_timeout(&self, timeout: Duration) -> Result<bool> {
-        let _wait = self.identity.begin_wait(self.operation);
+        let _wait = (timeout > UNLISTED).then(|| self.identity.begin_wait(self.operation));
         self.event.wait_timeout(timeout).map_err(|cause| self.explain(cause))
     }
 

@@ -63,15 +63,15 @@ impl Client {
     }
 
     /// Becomes an owner of objects that another process has put. It gives `None` for one that is
-    /// gone, or is still on its sender's NPU. For the crates of this project; not a stable API.
+    /// gone, is still on its sender's NPU, or is this client's already. For the crates of this
+    /// project; not a stable API.
     #[doc(hidden)]
     pub fn adopt(&self, handles: &[&Handle]) -> Result<Vec<Option<Owner>>> {
         let objects: Vec<_> = handles.iter().map(|handle| handle.keys()).collect();
         let mut exist = &self.connection.exist(&objects.concat())?[..];
         let mut is_whole = |keys: &Keys| {
-            exist
-                .split_off(..keys.len())
-                .is_some_and(|own| !own.is_empty() && !own.contains(&false))
+            let is_there = exist.split_off(..keys.len()).is_some_and(|own| !own.contains(&false));
+            is_there && keys.first().is_some_and(|key| !self.connection.renews(key))
         };
         let whole: Vec<bool> = objects.iter().map(&mut is_whole).collect();
         let found =

@@ -38,6 +38,13 @@ impl Owner {
             .try_for_each(Lease::release)
     }
 
+    /// Stops renewing an [adopted](crate::Client::adopt) object, and leaves it to its other owners
+    /// or its lease. For the crates of this project; not a stable API.
+    #[doc(hidden)]
+    pub fn abandon(self) {
+        self.lease.into_iter().for_each(Lease::abandon);
+    }
+
     /// Leaves the object in the store for `ttl` from now, rounded up to whole seconds, whatever
     /// becomes of this process. With [`Duration::MAX`] it stays until
     /// [`Client::delete`](crate::Client::delete). An object on an NPU is staged first.

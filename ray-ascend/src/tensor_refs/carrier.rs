@@ -18,7 +18,7 @@ use crate::ErrorKind;
 #[linkme(crate = linkme)]
 static TENSORS: &'static dyn Carrier = &TensorCarrier;
 
-/// Its load is always [`Tensors`].
+/// Its load is [`Tensors`], but for the last step of a transfer by HCCL.
 struct TensorCarrier;
 
 fn tensors(load: &Load) -> Result<&Tensors, Cause> {
@@ -50,7 +50,12 @@ impl Carrier for TensorCarrier {
         instructions: &[u8],
         caller: Option<&Arc<Caller>>,
     ) -> Result<Vec<u8>, Cause> {
-        let (tensors, holder) = (tensors(load)?, caller.cloned());
+        let holder = caller.cloned();
+        if let Some(two_sided::Received(id, packed)) = load.downcast_ref() {
+            kept::keep(*id, Kept::OnDevice(packed.clone()), holder);
+            return extension::encode(&Location::WithReader(*id));
+        }
+        let tensors = tensors(load)?;
         let location = match extension::decode(instructions) {
             Ok(Instructions::Keep(id, Transport::Yr)) => {
                 let (owner, stored) = stored::put(tensors)?;

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
 use ray_actor::extension::{self, Parcel};
 use ray_actor::{ActorHandle, ActorId, ActorState, ObjectRef};
@@ -14,8 +13,6 @@ use super::{Location, upkeep};
 use crate::process::PROCESS;
 use crate::store::with_client;
 
-/// How long a shared object stays once this process lets go. Its other holders renew it sooner.
-const SHARED_LEASE: Duration = Duration::from_secs(30);
 /// The results that one request adopts.
 const AT_ONCE: usize = 2000;
 
@@ -63,6 +60,7 @@ pub(super) fn let_go(sender: Option<ActorId>, id: Uuid) {
     let emptied = results.is_empty().then(|| held.senders.remove(&sender));
     drop(held);
     drop(emptied);
+    // Dropping the client with its last owner can block.
     match entry {
         Some(Entry::Watched(result)) if sender.is_none() => {
             blocking::unblock(move || drop(adopt(&[result]))).detach();
@@ -158,7 +156,7 @@ fn adopt(results: &[ObjectRef<Parcel>]) -> crate::Result<Vec<Option<Arc<Adopted>
 impl Drop for Adopted {
     fn drop(&mut self) {
         if let Some(owner) = self.owner.take().filter(|_| self.is_shared) {
-            let _ = owner.detach(SHARED_LEASE);
+            owner.abandon();
         }
     }
 }

@@ -17,6 +17,8 @@ use crate::{Error, Result, Tensor, job};
 pub(super) const HANDOVER_LEASE: Duration = Duration::from_secs(120);
 /// For a result whose caller can't tell us when it is done with it.
 pub(super) const UNOWNED_LEASE: Duration = Duration::from_secs(600);
+/// A put of this much may stay inside its handle, and so says nothing about the store.
+const INLINE_BYTES: usize = 16 << 10;
 /// The seconds that a put waits for room in a full store.
 const WAIT_VARIABLE: &str = "RAY_ASCEND_STORE_WAIT";
 const DEFAULT_WAIT: Duration = Duration::from_secs(120);
@@ -60,6 +62,7 @@ fn put_when_there_is_room(tensors: &Tensors, options: &PutOptions) -> Result<Own
     loop {
         let error = match with_client(|client| client.put_with(tensors, &options)) {
             Err(Error::Transport(error)) if error.kind() == ErrorKind::StoreFull => error,
+            outcome if bytes <= INLINE_BYTES => return outcome,
             outcome => return outcome.inspect(|_| note_room()),
         };
         if error.exceeds_store() || PROCESS.store_stayed_full.load(Ordering::Relaxed) {

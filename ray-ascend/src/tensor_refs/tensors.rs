@@ -33,7 +33,8 @@ impl Tensors {
     }
 
     /// Publishes tensors that were [allocated](yr_transport::Client::allocate) in the store of
-    /// [`store_client`](crate::store_client). Returning these copies nothing, however often.
+    /// [`store_client`](crate::store_client). An actor that returns these to Rust copies nothing,
+    /// however often.
     pub fn publish(draft: Draft) -> Result<Self> {
         let (owner, tensors) = draft.publish_and_keep()?;
         Ok(Self { tensors, published: Some(Arc::new(owner)) })

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ray_actor::extension::{self, Cargo, Parcel};
+use ray_actor::extension::{Cargo, Parcel};
 use ray_actor::{ActorId, remote};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -170,10 +170,11 @@ pub(super) fn receive(step: Step<Agreement>) -> Result<Parcel> {
         }
         collective::check_pairing(&group, agreement.source, &id)?;
     }
-    kept::keep(agreement.target, Kept::OnDevice(packed), None);
-    let location = extension::encode(&Location::WithReader(agreement.target));
-    Ok(Parcel { payload, cargo: Cargo::At(location.map_err(Error::invalid)?) })
+    Ok(Parcel { payload, cargo: Cargo::Here(Arc::new(Received(agreement.target, packed))) })
 }
+
+/// What has arrived, for the carrier to keep for the caller under this id.
+pub(super) struct Received(pub(super) Uuid, pub(super) Packed);
 
 /// What [`receive`] left for the call that follows it.
 pub(super) fn collect(id: Uuid) -> Result<yr_transport::Tensors> {
@@ -194,7 +195,7 @@ fn take(id: Uuid) -> Result<Packed> {
 }
 
 fn gone() -> Error {
-    Error::invalid(
-        "the tensors were lost when their actor restarted or their holder died. Call the method again",
-    )
+    let problem = "the tensors were lost when their actor restarted or their holder died. Call the \
+                   method again";
+    yr_transport::ErrorKind::Expired.because(problem).into()
 }

@@ -1,5 +1,6 @@
 //! A store that is small, or frozen. Each test runs itself again, as a driver with its own store.
 
+use std::iter;
 use std::pin::pin;
 use std::task::{Context, Waker};
 use std::time::Duration;
@@ -132,6 +133,13 @@ fn a_frozen_store_blocks_no_poll_and_no_timeout() {
             ErrorKind::Unavailable
         );
         assert_eq!(root_kind(read), ErrorKind::Unavailable);
+
+        // Short waits take over one fetch, and so learn of its failure too.
+        let mut waits =
+            iter::repeat_with(|| result.get_timeout(Duration::from_millis(100)).unwrap_err())
+                .take(900);
+        let ended = waits.find(|error| error.kind() != ray::ErrorKind::TimedOut).unwrap();
+        assert_eq!(ErrorKind::from(&ended), ErrorKind::Unavailable);
 
         testkit::thaw(worker);
         assert!(result.get_timeout(PATIENCE).unwrap().as_bytes().unwrap() == vec![7; 16 * MIB]);

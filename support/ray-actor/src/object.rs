@@ -33,8 +33,10 @@ pub struct Object {
     /// The results of calls that took this ref, if it must outlast them.
     readers: Mutex<Vec<Arc<Reference>>>,
     /// A fetch of its cargo that a get gave up on, and that the next one takes over.
-    late_fetch: Mutex<Option<deadline::Call<Result<Parcel>>>>,
+    late_fetch: Mutex<Option<Fetch>>,
 }
+
+type Fetch = deadline::Call<Result<Parcel>>;
 
 /// The call that makes an object.
 #[derive(Clone, Debug, Default)]
@@ -124,31 +126,30 @@ impl Object {
         if !fetches || !matches!(parcel.cargo, envelope::Cargo::At(_)) {
             return Ok(parcel);
         }
-        // Each step of a fetch has a deadline of its own, which is far shorter than this.
-        let fetched = match timeout >= DEFAULT_TIMEOUT {
-            true => parcel.fetched(),
-            false => self.fetch_until(parcel, start + timeout),
+        let late = self.late_fetch.lock().take();
+        // Each step of a fetch has a deadline of its own, which is far shorter than the default.
+        let fetched = match late {
+            None if timeout >= DEFAULT_TIMEOUT => parcel.fetched(),
+            late => self.fetch_within(parcel, late, timeout.saturating_sub(start.elapsed())),
         };
         fetched.map_err(|error| error.during(format!("the result of {}", self.origin.call)))
     }
 
-    fn fetch_until(&self, parcel: Parcel, end: Instant) -> Result<Parcel> {
-        let wait = |fetch: deadline::Call<_>| {
-            let outcome = fetch.wait(end.saturating_duration_since(Instant::now()));
+    fn fetch_within(
+        &self,
+        parcel: Parcel,
+        late: Option<Fetch>,
+        timeout: Duration,
+    ) -> Result<Parcel> {
+        let thread = thread::Builder::new().name("ray-fetch".into());
+        let fetch = late.map_or_else(|| Fetch::start(thread, move || parcel.fetched()), Ok);
+        let outcome = fetch.and_then(|fetch| {
+            let outcome = fetch.wait(timeout);
             if matches!(outcome, Err(deadline::Error::TimedOut)) {
                 *self.late_fetch.lock() = Some(fetch);
             }
             outcome
-        };
-        let late = self.late_fetch.lock().take();
-        let outcome = match late.map(wait) {
-            // An earlier fetch's failure may be long past.
-            None | Some(Ok(Err(_))) => {
-                let thread = thread::Builder::new().name("ray-fetch".into());
-                deadline::Call::start(thread, move || parcel.fetched()).and_then(wait)
-            }
-            Some(outcome) => outcome,
-        };
+        });
         outcome.map_err(|error| match error {
             deadline::Error::TimedOut => ErrorKind::TimedOut.because(
                 "the call has ended, but its tensors did not arrive in time. Wait again, and check \

@@ -44,7 +44,7 @@ impl<T: Value> ObjectRef<T> {
 }
 
 impl<T> ObjectRef<T> {
-    /// Whether the value or a failure is there, so that a get would not wait.
+    /// Whether the value or a failure is there, so that a get has only its tensors to fetch.
     pub fn is_ready(&self) -> bool {
         self.object.as_ref().map_or(true, |object| object.reference.is_ready())
     }
@@ -52,8 +52,8 @@ impl<T> ObjectRef<T> {
     /// Keeps the call from running, unless it has started. One that has started runs to its end.
     ///
     /// A cancelled call fails with [`ErrorKind::Cancelled`](crate::ErrorKind::Cancelled): at once
-    /// if its actor is running, and otherwise when its turn comes. This waits for that actor's
-    /// process to answer, but not for the actor's turn.
+    /// if its actor has begun any call of this process, `new` too, and otherwise when its turn
+    /// comes. This waits for that actor's process to answer, but not for the actor's turn.
     pub fn cancel(&self) {
         self.object.iter().for_each(|object| object.cancel());
     }

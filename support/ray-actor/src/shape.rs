@@ -5,12 +5,13 @@
 
 use std::any::type_name;
 use std::fmt::Display;
+use std::iter;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use serde::de::value::BorrowedStrDeserializer;
+use serde::de::value::{BorrowedStrDeserializer, SeqDeserializer};
 use serde::de::{
-    self, DeserializeOwned, DeserializeSeed, Deserializer, EnumAccess, MapAccess, SeqAccess,
-    VariantAccess, Visitor,
+    self, DeserializeOwned, DeserializeSeed, Deserializer, EnumAccess, IntoDeserializer, MapAccess,
+    SeqAccess, VariantAccess, Visitor,
 };
 
 const MOST_PATHS: usize = 10_000;
@@ -235,6 +236,7 @@ impl<'de> VariantAccess<'de> for Part<'_> {
 }
 
 /// Gives a number or an empty value. It makes none of the user's own types.
+#[derive(Clone)]
 struct Filler;
 
 macro_rules! fillers {
@@ -255,12 +257,28 @@ impl<'de> Deserializer<'de> for Filler {
         deserialize_str deserialize_string => |visitor| visitor.visit_str(""),
         deserialize_bool => |visitor| visitor.visit_bool(false),
         deserialize_unit deserialize_option => |visitor| visitor.visit_unit(),
-        deserialize_seq => |visitor| visitor.visit_seq(de::value::SeqDeserializer::new(std::iter::empty::<u8>())),
+        deserialize_seq => |visitor| Filler.deserialize_tuple(0, visitor),
         deserialize_any => |_visitor| Err(End::MarkedOrUnknown),
     }
     serde::forward_to_deserialize_any! {
-        char bytes byte_buf unit_struct newtype_struct tuple tuple_struct map struct enum identifier
+        char bytes byte_buf unit_struct newtype_struct tuple_struct map struct enum identifier
         ignored_any
+    }
+
+    fn is_human_readable(&self) -> bool {
+        false
+    }
+
+    fn deserialize_tuple<V: Visitor<'de>>(self, count: usize, visitor: V) -> Result<V::Value, End> {
+        visitor.visit_seq(SeqDeserializer::new(iter::repeat_n(Self, count)))
+    }
+}
+
+impl IntoDeserializer<'_, End> for Filler {
+    type Deserializer = Self;
+
+    fn into_deserializer(self) -> Self {
+        self
     }
 }
 

@@ -118,6 +118,10 @@ impl Held {
         self.keys.lock().extend(keys.iter().map(|key| (key.clone(), end)));
     }
 
+    pub(super) fn contains(&self, key: &str) -> bool {
+        self.keys.lock().contains_key(key)
+    }
+
     pub(super) fn remove(&self, keys: &[String]) {
         let mut held = self.keys.lock();
         for key in keys {

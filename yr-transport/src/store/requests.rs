@@ -68,6 +68,10 @@ impl Connection {
         Ok(lease)
     }
 
+    pub(crate) fn renews(&self, key: &str) -> bool {
+        self.shared.leases.held.contains(key)
+    }
+
     /// Starts to renew the keys of these objects, which are in the store already.
     pub(crate) fn adopt(&self, objects: Vec<Keys>) -> Result<Vec<Lease>> {
         let (held, keys) = (&self.shared.leases.held, objects.concat());
@@ -199,6 +203,10 @@ impl Lease {
         self.connection.delete(&self.keys)?;
         self.keys = Keys::default();
         Ok(())
+    }
+
+    pub(crate) fn abandon(mut self) {
+        self.connection.shared.leases.held.remove(&mem::take(&mut self.keys));
     }
 
     /// Leaves all the leases' keys in the store for `ttl` from now. If that fails, all are deleted.

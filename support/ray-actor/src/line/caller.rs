@@ -91,6 +91,12 @@ impl Caller {
         }
     }
 
+    pub(super) fn hang_up(&self) {
+        if let Some(mut link) = self.link.try_lock() {
+            *link = Link::new(self.address);
+        }
+    }
+
     /// Says whether the call may run.
     pub(super) fn start(&self, number: u64) -> bool {
         let mut calls = self.calls.lock();

@@ -149,7 +149,11 @@ impl Line {
     }
 
     pub(crate) fn forget_cancelled(&self, ticket: Ticket) {
-        self.cancelled.lock().remove(&ticket.number);
+        let mut cancelled = self.cancelled.lock();
+        // A second cancel may have been confirmed since.
+        if cancelled.get(&ticket.number).is_some_and(|call| call.settled.is_none()) {
+            cancelled.remove(&ticket.number);
+        }
     }
 
     /// Runs a function in the actor at once, and gives its sealed outcome.
@@ -214,7 +218,12 @@ impl Line {
     }
 
     fn caller(&self, address: Address) -> Arc<Caller> {
-        Arc::clone(self.callers.lock().entry(address).or_insert_with(|| Caller::new(address)))
+        let mut callers = self.callers.lock();
+        if !callers.contains_key(&address) {
+            // The others may be long gone, and each would keep a descriptor.
+            callers.values().for_each(|other| other.hang_up());
+        }
+        Arc::clone(callers.entry(address).or_insert_with(|| Caller::new(address)))
     }
 
     fn address(&self) -> Option<Address> {
