@@ -61,7 +61,7 @@ fn wrong_members_are_caught_before_hccl_is_called() {
     let without_npu = Peer::remote().spawn(ray()).unwrap();
     assert_says(
         Group::create(ray(), "g", [&peer, &without_npu]).unwrap_err(),
-        "rank 1: this actor holds no NPU",
+        r#"holds no NPU. Spawn it with `.resource("NPU", 1)`; rank 1 could not join"#,
     );
 
     let on_device_9 =

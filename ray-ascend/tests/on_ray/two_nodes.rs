@@ -141,9 +141,9 @@ fn survive_a_death(ray: &Ray, peers @ [near, far]: &[PeerHandle; 2], broken: Gro
     assert_eq!(read.kind(), ErrorKind::ArgumentFailed);
     assert_says(read, &format!("(actor {}) died", far.id()));
 
-    wait_until("the restart", || far.ready().get().is_ok());
+    value(far.ready());
     broken.destroy().unwrap();
     let _rebuilt = Group::create(ray, "wide", peers).unwrap();
     assert_eq!(sums(peers, "wide"), [3; 2]);
-    wait_until("the dead sender's object is freed", || orphan.get().is_err());
+    assert!(value(near.consume(orphan, ())) == (contents(6), false));
 }

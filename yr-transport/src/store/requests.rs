@@ -29,7 +29,7 @@ impl Connection {
         let capacity = (total > 1 << 20).then(|| self.capacity_bytes()).flatten();
         if let Some(capacity) = capacity.filter(|&capacity| total > capacity) {
             return Err(crate::Error::too_large(format!(
-                "{} MiB can never fit in the store at {}, which has {} MiB in all. Send them in \
+                "{} MiB can never fit in the store at {}, which is full at {} MiB. Send them in \
                  parts, or set a larger size with `YR_DS_WORKER_ARGS=--shared_memory_size_mb=N`",
                 total.div_ceil(1 << 20),
                 self.address(),
