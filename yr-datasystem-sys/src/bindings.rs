@@ -11,6 +11,7 @@ impl yr_status {
     pub const YR_SHUTTING_DOWN: yr_status = yr_status(21);
     pub const YR_WORKER_ABNORMAL: yr_status = yr_status(22);
     pub const YR_DISCONNECTED: yr_status = yr_status(23);
+    pub const YR_WORKER_TIMEOUT: yr_status = yr_status(24);
     pub const YR_RPC_CANCELLED: yr_status = yr_status(1000);
     pub const YR_RPC_DEADLINE_EXCEEDED: yr_status = yr_status(1001);
     pub const YR_RPC_UNAVAILABLE: yr_status = yr_status(1002);

@@ -115,6 +115,7 @@ impl Connection {
 
     /// Makes a request that is harmless to repeat, and repeats it while the worker does not know
     /// us. That is so for about a second after its restart, until the client has registered again.
+    /// It also repeats one that met another's on the same key.
     pub(super) fn request<T: Send + 'static>(
         &self,
         operation: &str,
@@ -125,7 +126,10 @@ impl Connection {
         self.request_once(operation, key, move |client| {
             loop {
                 match call(client) {
-                    Err(failure) if failure.is_unregistered() && Instant::now() < give_up => {
+                    Err(failure)
+                        if (failure.is_unregistered() || failure.is_clash())
+                            && Instant::now() < give_up =>
+                    {
                         thread::sleep(RETRY_PAUSE);
                     }
                     outcome => return outcome,
@@ -231,6 +235,12 @@ impl Failure {
             || self.text.to_lowercase().contains("the client id (")
     }
 
+    /// A write to a key and a get of it on another host each hold a lock that the other needs. The
+    /// worker ends that by failing one.
+    fn is_clash(&self) -> bool {
+        self.status == yr_status::YR_WORKER_TIMEOUT
+    }
+
     fn kind(&self) -> ErrorKind {
         match self.status {
             // The datasystem has no code of its own for these.
@@ -245,6 +255,7 @@ impl Failure {
             yr_status::YR_NOT_READY
             | yr_status::YR_SHUTTING_DOWN
             | yr_status::YR_WORKER_ABNORMAL
+            | yr_status::YR_WORKER_TIMEOUT
             | yr_status::YR_RPC_CANCELLED
             | yr_status::YR_RPC_DEADLINE_EXCEEDED
             | yr_status::YR_RPC_UNAVAILABLE

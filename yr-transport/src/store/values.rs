@@ -11,17 +11,14 @@ use crate::{Client, ErrorKind, Result};
 impl Client {
     /// Stores `value`, which is not empty, until it is replaced or deleted.
     pub fn set_value(&self, key: &str, value: Vec<u8>) -> Result<()> {
-        let keys = [key.to_owned()];
-        let mut buffers = self.connection.request("allocating", keys.first(), {
-            let (keys, sizes) = (keys.clone(), [value.len() as u64]);
-            move |client| {
-                client
-                    .create(&keys, &sizes, 0)
-                    .map_err(|failure| detect_full_store(client, failure))
-            }
-        })?;
-        buffers[0].as_mut().copy_from_slice(&value);
-        self.connection.request_once("setting", keys.first(), |client| client.publish(buffers))
+        let (key, sizes) = (key.to_owned(), [value.len() as u64]);
+        let keys = [key.clone()];
+        self.connection.request("setting", Some(&key), move |client| {
+            let created = client.create(&keys, &sizes, 0);
+            let mut buffers = created.map_err(|failure| detect_full_store(client, failure))?;
+            buffers[0].as_mut().copy_from_slice(&value);
+            client.publish(buffers)
+        })
     }
 
     /// Each key's value, or `None` if it is missing or was lost with its worker.
