@@ -21,7 +21,9 @@ pub(crate) fn run() -> Result<()> {
     let toolchain = toolchain()?;
     for words in [
         "check --workspace --all-targets --all-features",
-        "test -p ascend-tensor -p yr-transport -p ray-ascend-weights --all-features --lib --test tensor",
+        // Without candle, which is slow to build and has none of our code for this processor.
+        "test -p ascend-tensor -p yr-transport -p ray-ascend-weights --lib --test tensor \
+         --features ascend-tensor/ndarray,ascend-tensor/serde,yr-transport/sim",
     ] {
         shell::run(&mut cargo(&toolchain, words)?)?;
     }

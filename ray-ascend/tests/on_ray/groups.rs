@@ -126,7 +126,7 @@ fn a_dead_member_fails_the_others_and_the_group_is_rebuilt() {
     let [survivor, _] = peers.each_ref().map(|peer| peer.sum("mortal"));
     assert_says(failure(survivor), &format!("rank 1 (actor {}) died", peers[1].id()));
 
-    wait_until("the restart", || peers[1].ready().get().is_ok());
+    value(peers[1].ready());
     let _rebuilt = Group::create(ray(), "mortal", &peers).unwrap();
     drop(broken);
     assert_eq!(sums(&peers, "mortal"), [3; 2]);
