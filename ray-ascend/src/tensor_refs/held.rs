@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Weak};
 
-use ray_actor::extension::{self, Parcel};
+use ray_actor::extension::{self, Encoded};
 use ray_actor::{ActorHandle, ActorId, ActorState, ObjectRef};
 use uuid::Uuid;
 use yr_transport::Owner;
@@ -32,7 +32,7 @@ struct Sender {
 }
 
 enum Entry {
-    Watched(ObjectRef<Parcel>),
+    Watched(ObjectRef<Encoded>),
     /// It is `None` if there was nothing to adopt.
     Settled {
         _adopted: Option<Arc<Adopted>>,
@@ -44,7 +44,7 @@ struct Adopted {
     is_shared: bool,
 }
 
-pub(super) fn hold(sender: Option<&ActorHandle>, id: Uuid, result: ObjectRef<Parcel>) {
+pub(super) fn hold(sender: Option<&ActorHandle>, id: Uuid, result: ObjectRef<Encoded>) {
     let new = || Sender { actor: sender.cloned(), restarts: 0, results: HashMap::new() };
     let mut held = PROCESS.held.lock();
     let sender = held.senders.entry(sender.map(ActorHandle::id)).or_insert_with(new);
@@ -113,7 +113,7 @@ fn adopt_from(sender: Option<ActorId>, has_ended: bool) -> crate::Result<()> {
     Ok(())
 }
 
-fn watched(sender: Option<ActorId>) -> Vec<(Uuid, ObjectRef<Parcel>)> {
+fn watched(sender: Option<ActorId>) -> Vec<(Uuid, ObjectRef<Encoded>)> {
     let held = PROCESS.held.lock();
     let results = held.senders.get(&sender).into_iter().flat_map(|sender| &sender.results);
     let watched = |(id, entry): (&Uuid, &Entry)| match entry {
@@ -124,8 +124,8 @@ fn watched(sender: Option<ActorId>) -> Vec<(Uuid, ObjectRef<Parcel>)> {
 }
 
 /// Gives `None` for a result that has nothing in the store, or no longer.
-fn adopt(results: &[ObjectRef<Parcel>]) -> crate::Result<Vec<Option<Arc<Adopted>>>> {
-    let stored = |result: &ObjectRef<Parcel>| match Location::of(&result.get().ok()?)? {
+fn adopt(results: &[ObjectRef<Encoded>]) -> crate::Result<Vec<Option<Arc<Adopted>>>> {
+    let stored = |result: &ObjectRef<Encoded>| match Location::of(&result.get().ok()?)? {
         Location::Stored(stored) => Some(stored),
         _ => None,
     };

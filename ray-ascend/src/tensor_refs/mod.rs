@@ -17,9 +17,9 @@
 //! 5. The route's drop runs [`release`](kept::release) in the sender, without waiting for its turn.
 //!    That drops the copy, which deletes it from the store unless it is shared.
 //!
-//! In each process, the [`upkeep`] thread looks for deaths. A sender drops what it kept for a holder
-//! that has died. A holder [adopts](held) the results of a sender that has died, before their lease
-//! runs out. A function's process may end at any time, so its results are always adopted.
+//! In each process, [`upkeep`] looks for deaths. A sender drops what it kept for a holder that has
+//! died. A holder [adopts](held) the results of a sender that has died, before their lease runs
+//! out. A function's process may end at any time, so its results are always adopted.
 //!
 //! These always hold:
 //!
@@ -59,7 +59,8 @@ pub enum Transport {
     #[default]
     Yr,
     /// By HCCL, between two actors of one [group](crate::collective) that run one call at a time.
-    /// A result needs at least one NPU tensor, and the sender takes part in each read, in turn with its calls.
+    /// A result needs at least one NPU tensor, and the sender takes part in each read, in turn
+    /// with its calls.
     Hccl,
 }
 
@@ -85,8 +86,8 @@ enum Location {
 }
 
 impl Location {
-    fn of(parcel: &extension::Parcel) -> Option<Self> {
-        let extension::Cargo::At(location) = &parcel.cargo else { return None };
+    fn of(encoded: &extension::Encoded) -> Option<Self> {
+        let extension::Cargo::At(location) = &encoded.cargo else { return None };
         extension::decode(location).ok()
     }
 }

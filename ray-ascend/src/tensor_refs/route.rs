@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ray_actor::extension::{self, Cause, Object, Parcel, Route};
+use ray_actor::extension::{self, Cause, Encoded, Object, Route};
 use ray_actor::{ActorHandle, ObjectRef};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -67,7 +67,7 @@ impl Route for ResultRoute {
         else {
             return Ok(result);
         };
-        let (whole, result): (_, ObjectRef<Parcel>) =
+        let (whole, result): (_, ObjectRef<Encoded>) =
             (Arc::clone(&result), extension::typed(Ok(result)));
         // Any other reader is refused when it fetches, if the result turns out to have tensors.
         let Some(reader) = reader else { return Ok(whole) };

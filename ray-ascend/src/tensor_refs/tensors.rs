@@ -3,7 +3,7 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use ray_actor::extension::{self, Argument, Cargo, Cause, Parcel};
+use ray_actor::extension::{self, Argument, Cargo, Cause, Encoded};
 use ray_actor::{Arg, Value};
 use yr_transport::{Draft, Format, Owner, PutOptions, Source};
 
@@ -50,8 +50,8 @@ impl Tensors {
         self.tensors.into_named()
     }
 
-    fn into_parcel(self) -> Parcel {
-        Parcel { payload: Vec::new(), cargo: Cargo::Here(Arc::new(self)) }
+    fn into_encoded(self) -> Encoded {
+        Encoded { payload: Vec::new(), cargo: Cargo::Here(Arc::new(self)) }
     }
 }
 
@@ -88,12 +88,12 @@ impl<'a> IntoIterator for &'a Tensors {
 }
 
 impl Value for Tensors {
-    fn pack(self) -> Result<Parcel, Cause> {
-        Ok(self.into_parcel())
+    fn pack(self) -> Result<Encoded, Cause> {
+        Ok(self.into_encoded())
     }
 
-    fn unpack(parcel: Parcel) -> Result<Self, Cause> {
-        let Cargo::Here(load) = parcel.cargo else { return Err("it holds no tensors".into()) };
+    fn unpack(encoded: Encoded) -> Result<Self, Cause> {
+        let Cargo::Here(load) = encoded.cargo else { return Err("it holds no tensors".into()) };
         load.downcast().map(Arc::unwrap_or_clone).map_err(|_| "it holds no tensors".into())
     }
 
@@ -117,7 +117,7 @@ impl Value for Tensors {
 
 impl Arg<Tensors> for Tensors {
     fn into_argument(self) -> Argument {
-        Argument::Value(Ok(self.into_parcel()))
+        Argument::Value(Ok(self.into_encoded()))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ray_actor::extension::{Cargo, Parcel};
+use ray_actor::extension::{Cargo, Encoded};
 use ray_actor::{ActorId, remote};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -98,7 +98,7 @@ pub(super) fn snapshot(tensors: &Tensors, id: Uuid) -> Result<Packed> {
 }
 
 #[remote]
-pub(super) fn offer(result: Parcel, reader: ActorId) -> Result<Step<Offer>> {
+pub(super) fn offer(result: Encoded, reader: ActorId) -> Result<Step<Offer>> {
     let tensors = Location::of(&result).map(|location| offer_tensors(&location, reader));
     Ok(Step { payload: result.payload.into(), tensors: tensors.transpose()? })
 }
@@ -157,9 +157,9 @@ pub(super) fn send(step: Step<Agreement>) -> Result<()> {
 }
 
 #[remote]
-pub(super) fn receive(step: Step<Agreement>) -> Result<Parcel> {
+pub(super) fn receive(step: Step<Agreement>) -> Result<Encoded> {
     let payload = step.payload.into_vec();
-    let Some(agreement) = step.tensors else { return Ok(Parcel { payload, cargo: Cargo::None }) };
+    let Some(agreement) = step.tensors else { return Ok(Encoded { payload, cargo: Cargo::None }) };
     let mut packed = take(agreement.target)?;
     if let Some(link) = agreement.link {
         let group = collective::get(&link.group)?;
@@ -170,7 +170,7 @@ pub(super) fn receive(step: Step<Agreement>) -> Result<Parcel> {
         }
         collective::check_pairing(&group, agreement.source, &id)?;
     }
-    Ok(Parcel { payload, cargo: Cargo::Here(Arc::new(Received(agreement.target, packed))) })
+    Ok(Encoded { payload, cargo: Cargo::Here(Arc::new(Received(agreement.target, packed))) })
 }
 
 /// What has arrived, for the carrier to keep for the caller under this id.

@@ -41,8 +41,8 @@ fn current_waits() -> Vec<(String, Duration)> {
 pub fn run_at_once<T: Value>(function: Remote<ObjectRef<T>>, actor: &ActorHandle) -> Result<T> {
     let (name, arguments) = (&function.call.callee.function, sealed(&function.call)?);
     let answer = actor.connection().line.run(actor.id(), name, arguments);
-    let parcel = envelope::open(&answer.map_err(|error| out_of_reach(actor, &error))?)?;
-    T::unpack(parcel).map_err(|cause| ErrorKind::Other.because(cause.to_string()))
+    let encoded = envelope::open(&answer.map_err(|error| out_of_reach(actor, &error))?)?;
+    T::unpack(encoded).map_err(|cause| ErrorKind::Other.because(cause.to_string()))
 }
 
 /// Like [`run_at_once`], but does not wait. If the actor is out of reach, the function takes its
@@ -59,7 +59,7 @@ pub fn run_soon(function: Remote<ObjectRef<()>>, actor: &ActorHandle) {
 fn sealed(call: &Call) -> Result<Vec<Vec<u8>>> {
     let arguments = if let Arguments::Rust(all) = &call.arguments { &all[..] } else { &[] };
     let seal = |argument: &Argument| match argument {
-        Argument::Value(parcel) => envelope::seal(parcel.as_ref().map_err(Clone::clone)?),
+        Argument::Value(encoded) => envelope::seal(encoded.as_ref().map_err(Clone::clone)?),
         _ => Err(ErrorKind::InvalidInput.because("a ref can't be passed out of turn")),
     };
     arguments.iter().map(seal).collect()

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::connection::Connection;
-use crate::envelope::{self, Parcel};
+use crate::envelope::{self, Encoded};
 use crate::error::{Cause, Error, ErrorKind, Result};
 use crate::handle::ActorHandle;
 use crate::ids::Id;
@@ -35,7 +35,7 @@ pub(crate) enum Arguments {
 }
 
 /// Goes ahead of the arguments of a call from Rust.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Header {
     pub(crate) ticket: Option<Ticket>,
     /// From the result's route. They are empty if it has none.
@@ -141,7 +141,7 @@ impl Header {
     pub(crate) fn seal(&self) -> Result<Vec<u8>> {
         let payload =
             rmp_serde::to_vec(self).map_err(|error| envelope::unserializable(error.into()))?;
-        envelope::seal(&Parcel { payload, ..Parcel::default() })
+        envelope::seal(&Encoded { payload, ..Encoded::default() })
     }
 }
 
@@ -161,7 +161,7 @@ fn prepare(
     for argument in arguments {
         let before = prepared.len();
         match argument {
-            Argument::Value(parcel) => prepared.push(by_value(connection, parcel?, needs)?),
+            Argument::Value(encoded) => prepared.push(by_value(connection, encoded?, needs)?),
             Argument::Object(object) => {
                 let passed = object.and_then(|object| by_reference(connection, object, needs));
                 prepared.push(passed.map_err(Error::of_an_argument)?);
@@ -192,16 +192,17 @@ fn prepare(
 
 fn by_value(
     connection: &Arc<Connection>,
-    parcel: Parcel,
+    encoded: Encoded,
     needs: &mut Vec<Arc<Object>>,
 ) -> Result<Prepared> {
-    let (sealed, route) = share(parcel)?;
+    let (sealed, route) = share(encoded)?;
     if sealed.len() > LARGEST_INLINE {
         return Object::put(connection, &sealed, route).map(Prepared::Stored);
     }
     // This object only keeps the cargo in place.
-    needs
-        .extend(route.map(|route| Object::settled(connection, Ok(Parcel::default()), Some(route))));
+    needs.extend(
+        route.map(|route| Object::settled(connection, Ok(Encoded::default()), Some(route))),
+    );
     Ok(Prepared::Inline(sealed))
 }
 

@@ -3,7 +3,7 @@
 use std::error::Error as StdError;
 use std::sync::Arc;
 
-use crate::envelope::{Cargo, Load, Parcel};
+use crate::envelope::{Cargo, Encoded, Load};
 use crate::error::{Cause, Error, ErrorKind, Result};
 use crate::handle::ActorHandle;
 use crate::line::Caller;
@@ -63,7 +63,7 @@ pub(crate) fn report(kind: ErrorKind, cause: &(dyn StdError + 'static)) -> Error
     kind.caused_by(cause).labelled(installed().and_then(|carrier| carrier.label(cause)))
 }
 
-impl Parcel {
+impl Encoded {
     /// Brings its cargo here, if that is elsewhere.
     pub(crate) fn fetched(mut self) -> Result<Self> {
         if let Cargo::At(location) = &self.cargo {

@@ -21,7 +21,7 @@ const PYTHON_HEADER: usize = 9;
 
 /// A value without its type.
 #[derive(Clone, Debug, Default)]
-pub struct Parcel {
+pub struct Encoded {
     /// What Ray carries.
     pub payload: Vec<u8>,
     /// The parts that travel outside Ray, by the [`Carrier`](crate::extension::Carrier).
@@ -54,10 +54,10 @@ pub fn decode<T: DeserializeOwned>(payload: &[u8]) -> Result<T, Cause> {
 }
 
 /// Any cargo must have been sent.
-pub(crate) fn seal(parcel: &Parcel) -> Result<Vec<u8>> {
-    let Cargo::At(location) = &parcel.cargo else { return Ok([VALUE, &parcel.payload].concat()) };
+pub(crate) fn seal(encoded: &Encoded) -> Result<Vec<u8>> {
+    let Cargo::At(location) = &encoded.cargo else { return Ok([VALUE, &encoded.payload].concat()) };
     let location = encode(serde_bytes::Bytes::new(location)).map_err(unserializable)?;
-    Ok([VALUE_WITH_CARGO, &location, &parcel.payload].concat())
+    Ok([VALUE_WITH_CARGO, &location, &encoded.payload].concat())
 }
 
 /// An argument for Python code.
@@ -80,13 +80,13 @@ pub(crate) fn unserializable(cause: Cause) -> Error {
     ErrorKind::InvalidInput.because(format!("cannot serialize a value: {cause}"))
 }
 
-pub(crate) fn open(bytes: &[u8]) -> Result<Parcel> {
+pub(crate) fn open(bytes: &[u8]) -> Result<Encoded> {
     if let Some(payload) = bytes.strip_prefix(VALUE) {
-        return Ok(Parcel { payload: payload.to_vec(), cargo: Cargo::None });
+        return Ok(Encoded { payload: payload.to_vec(), cargo: Cargo::None });
     }
     let with_cargo = bytes.strip_prefix(VALUE_WITH_CARGO).and_then(|mut rest| {
         let location: serde_bytes::ByteBuf = rmp_serde::from_read(&mut rest).ok()?;
-        Some(Parcel { payload: rest.to_vec(), cargo: Cargo::At(location.into_vec()) })
+        Some(Encoded { payload: rest.to_vec(), cargo: Cargo::At(location.into_vec()) })
     });
     with_cargo.ok_or_else(|| failure::read(ErrorKind::ActorDied, bytes))
 }

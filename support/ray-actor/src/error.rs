@@ -23,15 +23,15 @@ pub struct Error {
     places: Vec<String>,
     /// The root cause's kind, in the words of the crate that built on this one.
     label: Option<String>,
-    source: Option<Box<Link>>,
+    source: Option<Box<Source>>,
 }
 
 /// An error of another process, as text.
 #[derive(Clone, Debug, thiserror::Error, Serialize, Deserialize)]
 #[error("{message}")]
-struct Link {
+struct Source {
     message: String,
-    source: Option<Box<Link>>,
+    source: Option<Box<Source>>,
 }
 
 /// The sorts of [`Error`] that callers treat differently.
@@ -139,8 +139,8 @@ impl ErrorKind {
                 message = format!("{message}; {own}");
             }
         }
-        let link = |source, message| Some(Box::new(Link { message, source }));
-        Error { source: texts.into_iter().skip(1).rev().fold(None, link), ..self.because(message) }
+        let above = |source, message| Some(Box::new(Source { message, source }));
+        Error { source: texts.into_iter().skip(1).rev().fold(None, above), ..self.because(message) }
     }
 }
 

@@ -7,12 +7,13 @@ use std::task::{self, Poll, ready};
 
 use futures_channel::oneshot;
 
-use crate::envelope::Parcel;
+use crate::envelope::Encoded;
 use crate::error::{ErrorKind, Result};
 use crate::object::{DEFAULT_TIMEOUT, Object};
 use crate::object_ref::{ObjectRef, seen_ready, untyped};
 use crate::ray::Ray;
-use crate::reactor::Watch;
+use crate::reactor::{Reactor, Watch};
+use crate::reference::Reference;
 use crate::value::Value;
 
 /// An awaited [`ObjectRef`]. It works on any executor, and leaves deadlines to that.
@@ -20,7 +21,7 @@ use crate::value::Value;
 pub struct GetFuture<T> {
     awaited: ObjectRef<T>,
     /// Set by the first poll.
-    fetch: Option<Fetch<Parcel>>,
+    fetch: Option<Fetch<Encoded>>,
 }
 
 /// Work that starts on another thread once an object is ready.
@@ -70,22 +71,22 @@ impl<T: Value> Future for GetFuture<T> {
     fn poll(mut self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Result<T>> {
         let object = untyped(&self.awaited)?;
         let start = || Fetch::start(&object, |object| object.open(T::FETCHES, DEFAULT_TIMEOUT));
-        let parcel = ready!(Pin::new(self.fetch.get_or_insert_with(start)).poll(context));
+        let encoded = ready!(Pin::new(self.fetch.get_or_insert_with(start)).poll(context));
         self.fetch = None;
-        Poll::Ready(T::unpack(parcel?).map_err(|cause| object.unreadable(&cause)))
+        Poll::Ready(T::unpack(encoded?).map_err(|cause| object.unreadable(&cause)))
     }
 }
 
 impl<T> ObjectRef<T> {
     /// Resolves once the value or a failure is there. It fetches no tensors.
     pub fn ready(&self) -> impl Future<Output = ()> + Send + 'static + use<T> {
-        let (tell, told) = oneshot::channel::<()>();
-        let watch = self.object.as_ref().ok().map(|object| {
-            object.connection.reactor.when(&[Arc::clone(&object.reference)], 1, || drop(tell))
+        let ready = self.object.as_ref().ok().map(|object| {
+            when_ready(&object.connection.reactor, &[Arc::clone(&object.reference)], 1)
         });
         async move {
-            let _ = told.await;
-            drop(watch);
+            if let Some(ready) = ready {
+                ready.await;
+            }
         }
     }
 }
@@ -97,12 +98,25 @@ impl Ray {
         refs: &[ObjectRef<T>],
         needed: usize,
     ) -> impl Future<Output = Vec<usize>> + Send + 'static + use<T> {
-        let ((tell, told), awaited) = (oneshot::channel::<()>(), self.awaited(refs));
-        let watch = self.connection().reactor.when(&awaited, needed, || drop(tell));
+        let awaited = self.awaited(refs);
+        let ready = when_ready(&self.connection().reactor, &awaited, needed);
         async move {
-            let _ = told.await;
-            drop(watch);
+            ready.await;
             seen_ready(&awaited)
         }
+    }
+}
+
+/// Starts to watch at once, and resolves when `needed` of the references are ready.
+fn when_ready(
+    reactor: &Reactor,
+    references: &[Arc<Reference>],
+    needed: usize,
+) -> impl Future<Output = ()> + Send + use<> {
+    let (tell, told) = oneshot::channel::<()>();
+    let watch = reactor.when(references, needed, || drop(tell));
+    async move {
+        let _ = told.await;
+        drop(watch);
     }
 }

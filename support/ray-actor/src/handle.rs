@@ -17,8 +17,8 @@ use crate::records::{self, ActorStatus};
 /// An actor of any type. Each generated `NameHandle` dereferences to one.
 ///
 /// An actor ends once its creator has dropped every handle to it, and every ref to a result of it
-/// that may hold tensors, and its calls have run. One that has a name, or whose handle was passed to remote code, lives until it is
-/// [killed](Self::kill) or its creator ends.
+/// that may hold tensors, and its calls have run. One that has a name, or whose handle was passed to
+/// remote code, lives until it is [killed](Self::kill) or its creator ends.
 #[derive(Clone)]
 pub struct ActorHandle {
     actor: Arc<Actor>,

@@ -180,8 +180,8 @@ impl<'a> Invocation<'a> {
         let unreadable = |cause: Cause| carrier::report(ErrorKind::InvalidInput, &*cause);
         let value = match self.language {
             Language::Rust => envelope::open(bytes)
-                .and_then(|parcel| if T::FETCHES { parcel.fetched() } else { Ok(parcel) })
-                .and_then(|parcel| T::unpack(parcel).map_err(unreadable)),
+                .and_then(|encoded| if T::FETCHES { encoded.fetched() } else { Ok(encoded) })
+                .and_then(|encoded| T::unpack(encoded).map_err(unreadable)),
             Language::Python => envelope::open_bare(bytes)
                 .and_then(|bytes| T::from_python(bytes).map_err(unreadable)),
         };
@@ -194,7 +194,7 @@ impl<'a> Invocation<'a> {
         let ray = ray
             .ok_or_else(|| ErrorKind::InvalidInput.because("only Rust can pass a list of refs"))?;
         let arrive = |bytes: &&[u8]| {
-            let outcome = envelope::open(bytes).and_then(envelope::Parcel::fetched);
+            let outcome = envelope::open(bytes).and_then(envelope::Encoded::fetched);
             typed(Ok(Object::settled(ray.connection(), outcome, None)))
         };
         Ok(self.arguments.get(index).copied().unwrap_or_default().iter().map(arrive).collect())
@@ -204,13 +204,13 @@ impl<'a> Invocation<'a> {
         let unwritable = |cause: Cause| carrier::report(ErrorKind::Failed, &*cause);
         let reply = match self.language {
             Language::Python => output.for_python().map_err(unwritable),
-            Language::Rust => output.pack().map_err(unwritable).and_then(|mut parcel| {
-                if let Cargo::Here(load) = &parcel.cargo {
+            Language::Rust => output.pack().map_err(unwritable).and_then(|mut encoded| {
+                if let Cargo::Here(load) = &encoded.cargo {
                     let caller = self.caller.as_ref();
                     let sent = carrier::with(|one| one.send(load, &self.instructions, caller));
-                    parcel.cargo = Cargo::At(sent?);
+                    encoded.cargo = Cargo::At(sent?);
                 }
-                envelope::seal(&parcel)
+                envelope::seal(&encoded)
             }),
         };
         reply.map_err(|error| error.of_the_callee().during("sending the result"))
@@ -228,8 +228,8 @@ impl<'a> Invocation<'a> {
 }
 
 fn discard(argument: &[u8]) {
-    if let (Ok(parcel), Some(carrier)) = (envelope::open(argument), carrier::installed())
-        && let Cargo::At(location) = parcel.cargo
+    if let (Ok(encoded), Some(carrier)) = (envelope::open(argument), carrier::installed())
+        && let Cargo::At(location) = encoded.cargo
     {
         carrier.discard(&location);
     }

@@ -128,7 +128,7 @@ pub mod extension {
     pub use crate::at_once::{run_at_once, run_soon};
     pub use crate::carrier::{CARRIER, Carrier};
     pub use crate::connect::probe::{Probe, probe, reach};
-    pub use crate::envelope::{Cargo, Load, Parcel, decode, encode};
+    pub use crate::envelope::{Cargo, Encoded, Load, decode, encode};
     pub use crate::error::{Cause, root_cause};
     pub use crate::handle::{route_options, with_route_options};
     pub use crate::line::Caller;

@@ -9,7 +9,7 @@ use deadline::waits;
 use parking_lot::Mutex;
 
 use crate::connection::Connection;
-use crate::envelope::{self, Parcel};
+use crate::envelope::{self, Encoded};
 use crate::error::{Cause, Error, ErrorKind, Result};
 use crate::handle::ActorHandle;
 use crate::ids::ActorId;
@@ -33,10 +33,10 @@ pub struct Object {
     /// The results of calls that took this ref, if it must outlast them.
     readers: Mutex<Vec<Arc<Reference>>>,
     /// A fetch of its cargo that a get gave up on, and that the next one takes over.
-    late_fetch: Mutex<Option<Fetch>>,
+    late_fetch: Mutex<Option<LateFetch>>,
 }
 
-type Fetch = deadline::Call<Result<Parcel>>;
+type LateFetch = deadline::Call<Result<Encoded>>;
 
 /// The call that makes an object.
 #[derive(Clone, Debug, Default)]
@@ -99,7 +99,7 @@ impl Object {
     /// An object that only this process has.
     pub(crate) fn settled(
         connection: &Arc<Connection>,
-        outcome: Result<Parcel>,
+        outcome: Result<Encoded>,
         route: Option<Box<dyn Route>>,
     ) -> Arc<Self> {
         let reference = Reference::outside_ray(&connection.native);
@@ -113,36 +113,36 @@ impl Object {
     }
 
     /// Waits for the value, and if it `fetches`, for its cargo too.
-    pub(crate) fn open(&self, fetches: bool, timeout: Duration) -> Result<Parcel> {
+    pub(crate) fn open(&self, fetches: bool, timeout: Duration) -> Result<Encoded> {
         let start = Instant::now();
         if !self.reference.is_in_ray {
             self.connection.reactor.wait(&[Arc::clone(&self.reference)], 1, timeout);
         }
         let bytes = self.bytes(timeout.saturating_sub(start.elapsed()));
-        let parcel = match self.reference.settled.get() {
+        let encoded = match self.reference.settled.get() {
             Some(outcome) => outcome.clone(),
             None => envelope::open(&bytes?).map_err(|error| self.explain(error)),
         }?;
-        if !fetches || !matches!(parcel.cargo, envelope::Cargo::At(_)) {
-            return Ok(parcel);
+        if !fetches || !matches!(encoded.cargo, envelope::Cargo::At(_)) {
+            return Ok(encoded);
         }
         let late = self.late_fetch.lock().take();
         // Each step of a fetch has a deadline of its own, which is far shorter than the default.
         let fetched = match late {
-            None if timeout >= DEFAULT_TIMEOUT => parcel.fetched(),
-            late => self.fetch_within(parcel, late, timeout.saturating_sub(start.elapsed())),
+            None if timeout >= DEFAULT_TIMEOUT => encoded.fetched(),
+            late => self.fetch_within(encoded, late, timeout.saturating_sub(start.elapsed())),
         };
         fetched.map_err(|error| error.during(format!("the result of {}", self.origin.call)))
     }
 
     fn fetch_within(
         &self,
-        parcel: Parcel,
-        late: Option<Fetch>,
+        encoded: Encoded,
+        late: Option<LateFetch>,
         timeout: Duration,
-    ) -> Result<Parcel> {
+    ) -> Result<Encoded> {
         let thread = thread::Builder::new().name("ray-fetch".into());
-        let fetch = late.map_or_else(|| Fetch::start(thread, move || parcel.fetched()), Ok);
+        let fetch = late.map_or_else(|| LateFetch::start(thread, move || encoded.fetched()), Ok);
         let outcome = fetch.and_then(|fetch| {
             let outcome = fetch.wait(timeout);
             if matches!(outcome, Err(deadline::Error::TimedOut)) {

@@ -11,7 +11,7 @@ use deadline::waits;
 use serde::Serialize;
 
 use crate::carrier;
-use crate::envelope::{self, Cargo, Parcel};
+use crate::envelope::{self, Cargo, Encoded};
 use crate::error::Result;
 use crate::ids::Id;
 use crate::object::{DEFAULT_TIMEOUT, Object, Route};
@@ -115,11 +115,11 @@ pub(crate) fn seen_ready(references: &[Arc<Reference>]) -> Vec<usize> {
 type Shared = (Vec<u8>, Option<Box<dyn Route>>);
 
 /// Seals a value of this process. Its cargo, if it has any, can be fetched while the route lives.
-pub(crate) fn share(mut parcel: Parcel) -> Result<Shared> {
-    let Cargo::Here(load) = &parcel.cargo else { return Ok((envelope::seal(&parcel)?, None)) };
+pub(crate) fn share(mut encoded: Encoded) -> Result<Shared> {
+    let Cargo::Here(load) = &encoded.cargo else { return Ok((envelope::seal(&encoded)?, None)) };
     let (location, route) = carrier::with(|carrier| carrier.share(load))?;
-    parcel.cargo = Cargo::At(location);
-    Ok((envelope::seal(&parcel)?, Some(route)))
+    encoded.cargo = Cargo::At(location);
+    Ok((envelope::seal(&encoded)?, Some(route)))
 }
 
 /// The argument for a parameter of type `Vec<ObjectRef<T>>`.

@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::envelope::Parcel;
+use crate::envelope::Encoded;
 use crate::error::{ErrorKind, Result};
 use crate::handle::{ActorHandle, WeakHandle};
 use crate::object::{Object, Origin};
@@ -88,7 +88,7 @@ impl Readiness {
             (Err(error), _) => error.kind() == ErrorKind::ActorDied,
         };
         let Some(promise) = self.promise.upgrade() else { return };
-        let done = |_| ().pack().unwrap_or_else(|_| Parcel::default());
+        let done = |_| ().pack().unwrap_or_else(|_| Encoded::default());
         let Some(actor) = self.actor.upgrade().filter(|_| is_stale) else {
             return promise.settle(answer.map(done));
         };

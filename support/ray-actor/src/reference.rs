@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use crate::envelope::Parcel;
+use crate::envelope::Encoded;
 use crate::error::{ErrorKind, Result};
 use crate::ids::{Id, hex};
 use crate::native::Native;
@@ -26,7 +26,7 @@ pub(crate) struct Reference {
     pub(crate) stored_bytes: usize,
     was_seen_ready: AtomicBool,
     /// An outcome that this process knows without Ray.
-    pub(crate) settled: OnceLock<Result<Parcel>>,
+    pub(crate) settled: OnceLock<Result<Encoded>>,
 }
 
 impl Reference {
@@ -67,7 +67,7 @@ impl Reference {
     }
 
     /// Gives it an outcome, and wakes those who wait for it.
-    pub(crate) fn settle(&self, outcome: Result<Parcel>) {
+    pub(crate) fn settle(&self, outcome: Result<Encoded>) {
         let _ = self.settled.set(outcome);
         self.note_ready();
         let _ = self.native.news.send(Some(self.id.clone()));

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::envelope::{self, Cargo, Parcel};
+use crate::envelope::{self, Cargo, Encoded};
 use crate::error::{Cause, Result};
 use crate::object::Object;
 use crate::process::PROCESS;
@@ -20,10 +20,10 @@ pub trait Value: Sized + 'static {
     const FETCHES: bool = true;
 
     #[doc(hidden)]
-    fn pack(self) -> Result<Parcel, Cause>;
+    fn pack(self) -> Result<Encoded, Cause>;
 
     #[doc(hidden)]
-    fn unpack(parcel: Parcel) -> Result<Self, Cause>;
+    fn unpack(encoded: Encoded) -> Result<Self, Cause>;
 
     /// Plain msgpack, for a Python caller.
     #[doc(hidden)]
@@ -38,16 +38,16 @@ pub trait Value: Sized + 'static {
 }
 
 impl<T: Serialize + DeserializeOwned + 'static> Value for T {
-    fn pack(self) -> Result<Parcel, Cause> {
+    fn pack(self) -> Result<Encoded, Cause> {
         pack(&self)
     }
 
-    fn unpack(parcel: Parcel) -> Result<Self, Cause> {
+    fn unpack(encoded: Encoded) -> Result<Self, Cause> {
         let mut value = None;
-        if let (Cargo::Here(load), Some(carrier)) = (&parcel.cargo, carrier::installed()) {
-            carrier.provide(load, &mut || value = Some(envelope::decode(&parcel.payload)));
+        if let (Cargo::Here(load), Some(carrier)) = (&encoded.cargo, carrier::installed()) {
+            carrier.provide(load, &mut || value = Some(envelope::decode(&encoded.payload)));
         }
-        value.unwrap_or_else(|| envelope::decode(&parcel.payload))
+        value.unwrap_or_else(|| envelope::decode(&encoded.payload))
     }
 
     fn for_python(self) -> Result<Vec<u8>, Cause> {
@@ -69,15 +69,15 @@ impl<T: Serialize + DeserializeOwned + 'static> Value for T {
 }
 
 /// Any value, with its cargo left where it is. It is for the steps that move that cargo.
-impl Value for Parcel {
+impl Value for Encoded {
     const FETCHES: bool = false;
 
-    fn pack(self) -> Result<Parcel, Cause> {
+    fn pack(self) -> Result<Encoded, Cause> {
         Ok(self)
     }
 
-    fn unpack(parcel: Parcel) -> Result<Self, Cause> {
-        Ok(parcel)
+    fn unpack(encoded: Encoded) -> Result<Self, Cause> {
+        Ok(encoded)
     }
 
     fn for_python(self) -> Result<Vec<u8>, Cause> {
@@ -93,13 +93,13 @@ impl Value for Parcel {
     }
 }
 
-pub(crate) fn pack<T: Serialize + ?Sized>(value: &T) -> Result<Parcel, Cause> {
+pub(crate) fn pack<T: Serialize + ?Sized>(value: &T) -> Result<Encoded, Cause> {
     let Some(carrier) = carrier::installed() else {
-        return Ok(Parcel { payload: envelope::encode(value)?, cargo: Cargo::None });
+        return Ok(Encoded { payload: envelope::encode(value)?, cargo: Cargo::None });
     };
     let mut payload = Ok(Vec::new());
     let load = carrier.collect(&mut || payload = envelope::encode(value))?;
-    Ok(Parcel { payload: payload?, cargo: load.map_or(Cargo::None, Cargo::Here) })
+    Ok(Encoded { payload: payload?, cargo: load.map_or(Cargo::None, Cargo::Here) })
 }
 
 /// What a caller may give for a parameter of type `T`: a `T`, a borrowed one, or a ref to one.
@@ -113,7 +113,7 @@ pub trait Arg<T> {
 #[derive(Debug)]
 pub enum Argument {
     /// The value itself.
-    Value(Result<Parcel>),
+    Value(Result<Encoded>),
     /// Ray passes its value once it is ready.
     Object(Result<Arc<Object>>),
     /// For a parameter that is a list of refs.

@@ -76,7 +76,8 @@ fn serve(flags: &Flags, launch: Launch) -> Result<()> {
             helpers: None,
         })
     })?;
-    // Output now goes to Ray's log files. Without this line, Ray would show it to the drivers of all jobs.
+    // Output now goes to Ray's log files. Without this line, Ray would show it to the drivers
+    // of all jobs.
     if let Some(job) = sdk_loader::variable("RAY_JOB_ID") {
         println!(":job_id:{job}");
         eprintln!(":job_id:{job}");
