@@ -6,6 +6,7 @@ use crate::device::DeviceClients;
 use crate::device::offer::Offers;
 use crate::handle::{Packed, Place};
 use crate::store::local::LocalWorker;
+use crate::store::private::PrivateMappings;
 use crate::store::{Connection, Keys};
 use crate::{ClientOptions, ErrorKind, Handle, Owner, Result, Stats, StoreStats};
 
@@ -18,6 +19,7 @@ pub struct Client {
     /// For the direct route, as is `offers`.
     pub(crate) device_clients: Arc<DeviceClients>,
     pub(crate) offers: Arc<Offers>,
+    pub(crate) private_mappings: Arc<PrivateMappings>,
 }
 
 impl Client {
@@ -91,6 +93,17 @@ impl Client {
             _ => handle.keys(),
         };
         Ok(keys.is_empty() || !self.connection.exist(&keys)?.contains(&false))
+    }
+
+    /// Whether each object's first buffer is in the store, in one request. For the crates of this
+    /// project; not a stable API.
+    #[doc(hidden)]
+    pub fn still_stored(&self, handles: &[Handle]) -> Result<Vec<bool>> {
+        let first_keys = handles.iter().map(|handle| handle.keys().first().cloned());
+        let first_keys: Vec<_> = first_keys.collect();
+        let asked: Vec<_> = first_keys.iter().flatten().cloned().collect();
+        let mut exist = self.connection.exist(&asked)?.into_iter();
+        Ok(first_keys.iter().map(|key| key.is_some() && exist.next() == Some(true)).collect())
     }
 
     /// Deletes an object, whoever put it. One that is gone already is no error.

@@ -7,6 +7,7 @@ use crate::device::{self, staging};
 use crate::handle::Place;
 use crate::names::Names;
 use crate::read::Opened;
+use crate::writable::make_writable;
 use crate::{Client, ErrorKind, Handle, Result, Target, Tensors};
 
 /// An object that has been read far enough to know its tensors' names, dtypes and shapes.
@@ -39,6 +40,16 @@ impl Client {
         let mut wanted = Names::default();
         names.into_iter().for_each(|name| wanted.push(name.as_ref()));
         self.counted(handle, || self.read(handle, Some(wanted)), Tensors::byte_len)
+    }
+
+    /// Like [`Client::get`], but the tensors may be written. A page is copied when it is first
+    /// written, so no other reader sees the change.
+    ///
+    /// That needs the worker's process to be visible from here, and to be of this user. Otherwise
+    /// the tensors are copied at once, as are those of a small object.
+    pub fn get_writable(&self, handle: &Handle) -> Result<Tensors> {
+        let get = || make_writable(self.read(handle, None)?, &self.private_mappings);
+        self.counted(handle, get, Tensors::byte_len)
     }
 
     /// Gives writable copies of an object's tensors, which hold nothing in the store.

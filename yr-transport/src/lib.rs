@@ -46,6 +46,7 @@ mod tensors;
 #[cfg(test)]
 mod testing;
 mod worker;
+mod writable;
 
 pub use client::Client;
 pub use draft::Draft;

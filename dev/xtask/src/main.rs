@@ -6,6 +6,7 @@ mod cann;
 mod compare;
 mod interop;
 mod package;
+mod python;
 mod real_model;
 mod released;
 mod shell;
@@ -20,6 +21,8 @@ use clap::Parser;
 enum Task {
     /// Install what the tests need, then run the linters and every test
     Test(test::Options),
+    /// Run only the Python package's tests
+    Python(python::Options),
     /// From x86_64, check the workspace and the bridges for aarch64, and run some tests under QEMU
     Aarch64,
     /// Regenerate the committed bindings from the C headers
@@ -42,6 +45,7 @@ fn main() -> anyhow::Result<()> {
     std::env::set_current_dir(shell::workspace())?;
     match Task::parse() {
         Task::Test(options) => test::run(&options),
+        Task::Python(options) => python::run(&options),
         Task::Aarch64 => aarch64::run(),
         Task::Bindings(options) => bindings::run(&options),
         Task::Sim(options) => sim::run(&options),

@@ -5,7 +5,7 @@ use std::process::Command;
 use anyhow::Result;
 
 use crate::shell::{self, cargo, isolated};
-use crate::{bindings, tools};
+use crate::{bindings, python, tools};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -23,7 +23,11 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     }
     test.args(&options.only).env("CARGO_NET_OFFLINE", "true");
     shell::run(&mut isolated(test))?;
-    if options.only.is_empty() { test_on_oldest_ray() } else { Ok(()) }
+    if options.only.is_empty() {
+        test_on_oldest_ray()?;
+        python::test(&[])?;
+    }
+    Ok(())
 }
 
 /// The tests that start their cluster in their own process.
@@ -75,7 +79,9 @@ fn lint_python() -> Result<()> {
     let files = shell::output(ruff().args(["check", "--show-files"]))?;
     let in_workspace = shell::workspace().canonicalize()?;
     let files = files.lines().filter_map(|file| file.strip_prefix(in_workspace.to_str()?));
-    let sources = files.filter(|file| file.ends_with(".py") && !file.contains("/tests/"));
+    let sources = files.filter(|file| {
+        (file.ends_with(".py") || file.ends_with(".pyi")) && !file.contains("/tests/")
+    });
     let sources: Vec<_> = sources.map(|file| file.trim_start_matches('/')).collect();
     if sources.is_empty() {
         return Ok(());

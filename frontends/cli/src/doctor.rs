@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use ray_ascend::doctor::{self, Check, Status};
+use ray_ascend::doctor::{Check, Report, Status};
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -17,10 +17,13 @@ pub(crate) struct Arguments {
     json: bool,
 }
 
-pub(crate) fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
+pub(crate) fn run(
+    arguments: Arguments,
+    examine: fn(Duration) -> Report,
+) -> anyhow::Result<ExitCode> {
     let default_timeout = if ray_ascend::ray::Config::new().is_local() { 10 } else { 60 };
     let seconds = arguments.timeout.unwrap_or(default_timeout);
-    let report = doctor::examine(Duration::from_secs(seconds.into()));
+    let report = examine(Duration::from_secs(seconds.into()));
     let mut out = io::stdout().lock();
     if arguments.json {
         writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?;

@@ -12,8 +12,21 @@ pub(crate) fn run() -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Prints each step, and on a terminal the installer's latest line below it.
+/// A Python program brings its own Ray.
+pub(crate) fn run_for_python() -> Result<ExitCode> {
+    with_progress(|progress| ray_ascend::yr::setup(progress))?;
+    eprintln!(
+        "The datasystem is ready. For Rust actors, also run `ray-ascend setup --rust-actors`."
+    );
+    Ok(ExitCode::SUCCESS)
+}
+
 pub(crate) fn install_missing() -> Result<()> {
+    Ok(with_progress(|progress| ray_ascend::setup(progress))?)
+}
+
+/// Prints each step, and on a terminal the installer's latest line below it.
+fn with_progress<T>(install: impl FnOnce(&dyn Fn(&str)) -> T) -> T {
     let spinner = ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear);
     spinner.enable_steady_tick(Duration::from_millis(100));
     let progress = |line: &str| {
@@ -25,5 +38,5 @@ pub(crate) fn install_missing() -> Result<()> {
         }
         spinner.set_message(line.trim().chars().take(76).collect::<String>());
     };
-    Ok(ray_ascend::setup(progress)?)
+    install(&progress)
 }

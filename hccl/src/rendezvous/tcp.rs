@@ -41,6 +41,22 @@ impl TcpRendezvous {
         Ok(Self { host: host.to_owned(), port, rank, world_size, listener: None })
     }
 
+    /// For rank 0, which listens at once on a free port of its address `host`. Tell the other ranks
+    /// that [`port`](Self::port).
+    pub fn on_free_port(host: &str, world_size: usize) -> Result<Self> {
+        let own = Self { port: 0, ..Self::new(host, 1, 0, world_size)? };
+        let bound = own.listen().and_then(|listener| Ok((listener.local_addr()?.port(), listener)));
+        let (port, listener) = bound.map_err(|cause| {
+            Error::invalid(format!("rank 0 cannot listen on {host}: {cause}. Check the address"))
+        })?;
+        Ok(Self { port, listener: Some(listener), ..own })
+    }
+
+    /// The port at which the ranks meet.
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
     /// Reads `MASTER_ADDR`, `MASTER_PORT`, `RANK` and `WORLD_SIZE`.
     pub fn from_env() -> Result<Self> {
         let host: String = variable("MASTER_ADDR", "the address of rank 0's machine")?;

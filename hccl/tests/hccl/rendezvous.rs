@@ -44,6 +44,15 @@ fn strangers_and_ranks_that_gave_up_do_not_disturb_a_round() {
 }
 
 #[test]
+fn rank_0_can_take_a_free_port() {
+    let mut root = TcpRendezvous::on_free_port("127.0.0.1", 2).unwrap();
+    let mut other = TcpRendezvous::new("127.0.0.1", root.port(), 1, 2).unwrap();
+    let other = thread::spawn(move || other.all_gather(b"b", PATIENCE));
+    assert_eq!(root.all_gather(b"a", PATIENCE).unwrap(), [b"a", b"b"]);
+    assert_eq!(other.join().unwrap().unwrap(), [b"a", b"b"]);
+}
+
+#[test]
 fn repeated_ranks_and_different_sizes_are_told_to_all() {
     let address = own_address();
     for member in [0, 1, 1].map(|rank| arrive(&address, rank, 3, PATIENCE)) {

@@ -8,7 +8,7 @@ use ray_actor::{Context, Ray};
 use sdk_loader::variable;
 use yr_transport::{Client, ErrorKind};
 
-use super::node::{HEAD, START_TIMEOUT, StoreNodeHandle, node_name};
+use super::node::{HEAD, START_TIMEOUT, StoreNodeHandle, node_name, pythons_head};
 use crate::process::PROCESS;
 use crate::{Error, Result};
 
@@ -91,6 +91,11 @@ fn local_worker() -> Result<Option<SocketAddr>> {
     };
     let ray = Ray::current().ok_or_else(not_started)?;
     let (node, start) = (ray.node_address(), Instant::now());
+    if let Some(head) = pythons_head(&ray)? {
+        let address = head.call::<String>("worker_on", (node,)).get_timeout(START_TIMEOUT)?;
+        let wrong = |_| Error::Other(format!("the store gave the address {address:?}"));
+        return address.parse().map(Some).map_err(wrong);
+    }
     let head = ray.named_actor::<StoreNodeHandle>(HEAD)?.ok_or_else(not_started)?;
     let heads_worker = head.address().get_timeout(START_TIMEOUT)?.ok_or_else(not_started)?;
     // A driver's node may be one that can run no actor. The driver then reads over the network.

@@ -74,11 +74,12 @@ impl Store {
     }
 
     /// How full each node's store is, by the node's address. A node whose worker has retired is
-    /// left out. Where `YR_DS_WORKER_HOST` names the worker, there is only this node's.
+    /// left out. Where `YR_DS_WORKER_HOST` names the worker, or Python started the store, there is
+    /// only this node's.
     pub fn stats(&self) -> Result<BTreeMap<String, StoreStats>> {
         let ray =
             Ray::current().ok_or_else(|| Error::invalid("the job has ended. Keep its `Ray`"))?;
-        if client::is_external() {
+        if client::is_external() || node::pythons_head(&ray)?.is_some() {
             return Ok([(ray.node_address().to_owned(), client()?.store_stats()?)].into());
         }
         let nodes = ray.nodes()?.into_iter().map(|node| node::node_name(&node.address));

@@ -5,7 +5,7 @@ use std::mem;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use ray_actor::{ActorState, Ray, actor};
+use ray_actor::{ActorState, PythonActor, Ray, TypedHandle, actor};
 use sdk_loader::variable;
 use yr_transport::{StoreStats, Worker, WorkerOptions};
 
@@ -13,6 +13,8 @@ use crate::{Error, Result, job};
 
 /// The name of the actor whose worker the others join.
 pub(super) const HEAD: &str = "ray-ascend/store/head";
+/// The class of that actor where the Python package started the store.
+const PYTHONS_HEAD: &str = "PythonStoreHead";
 pub(super) const START_TIMEOUT: Duration = Duration::from_secs(180);
 /// Whoever was given the address has this long to connect, before the worker counts as unused.
 const CONNECT_TIME: Duration = Duration::from_secs(30);
@@ -59,6 +61,21 @@ impl StoreNode {
         self.worker.as_ref().map(Worker::address)
     }
 
+    /// This and the next are for the Python package, which knows them by name.
+    fn address_text(&mut self) -> Option<String> {
+        self.address().map(|address| address.to_string())
+    }
+
+    /// In the head: gives its own address if `node` gets no other worker. Otherwise one will come.
+    fn ask_for_worker(&mut self, node: String) -> Result<Option<String>> {
+        let ray = job::context()?.ray().clone();
+        if ray.node_address() == node || ray.usable_nodes()?.iter().all(|one| one.address != node) {
+            return Ok(self.address_text());
+        }
+        self.want_worker_on(node);
+        Ok(None)
+    }
+
     fn metastore(&self) -> Option<SocketAddr> {
         self.worker.as_ref()?.metastore()
     }
@@ -94,4 +111,10 @@ pub(super) fn is_running(ray: &Ray, name: &str) -> Result<bool> {
         .map(|node| node.status())
         .transpose()?
         .is_some_and(|status| status.state != ActorState::Dead))
+}
+
+/// The head, if the Python package started the store.
+pub(super) fn pythons_head(ray: &Ray) -> Result<Option<PythonActor>> {
+    let Some(head) = ray.named_actor::<PythonActor>(HEAD)? else { return Ok(None) };
+    Ok((head.untyped().status()?.class_name == PYTHONS_HEAD).then_some(head))
 }

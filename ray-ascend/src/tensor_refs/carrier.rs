@@ -67,7 +67,7 @@ impl Carrier for TensorCarrier {
                 Location::WithSender(id)
             }
             Ok(Instructions::HandOver) => Location::Stored(stored::leave(tensors, HANDOVER_LEASE)?),
-            // The type's `Deserialize` hid its tensors from the caller, which then gave no route.
+            // The caller is Python, or the type's `Deserialize` hid its tensors from it.
             Err(_) => Location::Stored(stored::leave(tensors, UNOWNED_LEASE)?),
         };
         extension::encode(&location)

@@ -30,8 +30,8 @@
 //!   view of it is dropped, and a reader by HCCL has a buffer of its own.
 //! - If both the sender and the holder die, the lease runs out and the store deletes the copy.
 //!
-//! An argument that is given by value is kept by the caller, until its call has ended. A Python
-//! caller has no route, so its result stays in the store for a fixed time.
+//! An argument that is given by value is kept by the caller, until its call has ended. Between
+//! Rust and Python a result is left in the store for a fixed time, and its holder adopts it.
 
 mod carrier;
 pub(crate) mod held;

@@ -4,17 +4,21 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use ray_actor::extension::{self, Argument, Cargo, Cause, Encoded};
-use ray_actor::{Arg, Value};
+use ray_actor::{Arg, FromPython, ToPython, Value};
 use yr_transport::{Draft, Format, Owner, PutOptions, Source};
 
 use super::stored::UNOWNED_LEASE;
 use crate::store::with_client;
 use crate::{Result, Tensor};
 
+/// What Python sends for a collection with no tensors, in msgpack.
+const EMPTY_MAP: u8 = 0x80;
+const EMPTY_LIST: u8 = 0x90;
+
 /// Named tensors that an actor's method returns, and that another's takes as a parameter.
 ///
 /// A [`Tensor`] can also stand anywhere inside a serde value. This type is quicker for thousands of
-/// names, can be [published](Self::publish) with no copy, and is what Python can read.
+/// names, and can be [published](Self::publish) with no copy. To Python it is a dict.
 ///
 /// Either way the result is a snapshot. It lasts until the caller has dropped the last ref and every
 /// call that took the ref has ended. CPU tensors arrive as read-only views of shared memory. NPU
@@ -93,7 +97,11 @@ impl Value for Tensors {
     }
 
     fn unpack(encoded: Encoded) -> Result<Self, Cause> {
-        let Cargo::Here(load) = encoded.cargo else { return Err("it holds no tensors".into()) };
+        let load = match (encoded.cargo, &encoded.payload[..]) {
+            (Cargo::Here(load), _) => load,
+            (_, [EMPTY_MAP | EMPTY_LIST]) => return Ok(yr_transport::Tensors::default().into()),
+            _ => return Err("it holds no tensors".into()),
+        };
         load.downcast().map(Arc::unwrap_or_clone).map_err(|_| "it holds no tensors".into())
     }
 
@@ -124,5 +132,23 @@ impl Arg<Tensors> for Tensors {
 impl Arg<Tensors> for &Tensors {
     fn into_argument(self) -> Argument {
         self.clone().into_argument()
+    }
+}
+
+impl ToPython for Tensors {
+    fn to_python(&self) -> Result<Encoded, Cause> {
+        self.clone().pack()
+    }
+}
+
+impl ToPython for &Tensors {
+    fn to_python(&self) -> Result<Encoded, Cause> {
+        Tensors::to_python(self)
+    }
+}
+
+impl FromPython for Tensors {
+    fn from_python_result(encoded: Encoded) -> Result<Self, Cause> {
+        Self::unpack(encoded)
     }
 }

@@ -17,6 +17,7 @@
 //!
 //! This crate serves the other ray-ascend crates. It promises no stable API.
 
+pub mod interrupt;
 pub mod waits;
 
 use std::io;
@@ -38,6 +39,9 @@ pub enum Error {
     /// The call is still running.
     #[error("the call did not return in time")]
     TimedOut,
+    /// The caller was [interrupted](interrupt). The call was not made, or is still running.
+    #[error("the call was interrupted")]
+    Interrupted,
     /// The call panicked.
     #[error("the thread that made the call panicked")]
     Panicked,
@@ -119,6 +123,7 @@ impl Pool {
         period: Duration,
         mut meanwhile: impl FnMut(),
     ) -> Result<T, Error> {
+        interrupt::check()?;
         let idle = self.idle.lock().pop();
         let thread = idle.map_or_else(|| self.start_thread(), Ok)?;
         let (reply, result) = mpsc::sync_channel(1);
@@ -128,7 +133,10 @@ impl Pool {
         let value = loop {
             let left = deadline.saturating_duration_since(Instant::now());
             match call.wait(left.min(period)) {
-                Err(Error::TimedOut) if left > period => meanwhile(),
+                Err(Error::TimedOut) if left > period => {
+                    interrupt::check()?;
+                    meanwhile();
+                }
                 result => break result?,
             }
         };

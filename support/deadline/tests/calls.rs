@@ -58,3 +58,17 @@ fn the_caller_of_a_pool_works_while_it_waits() {
     let result = Pool::new("pooled").run(deadline::after(LONG), job, SHORT, meanwhile);
     assert_eq!(result.unwrap(), Ok(7));
 }
+
+#[test]
+fn an_interrupt_abandons_a_pools_call_and_only_inside_its_scope() {
+    use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+    static IS_WANTED: AtomicBool = AtomicBool::new(false);
+    let (pool, (_release, released)) = (Pool::new("pool"), mpsc::channel::<()>());
+    let blocked = || {
+        let meanwhile = || IS_WANTED.store(true, Relaxed);
+        pool.run(deadline::after(LONG), move || released.recv(), SHORT, meanwhile)
+    };
+    let outcome = deadline::interrupt::allow(|| IS_WANTED.load(Relaxed), blocked);
+    assert!(matches!(outcome, Err(Error::Interrupted)));
+    assert_eq!(pool.run(deadline::after(LONG), || 7, SHORT, || ()).unwrap(), 7);
+}

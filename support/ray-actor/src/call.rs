@@ -11,7 +11,7 @@ use crate::handle::ActorHandle;
 use crate::ids::Id;
 use crate::line::Ticket;
 use crate::native::{Callee, Passed, Target};
-use crate::object::{Object, Origin};
+use crate::object::{Object, Origin, Route};
 use crate::object_ref::{ObjectRef, share, typed};
 use crate::reference::Reference;
 use crate::value::{Argument, Value};
@@ -30,8 +30,7 @@ pub(crate) struct Call {
 #[derive(Debug)]
 pub(crate) enum Arguments {
     Rust(Vec<Argument>),
-    /// Each in Ray's cross-language form.
-    Python(Result<Vec<Vec<u8>>>),
+    Python(Result<Vec<Encoded>>),
 }
 
 /// Goes ahead of the arguments of a call from Rust.
@@ -65,6 +64,16 @@ impl Call {
         Self { callee, arguments: Arguments::Rust(arguments) }
     }
 
+    /// Ray takes the module and the class from the actor.
+    pub(crate) fn python_method(name: &str, arguments: Result<Vec<Encoded>>) -> Self {
+        let callee = Callee { module: "-".into(), class: String::new(), function: name.into() };
+        Self { callee, arguments: Arguments::Python(arguments) }
+    }
+
+    pub(crate) fn is_python(&self) -> bool {
+        matches!(self.arguments, Arguments::Python(_))
+    }
+
     /// The arguments that are refs in Ray.
     pub(crate) fn objects(&self) -> impl Iterator<Item = &Arc<Object>> {
         let arguments = if let Arguments::Rust(all) = &self.arguments { &all[..] } else { &[] };
@@ -79,7 +88,9 @@ impl Call {
     }
 
     pub(crate) fn on_actor<T: Value>(self, actor: &ActorHandle) -> ObjectRef<T> {
-        self.start(actor.connection(), Target::Actor(&actor.id()), Some(actor), Some(actor))
+        // Python keeps no cargo for its caller: it hands that over, as a function does.
+        let keeper = (!self.is_python()).then_some(actor);
+        self.start(actor.connection(), Target::Actor(&actor.id()), Some(actor), keeper)
     }
 
     /// Submits a call that has a result. `callee` is the actor that it runs in, and `keeper` the
@@ -91,16 +102,22 @@ impl Call {
         callee: Option<&ActorHandle>,
         keeper: Option<&ActorHandle>,
     ) -> ObjectRef<T> {
-        let route =
-            carrier::installed().filter(|_| T::may_have_cargo()).map(|one| one.route(keeper));
+        let is_python = self.is_python();
+        let carrier = carrier::installed().filter(|_| is_python || T::may_have_cargo());
+        let route = carrier.map(|one| one.route(keeper));
         let instructions = route.as_ref().map(|route| route.instructions()).unwrap_or_default();
         let call = self.callee.function.clone();
         typed(self.submit(connection, target, callee, instructions).map(|submitted| {
             let Submitted { id, ticket, needs } = submitted;
             let reference = Reference::to_result(&connection.native, id);
             needs.iter().for_each(|argument| argument.add_reader(&reference));
-            let origin =
-                Origin { call, actor: callee.map(ActorHandle::id), ticket, stand_in: None };
+            let origin = Origin {
+                call,
+                actor: callee.map(ActorHandle::id),
+                ticket,
+                stand_in: None,
+                is_python,
+            };
             let result = Object::new(connection, reference, origin, route);
             result.route.iter().for_each(|route| route.attach(result.without_route()));
             result
@@ -128,9 +145,14 @@ impl Call {
                 })
             }
             Arguments::Python(values) => values.and_then(|values| {
-                let id =
-                    submit(values.iter().flat_map(|bytes| Passed::to_python(bytes)).collect())?;
-                Ok(Submitted { id, ticket: None, needs: Vec::new() })
+                let (mut all, mut needs) = (Vec::new(), Vec::new());
+                for value in values {
+                    let (shared, route) = share(value)?;
+                    all.push(envelope::python_argument(shared)?);
+                    needs.extend(route.map(|route| keeping(connection, route)));
+                }
+                let id = submit(all.iter().flat_map(|bytes| Passed::to_python(bytes)).collect())?;
+                Ok(Submitted { id, ticket: None, needs })
             }),
         };
         submitted.map_err(|error| error.during(&callee.function))
@@ -195,15 +217,18 @@ fn by_value(
     encoded: Encoded,
     needs: &mut Vec<Arc<Object>>,
 ) -> Result<Prepared> {
-    let (sealed, route) = share(encoded)?;
+    let (shared, route) = share(encoded)?;
+    let sealed = envelope::seal(&shared)?;
     if sealed.len() > LARGEST_INLINE {
         return Object::put(connection, &sealed, route).map(Prepared::Stored);
     }
-    // This object only keeps the cargo in place.
-    needs.extend(
-        route.map(|route| Object::settled(connection, Ok(Encoded::default()), Some(route))),
-    );
+    needs.extend(route.map(|route| keeping(connection, route)));
     Ok(Prepared::Inline(sealed))
+}
+
+/// An object that only keeps an argument's cargo in place.
+fn keeping(connection: &Arc<Connection>, route: Box<dyn Route>) -> Arc<Object> {
+    Object::settled(connection, Ok(Encoded::default()), Some(route))
 }
 
 fn by_reference(

@@ -16,6 +16,12 @@ use crate::failure;
 const VALUE: &[u8] = b"\xc1rs1+";
 /// The cargo's location follows as msgpack, and then the payload.
 const VALUE_WITH_CARGO: &[u8] = b"\xc1rs1@";
+/// Between Rust and our Python package, a value with cargo is a msgpack list of three: this text,
+/// the cargo's location and the payload. Any other value is only its payload.
+const PYTHON_VALUE_WITH_CARGO: &[u8] = b"\x93\xacray-ascend/1";
+/// The text that the package puts ahead of a call's arguments, to say that it knows that form.
+pub(crate) const PYTHON_PACKAGES_CALL: &[u8] = b"\xb1ray-ascend/1 call";
+pub(crate) const MSGPACK_NIL: u8 = 0xc0;
 /// A cross-language value starts with its length, as msgpack padded to this many bytes.
 const PYTHON_HEADER: usize = 9;
 
@@ -60,9 +66,27 @@ pub(crate) fn seal(encoded: &Encoded) -> Result<Vec<u8>> {
     Ok([VALUE_WITH_CARGO, &location, &encoded.payload].concat())
 }
 
+/// Any cargo must have been sent.
+pub(crate) fn seal_for_python(encoded: Encoded) -> Vec<u8> {
+    let Cargo::At(location) = &encoded.cargo else { return encoded.payload };
+    let payload = if encoded.payload.is_empty() { &[MSGPACK_NIL] } else { &encoded.payload[..] };
+    [PYTHON_VALUE_WITH_CARGO, location, payload].concat()
+}
+
+/// The reverse of [`seal_for_python`].
+pub(crate) fn open_from_python(bytes: &[u8]) -> Encoded {
+    let with_cargo = bytes.strip_prefix(PYTHON_VALUE_WITH_CARGO).and_then(|both| {
+        let mut payload = both;
+        let IgnoredAny = rmp_serde::from_read(&mut payload).ok()?;
+        let location = both[..both.len() - payload.len()].to_vec();
+        Some(Encoded { payload: payload.to_vec(), cargo: Cargo::At(location) })
+    });
+    with_cargo.unwrap_or_else(|| Encoded { payload: bytes.to_vec(), cargo: Cargo::None })
+}
+
 /// An argument for Python code.
-pub(crate) fn for_python(value: &impl Serialize) -> Result<Vec<u8>> {
-    let payload = encode(value).map_err(unserializable)?;
+pub(crate) fn python_argument(encoded: Encoded) -> Result<Vec<u8>> {
+    let payload = seal_for_python(encoded);
     let mut bytes = encode(&payload.len()).map_err(unserializable)?;
     bytes.resize(PYTHON_HEADER, 0);
     bytes.extend(payload);
@@ -70,10 +94,10 @@ pub(crate) fn for_python(value: &impl Serialize) -> Result<Vec<u8>> {
 }
 
 /// The result of Python code.
-pub(crate) fn from_python<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Cause> {
+pub(crate) fn python_result(bytes: &[u8]) -> Encoded {
     // Only `bytes`, which msgpack marks with 0xc4 to 0xc6, comes without the header.
     let is_bytes = matches!(bytes.first(), Some(0xc4..=0xc6));
-    decode(if is_bytes { bytes } else { bytes.get(PYTHON_HEADER..).unwrap_or_default() })
+    open_from_python(if is_bytes { bytes } else { bytes.get(PYTHON_HEADER..).unwrap_or_default() })
 }
 
 pub(crate) fn unserializable(cause: Cause) -> Error {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use deadline::waits;
 
 use crate::call::Header;
-use crate::envelope::{self, Cargo};
+use crate::envelope::{self, Cargo, Encoded, MSGPACK_NIL};
 use crate::error::{Cause, Error, ErrorKind, Result};
 use crate::line::Caller;
 use crate::object::{self, Object};
@@ -29,8 +29,6 @@ pub(crate) const FUNCTION_HOST: &str = "ray_actor::function_host";
 static FUNCTION_HOST_ENTRY: Entry =
     Entry { name: FUNCTION_HOST, kind: Kind::Constructor, run: |call| call.become_actor(()) };
 
-const MSGPACK_NIL: u8 = 0xc0;
-
 #[derive(Debug)]
 pub struct Entry {
     pub name: &'static str,
@@ -50,6 +48,8 @@ pub enum Kind {
 pub(crate) enum Language {
     Rust,
     Python,
+    /// Python through our package, which can send and fetch cargo.
+    PythonPackage,
 }
 
 #[derive(Debug)]
@@ -142,7 +142,11 @@ impl<'a> Invocation<'a> {
     /// Fails if the call has been cancelled.
     fn new(entry: &Entry, language: Language, all: &'a [&'a [u8]]) -> Result<Self> {
         let (Language::Rust, [header, rest @ ..]) = (language, all) else {
-            let (language, arguments) = (Language::Python, all.chunks(1).collect());
+            let (language, all) = match all {
+                [envelope::PYTHON_PACKAGES_CALL, rest @ ..] => (Language::PythonPackage, rest),
+                _ => (Language::Python, all),
+            };
+            let arguments = all.chunks(1).collect();
             return Ok(Self { language, instructions: Vec::new(), caller: None, arguments });
         };
         let other_build = |_| ErrorKind::WrongProgram.because("the caller is another build");
@@ -178,10 +182,14 @@ impl<'a> Invocation<'a> {
         let bytes =
             self.arguments.get(index).and_then(|all| all.first()).copied().unwrap_or_default();
         let unreadable = |cause: Cause| carrier::report(ErrorKind::InvalidInput, &*cause);
+        let unpack = |encoded: Encoded| {
+            T::unpack(if T::FETCHES { encoded.fetched()? } else { encoded }).map_err(unreadable)
+        };
         let value = match self.language {
-            Language::Rust => envelope::open(bytes)
-                .and_then(|encoded| if T::FETCHES { encoded.fetched() } else { Ok(encoded) })
-                .and_then(|encoded| T::unpack(encoded).map_err(unreadable)),
+            Language::Rust => envelope::open(bytes).and_then(unpack),
+            Language::PythonPackage => {
+                envelope::open_bare(bytes).map(envelope::open_from_python).and_then(unpack)
+            }
             Language::Python => envelope::open_bare(bytes)
                 .and_then(|bytes| T::from_python(bytes).map_err(unreadable)),
         };
@@ -194,7 +202,7 @@ impl<'a> Invocation<'a> {
         let ray = ray
             .ok_or_else(|| ErrorKind::InvalidInput.because("only Rust can pass a list of refs"))?;
         let arrive = |bytes: &&[u8]| {
-            let outcome = envelope::open(bytes).and_then(envelope::Encoded::fetched);
+            let outcome = envelope::open(bytes).and_then(Encoded::fetched);
             typed(Ok(Object::settled(ray.connection(), outcome, None)))
         };
         Ok(self.arguments.get(index).copied().unwrap_or_default().iter().map(arrive).collect())
@@ -202,16 +210,19 @@ impl<'a> Invocation<'a> {
 
     pub fn reply(&self, output: impl Value) -> Result<Vec<u8>> {
         let unwritable = |cause: Cause| carrier::report(ErrorKind::Failed, &*cause);
+        let send = |packed: Result<Encoded, Cause>| {
+            let mut encoded = packed.map_err(unwritable)?;
+            if let Cargo::Here(load) = &encoded.cargo {
+                let caller = self.caller.as_ref();
+                let sent = carrier::with(|one| one.send(load, &self.instructions, caller));
+                encoded.cargo = Cargo::At(sent?);
+            }
+            Ok(encoded)
+        };
         let reply = match self.language {
+            Language::Rust => send(output.pack()).and_then(|sent| envelope::seal(&sent)),
             Language::Python => output.for_python().map_err(unwritable),
-            Language::Rust => output.pack().map_err(unwritable).and_then(|mut encoded| {
-                if let Cargo::Here(load) = &encoded.cargo {
-                    let caller = self.caller.as_ref();
-                    let sent = carrier::with(|one| one.send(load, &self.instructions, caller));
-                    encoded.cargo = Cargo::At(sent?);
-                }
-                envelope::seal(&encoded)
-            }),
+            Language::PythonPackage => send(output.pack()).map(envelope::seal_for_python),
         };
         reply.map_err(|error| error.of_the_callee().during("sending the result"))
     }

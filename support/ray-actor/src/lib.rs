@@ -87,7 +87,7 @@ pub use handle::{ActorHandle, TypedHandle};
 pub use ids::ActorId;
 pub use object_ref::ObjectRef;
 pub use placement::{PlacementGroup, Reservation};
-pub use python::{PythonActor, PythonArgs, PythonRef};
+pub use python::{FromPython, PythonActor, PythonArgs, PythonRef, ToPython};
 pub use ray::Ray;
 /// Makes an `impl` block an actor.
 ///

@@ -46,6 +46,7 @@ pub(crate) struct Origin {
     pub(crate) ticket: Option<Ticket>,
     /// What other calls wait for, if the object itself is outside Ray and may have no value yet.
     pub(crate) stand_in: Option<Arc<Reference>>,
+    pub(crate) is_python: bool,
 }
 
 /// The caller's side of a value whose cargo travels outside Ray. It is dropped once the last ref
@@ -121,6 +122,7 @@ impl Object {
         let bytes = self.bytes(timeout.saturating_sub(start.elapsed()));
         let encoded = match self.reference.settled.get() {
             Some(outcome) => outcome.clone(),
+            None if self.origin.is_python => Ok(envelope::python_result(&bytes?)),
             None => envelope::open(&bytes?).map_err(|error| self.explain(error)),
         }?;
         if !fetches || !matches!(encoded.cargo, envelope::Cargo::At(_)) {

@@ -65,8 +65,8 @@ impl Ray {
     /// Ray cannot move a Rust value to disk, so this is refused if the process's live values would
     /// fill most of the node's store. Send tensors by a tensor transport instead.
     pub fn put<T: Value + Serialize>(&self, value: &T) -> Result<ObjectRef<T>> {
-        let (sealed, route) = share(value::pack(value).map_err(envelope::unserializable)?)?;
-        Ok(typed(Ok(Object::put(self.connection(), &sealed, route)?)))
+        let (shared, route) = share(value::pack(value).map_err(envelope::unserializable)?)?;
+        Ok(typed(Ok(Object::put(self.connection(), &envelope::seal(&shared)?, route)?)))
     }
 
     /// Waits until `needed` of `refs` are ready or the time is up, and gives the indices of all
@@ -111,15 +111,15 @@ pub(crate) fn seen_ready(references: &[Arc<Reference>]) -> Vec<usize> {
     (0..references.len()).filter(|&index| references[index].was_seen_ready()).collect()
 }
 
-/// A value as Ray takes it, and the route that keeps its cargo.
-type Shared = (Vec<u8>, Option<Box<dyn Route>>);
+/// A value whose cargo has been sent, and the route that keeps that.
+type Shared = (Encoded, Option<Box<dyn Route>>);
 
-/// Seals a value of this process. Its cargo, if it has any, can be fetched while the route lives.
+/// Sends the cargo of a value of this process, if it has any. It can be fetched while the route lives.
 pub(crate) fn share(mut encoded: Encoded) -> Result<Shared> {
-    let Cargo::Here(load) = &encoded.cargo else { return Ok((envelope::seal(&encoded)?, None)) };
+    let Cargo::Here(load) = &encoded.cargo else { return Ok((encoded, None)) };
     let (location, route) = carrier::with(|carrier| carrier.share(load))?;
     encoded.cargo = Cargo::At(location);
-    Ok((envelope::seal(&encoded)?, Some(route)))
+    Ok((encoded, Some(route)))
 }
 
 /// The argument for a parameter of type `Vec<ObjectRef<T>>`.

@@ -10,15 +10,16 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 
 use crate::call::{Arguments, Call};
-use crate::envelope;
-use crate::error::{Error, ErrorKind, Result};
+use crate::envelope::{self, Encoded};
+use crate::error::{Cause, Error, ErrorKind, Result};
 use crate::future::Fetch;
 use crate::handle::{ActorHandle, TypedHandle};
 use crate::native::Callee;
-use crate::object::DEFAULT_TIMEOUT;
+use crate::object::{DEFAULT_TIMEOUT, Object};
 use crate::object_ref::{ObjectRef, untyped};
 use crate::ray::Ray;
 use crate::remote::Remote;
+use crate::value;
 
 /// An actor of a Python class.
 #[derive(Clone, Debug)]
@@ -27,19 +28,43 @@ pub struct PythonActor(ActorHandle);
 /// The future result of a Python method. It can't be passed on: get or await it, and pass the value.
 #[derive(Debug)]
 #[must_use = "a failure shows only when the ref is used; `let _ =` ignores it"]
-pub struct PythonRef<T>(ObjectRef<()>, PhantomData<fn() -> T>);
+pub struct PythonRef<T>(ObjectRef<Encoded>, PhantomData<fn() -> T>);
 
-/// Positional arguments for Python: a tuple of up to eight serde values.
+/// An argument for Python: any value that serde can write, or `Tensors`.
+pub trait ToPython {
+    #[doc(hidden)]
+    fn to_python(&self) -> Result<Encoded, Cause>;
+}
+
+impl<T: Serialize> ToPython for T {
+    fn to_python(&self) -> Result<Encoded, Cause> {
+        value::pack(self)
+    }
+}
+
+/// A result of Python: any value that serde can read, or `Tensors`.
+pub trait FromPython: Sized {
+    #[doc(hidden)]
+    fn from_python_result(encoded: Encoded) -> Result<Self, Cause>;
+}
+
+impl<T: DeserializeOwned> FromPython for T {
+    fn from_python_result(encoded: Encoded) -> Result<Self, Cause> {
+        value::unpack(&encoded)
+    }
+}
+
+/// Positional arguments for Python: a tuple of up to eight [`ToPython`] values.
 pub trait PythonArgs {
     #[doc(hidden)]
-    fn encode(&self) -> Result<Vec<Vec<u8>>>;
+    fn encode(&self) -> Result<Vec<Encoded>>;
 }
 
 macro_rules! tuples {
     ($(($($index:tt $item:ident),*))*) => {$(
-        impl<$($item: Serialize),*> PythonArgs for ($($item,)*) {
-            fn encode(&self) -> Result<Vec<Vec<u8>>> {
-                Ok(vec![$(envelope::for_python(&self.$index)?),*])
+        impl<$($item: ToPython),*> PythonArgs for ($($item,)*) {
+            fn encode(&self) -> Result<Vec<Encoded>> {
+                Ok(vec![$(self.$index.to_python().map_err(envelope::unserializable)?),*])
             }
         }
     )*};
@@ -59,18 +84,9 @@ impl PythonActor {
         Remote::new(Call { callee, arguments: Arguments::Python(arguments.encode()) })
     }
 
-    /// Calls a method.
-    pub fn call<T: DeserializeOwned>(
-        &self,
-        method: &str,
-        arguments: impl PythonArgs,
-    ) -> PythonRef<T> {
-        // Ray takes the real module and class from the actor.
-        let callee = Callee { module: "-".into(), class: String::new(), function: method.into() };
-        PythonRef(
-            Call { callee, arguments: Arguments::Python(arguments.encode()) }.on_actor(&self.0),
-            PhantomData,
-        )
+    /// Calls a method. One that takes or returns tensors needs `@ray_ascend.rust_callable`.
+    pub fn call<T: FromPython>(&self, method: &str, arguments: impl PythonArgs) -> PythonRef<T> {
+        PythonRef(Call::python_method(method, arguments.encode()).on_actor(&self.0), PhantomData)
     }
 
     /// Ends the actor for good.
@@ -89,7 +105,7 @@ impl TypedHandle for PythonActor {
     }
 }
 
-impl<T: DeserializeOwned> PythonRef<T> {
+impl<T: FromPython> PythonRef<T> {
     /// Waits for the value, for up to 30 minutes.
     pub fn get(&self) -> Result<T> {
         self.get_timeout(DEFAULT_TIMEOUT)
@@ -98,23 +114,25 @@ impl<T: DeserializeOwned> PythonRef<T> {
     /// Waits for the value, for up to `timeout`.
     pub fn get_timeout(&self, timeout: Duration) -> Result<T> {
         let object = untyped(&self.0)?;
-        let bytes = object.bytes(timeout).map_err(Error::in_pythons_order)?;
-        envelope::from_python(&bytes).map_err(|cause| object.unreadable(&cause))
+        read(&object, object.open(true, timeout))
     }
 }
 
-impl<T: DeserializeOwned + 'static> IntoFuture for PythonRef<T> {
+impl<T: FromPython + 'static> IntoFuture for PythonRef<T> {
     type Output = Result<T>;
     type IntoFuture = Pin<Box<dyn Future<Output = Result<T>> + Send>>;
 
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(async move {
             let object = untyped(&self.0)?;
-            let bytes = Fetch::start(&object, |object| object.bytes(DEFAULT_TIMEOUT)).await;
-            let bytes = bytes.map_err(Error::in_pythons_order)?;
-            envelope::from_python(&bytes).map_err(|cause| object.unreadable(&cause))
+            read(&object, Fetch::start(&object, |object| object.open(true, DEFAULT_TIMEOUT)).await)
         })
     }
+}
+
+fn read<T: FromPython>(object: &Object, opened: Result<Encoded>) -> Result<T> {
+    let encoded = opened.map_err(Error::in_pythons_order)?;
+    T::from_python_result(encoded).map_err(|cause| object.unreadable(&cause))
 }
 
 impl Ray {

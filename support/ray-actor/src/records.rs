@@ -38,6 +38,8 @@ pub struct ActorStatus {
     pub restarts: u64,
     /// Its process id on its node, once it has started.
     pub pid: Option<u32>,
+    /// The name of its class, as Ray shows it.
+    pub class_name: String,
 }
 
 /// The stages of an actor's life.
@@ -87,6 +89,8 @@ struct ActorRecord {
     restarts: u64,
     #[prost(uint32, tag = "16")]
     pid: u32,
+    #[prost(string, tag = "23")]
+    class_name: String,
 }
 
 /// The field that we read of Ray's `ActorHandle`.
@@ -137,6 +141,7 @@ pub(crate) fn actor_status(native: &Native, actor: &ActorId) -> Result<ActorStat
         state,
         restarts: record.restarts,
         pid: (record.pid != 0).then_some(record.pid),
+        class_name: record.class_name,
     })
 }
 

@@ -165,6 +165,7 @@ impl<H: TypedHandle> Remote<H> {
             .finish_options(ray, true)
             .map_err(|error| error.during(&self.call.callee.function))?;
         let (connection, name) = (ray.connection(), &self.options.name);
+        let is_python = self.call.is_python();
         let submitted =
             self.call.submit(connection, Target::NewActor(&self.options), None, Vec::new());
         let Submitted { id, needs, .. } = submitted.map_err(|error| match error.kind() {
@@ -181,7 +182,11 @@ impl<H: TypedHandle> Remote<H> {
         let for_restarts = (self.options.max_restarts != 0).then(|| needs.clone());
         let actor = ActorHandle::new(connection, id, name.is_empty(), (for_restarts, self.bundle));
         if !needs.is_empty() {
-            let constructed = process_id::remote().run_in(&actor).object?;
+            let constructed = match is_python {
+                true => Call::python_method("__ray_ready__", Ok(Vec::new())).on_actor(&actor),
+                false => process_id::remote().run_in(&actor),
+            };
+            let constructed = constructed.object?;
             needs.iter().for_each(|argument| argument.add_reader(&constructed.reference));
         }
         Ok(H::from_untyped(actor))

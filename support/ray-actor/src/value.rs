@@ -43,11 +43,7 @@ impl<T: Serialize + DeserializeOwned + 'static> Value for T {
     }
 
     fn unpack(encoded: Encoded) -> Result<Self, Cause> {
-        let mut value = None;
-        if let (Cargo::Here(load), Some(carrier)) = (&encoded.cargo, carrier::installed()) {
-            carrier.provide(load, &mut || value = Some(envelope::decode(&encoded.payload)));
-        }
-        value.unwrap_or_else(|| envelope::decode(&encoded.payload))
+        unpack(&encoded)
     }
 
     fn for_python(self) -> Result<Vec<u8>, Cause> {
@@ -100,6 +96,14 @@ pub(crate) fn pack<T: Serialize + ?Sized>(value: &T) -> Result<Encoded, Cause> {
     let mut payload = Ok(Vec::new());
     let load = carrier.collect(&mut || payload = envelope::encode(value))?;
     Ok(Encoded { payload: payload?, cargo: load.map_or(Cargo::None, Cargo::Here) })
+}
+
+pub(crate) fn unpack<T: DeserializeOwned>(encoded: &Encoded) -> Result<T, Cause> {
+    let mut value = None;
+    if let (Cargo::Here(load), Some(carrier)) = (&encoded.cargo, carrier::installed()) {
+        carrier.provide(load, &mut || value = Some(envelope::decode(&encoded.payload)));
+    }
+    value.unwrap_or_else(|| envelope::decode(&encoded.payload))
 }
 
 /// What a caller may give for a parameter of type `T`: a `T`, a borrowed one, or a ref to one.

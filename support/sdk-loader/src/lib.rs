@@ -22,7 +22,7 @@ pub use environment::{is_true, memory_limit, set_variable, variable};
 pub use error::{Error, MissingSymbol, Result};
 pub use home::home;
 pub use library::{Library, Symbol};
-pub use python::{PythonEnv, Wheels};
+pub use python::{PythonEnv, Wheels, active_search_path, set_active_search_path};
 pub use sdk::{Installed, Sdk};
 
 /// Told each line of progress while something is installed.

@@ -86,9 +86,15 @@ impl PythonEnv {
     }
 }
 
-/// Where the `python3` on `PATH` imports from; empty if there is none.
-pub(crate) fn active_search_path() -> &'static [PathBuf] {
-    static SEARCH_PATH: OnceLock<Vec<PathBuf>> = OnceLock::new();
+static SEARCH_PATH: OnceLock<Vec<PathBuf>> = OnceLock::new();
+
+/// For a process that is Python itself: says where it imports from, before any SDK is looked for.
+pub fn set_active_search_path(folders: Vec<PathBuf>) {
+    SEARCH_PATH.get_or_init(|| folders.into_iter().filter(|one| one.is_absolute()).collect());
+}
+
+/// Where this process imports from if it is Python, and otherwise the `python3` on `PATH`, if any.
+pub fn active_search_path() -> &'static [PathBuf] {
     SEARCH_PATH.get_or_init(|| {
         let mut python = Command::new("python3");
         python.args(["-c", "import sys; print(*sys.path, sep=':')"]);

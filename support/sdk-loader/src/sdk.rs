@@ -56,7 +56,7 @@ impl Sdk {
         match active.map(|found| self.accept(found)) {
             Some(Ok(found)) => return Ok(found),
             Some(Err(untested)) => looked.push(untested.to_string()),
-            None => looked.push("the environment of `python3`".to_owned()),
+            None => looked.push("the active Python environment".to_owned()),
         }
 
         let name = self.env_name();

@@ -7,6 +7,9 @@ use std::net::SocketAddr;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+/// How `/proc` names the anonymous file that holds a worker's store.
+pub(super) const STORE_FILE: &str = "/memfd:datasystem";
+
 /// The columns of `resource.log`.
 const MEMORY: usize = 7;
 const CLIENTS: usize = 9;
@@ -102,9 +105,12 @@ impl LocalWorker {
 pub(crate) fn store_files(pid: u32) -> impl Iterator<Item = PathBuf> {
     let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
     descriptors.map(|descriptor| descriptor.path()).filter(|path| {
-        fs::read_link(path)
-            .is_ok_and(|file| file.to_string_lossy().starts_with("/memfd:datasystem"))
+        fs::read_link(path).is_ok_and(|file| file.to_string_lossy().starts_with(STORE_FILE))
     })
+}
+
+pub(super) fn all_store_files() -> impl Iterator<Item = PathBuf> {
+    LocalWorker::all().flat_map(|worker| store_files(worker.pid))
 }
 
 pub(crate) fn resident_bytes(pid: u32) -> u64 {

@@ -9,6 +9,7 @@ mod leases;
 pub(crate) mod local;
 pub(crate) mod native;
 pub(crate) mod options;
+pub(crate) mod private;
 mod requests;
 mod values;
 

@@ -1,6 +1,5 @@
 use std::fmt;
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::time::Duration;
 
 use sdk_loader::variable;
@@ -124,7 +123,8 @@ impl ClientOptions {
     /// Connects. The first connection on a machine also compiles the bridge, unless `setup` has.
     pub fn connect(&self) -> Result<Client> {
         let connection = Connection::connect(self)?;
-        Ok(Client { connection, device_clients: Arc::default(), offers: Arc::default() })
+        let (device_clients, offers, private_mappings) = Default::default();
+        Ok(Client { connection, device_clients, offers, private_mappings })
     }
 
     /// The result points into `self` and `host`.

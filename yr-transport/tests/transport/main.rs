@@ -8,3 +8,4 @@ mod peer;
 mod staged;
 mod support;
 mod workers;
+mod writable;

@@ -70,6 +70,8 @@ pub struct Report {
 struct Context {
     npus: u32,
     is_simulated: bool,
+    /// Python programs need no ray-cpp, and may do without Ray.
+    is_for_python: bool,
     timeout: Duration,
 }
 
@@ -105,11 +107,22 @@ const TESTS: [(&str, Test); 12] = [
 ///
 /// It installs nothing, and contacts only the servers that the environment names.
 pub fn examine(timeout: Duration) -> Report {
+    run_checks(timeout, false)
+}
+
+/// Like [`examine`], for the Python package. Not a stable API.
+#[doc(hidden)]
+pub fn examine_for_python(timeout: Duration) -> Report {
+    run_checks(timeout, true)
+}
+
+fn run_checks(timeout: Duration, is_for_python: bool) -> Report {
     let start = Instant::now();
     let node = Inventory::detect_in("/").unwrap_or_default();
     let context = Context {
         npus: crate::accelerators::installed_npus(),
         is_simulated: variable("RAY_ASCEND_SIM").is_some(),
+        is_for_python,
         timeout,
     };
     let running = TESTS.map(|(name, test)| {

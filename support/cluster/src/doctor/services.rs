@@ -6,7 +6,7 @@ use std::net::{TcpStream, ToSocketAddrs};
 use std::thread;
 use std::time::Duration;
 
-use ray_actor::extension::{Probe, probe};
+use ray_actor::extension::{Probe, probe, reach};
 use yr_transport::{ClientOptions, WorkerOptions};
 
 use super::{Context, Outcome, failed, ok, skipped, variable, warning};
@@ -15,6 +15,10 @@ pub(super) fn ray_cluster(context: Context) -> Result<Outcome, Outcome> {
     let Some(address) = variable("RAY_ADDRESS").filter(|address| address != "local") else {
         return Ok(skipped("RAY_ADDRESS names none, so each job starts its own"));
     };
+    if context.is_for_python {
+        reach(&address)?;
+        return Ok(ok(format!("{address} answers")));
+    }
     let Probe { address, version, nodes, .. } = probe(&address, context.timeout / 10 * 9)?;
     let verdicts = nodes.iter().map(|(node, obstacle)| {
         let verdict = obstacle.as_ref().map_or("can run Rust actors", |obstacle| &obstacle.cause);

@@ -2,29 +2,34 @@
 
 use sdk_loader::{Bridge, Sdk};
 
-use super::{Context, Outcome, failed, ok, warning};
+use super::{Context, Outcome, failed, ok, skipped, warning};
 
 const BRIDGES: [(Sdk, Bridge); 2] =
     [(ray_sys::SDK, ray_sys::BRIDGE), (yr_datasystem_sys::SDK, yr_datasystem_sys::BRIDGE)];
 
-pub(super) fn compiler(_: Context) -> Result<Outcome, Outcome> {
+const PLAIN_RAY: Sdk = Sdk { distributions: &["ray"], marker: "__init__.py", ..ray_sys::SDK };
+
+pub(super) fn compiler(context: Context) -> Result<Outcome, Outcome> {
     let is_built = |(sdk, bridge): &(Sdk, Bridge)| {
         sdk.find().and_then(|installed| bridge.path(&installed)).is_ok_and(|path| path.exists())
     };
+    let needed = if context.is_for_python { &BRIDGES[1..] } else { &BRIDGES };
     match sdk_loader::compiler_version() {
-        Err(_) if BRIDGES.iter().all(is_built) => Ok(ok("none, but every bridge is built")),
+        Err(_) if needed.iter().all(is_built) => Ok(ok("none, but every bridge is built")),
         version => Ok(ok(version?)),
     }
 }
 
-pub(super) fn ray(_: Context) -> Result<Outcome, Outcome> {
+pub(super) fn ray(context: Context) -> Result<Outcome, Outcome> {
+    if context.is_for_python {
+        return Ok(pythons_ray());
+    }
     let cpp = ray_sys::SDK.find()?;
     if let Some((cause, fix)) = cpp.notice.as_ref().and_then(|notice| notice.rsplit_once(". ")) {
         return Ok(warning(cause, fix));
     }
-    let python_part = Sdk { distributions: &["ray"], marker: "__init__.py", ..ray_sys::SDK };
     let (version, root) = (&cpp.version, cpp.root.display());
-    match python_part.at(&cpp.root).map(|ray| ray.version) {
+    match PLAIN_RAY.at(&cpp.root).map(|ray| ray.version) {
         Some(ray) if ray == *version => Ok(ok(format!("ray and ray-cpp {version} in {root}"))),
         ray => Err(failed(
             format!(
@@ -33,6 +38,16 @@ pub(super) fn ray(_: Context) -> Result<Outcome, Outcome> {
             ),
             format!("Install one version of both: `pip install ray=={version} ray-cpp=={version}`"),
         )),
+    }
+}
+
+fn pythons_ray() -> Outcome {
+    let mut folders = sdk_loader::active_search_path().iter();
+    match folders.find_map(|folder| PLAIN_RAY.at(&folder.join(PLAIN_RAY.package))) {
+        Some(ray) => ok(format!("ray {} in {}", ray.version, ray.root.display())),
+        None => skipped(
+            "this Python has no Ray, which `put`, `Weights` and communicators can do without",
+        ),
     }
 }
 

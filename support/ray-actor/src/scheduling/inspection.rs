@@ -12,7 +12,7 @@ use serde_json::json;
 
 use super::selector::{GROUP_LABEL, Selector};
 use super::survey::{Obstacle, Survey};
-use crate::envelope;
+use crate::envelope::{self, Encoded};
 use crate::error::Result;
 use crate::launch::Launch;
 use crate::native::{Callee, Native, Options, Passed, Target};
@@ -130,7 +130,9 @@ impl Inspector {
         }
         let variables =
             self.launch.has_program().then(|| self.launch.exec_variable(&BTreeMap::new()));
-        let argument = envelope::for_python(&variables.transpose()?)?;
+        let payload =
+            envelope::encode(&variables.transpose()?).map_err(envelope::unserializable)?;
+        let argument = envelope::python_argument(Encoded { payload, ..Encoded::default() })?;
         let uris: Vec<_> = self.launch.package.iter().map(|package| &package.uri).collect();
         let options = Options {
             runtime_env: json!({"py_modules": uris}),
@@ -159,7 +161,8 @@ impl Inspector {
         };
         let findings = match answer.get(patience.saturating_sub(since.elapsed())) {
             Ok(None) => return Err(silent()),
-            Ok(Some(bytes)) => envelope::from_python(&bytes).map_err(|cause| cause.to_string()),
+            Ok(Some(bytes)) => envelope::decode(&envelope::python_result(&bytes).payload)
+                .map_err(|cause| cause.to_string()),
             Err(error) => Err(error.to_string()),
         };
         let inspection = match findings {

@@ -124,7 +124,7 @@ unsafe extern "C" fn handle(
         invocation::run(entry, language, &arguments, context::show_only_assigned_accelerators)
             .map_err(|error| match language {
                 Language::Rust => failure::write(&error),
-                Language::Python => error.in_pythons_order().to_string().into_bytes(),
+                _ => error.in_pythons_order().to_string().into_bytes(),
             });
     let (Ok(bytes) | Err(bytes)) = &reply;
     if let Some(push) = out.push {

@@ -1,0 +1,74 @@
+"""Which elements of its whole a DTensor holds on this rank."""
+
+import itertools
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from ._core import Piece
+from ._layout import Entry
+from .errors import InvalidInputError
+
+# The indices that are held along one axis, in their local order.
+Runs = list[range]
+
+
+def is_dtensor(tensor: Any) -> bool:
+    return hasattr(tensor, "placements") and hasattr(tensor, "to_local")
+
+
+def local(tensor: Any) -> Any:
+    """A DTensor's own memory, or any other tensor itself."""
+    if not is_dtensor(tensor):
+        return tensor
+    with sys.modules["torch"].no_grad():
+        held = tensor.to_local()
+    # The result of a `redistribute` may still be on its way.
+    return held.wait() if hasattr(held, "wait") else held
+
+
+def entry(name: str, tensor: Any) -> Entry:
+    shape, mesh = tuple(local(tensor).shape), tensor.device_mesh
+    if (coordinate := mesh.get_coordinate()) is None:
+        return name, shape, []
+    axes = [[range(size)] for size in tensor.shape]
+    for placement, rank, ranks in zip(tensor.placements, coordinate, mesh.shape, strict=True):
+        if placement.is_replicate():
+            continue
+        if not hasattr(placement, "dim"):
+            raise InvalidInputError(
+                f"{name!r} is placed as {placement}, so no rank holds its values. Call "
+                "`redistribute` to shard or replicate it"
+            )
+        # Under FSDP2 on top of tensor parallelism, each of several parts is sharded by itself.
+        parts = getattr(placement, "split_factor", 1)
+        split = (_chunk(axes[placement.dim], part, parts) for part in range(parts))
+        axes[placement.dim] = [run for part in split for run in _chunk(part, rank, ranks)]
+
+    expected = tuple(sum(map(len, runs)) for runs in axes)
+    if expected != shape and not (0 in expected and 0 in shape):
+        raise InvalidInputError(
+            f"{name!r} holds {shape} on this rank, but its placements {tensor.placements} mean "
+            f"{expected}. Give its pieces in a `Layout`"
+        )
+    boxes = itertools.product(*map(_with_positions, axes))
+    return name, shape, [_piece(name, tuple(tensor.shape), box) for box in boxes]
+
+
+def _chunk(runs: Runs, index: int, count: int) -> Runs:
+    """As `torch.chunk`: each has the same length, rounded up, so the last may be short or empty."""
+    length = -(-sum(map(len, runs)) // count)
+    start, stop = index * length, (index + 1) * length
+    cuts = (run[max(start - at, 0) : max(stop - at, 0)] for run, at in _with_positions(runs))
+    return [cut for cut in cuts if cut]
+
+
+def _with_positions(runs: Runs) -> list[tuple[range, int]]:
+    return list(zip(runs, itertools.accumulate(map(len, runs), initial=0), strict=False))
+
+
+def _piece(name: str, shape: Sequence[int], box: Sequence[tuple[range, int]]) -> Piece:
+    piece = Piece(name, shape).at([position for _, position in box])
+    for axis, (run, _) in enumerate(box):
+        piece = piece.narrow(axis, run.start, run.stop)
+    return piece

@@ -1,0 +1,118 @@
+"""Finds or starts a Ray job's store, which Python and Rust share.
+
+Either language's store has a *head*: an actor with the name `HEAD` in the job's namespace. Only one
+actor can have that name, so a job never has two stores.
+"""
+
+import os
+import time
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from . import _core
+from ._store_actors import START_TIMEOUT, PythonStoreHead
+from .errors import SetupError, TimedOutError
+
+HEAD = "ray-ascend/store/head"
+_PAUSE = 0.2
+
+# An actor that the driver started ends with this handle.
+_started: Any = None
+
+
+def find_head() -> Any:
+    return _find(HEAD)
+
+
+def head(
+    port: int | None = None,
+    metastore_port: int | None = None,
+    etcd: str | None = None,
+    arguments: str = "",
+) -> Any:
+    """The job's head. If there is none, it starts one with these in place of the variables."""
+    global _started
+    if (found := find_head()) is not None:
+        return found
+    options = _core.Worker.options_from_env(port, metastore_port, etcd, arguments)
+    context = ray.get_runtime_context()
+    is_driver = context.worker.mode != ray.WORKER_MODE
+    # An actor ends with the process that started it. Any but the driver may end before the job.
+    placed = ray.remote(PythonStoreHead).options(
+        name=HEAD,
+        get_if_exists=True,
+        lifetime=None if is_driver else "detached",
+        num_cpus=0,
+        max_concurrency=64,
+        scheduling_strategy=NodeAffinitySchedulingStrategy(context.get_node_id(), soft=False),
+    )
+    _started = placed.remote(options, None if is_driver else context.get_job_id())
+    if is_pythons(_started) and (port or os.environ.get("YR_DS_WORKER_PORT", "").strip()):
+        # Other programs may count on a worker at that port of every node.
+        answer(_started.cover_all_nodes.remote())
+    return _started
+
+
+def is_pythons(actor: Any) -> bool:
+    return bool(actor._ray_actor_language == ray.Language.PYTHON)
+
+
+def local_worker() -> str:
+    """The address of this node's datasystem worker, which is started if need be."""
+    node, give_up = ray.util.get_node_ip_address(), time.monotonic() + START_TIMEOUT
+    while time.monotonic() < give_up:
+        try:
+            found = head()
+            if is_pythons(found):
+                return str(answer(found.worker_on.remote(node)))
+            address = _ask_rust(found, "ask_for_worker", node)
+            if address is None and (own := _find(f"ray-ascend/store/{node}")) is not None:
+                address = _ask_rust(own, "address_text")
+            if address is not None:
+                return str(address)
+        except ray.exceptions.RayActorError:
+            pass  # It has just died or retired, and its name will be free in a moment.
+        time.sleep(_PAUSE)
+    raise TimedOutError(
+        f"the job's store gave {node} no datasystem worker within {START_TIMEOUT} s. Check that "
+        "the process which started it still runs"
+    )
+
+
+def stop() -> None:
+    found = find_head()
+    if found is None or not is_pythons(found):
+        return
+    # Killing it is enough to end the workers, but does not wait until their ports are free.
+    ray.wait([found.stop.remote()], timeout=START_TIMEOUT)
+    ray.kill(found)
+
+
+def answer(ref: Any) -> Any:
+    try:
+        return ray.get(ref, timeout=START_TIMEOUT)
+    except ray.exceptions.GetTimeoutError:
+        problem = f"the job's store did not answer within {START_TIMEOUT} s"
+        raise TimedOutError(f"{problem}. Check its actors with `ray list actors`") from None
+    except ray.exceptions.RayActorError as error:
+        if error.actor_init_failed:
+            raise SetupError(f"the job's store did not start: {error}") from None
+        raise
+
+
+def _find(name: str) -> Any:
+    try:
+        return ray.get_actor(name)
+    except ValueError:
+        return None
+
+
+def _ask_rust(actor: Any, method: str, *arguments: str) -> Any:
+    if not ray.get_runtime_context().worker.load_code_from_local:
+        raise SetupError(
+            "Rust started this namespace's store, and Ray lets this job call no Rust actor. Give "
+            "`ray.init` the `job_config` of Rust's `Ray::python_job_config`"
+        )
+    return answer(getattr(actor, f"&StoreNode::{method}").remote(*arguments))

@@ -1,0 +1,111 @@
+"""How the ranks of a new communicator learn the address of rank 0.
+
+Rank 0 listens on a free port, and posts its address on a *board* that all can read: the key-value
+store of Ray or of torch.distributed. It takes the post down when the meeting ends.
+"""
+
+import contextlib
+import os
+import socket
+import sys
+import time
+import uuid
+from collections.abc import Iterator
+from typing import Protocol
+
+from . import _core
+from .errors import GroupFailedError, InvalidInputError
+
+_PAUSE = 0.02
+
+# A rank can be done with a meeting, and at the next of that name, before rank 0 is.
+_attended: set[bytes] = set()
+
+
+class Board(Protocol):
+    def host(self) -> str: ...
+    def read(self) -> bytes | None: ...
+    def write(self, post: bytes) -> None: ...
+    def erase(self) -> None: ...
+
+
+class RayBoard:
+    def __init__(self, name: str) -> None:
+        import ray
+        from ray.experimental import internal_kv
+
+        self._ray, self._values = ray, internal_kv
+        self._key = f"ray-ascend/meeting/{ray.get_runtime_context().namespace}/{name}".encode()
+
+    def host(self) -> str:
+        return str(self._ray.util.get_node_ip_address())
+
+    def read(self) -> bytes | None:
+        return bytes(self._values._internal_kv_get(self._key) or b"") or None
+
+    def write(self, post: bytes) -> None:
+        self._values._internal_kv_put(self._key, post)
+
+    def erase(self) -> None:
+        self._values._internal_kv_del(self._key)
+
+
+class TorchBoard:
+    def __init__(self, name: str) -> None:
+        self._store = sys.modules["torch.distributed"].distributed_c10d._get_default_store()
+        self._key = f"ray-ascend/meeting/{name}"
+
+    def host(self) -> str:
+        return os.environ.get("MASTER_ADDR") or socket.gethostname()
+
+    def read(self) -> bytes | None:
+        return (self._store.get(self._key) or None) if self._store.check([self._key]) else None
+
+    def write(self, post: bytes) -> None:
+        self._store.set(self._key, post)
+
+    def erase(self) -> None:
+        # A get of a key that has just been deleted would block.
+        self.write(b"")
+
+
+@contextlib.contextmanager
+def through(board: Board, rank: int, world_size: int, timeout: float) -> Iterator[_core.Meeting]:
+    if rank != 0:
+        yield _core.Meeting(*_wait_for_address(board, timeout), rank, world_size)
+        return
+    if _live_address(board.read()) is not None:
+        raise InvalidInputError("another group of this name is forming. Give each its own name")
+    meeting = _core.Meeting.on_free_port(board.host(), world_size)
+    board.write(f"{board.host()} {meeting.port} {uuid.uuid4()}".encode())
+    try:
+        yield meeting
+    finally:
+        board.erase()
+
+
+def _wait_for_address(board: Board, timeout: float) -> tuple[str, int]:
+    give_up = time.monotonic() + timeout
+    while True:
+        post = board.read()
+        if post is not None and post not in _attended and (address := _live_address(post)):
+            _attended.add(post)
+            return address
+        if time.monotonic() >= give_up:
+            raise GroupFailedError(
+                f"missing ranks [0] after {timeout} s. Check that it runs, can be reached and uses "
+                "the same name, or raise the timeout"
+            )
+        time.sleep(_PAUSE)
+
+
+def _live_address(post: bytes | None) -> tuple[str, int] | None:
+    """A rank 0 that was killed has left its post behind."""
+    if post is None:
+        return None
+    host, port, _ = post.decode().split()
+    try:
+        socket.create_connection((host, int(port)), timeout=3).close()
+    except OSError:
+        return None
+    return host, int(port)

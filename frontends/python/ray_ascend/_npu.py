@@ -1,0 +1,43 @@
+"""What torch_npu asks of those who use its tensors' memory."""
+
+import importlib
+import importlib.util
+import sys
+from typing import Any
+
+from .errors import InvalidInputError
+
+# The formats in which elements lie in row-major order: NCHW, ND and NCDHW.
+_PLAIN_FORMATS = {0, 2, 30}
+_FRACTAL_NZ = 29
+
+
+def is_available() -> bool:
+    """Whether torch can put tensors on an NPU in this process."""
+    if "torch_npu" not in sys.modules and importlib.util.find_spec("torch_npu") is None:
+        return False
+    return bool(importlib.import_module("torch_npu").npu.is_available())
+
+
+def current_device() -> int | None:
+    """torch's current NPU, if the program uses torch_npu."""
+    torch_npu = sys.modules.get("torch_npu")
+    return None if torch_npu is None else int(torch_npu.npu.current_device())
+
+
+def check_format(tensor: Any) -> None:
+    number = int(sys.modules["torch_npu"].get_npu_format(tensor))
+    if number not in _PLAIN_FORMATS:
+        name = "FRACTAL_NZ" if number == _FRACTAL_NZ else f"number {number}"
+        raise InvalidInputError(
+            f"it is in the NPU's internal format {name}, whose bytes are not in row-major order. "
+            "Convert it with `torch_npu.npu_format_cast(tensor, 2)`"
+        )
+
+
+def finish_queued_work(device: int) -> None:
+    """Waits for all that this thread has asked torch to do on its current stream."""
+    stream = sys.modules["torch_npu"].npu.current_stream(device)
+    # torch_npu launches from a background thread, and reading this waits until that has caught up.
+    _ = stream.npu_stream
+    stream.synchronize()

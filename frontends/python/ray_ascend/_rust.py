@@ -1,0 +1,179 @@
+"""Calls between Python and Rust actors, with tensors. `docs/formats.md` has the form they take.
+
+An argument's tensors are kept by the caller until the call has ended. A result's are left in the
+store for a while, and the holder of its ref adopts them, so that they are freed with the ref.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import io
+import json
+import logging
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar, cast
+
+from . import _core, _nested, _transfer
+from ._lending import ON_NPU, OTHER
+from ._objects import handle_text
+from ._store import with_client
+from .errors import Error, InvalidInputError
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+_WITH_TENSORS = "ray-ascend/1"
+# Goes ahead of a call's arguments, to tell Rust that the caller knows that form.
+_CALL = "ray-ascend/1 call"
+# How long a result waits for Rust to adopt it.
+_HANDOVER_SECONDS = 120
+
+# Ray's own thread reports results, and must not wait for the store.
+_adopter = ThreadPoolExecutor(1, "ray-ascend-adopt")
+
+
+class RustRef:
+    """The future result of a Rust method. Get it, or pass it to another Rust method.
+
+    Its tensors stay in the store until it is gone and every call that took it has ended.
+    """
+
+    def __init__(self, ref: Any, arguments: list[Any]) -> None:
+        self.object_ref = ref
+        self._owners: list[_core.Owner | None] = []
+        finish = functools.partial(_finish, self._owners, arguments)
+        ref.future().add_done_callback(lambda result: _adopter.submit(finish, result))
+
+    def get(self, timeout: float | None = None) -> Any:
+        """Waits for the value. Rust's `Tensors` are a dict, as is a struct."""
+        import ray
+
+        return _decode(ray.get(self.object_ref, timeout=timeout))
+
+    def __reduce__(self) -> Any:
+        raise InvalidInputError("a RustRef can be passed only to a Rust method. Pass its `get()`")
+
+
+class RustActor:
+    """Starts an actor of a Rust type. Its methods are called as Ray's: `actor.name.remote(...)`.
+
+    `options` are those of Ray's `.options(...)`. The job needs `Ray::python_job_config`.
+    """
+
+    def __init__(self, name: str, *arguments: Any, **options: Any) -> None:
+        import ray
+
+        with contextlib.redirect_stdout(io.StringIO()):  # Ray prints a line for debugging.
+            rust_class = ray.cross_language.cpp_actor_class(f"{name}::new", name)
+        self._kept: list[Any] = []  # For a restart too.
+        self._handle = rust_class.options(**options).remote(*_arguments(arguments, self._kept))
+
+    def kill(self) -> None:
+        """Ends the actor."""
+        import ray
+
+        ray.kill(self._handle)
+
+    def __getattr__(self, name: str) -> "_RustMethod":
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return _RustMethod(self._handle, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_handle": self._handle}
+
+
+@dataclasses.dataclass(frozen=True)
+class _RustMethod:
+    actor: Any
+    name: str
+
+    def remote(self, *arguments: Any) -> RustRef:
+        kept: list[Any] = []
+        return RustRef(getattr(self.actor, self.name).remote(*_arguments(arguments, kept)), kept)
+
+
+def rust_callable(method: Method) -> Method:
+    """Lets a method of a Python actor take tensors from Rust, and return tensors to it."""
+
+    def reply(value: Any) -> Any:
+        encoded, owner = _encode(value)
+        if owner is not None:
+            owner.detach(_HANDOVER_SECONDS)
+        return encoded
+
+    @functools.wraps(method)
+    def plain(*arguments: Any, **keywords: Any) -> Any:
+        return reply(method(*map(_decode, arguments), **keywords))
+
+    @functools.wraps(method)
+    async def asynchronous(*arguments: Any, **keywords: Any) -> Any:
+        return reply(await method(*map(_decode, arguments), **keywords))
+
+    return cast(Method, asynchronous if inspect.iscoroutinefunction(method) else plain)
+
+
+def _arguments(arguments: tuple[Any, ...], kept: list[Any]) -> list[Any]:
+    """Adds to `kept` what must outlast the call."""
+    import ray
+
+    encoded = [_CALL]
+    for argument in arguments:
+        if isinstance(argument, RustRef):
+            value, keeper = argument.object_ref, cast(Any, argument)
+        elif isinstance(argument, ray.ObjectRef):
+            # Rust can't read what Python has pickled, or take part in Ray's direct transport.
+            value, keeper = _encode(ray.get(argument))
+        else:
+            value, keeper = _encode(argument)
+        encoded.append(value)
+        kept.append(keeper)
+    return encoded
+
+
+def _finish(owners: list[Any], arguments: list[Any], result: "Future[Any]") -> None:
+    arguments.clear()
+    if result.cancelled() or result.exception() or (stored := _stored(result.result())) is None:
+        return
+    try:
+        owners.append(with_client(lambda client: client.adopt(handle_text(stored["handle"]))))
+    except Error as error:
+        logging.getLogger("ray_ascend").warning("a result lasts only ten minutes: %s", error)
+
+
+def _encode(value: Any) -> tuple[Any, _core.Owner | None]:
+    tensors: list[Any] = []
+    outline = _nested.take_apart(_as_msgpack_types(value), tensors)
+    if not tensors:
+        return outline, None
+    owner, kinds = _transfer.store(list(value) if _nested.is_state_dict(value) else None, tensors)
+    on_npu = [kind == ON_NPU for kind in kinds]
+    places = "Npu" if all(on_npu) else {"Mixed": on_npu} if any(on_npu) else "Cpu"
+    stored = {"handle": json.loads(owner.handle), "is_shared": False, "sent_from": places}
+    return [_WITH_TENSORS, {"Stored": stored}, outline], owner
+
+
+def _as_msgpack_types(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {key: _as_msgpack_types(item) for key, item in value.items()}
+    return list(map(_as_msgpack_types, value)) if isinstance(value, list | tuple) else value
+
+
+def _stored(value: Any) -> Any:
+    has_tensors = type(value) is list and len(value) == 3 and type(value[0]) is str
+    return value[1]["Stored"] if has_tensors and value[0] == _WITH_TENSORS else None
+
+
+def _decode(value: Any) -> Any:
+    if (stored := _stored(value)) is None:
+        return value
+    places = stored["sent_from"]
+    on_npu = places["Mixed"] if isinstance(places, dict) else [places == "Npu"]
+    kinds = "".join(ON_NPU if is_on_npu else OTHER for is_on_npu in on_npu)
+    names, tensors = _transfer.fetch(handle_text(stored["handle"]), kinds=kinds)
+    if value[2] is None:
+        return dict(zip(names, tensors, strict=True))
+    return _nested.put_together(value[2], tensors)

@@ -1,0 +1,145 @@
+//! Hands received tensors to torch and numpy, without a copy.
+
+use std::collections::BTreeMap;
+use std::ffi::CStr;
+use std::ptr::NonNull;
+
+use pyo3::ffi;
+use pyo3::prelude::*;
+use pyo3::types::{PyCapsule, PyDict, PyList, PyTuple};
+use ray_ascend::{DType, Tensor, yr};
+
+use crate::error::{OrRaise, invalid};
+
+const CAPSULE_NAME: &CStr = c"dltensor";
+
+/// An object's tensors, which are writable and on the CPU. Each can be taken once.
+#[pyclass]
+#[derive(Debug)]
+pub(crate) struct Received {
+    #[pyo3(get)]
+    names: Py<PyList>,
+    #[pyo3(get)]
+    metadata: BTreeMap<String, String>,
+    tensors: Vec<Option<Tensor>>,
+}
+
+impl Received {
+    pub(crate) fn new(py: Python<'_>, tensors: yr::Tensors) -> PyResult<Self> {
+        let names = PyList::new(py, tensors.iter().map(|(name, _)| name))?.unbind();
+        let metadata = tensors.metadata().clone();
+        Ok(Self { names, metadata, tensors: tensors.into_vec().into_iter().map(Some).collect() })
+    }
+
+    fn slot(&mut self, index: usize) -> PyResult<&mut Option<Tensor>> {
+        self.tensors.get_mut(index).ok_or_else(|| invalid(format!("there is no tensor {index}")))
+    }
+}
+
+fn present<T>(tensor: Option<T>) -> PyResult<T> {
+    tensor.ok_or_else(|| invalid("the tensor has been taken"))
+}
+
+#[pymethods]
+impl Received {
+    /// One tensor's dtype and shape.
+    fn layout(&mut self, index: usize) -> PyResult<(&'static str, Vec<usize>)> {
+        let tensor = present(self.slot(index)?.as_ref())?;
+        Ok((tensor.dtype().name(), tensor.shape().to_vec()))
+    }
+
+    /// Takes these tensors, or all, as torch's.
+    fn take_torch<'py>(
+        &mut self,
+        torch: &Bound<'py, PyModule>,
+        indices: Option<Vec<usize>>,
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let py = torch.py();
+        // The public `from_dlpack` only adds checks, which take as long again.
+        let from_dlpack = torch.getattr("_C")?.getattr("_from_dlpack")?;
+        let indices = indices.unwrap_or_else(|| (0..self.tensors.len()).collect());
+        let convert = |index| {
+            let tensor = present(self.slot(index)?.take())?;
+            let (dtype, is_empty) = (tensor.dtype(), tensor.is_empty());
+            let torch_dtype = || torch.getattr(dtype.name()).map_err(|_| too_new(dtype));
+            if is_empty {
+                let options = PyDict::new(py);
+                options.set_item("dtype", torch_dtype()?)?;
+                options.set_item("device", "cpu")?;
+                return torch.call_method("empty", (tensor.shape(),), Some(&options));
+            }
+            let Some(bits) = stand_in(dtype) else {
+                return from_dlpack.call1((capsule(py, tensor)?,));
+            };
+            let shape = tensor.shape().to_vec();
+            let tensor = tensor.split([(0, bits, shape)]).or_raise()?.pop();
+            from_dlpack
+                .call1((capsule(py, present(tensor)?)?,))?
+                .call_method1("view", (torch_dtype()?,))
+        };
+        indices.into_iter().map(convert).collect()
+    }
+
+    /// Takes one tensor, as something that `numpy.asarray` reads as its bytes.
+    fn take_bytes(&mut self, index: usize) -> PyResult<Bytes> {
+        present(self.slot(index)?.take()).map(Bytes)
+    }
+}
+
+fn too_new(dtype: DType) -> PyErr {
+    invalid(format!("this version of torch has no {dtype}. Upgrade it"))
+}
+
+/// An integer of the same size, for a dtype that some torch versions' DLPack lacks.
+fn stand_in(dtype: DType) -> Option<DType> {
+    use DType::*;
+    match dtype {
+        Bool | I8 | I16 | I32 | I64 | U8 | F16 | BF16 | F32 | F64 | Complex64 | Complex128 => None,
+        _ => [U8, I16, I32, I64].into_iter().find(|bits| bits.size() == dtype.size()),
+    }
+}
+
+fn capsule(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyCapsule>> {
+    /// A consumer renames the capsule, and then calls the tensor's deleter itself.
+    unsafe extern "C" fn free_unless_used(capsule: *mut ffi::PyObject) {
+        // SAFETY: Python passes a live capsule. Under this name it still owns what `capsule` put
+        // there, and importing that to drop it calls its deleter.
+        unsafe {
+            if ffi::PyCapsule_IsValid(capsule, CAPSULE_NAME.as_ptr()) == 1
+                && let Some(managed) =
+                    NonNull::new(ffi::PyCapsule_GetPointer(capsule, CAPSULE_NAME.as_ptr()))
+            {
+                drop(Tensor::from_legacy_dlpack(managed.cast()));
+            }
+        }
+    }
+    let managed = tensor.into_legacy_dlpack().or_raise()?.cast();
+    // SAFETY: the pointer is valid until its deleter is called, which may be on any thread.
+    unsafe {
+        PyCapsule::new_with_pointer_and_destructor(
+            py,
+            managed,
+            CAPSULE_NAME,
+            Some(free_unless_used),
+        )
+    }
+}
+
+/// A tensor's bytes. An array that is made of it keeps it alive.
+#[pyclass]
+#[derive(Debug)]
+pub(crate) struct Bytes(Tensor);
+
+#[pymethods]
+impl Bytes {
+    #[getter]
+    fn __array_interface__<'py>(&mut self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let (interface, is_read_only) = (PyDict::new(py), false);
+        let address = self.0.ptr_for_writing().or_raise()?.expose_provenance();
+        interface.set_item("version", 3)?;
+        interface.set_item("typestr", "|u1")?;
+        interface.set_item("shape", PyTuple::new(py, [self.0.byte_len()])?)?;
+        interface.set_item("data", (address, is_read_only))?;
+        Ok(interface)
+    }
+}

@@ -1,0 +1,115 @@
+//! Puts and gets. A handle is its JSON.
+
+use std::collections::BTreeMap;
+
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
+use ray_ascend::yr::{self, ClientOptions, Handle, PutOptions};
+
+use crate::error::invalid;
+use crate::export::Received;
+use crate::import::Batch;
+use crate::waiting::{abandonable, on_store, seconds};
+
+#[pyclass(frozen)]
+#[derive(Debug)]
+pub(crate) struct Client(pub(crate) yr::Client);
+
+/// Keeps an object in the store, until it is dropped.
+#[pyclass(frozen)]
+#[derive(Debug)]
+pub(crate) struct Owner {
+    #[pyo3(get)]
+    handle: String,
+    owner: Mutex<Option<yr::Owner>>,
+}
+
+fn decode(handle: &str) -> PyResult<Handle> {
+    serde_json::from_str(handle).map_err(invalid)
+}
+
+#[pymethods]
+impl Client {
+    /// Without an address, it connects to the worker that the variables name.
+    #[new]
+    fn new(py: Python<'_>, address: Option<String>) -> PyResult<Self> {
+        let options =
+            move || address.map_or_else(ClientOptions::from_env, |at| Ok(ClientOptions::new(at)));
+        abandonable(py, || options()?.connect()).map(Self)
+    }
+
+    fn health_check(&self, py: Python<'_>) -> PyResult<()> {
+        on_store(py, || self.0.health_check())
+    }
+
+    fn put(
+        &self,
+        py: Python<'_>,
+        names: Option<Vec<PyBackedStr>>,
+        mut batch: PyRefMut<'_, Batch>,
+        metadata: BTreeMap<String, String>,
+    ) -> PyResult<Owner> {
+        // A snapshot on the NPU would be fetched by HCCL: see `import::open`.
+        let options = PutOptions::new().mixed(true).through_host(true);
+        let options =
+            metadata.into_iter().fold(options, |all, (key, text)| all.metadata(key, text));
+        let tensors = batch.take();
+        Owner::new(on_store(py, || match &names {
+            Some(names) => self.0.put_with(names.iter().zip(&tensors), &options),
+            None => self.0.put_with(&tensors, &options),
+        })?)
+    }
+
+    fn get(&self, py: Python<'_>, handle: &str) -> PyResult<Received> {
+        let handle = decode(handle)?;
+        Received::new(py, on_store(py, || self.0.get_writable(&handle))?)
+    }
+
+    /// Without names, the batch has a target for each tensor, in order.
+    fn get_into(
+        &self,
+        py: Python<'_>,
+        handle: &str,
+        names: Option<Vec<PyBackedStr>>,
+        mut batch: PyRefMut<'_, Batch>,
+    ) -> PyResult<()> {
+        let (handle, mut targets) = (decode(handle)?, batch.take());
+        on_store(py, || match &names {
+            Some(names) => self.0.get_into(&handle, names.iter().zip(&mut targets)),
+            None => self.0.get_into(&handle, &mut targets),
+        })
+    }
+
+    fn delete(&self, py: Python<'_>, handle: &str) -> PyResult<()> {
+        let handle = decode(handle)?;
+        on_store(py, || self.0.delete(&handle))
+    }
+
+    /// Gives `None` for an object that is gone, or needs no owner.
+    fn adopt(&self, py: Python<'_>, handle: &str) -> PyResult<Option<Owner>> {
+        let handle = decode(handle)?;
+        on_store(py, || self.0.adopt(&[&handle]))?.pop().flatten().map(Owner::new).transpose()
+    }
+
+    fn still_stored(&self, py: Python<'_>, handles: Vec<String>) -> PyResult<Vec<bool>> {
+        let handles = handles.iter().map(|handle| decode(handle)).collect::<PyResult<Vec<_>>>()?;
+        on_store(py, || self.0.still_stored(&handles))
+    }
+}
+
+impl Owner {
+    fn new(owner: yr::Owner) -> PyResult<Self> {
+        let handle = serde_json::to_string(owner.handle()).map_err(invalid)?;
+        Ok(Self { handle, owner: Mutex::new(Some(owner)) })
+    }
+}
+
+#[pymethods]
+impl Owner {
+    /// Leaves the object in the store for `ttl` seconds.
+    fn detach(&self, py: Python<'_>, ttl: f64) -> PyResult<()> {
+        let (ttl, owner) = (seconds("ttl", ttl)?, self.owner.lock().take());
+        on_store(py, || owner.map(|owner| owner.detach(ttl)).transpose()).map(drop)
+    }
+}

@@ -1,0 +1,94 @@
+//! The Rust side of `test_rust.py`: actors for a Python driver, and a driver of Python actors.
+
+mod driver;
+
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::{env, io, thread};
+
+use anyhow::{Result, bail};
+use ray_ascend::weights::{Layout, Piece, PullOptions, Puller};
+use ray_ascend::{DType, Store, Tensor, Tensors, actor};
+use serde::{Deserialize, Serialize};
+
+#[derive(Serialize, Deserialize)]
+struct Batch {
+    step: u32,
+    tokens: Vec<Tensor>,
+}
+
+fn pattern(seed: u8, bytes: usize) -> Result<Tensor> {
+    let values: Vec<u8> = (0..bytes).map(|index| (index % 251) as u8 ^ seed).collect();
+    Ok(Tensor::from_vec(values, &[bytes])?)
+}
+
+struct Peer {
+    store: Option<Store>,
+    first: Tensors,
+}
+
+#[actor]
+impl Peer {
+    fn new(first: Tensors) -> Self {
+        Self { store: None, first }
+    }
+
+    fn first(&self) -> Tensors {
+        self.first.clone()
+    }
+
+    fn start_store(&mut self) -> Result<()> {
+        let ray = ray_ascend::ray::Ray::current().expect("this is an actor");
+        self.store = Some(Store::start(&ray)?);
+        Ok(())
+    }
+
+    fn make(&self, seed: u8, bytes: usize) -> Result<Tensors> {
+        Ok(Tensors::new([("pattern", &pattern(seed, bytes)?)])?)
+    }
+
+    fn echo(&self, tensors: Tensors) -> Tensors {
+        tensors
+    }
+
+    fn next_step(&self, mut batch: Batch) -> Batch {
+        batch.tokens.reverse();
+        Batch { step: batch.step + 1, ..batch }
+    }
+
+    fn are_on_npu(&self, tensors: Tensors) -> BTreeMap<String, bool> {
+        tensors.into_iter().map(|(name, tensor)| (name, !tensor.is_cpu())).collect()
+    }
+
+    fn pause(&self, seconds: u64) {
+        thread::sleep(std::time::Duration::from_secs(seconds));
+    }
+
+    fn fail(&self) -> Result<Tensors> {
+        bail!("as asked")
+    }
+
+    /// Pulls two columns of the 4 × 6 matrix `w`, as bfloat16.
+    fn pull_columns(&self, name: String) -> Result<(u64, Tensor)> {
+        let mut layout = Layout::new();
+        layout.insert("columns", [4, 2], [Piece::of("w", [4, 6]).narrow(1, 2..4)])?;
+        let mut columns = Tensor::zeros(DType::BF16, &[4, 2])?;
+        let (client, options) = (ray_ascend::store_client()?, PullOptions::new());
+        let version =
+            Puller::new(name, layout).pull(&client, [("columns", &mut columns)], &options)?;
+        Ok((version, columns))
+    }
+}
+
+fn main() -> Result<()> {
+    let ray = ray_ascend::init()?;
+    match env::args().nth(1).as_deref() {
+        // Keeps a cluster for a Python driver, until its input ends.
+        Some("serve") => {
+            println!("{}\n{}", ray.address(), ray.python_job_config()?);
+            Ok(io::stdin().read_to_end(&mut Vec::new()).map(drop)?)
+        }
+        Some(starter @ ("rust" | "python")) => driver::run(&ray, starter == "rust"),
+        other => bail!("there is no role {other:?}"),
+    }
+}

@@ -1,0 +1,30 @@
+//! Lets a program end a thread's waits early, as Python must at Ctrl-C.
+
+use std::cell::Cell;
+
+type Check = fn() -> bool;
+
+thread_local! {
+    static CHECK: Cell<Option<Check>> = const { Cell::new(None) };
+}
+
+/// Runs `work`. Whenever that makes or waits for a call of a [`Pool`](crate::Pool), `is_wanted` is
+/// asked now and then whether to abandon the call.
+pub fn allow<T>(is_wanted: Check, work: impl FnOnce() -> T) -> T {
+    /// Puts back the check of an outer call, also after a panic.
+    struct Outer(Option<Check>);
+    impl Drop for Outer {
+        fn drop(&mut self) {
+            CHECK.set(self.0);
+        }
+    }
+    let _outer = Outer(CHECK.replace(Some(is_wanted)));
+    work()
+}
+
+pub(crate) fn check() -> Result<(), crate::Error> {
+    match CHECK.get().is_some_and(|is_wanted| is_wanted()) {
+        true => Err(crate::Error::Interrupted),
+        false => Ok(()),
+    }
+}

@@ -1,0 +1,195 @@
+//! Copy-on-write mappings of the store, through which a reader can write without changing it.
+//!
+//! The store is an anonymous file of its worker, which the datasystem maps as shared memory. We map
+//! that file again, privately. A page of such a mapping shows the store until it is written, and
+//! is then a copy of this process's own.
+//!
+//! Mapping pages costs as much as copying them, so each mapping covers the whole file and is kept.
+//! Ranges of it are lent out, under two rules:
+//!
+//! - No page is in two loans at once. A second reader of the same page gets another mapping.
+//! - A page that is not lent holds no copy. Copies are discarded when their loan ends.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
+use parking_lot::Mutex;
+
+use super::local;
+
+/// Each takes as much address space as the store. Further readers of the same pages get copies.
+const MOST_MAPPINGS: usize = 16;
+
+/// The store's files by their inodes. `None` is for one that this process may not open.
+#[derive(Debug, Default)]
+pub(crate) struct PrivateMappings(Mutex<HashMap<u64, Option<StoreFile>>>);
+
+#[derive(Debug)]
+struct StoreFile {
+    /// The worker's descriptor, in `/proc`.
+    path: PathBuf,
+    file: File,
+    mappings: Vec<Arc<Mapping>>,
+}
+
+#[derive(Debug)]
+struct Mapping {
+    memory: MmapRaw,
+    /// The end of each loan, by its start.
+    loans: Mutex<BTreeMap<usize, usize>>,
+}
+
+/// Whole pages of a private mapping, which nothing else uses.
+#[derive(Debug)]
+pub(crate) struct Loan {
+    mapping: Arc<Mapping>,
+    pages: Range<usize>,
+    /// Where the bytes that were asked for begin.
+    offset: usize,
+}
+
+/// One of the datasystem's own mappings in this process.
+#[derive(Debug)]
+pub(crate) struct SharedMapping {
+    addresses: Range<usize>,
+    offset: usize,
+    inode: u64,
+}
+
+impl SharedMapping {
+    /// The one that holds `address`. It holds for as long as the caller keeps a buffer there.
+    pub(crate) fn at(address: usize) -> Option<Self> {
+        let lines = BufReader::new(File::open("/proc/self/maps").ok()?).split(b'\n');
+        let hex = |text: &str| usize::from_str_radix(text, 16).ok();
+        for line in lines {
+            let line = String::from_utf8_lossy(&line.ok()?).into_owned();
+            let mut words = line.split_whitespace();
+            let (start, end) = words.next()?.split_once('-')?;
+            let addresses = hex(start)?..hex(end)?;
+            if address < addresses.end {
+                let (offset, inode) = (hex(words.nth(1)?)?, words.nth(1)?.parse().ok()?);
+                let is_store = words.next()?.starts_with(local::STORE_FILE);
+                let found = Self { addresses, offset, inode };
+                return (is_store && found.holds(address)).then_some(found);
+            }
+        }
+        None
+    }
+
+    pub(crate) fn holds(&self, address: usize) -> bool {
+        self.addresses.contains(&address)
+    }
+}
+
+impl PrivateMappings {
+    /// Lends the bytes that `shared` shows at `addresses`, if they can be mapped again.
+    pub(crate) fn lend(&self, shared: &SharedMapping, addresses: Range<usize>) -> Option<Loan> {
+        let mut files = self.0.lock();
+        if !files.contains_key(&shared.inode) {
+            // The worker may be a new one, and our mappings would keep the old one's memory.
+            files.retain(|&inode, file| file.as_ref().is_none_or(|file| has(&file.path, inode)));
+        }
+        let file = files.entry(shared.inode).or_insert_with(|| StoreFile::open(shared.inode));
+        let offset = shared.offset + addresses.start.checked_sub(shared.addresses.start)?;
+        file.as_mut()?.lend(offset..offset + addresses.len())
+    }
+}
+
+fn has(path: &Path, inode: u64) -> bool {
+    fs::metadata(path).is_ok_and(|file| file.ino() == inode)
+}
+
+impl StoreFile {
+    /// The datasystem's client closes its descriptor, so this opens the worker's.
+    fn open(inode: u64) -> Option<Self> {
+        let path = local::all_store_files().find(|path| has(path, inode))?;
+        let file = File::open(&path).ok()?;
+        (file.metadata().ok()?.ino() == inode).then_some(Self { path, file, mappings: Vec::new() })
+    }
+
+    fn lend(&mut self, bytes: Range<usize>) -> Option<Loan> {
+        let page = page_size();
+        let pages = bytes.start / page * page..bytes.end.next_multiple_of(page);
+        let lend = |mapping: &Arc<Mapping>| {
+            let loan =
+                || Loan { mapping: mapping.clone(), pages: pages.clone(), offset: bytes.start };
+            mapping.reserve(&pages).then(loan)
+        };
+        self.mappings.iter().find_map(lend).or_else(|| {
+            let has_room = self.mappings.len() < MOST_MAPPINGS;
+            let mapping = Arc::new(has_room.then(|| Mapping::of(&self.file))??);
+            self.mappings.push(Arc::clone(&mapping));
+            lend(&mapping)
+        })
+    }
+}
+
+impl Mapping {
+    fn of(file: &File) -> Option<Self> {
+        // SAFETY: the file may change, but the mapping is only ever used through raw pointers.
+        let memory =
+            unsafe { MmapOptions::new().no_reserve_swap().map_copy_read_only(file) }.ok()?;
+        // This fails after `mlockall`, which would copy every page of a writable mapping at once.
+        // SAFETY: nothing has been written yet.
+        unsafe { memory.unchecked_advise(UncheckedAdvice::DontNeed) }.ok()?;
+        memory.advise(Advice::DontDump).ok()?;
+        Some(Self { memory: memory.make_mut().ok()?.into(), loans: Mutex::default() })
+    }
+
+    fn reserve(&self, pages: &Range<usize>) -> bool {
+        let mut loans = self.loans.lock();
+        let before = loans.range(..pages.end).next_back();
+        let is_free =
+            pages.end <= self.memory.len() && before.is_none_or(|(_, &end)| end <= pages.start);
+        is_free && loans.insert(pages.start, pages.end).is_none()
+    }
+}
+
+impl Loan {
+    pub(crate) fn as_mut_ptr(&self) -> *mut u8 {
+        self.mapping.memory.as_mut_ptr().wrapping_add(self.offset)
+    }
+
+    /// Whether the kernel says that no page has been copied.
+    fn is_unwritten(&self) -> bool {
+        // Bits of a page's entry, in the kernel's `Documentation/admin-guide/mm/pagemap.rst`.
+        const PRESENT_OR_SWAPPED: u64 = 0b11 << 62;
+        const OF_A_FILE: u64 = 1 << 61;
+        let first = (self.mapping.memory.as_ptr().addr() + self.pages.start) / page_size();
+        let mut entries = vec![0u64; self.pages.len() / page_size()];
+        let read = File::open("/proc/self/pagemap").and_then(|table| {
+            table.read_exact_at(bytemuck::cast_slice_mut(&mut entries), first as u64 * 8)
+        });
+        read.is_ok()
+            && entries.iter().all(|one| one & PRESENT_OR_SWAPPED == 0 || one & OF_A_FILE != 0)
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        let Mapping { memory, loans } = &*self.mapping;
+        // SAFETY: the pages were this loan's alone, and their borrower is gone.
+        let discard = || unsafe {
+            memory.unchecked_advise_range(
+                UncheckedAdvice::DontNeed,
+                self.pages.start,
+                self.pages.len(),
+            )
+        };
+        // Pages that may still hold copies are never lent again.
+        if self.is_unwritten() || discard().is_ok() {
+            loans.lock().remove(&self.pages.start);
+        }
+    }
+}
+
+fn page_size() -> usize {
+    // SAFETY: `sysconf` has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
