@@ -58,8 +58,12 @@ impl Batch {
                 && !item.getattr(intern!(py, "is_nested"))?.is_truthy()?
                 && ask(&is_contiguous)?
                 && !ask(&is_neg)?;
-            let dtype = known_dtype(&mut dtypes, item.getattr(intern!(py, "dtype"))?)?;
-            let Some(dtype) = dtype.filter(|_| is_plain) else { break };
+            if !is_plain {
+                break;
+            }
+            let Some(dtype) = known_dtype(&mut dtypes, item.getattr(intern!(py, "dtype"))?)? else {
+                break;
+            };
             let is_complex =
                 matches!(dtype, DType::Complex32 | DType::Complex64 | DType::Complex128);
             let address: usize = data_ptr.call1((&item,))?.extract()?;

@@ -121,7 +121,8 @@ def describe(tensor):
     """All that makes two tensors equal, bit for bit."""
     import torch
 
-    plain = tensor.detach().cpu().resolve_conj().resolve_neg().reshape(-1).clone()
+    plain = tensor.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
+    plain = plain.clone(memory_format=torch.contiguous_format)
     data = bytes(plain.view(torch.uint8).numpy()) if plain.numel() else b""
     return str(tensor.dtype), tuple(tensor.shape), data
 

@@ -2,6 +2,8 @@
 
 use ascend_sim::export::FunctionSet;
 
+const OPERATORS: &str = "libacl_op_compiler.so";
+
 /// How a CANN release spreads its functions over libraries.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
@@ -26,10 +28,16 @@ impl Layout {
             library("libruntime.so", &[FunctionSet::Runtime], &[]),
             library("libra.so", &[FunctionSet::Rdma], &[]),
             library("libhccl_plf.so", &[FunctionSet::Platform], &["libra.so"]),
+            // torch_npu needs these to load.
+            library(OPERATORS, &[FunctionSet::Operators], &[]),
+            library("libacl_tdt_channel.so", &[], &[]),
+            library("libge_runner.so", &[], &[]),
+            library("libgraph.so", &[], &[]),
+            library("libopapi.so", &[], &[]),
         ];
         match self {
             Self::Classic => libraries.extend([
-                library("libascendcl.so", &[FunctionSet::Acl], &["libruntime.so"]),
+                library("libascendcl.so", &[FunctionSet::Acl], &["libruntime.so", OPERATORS]),
                 library(
                     "libhccl.so",
                     &[FunctionSet::Collectives, FunctionSet::Communicators],
@@ -38,7 +46,7 @@ impl Layout {
             ]),
             Self::Split => libraries.extend([
                 library("libacl_rt.so", &[FunctionSet::Acl], &["libruntime.so"]),
-                library("libascendcl.so", &[], &["libacl_rt.so"]),
+                library("libascendcl.so", &[], &["libacl_rt.so", OPERATORS]),
                 library("libhcomm.so", &[FunctionSet::Communicators], &["libhccl_plf.so"]),
                 library("libhccl.so", &[FunctionSet::Collectives], &["libhcomm.so"]),
             ]),

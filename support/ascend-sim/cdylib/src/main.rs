@@ -23,6 +23,7 @@ fn main() -> ExitCode {
             let rest = "${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}";
             println!("export ASCEND_HOME_PATH='{root}'");
             println!(r#"export LD_LIBRARY_PATH="$ASCEND_HOME_PATH/lib64{rest}""#);
+            println!(r#"export ASCEND_OPP_PATH="$ASCEND_HOME_PATH/opp""#);
             ExitCode::SUCCESS
         }
         Err(error) => {

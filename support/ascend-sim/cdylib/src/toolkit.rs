@@ -67,7 +67,10 @@ impl Toolkit {
             return Err(io::Error::new(ErrorKind::AlreadyExists, text));
         }
 
-        fs::create_dir_all(&folder)?;
+        // torch_npu checks that all of these exist.
+        for name in ["lib64", "opp", "runtime", "compiler"] {
+            fs::create_dir_all(installed.root.join(name))?;
+        }
         let draft = tempfile::tempdir_in(&folder)?;
         fs::copy(built_simulator()?, draft.path().join(SHARED_LIBRARY))?;
         for library in libraries.iter().filter(|library| self.keeps(library.file)) {
@@ -149,14 +152,18 @@ impl Installed {
         self.root.join("lib64")
     }
 
-    /// What CANN's `set_env.sh` would set: `ASCEND_HOME_PATH`, and `LD_LIBRARY_PATH` with the
-    /// libraries in front.
+    /// What CANN's `set_env.sh` would set: `ASCEND_HOME_PATH`, `ASCEND_OPP_PATH`, and
+    /// `LD_LIBRARY_PATH` with the libraries in front.
     pub fn variables(&self) -> Vec<(&'static str, OsString)> {
         let mut loader_path = self.libraries().into_os_string();
         if let Some(rest) = env::var_os("LD_LIBRARY_PATH").filter(|rest| !rest.is_empty()) {
             loader_path.push(":");
             loader_path.push(rest);
         }
-        vec![("ASCEND_HOME_PATH", self.root.clone().into()), ("LD_LIBRARY_PATH", loader_path)]
+        vec![
+            ("ASCEND_HOME_PATH", self.root.clone().into()),
+            ("LD_LIBRARY_PATH", loader_path),
+            ("ASCEND_OPP_PATH", self.root.join("opp").into()),
+        ]
     }
 }

@@ -15,6 +15,11 @@ extern "C" fn soc_name() -> *const c_char {
     SETTINGS.soc_name.as_ptr()
 }
 
+/// An `aclCANNPackageVersion`: the whole version and its four parts, as texts of fixed widths.
+fn cann_version() -> Vec<u8> {
+    format!("{:\0<128}{:\0<64}{:\0<64}{:\0<64}{:\0<192}", "8.2.RC1", 8, 2, "RC1", "").into_bytes()
+}
+
 exports! {
     ACL {
         ascendSimControl(request: Text, reply: Out<u8>, capacity: usize) =>
@@ -25,6 +30,7 @@ exports! {
         aclFinalizeReference(left: Out<u64>) => device::finalize_reference(left);
         aclrtGetVersion(major: Out<i32>, minor: Out<i32>, patch: Out<i32>) =>
             major.set(1).and(minor.set(17)).and(patch.set(0));
+        aclsysGetCANNVersion(_package: u32, version: Out<u8>) => version.set_all(&cann_version());
         aclrtGetRunMode(mode: Out<u32>) => mode.set(device::RUNS_ON_HOST);
 
         aclrtGetDeviceCount(count: Out<u32>) => device::count(count);

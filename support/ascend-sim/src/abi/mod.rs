@@ -32,6 +32,7 @@ macro_rules! exports {
 mod acl;
 mod arguments;
 mod hccl;
+mod operators;
 mod plugin;
 
 pub(crate) use arguments::{In, OpaqueId, Out, Text};
@@ -53,16 +54,19 @@ pub enum FunctionSet {
     Platform,
     /// `Ra*`.
     Rdma,
+    /// What frameworks run operators with.
+    Operators,
 }
 
 impl FunctionSet {
-    const ALL: [Self; 6] = [
+    const ALL: [Self; 7] = [
         Self::Acl,
         Self::Collectives,
         Self::Communicators,
         Self::Runtime,
         Self::Platform,
         Self::Rdma,
+        Self::Operators,
     ];
 
     /// The names of the set's functions.
@@ -78,6 +82,7 @@ impl FunctionSet {
             Self::Runtime => plugin::RUNTIME,
             Self::Platform => plugin::PLATFORM,
             Self::Rdma => plugin::RDMA,
+            Self::Operators => operators::OPERATORS,
         }
     }
 }

@@ -1,0 +1,117 @@
+"""One job with Python and Rust actors. `peer/` is its Rust side."""
+
+import contextlib
+import json
+import pickle
+import subprocess
+
+import pytest
+import ray
+import torch
+from support import (
+    BUILT,
+    MIB,
+    describe,
+    describe_all,
+    pattern,
+    used_bytes,
+    wait_until,
+    workers,
+    zoo,
+)
+
+import ray_ascend
+from ray_ascend import RustActor
+
+PEER = BUILT / "examples/python_tests_peer"
+
+
+@pytest.mark.parametrize("starter", ["rust", "python"])
+def test_a_rust_driver_calls_python_actors(starter):
+    done = subprocess.run([PEER, starter], capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.splitlines() == [
+        "a constructor takes tensors",
+        "tensors pass both ways",
+        "a struct holds tensors",
+        "weights arrive",
+        "a result is freed with its ref",
+    ]
+    wait_until(lambda: not workers())
+
+
+@contextlib.contextmanager
+def job_with_rust():
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([PEER, "serve"], text=True, **pipes) as cluster:
+        address, config = cluster.stdout.readline().strip(), cluster.stdout.readline()
+        ray.init(address, job_config=ray.job_config.JobConfig(**json.loads(config)))
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+@pytest.fixture(scope="module", params=["rust", "python"])
+def peer(request):
+    with job_with_rust():
+        first = RustActor("Peer", {})
+        if request.param == "python":
+            ray_ascend.start_store()
+        first.start_store.remote().get()
+        ray_ascend.start_store()
+        assert len(workers()) == 1
+        yield first
+
+
+def test_every_tensor_goes_to_rust_and_comes_back(peer):
+    sent = zoo()
+    received = peer.echo.remote(peer.echo.remote(sent)).get()
+    assert list(received) == list(sent)
+    assert describe_all(received) == describe_all(sent)
+    assert peer.first.remote().get() == {}
+
+    listed = RustActor("Peer", [pattern(1, MIB), pattern(2, 3)]).first.remote().get()
+    assert describe_all(listed) == {"0": describe(pattern(1, MIB)), "1": describe(pattern(2, 3))}
+
+
+def test_a_struct_is_a_dict(peer):
+    batch = peer.next_step.remote({"step": 1, "tokens": (pattern(1, MIB), torch.eye(2))}).get()
+    assert batch["step"] == 2
+    assert list(map(describe, batch["tokens"])) == [describe(torch.eye(2)), describe(pattern(1, MIB))]
+
+
+def test_a_python_ref_is_an_argument(peer):
+    assert peer.echo.remote(ray.put({"a": torch.arange(3)})).get()["a"].tolist() == [0, 1, 2]
+
+
+def test_a_failure_reaches_the_ref_and_its_readers(peer):
+    for ref in (peer.fail.remote(), peer.echo.remote(peer.fail.remote())):
+        with pytest.raises(ray.exceptions.RayError, match="as asked"):
+            ref.get()
+    with pytest.raises(ray_ascend.InvalidInputError, match="only to a Rust method"):
+        pickle.dumps(ref)
+
+
+def test_tensors_are_freed_with_their_ref_but_not_under_a_reader(peer):
+    slow, size = RustActor("Peer", {}), 64 * MIB
+    made = peer.make.remote(3, size)
+    assert describe(made.get()["pattern"]) == describe(pattern(3, size))
+    slow.pause.remote(4)
+    reads = [slow.echo.remote(made), slow.echo.remote({"pattern": pattern(3, size)})]
+    del made
+    for read in reads:
+        assert describe(read.get()["pattern"]) == describe(pattern(3, size))
+    wait_until(lambda: 2 * size <= used_bytes() < 3 * size)
+    del read, reads
+    wait_until(lambda: used_bytes() < size)
+
+
+def test_a_python_trainers_weights_reach_a_rust_worker(peer):
+    whole = torch.randn(4, 6)
+    for rank, rows in enumerate(whole.chunk(2)):
+        layout = ray_ascend.Layout.fsdp2({"w": whole.shape}, rank, 2)
+        weights = ray_ascend.Weights("policy", {"w": rows}, layout)
+        weights.publish(7, rank=rank, world_size=2, dtype=torch.bfloat16)
+    version, columns = peer.pull_columns.remote("policy").get()
+    assert (version, describe(columns)) == (7, describe(whole[:, 2:4].bfloat16()))

@@ -1,0 +1,32 @@
+//! What torch_npu binds as it loads, to compile and run operators.
+//!
+//! The simulator runs no operator. So these refuse, and a program that needs one gets an error
+//! rather than a tensor of garbage. Those that should return a handle return the code too, which
+//! only the other functions here are ever given.
+
+use crate::error::{Result, acl};
+
+fn refuse() -> Result {
+    let why = "the simulator runs no operators. Compute on the CPU, and copy the result";
+    Err(failure!(acl::NOT_SUPPORTED, "{why}"))
+}
+
+macro_rules! operators {
+    (accepted { $($accepted:ident)* } refused { $($refused:ident)* }) => {
+        exports! { OPERATORS { $($accepted() => Ok(());)* $($refused() => refuse();)* } }
+    };
+}
+
+operators! {
+    // Logging, and settings that affect only operators.
+    accepted { aclAppLog aclSetCompileopt aclrtSetDeviceSatMode }
+    refused {
+        aclCreateDataBuffer aclCreateTensorDesc aclDestroyDataBuffer aclDestroyTensorDesc
+        aclGetDeviceCapability aclGetTensorDescDimV2 aclGetTensorDescFormat aclGetTensorDescNumDims
+        aclGetTensorDescType aclSetTensorDescName aclSetTensorFormat aclSetTensorPlaceMent
+        aclSetTensorShape aclmdlFinalizeDump aclmdlInitDump aclmdlSetDump aclopCompileAndExecute
+        aclopCreateAttr aclopDestroyAttr aclopSetAttrBool aclopSetAttrDataType aclopSetAttrFloat
+        aclopSetAttrInt aclopSetAttrListBool aclopSetAttrListFloat aclopSetAttrListInt
+        aclopSetAttrListListInt aclopSetAttrString
+    }
+}
