@@ -115,4 +115,4 @@ def _ask_rust(actor: Any, method: str, *arguments: str) -> Any:
             "Rust started this namespace's store, and Ray lets this job call no Rust actor. Give "
             "`ray.init` the `job_config` of Rust's `Ray::python_job_config`"
         )
-    return answer(getattr(actor, f"&StoreNode::{method}").remote(*arguments))
+    return answer(getattr(actor, method).remote(*arguments))

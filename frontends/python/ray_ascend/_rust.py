@@ -69,6 +69,15 @@ class RustActor:
         self._kept: list[Any] = []  # For a restart too.
         self._handle = rust_class.options(**options).remote(*_arguments(arguments, self._kept))
 
+    @classmethod
+    def named(cls, name: str) -> "RustActor":
+        """The Rust actor of this name in the job's namespace."""
+        import ray
+
+        actor = cls.__new__(cls)
+        actor._handle = ray.get_actor(name)
+        return actor
+
     def kill(self) -> None:
         """Ends the actor."""
         import ray

@@ -1,11 +1,9 @@
-import contextlib
 import os
 import subprocess
-import sys
 import tempfile
 
 import pytest
-from support import BUILT, run_ray
+from support import BUILT, run_ray, serve_store
 
 if "TESTS_BUILT" not in os.environ:
     pytest.exit("run these tests with `cargo xtask python`, which builds and isolates them", 2)
@@ -13,29 +11,15 @@ if "TESTS_BUILT" not in os.environ:
 # Actors and child processes import the tests' own modules.
 os.environ["PYTHONPATH"] += os.pathsep + os.path.dirname(__file__)
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN="token-for-tests")
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 
 @pytest.fixture
-def store(monkeypatch):
+def store():
     """A datasystem worker with no Ray, which the variables name."""
-    with serve(256) as variables:
-        for name, value in variables.items():
-            monkeypatch.setenv(name, value)
+    with serve_store(256):
         yield
-
-
-@contextlib.contextmanager
-def serve(size_mb):
-    command = [sys.executable, "-m", "ray_ascend", "store", "serve", "--size-mb", str(size_mb)]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen([*command, "--port", "0"], text=True, **pipes) as server:
-        try:
-            assert server.stdout.readline() == "ready\n", server.stderr.read()
-            yield dict(word.split("=") for word in server.stderr.readline().split())
-        finally:
-            server.terminate()
-    assert server.returncode == 0
 
 
 @pytest.fixture(scope="module")

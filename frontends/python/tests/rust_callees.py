@@ -40,6 +40,10 @@ class Callee:
     def make(self, size):
         return [pattern(0, size)]
 
+    @ray_ascend.rust_callable
+    def ask_rust(self, name):
+        return ray_ascend.RustActor.named(name).make.remote(9, 1000).get()
+
     def publish(self, name, version):
         weights = ray_ascend.Weights(name, {"w": torch.arange(24.0).view(4, 6)})
         weights.publish(version, dtype=torch.bfloat16)

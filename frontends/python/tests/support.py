@@ -7,8 +7,10 @@ import tempfile
 import textwrap
 import time
 from pathlib import Path
+from unittest import mock
 
 BUILT = Path(os.environ.get("TESTS_BUILT", ""))
+PEER = BUILT / "examples/python_tests_peer"
 MIB = 1 << 20
 
 
@@ -30,6 +32,35 @@ def run_ray(**options):
             yield
         finally:
             ray.shutdown()
+
+
+@contextlib.contextmanager
+def job_with_rust():
+    import ray
+
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([PEER, "serve"], text=True, **pipes) as cluster:
+        address, config = cluster.stdout.readline().strip(), cluster.stdout.readline()
+        ray.init(address, job_config=ray.job_config.JobConfig(**json.loads(config)))
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+@contextlib.contextmanager
+def serve_store(size_mb):
+    command = [sys.executable, "-m", "ray_ascend", "store", "serve", "--size-mb", str(size_mb)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*command, "--port", "0"], text=True, **pipes) as server:
+        try:
+            assert server.stdout.readline() == "ready\n", server.stderr.read()
+            variables = dict(word.split("=") for word in server.stderr.readline().split())
+            with mock.patch.dict(os.environ, variables):
+                yield
+        finally:
+            server.terminate()
+    assert server.returncode == 0
 
 
 def start_python(program, *arguments, python=sys.executable, **variables):

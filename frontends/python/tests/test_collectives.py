@@ -9,7 +9,7 @@ import ray.util.collective as collective
 import torch
 from actors import UNUSUAL_FORMS, member
 from ray.experimental.collective import create_collective_group, destroy_collective_group
-from support import describe_all, output_of, start_python, zoo
+from support import describe_all, output_of, start_python, wait_until, zoo
 
 import ray_ascend
 
@@ -158,7 +158,7 @@ def test_a_missing_rank_is_named_and_a_killed_rank_0_is_replaced(members):
     while board.read() is None:
         assert not ray.wait([waiting], timeout=0.1)[0]
     ray.kill(doomed)
-    ray.wait([waiting])
+    wait_until(lambda: ray_ascend._meeting._live_address(board.read()) is None)
     assert on_all(members, lambda rank: join(rank, 100)) == [0, 1]
 
 

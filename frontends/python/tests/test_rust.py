@@ -1,7 +1,5 @@
 """One job with Python and Rust actors. `peer/` is its Rust side."""
 
-import contextlib
-import json
 import pickle
 import subprocess
 
@@ -9,10 +7,11 @@ import pytest
 import ray
 import torch
 from support import (
-    BUILT,
     MIB,
+    PEER,
     describe,
     describe_all,
+    job_with_rust,
     pattern,
     used_bytes,
     wait_until,
@@ -23,7 +22,6 @@ from support import (
 import ray_ascend
 from ray_ascend import RustActor
 
-PEER = BUILT / "examples/python_tests_peer"
 
 
 @pytest.mark.parametrize("starter", ["rust", "python"])
@@ -38,18 +36,6 @@ def test_a_rust_driver_calls_python_actors(starter):
         "a result is freed with its ref",
     ]
     wait_until(lambda: not workers())
-
-
-@contextlib.contextmanager
-def job_with_rust():
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([PEER, "serve"], text=True, **pipes) as cluster:
-        address, config = cluster.stdout.readline().strip(), cluster.stdout.readline()
-        ray.init(address, job_config=ray.job_config.JobConfig(**json.loads(config)))
-        try:
-            yield
-        finally:
-            ray.shutdown()
 
 
 @pytest.fixture(scope="module", params=["rust", "python"])

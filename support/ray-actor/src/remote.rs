@@ -43,6 +43,8 @@ pub struct Remote<T> {
 /// Prepares a call of the constructor that is registered under `name`.
 pub fn actor<H>(name: &str, arguments: Vec<Argument>, concurrency: u16) -> Remote<H> {
     let mut actor = Remote::new(Call::rust(name, arguments));
+    // Python names a method by this class, and Ray ends an actor that is called without one.
+    actor.call.callee.class = name.rsplit("::").nth(1).unwrap_or(name).to_owned();
     actor.options.concurrency = concurrency;
     actor
 }

@@ -31,8 +31,10 @@ pub(crate) fn run(ray: &Ray, rust_starts_the_store: bool) -> Result<()> {
         let expected: Vec<u8> = tensor.as_bytes()?.iter().map(|byte| !byte).collect();
         ensure!(got[name].as_bytes()? == expected);
     }
-    let rust = Peer::remote(&got).spawn(ray)?;
+    let rust = Peer::remote(&got).name("peer").spawn(ray)?;
     ensure!(rust.first().get()?["a"].as_bytes()? == got["a"].as_bytes()?);
+    let asked: Tensors = python.call("ask_rust", ("peer",)).get()?;
+    ensure!(asked["pattern"].as_bytes()? == pattern(9, 1000)?.as_bytes()?);
     println!("tensors pass both ways");
 
     let batch = Batch { step: 4, tokens: vec![pattern(3, 100_000)?, pattern(4, 3)?] };

@@ -1,0 +1,51 @@
+"""`put`, `get` and `Weights`."""
+
+import pytest
+import torch
+import torch_npu
+from support import MIB, describe, describe_all, pattern, serve_store
+
+from ray_ascend import InvalidInputError, Layout, Piece, Weights, get, put
+
+
+def devices(tensors):
+    return [str(tensor.device) for tensor in tensors.values()]
+
+
+with serve_store(256):
+    sent = {"large": pattern(1, 4 * MIB), "half": torch.randn(3, 5).half(), "none": torch.ones(0)}
+    on_npu = {name: tensor.to("npu") for name, tensor in sent.items()}
+    handle = put(on_npu)
+    for device, expected in ((None, "npu:0"), ("npu:1", "npu:1"), ("cpu", "cpu")):
+        received = get(handle, device=device)
+        assert (describe_all(received), devices(received)) == (describe_all(sent), [expected] * 3)
+
+    mixed = put({**on_npu, "half": sent["half"]})
+    assert devices(get(mixed)) == ["npu:0", "cpu", "npu:0"]
+    assert describe_all(get(mixed)) == describe_all(sent)
+    targets = {"large": torch.zeros_like(sent["large"]), "half": torch.empty_like(on_npu["half"])}
+    get(mixed, into=targets)
+    assert describe_all(targets) == {name: describe(sent[name]) for name in targets}
+
+    # These copies are only queued, on torch's launch thread and then on a stream of its own.
+    pinned = [pattern(seed, MIB).pin_memory() for seed in range(20)]
+    with torch.npu.stream(torch.npu.Stream()):
+        late = [tensor.to("npu", non_blocking=True) for tensor in pinned]
+        assert list(map(describe, get(put(late), device="cpu"))) == list(map(describe, pinned))
+        late[0].copy_(pinned[1], non_blocking=True)
+        get(put([pinned[2]]), into=late[:1])
+        assert describe(late[0]) == describe(pinned[2])
+
+    whole = torch.randn(4, 6)
+    for rank, rows in enumerate(whole.chunk(2)):
+        trainer = Weights("policy", {"w": rows.to("npu")}, Layout.fsdp2({"w": (4, 6)}, rank, 2))
+        trainer.publish(7, rank=rank, world_size=2, dtype=torch.bfloat16)
+    layout, held = Layout(), torch.empty(4, 2, dtype=torch.bfloat16, device="npu:1")
+    layout.insert("columns", (4, 2), [Piece("w", (4, 6)).narrow(1, 2, 4)])
+    assert Weights("policy", {"columns": held}, layout).pull() == 7
+    assert describe(held) == describe(whole[:, 2:4].bfloat16())
+
+    fractal = torch_npu.empty_with_format((32, 32), dtype=torch.half, device="npu", acl_format=29)
+    for call in (lambda: put({"w": fractal}), Weights("policy", {"w": fractal}).pull):
+        pytest.raises(InvalidInputError, call).match("'w'.*FRACTAL_NZ.*npu_format_cast")
+print("done")
