@@ -23,15 +23,9 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 }
 
 pub(crate) fn test(pytest_arguments: &[String]) -> Result<()> {
-    let (environment, torch_npu) = (environment()?, torch_npu()?);
-    // With the flags of `cargo xtask test`, so that its build is reused.
-    let mut build = cargo("build --quiet --offline --workspace --all-features --lib");
-    shell::run(build.args(["--bin", "simulated-cann", "--example", "python_tests_peer"]))?;
-    let built = target()?.join("debug");
-
-    let mut pytest = python(&environment, &stage(&built)?)?;
+    let mut pytest = unoptimized(&environment()?)?;
     pytest.args(["-m", "pytest", "-p", "no:cacheprovider"]).args(pytest_arguments);
-    pytest.env("TESTS_BUILT", built).env("TESTS_TORCH_NPU", torch_npu);
+    pytest.env("TESTS_BUILT", target()?.join("debug")).env("TESTS_TORCH_NPU", torch_npu()?);
     pytest.env("TESTS_SDKS", sdk_loader::home()?.join("sdk"));
     shell::run(&mut isolated(pytest))
 }
@@ -60,7 +54,14 @@ fn torch_npu() -> Result<PathBuf> {
     env.package("").context("torch-npu's environment has no packages")
 }
 
-/// Builds the package with optimizations, and gives the Python of `environment` that imports it.
+/// Builds the package, and gives the Python of `environment` that imports it.
+pub(crate) fn unoptimized(environment: &PythonEnv) -> Result<Command> {
+    // With the flags of `cargo xtask test`, so that its build is reused.
+    let mut build = cargo("build --quiet --workspace --all-features --lib");
+    shell::run(build.args(["--bin", "simulated-cann", "--example", "python_tests_peer"]))?;
+    python(environment, &stage(&target()?.join("debug"))?)
+}
+
 pub(crate) fn optimized(environment: &PythonEnv) -> Result<Command> {
     shell::run(&mut cargo("build --release --package ray-ascend-python"))?;
     python(environment, &stage(&target()?.join("release"))?)

@@ -1,4 +1,5 @@
-//! Runs the demo on distilgpt2, and checks its hashes against one made without our code.
+//! Runs the demo on distilgpt2, and checks its hashes against one made without our code. Then runs
+//! the Python example on SmolLM2.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -6,12 +7,28 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 
 use crate::shell::{self, cargo, isolated};
-use crate::tools;
-
-const MODEL: &str = "https://huggingface.co/distilbert/distilgpt2/resolve/main/model.safetensors";
+use crate::{python, tools};
 
 pub(crate) fn run() -> Result<()> {
-    let model = download()?;
+    demo()?;
+    python_example()
+}
+
+/// It fails unless the workers' logits are the trainers'.
+fn python_example() -> Result<()> {
+    const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+    for file in ["config.json", "tokenizer.json", "tokenizer_config.json"] {
+        download(MODEL, file)?;
+    }
+    let folder = download(MODEL, "model.safetensors")?.with_file_name("");
+    let mut example = python::unoptimized(&python::environment()?)?;
+    example.arg("examples/python/fsdp2_to_tensor_parallel.py").arg(folder);
+    example.env("GLOO_SOCKET_IFNAME", "lo");
+    shell::run(&mut isolated(example))
+}
+
+fn demo() -> Result<()> {
+    let model = download("distilbert/distilgpt2", "model.safetensors")?;
     shell::run(&mut cargo("run --release -- setup"))?;
     let mut demo = cargo("run --offline --release -- demo --json --weights");
     demo.arg(&model);
@@ -25,8 +42,8 @@ pub(crate) fn run() -> Result<()> {
     Ok(())
 }
 
-fn download() -> Result<PathBuf> {
-    let model = sdk_loader::home()?.join("models/distilgpt2.safetensors");
+fn download(name: &str, file: &str) -> Result<PathBuf> {
+    let model = sdk_loader::home()?.join("models").join(name).join(file);
     if !model.exists() {
         tools::system_program("curl", "curl")?;
         let partial = Path::new(&model).with_extension("partial");
@@ -40,7 +57,8 @@ fn download() -> Result<PathBuf> {
             "3",
             "--create-dirs",
         ]);
-        shell::run(curl.arg("--output").arg(&partial).arg(MODEL))?;
+        let url = format!("https://huggingface.co/{name}/resolve/main/{file}");
+        shell::run(curl.arg("--output").arg(&partial).arg(url))?;
         std::fs::rename(partial, &model)?;
     }
     Ok(model)

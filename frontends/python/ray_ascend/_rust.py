@@ -68,6 +68,8 @@ class RustActor:
             rust_class = ray.cross_language.cpp_actor_class(f"{name}::new", name)
         self._kept: list[Any] = []  # For a restart too.
         self._handle = rust_class.options(**options).remote(*_arguments(arguments, self._kept))
+        if any(self._kept):  # Even if this object goes before the constructor has run.
+            RustRef(self._handle.__ray_ready__.remote(), list(self._kept))
 
     @classmethod
     def named(cls, name: str) -> "RustActor":

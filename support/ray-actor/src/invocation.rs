@@ -29,6 +29,10 @@ pub(crate) const FUNCTION_HOST: &str = "ray_actor::function_host";
 static FUNCTION_HOST_ENTRY: Entry =
     Entry { name: FUNCTION_HOST, kind: Kind::Constructor, run: |call| call.become_actor(()) };
 
+/// The method by which Python learns that an actor's constructor has ended.
+pub(crate) static READY: Entry =
+    Entry { name: "__ray_ready__", kind: Kind::Method, run: |call| call.reply(()) };
+
 #[derive(Debug)]
 pub struct Entry {
     pub name: &'static str,

@@ -18,8 +18,8 @@ macro_rules! operators {
 }
 
 operators! {
-    // Logging, and settings that affect only operators.
-    accepted { aclAppLog aclSetCompileopt aclrtSetDeviceSatMode }
+    // Logging, and settings of what the simulator does not model.
+    accepted { aclAppLog aclSetCompileopt aclrtSetDeviceSatMode aclrtSetOpWaitTimeout }
     refused {
         aclCreateDataBuffer aclCreateTensorDesc aclDestroyDataBuffer aclDestroyTensorDesc
         aclGetDeviceCapability aclGetTensorDescDimV2 aclGetTensorDescFormat aclGetTensorDescNumDims

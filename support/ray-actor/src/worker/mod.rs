@@ -92,20 +92,34 @@ fn register(bridge: &Functions, entry: &'static Entry) -> Result<()> {
         Kind::Function => None,
     };
     let is_method = entry.kind == Kind::Method;
+    let class = entry.python_name().and_then(|name| name.split_once("::")).map(|(class, _)| class);
+    if let Some(class) = class.filter(|_| entry.kind == Kind::Constructor) {
+        let ready = format!("&{class}::__ray_ready__");
+        register_as(bridge, &invocation::READY, &ready, true, Language::Python)?;
+    }
     let names = [
         Some((entry.name.to_owned(), is_method, Language::Rust)),
         // A function also runs inside actors.
         (entry.kind == Kind::Function).then(|| (entry.name.to_owned(), true, Language::Rust)),
         for_python.map(|name| (name, is_method, Language::Python)),
     ];
-    for (name, is_method, language) in names.into_iter().flatten() {
-        let context = ptr::from_ref(Box::leak(Box::new((entry, language)))).cast();
-        // SAFETY: Ray has not started, and `handle` expects this context, which lives for good.
-        collect(|out| unsafe {
-            bridge.rb_register((&name).into(), is_method, Some(handle), context, out)
-        })?;
-    }
-    Ok(())
+    let mut names = names.into_iter().flatten();
+    names.try_for_each(|(name, is_method, language)| {
+        register_as(bridge, entry, &name, is_method, language)
+    })
+}
+
+fn register_as(
+    bridge: &Functions,
+    entry: &'static Entry,
+    name: &str,
+    is_method: bool,
+    language: Language,
+) -> Result<()> {
+    let context = ptr::from_ref(Box::leak(Box::new((entry, language)))).cast();
+    // SAFETY: Ray has not started, and `handle` expects this context, which lives for good.
+    collect(|out| unsafe { bridge.rb_register(name.into(), is_method, Some(handle), context, out) })
+        .map(drop)
 }
 
 unsafe extern "C" fn handle(
@@ -114,7 +128,7 @@ unsafe extern "C" fn handle(
     count: usize,
     out: rb_sink,
 ) -> bool {
-    // SAFETY: `register` made the context, and the bridge lends `count` valid arguments.
+    // SAFETY: `register_as` made the context, and the bridge lends `count` valid arguments.
     let ((entry, language), arguments) = unsafe {
         let arguments = if count == 0 { &[] } else { slice::from_raw_parts(arguments, count) };
         let arguments: Vec<_> = arguments.iter().map(|bytes| borrow(bytes)).collect();
