@@ -33,9 +33,11 @@ enum Task {
     Interop,
     /// Time the transport beside Python ray-ascend, Ray's object store and memcpy
     Compare(compare::Options),
-    /// Package the last commit, and use it from a new crate and by `cargo install`
+    /// Time the Python package beside Ray's object store
+    ComparePython,
+    /// Package the last commit, and use it from a new crate, by `cargo install` and by pip
     Package,
-    /// Run the demo on distilgpt2, which this downloads, and check its hashes
+    /// Run the demo and the Python example on real models, which this downloads
     RealModel,
     /// Check that programs and files of the last release still work
     Released(released::Options),
@@ -51,6 +53,7 @@ fn main() -> anyhow::Result<()> {
         Task::Sim(options) => sim::run(&options),
         Task::Interop => interop::run(),
         Task::Compare(options) => compare::run(&options),
+        Task::ComparePython => compare::python::run(),
         Task::Package => package::run(),
         Task::RealModel => real_model::run(),
         Task::Released(options) => released::run(&options),

@@ -88,6 +88,7 @@ def stop() -> None:
     # Killing it is enough to end the workers, but does not wait until their ports are free.
     ray.wait([found.stop.remote()], timeout=START_TIMEOUT)
     ray.kill(found)
+    _wait_until_name_is_free(found._actor_id.hex())
 
 
 def answer(ref: Any) -> Any:
@@ -98,8 +99,17 @@ def answer(ref: Any) -> Any:
         raise TimedOutError(f"{problem}. Check its actors with `ray list actors`") from None
     except ray.exceptions.RayActorError as error:
         if error.actor_init_failed:
+            _wait_until_name_is_free(error.actor_id)
             raise SetupError(f"the job's store did not start: {error}") from None
         raise
+
+
+def _wait_until_name_is_free(dead_head: str) -> None:
+    """Ray goes on giving a dead actor by its name, for a moment."""
+    for _ in range(50):
+        if (found := find_head()) is None or found._actor_id.hex() != dead_head:
+            return
+        time.sleep(_PAUSE)
 
 
 def _find(name: str) -> Any:

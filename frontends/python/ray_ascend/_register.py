@@ -15,10 +15,9 @@ def register_yr_tensor_transport(devices: Sequence[str] = ("npu", "cpu")) -> Non
 
     Call it in the driver, before a class or a call names the transport.
     """
-    _ray_module("experimental.rdt.util", "direct transport", since="2.55")
+    ray = _ray_for("this transport", since=(2, 55))
     from .direct_transport.yr_tensor_transport import YRTensorTransport
 
-    ray = importlib.import_module("ray")
     if not ray.is_initialized() and not is_external():
         ray.init()  # As any other use of Ray would.
     start_store()
@@ -27,7 +26,9 @@ def register_yr_tensor_transport(devices: Sequence[str] = ("npu", "cpu")) -> Non
 
 def register_hccl_collective_backend() -> None:
     """Adds the backend `"HCCL"` to `ray.util.collective`. Call it in the driver and in each actor."""
-    registry = _ray_module("util.collective.backend_registry", "the HCCL backend", since="2.56")
+    _ray_for("the HCCL backend", since=(2, 56))
+    from ray.util.collective import backend_registry as registry
+
     from .collective.hccl_collective_group import HCCLGroup
 
     if not registry._global_registry.is_registered("HCCL"):
@@ -56,18 +57,15 @@ def _register_transport(name: str, devices: list[str], transport: type) -> None:
         known.devices.extend(set(devices).difference(known.devices))
 
 
-def _ray_module(name: str, feature: str, since: str) -> ModuleType:
+def _ray_for(feature: str, since: tuple[int, int]) -> ModuleType:
     _follow_logging_level()
     ray = importlib.import_module("ray")
-    try:
-        return importlib.import_module(f"ray.{name}")
-    except ModuleNotFoundError as error:
-        if not (error.name or "").startswith("ray."):
-            raise
+    if tuple(map(int, ray.__version__.split(".")[:2])) < since:
         raise UnsupportedError(
-            f"{feature} needs Ray {since}, and this is {ray.__version__}. Upgrade it, or use "
-            "`ray_ascend.put`, `Weights` and `Communicator`, which work with any"
-        ) from None
+            f"{feature} needs Ray {since[0]}.{since[1]}, and this is {ray.__version__}. Upgrade "
+            "it, or use `ray_ascend.put`, `Weights` and `Communicator`, which work with any"
+        )
+    return ray
 
 
 def _follow_logging_level() -> None:

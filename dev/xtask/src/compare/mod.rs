@@ -2,6 +2,7 @@
 
 mod chart;
 mod lab;
+pub(crate) mod python;
 mod sync;
 mod targets;
 
