@@ -12,7 +12,7 @@ pub(crate) fn make_writable(views: Tensors, mappings: &PrivateMappings) -> Resul
     // The views' buffers must stay in place for as long as `shared` is used, so none is dropped yet.
     let (mut tensors, mut shared) = (vec![None; views.len()], None);
     let mut all: Vec<_> = views.tensors.iter().enumerate().collect();
-    all.sort_by_key(|(_, view)| (view.allocation_id(), view.as_ptr()));
+    all.sort_by_cached_key(|(_, view)| (view.allocation_id(), view.as_ptr()));
     for buffer in all.chunk_by(|(_, a), (_, b)| a.allocation_id() == b.allocation_id()) {
         let parts: Vec<_> = buffer.iter().map(|(_, view)| *view).collect();
         let writable = match map_again(&parts, mappings, &mut shared) {

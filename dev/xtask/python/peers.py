@@ -3,7 +3,7 @@
 Usage: peers.py HEAD_ADDRESS|local PEER[,PEER...] COUNTxBYTES...
 
 The peers `numpy` and `torch` use Ray's object store, and `upstream` Huawei's package. With ours in
-its place, `yr` uses the direct transport, and `put` passes a handle.
+its place, `yr` uses the direct transport, and `put` and `put-numpy` pass a handle.
 
 The producer runs on the cluster's first node and the consumer on its last. Each result is a line
 of JSON. `cargo xtask compare` starts the cluster and runs this.
@@ -57,7 +57,7 @@ def mark(run: int, index: int) -> int:
 class Producer:
     def allocate(self, peer: str, count: int, size: int) -> None:
         tensors = (torch.empty(size // 4) for _ in range(count))
-        self.tensors = [tensor.numpy() if peer == "numpy" else tensor for tensor in tensors]
+        self.tensors = [tensor.numpy() if "numpy" in peer else tensor for tensor in tensors]
 
     def stamp(self, run: int) -> None:
         for index, tensor in enumerate(self.tensors):
@@ -105,7 +105,7 @@ def measure(peer: str, producer: Any, consumer: Any, count: int, size: int) -> d
     if peer == "upstream" and count > 1000:
         warm_ups, runs = 1, 3  # Each takes many seconds.
     produce = producer.produce.options(tensor_transport="YR") if is_direct else producer.produce
-    produce, consume = (producer.put, consumer.get) if peer == "put" else (produce, consumer.consume)
+    produce, consume = (producer.put, consumer.get) if peer.startswith("put") else (produce, consumer.consume)
     ray.get(producer.allocate.remote(peer, count, size))
     times, correct = [], True
     for run in range(warm_ups + runs):
@@ -115,7 +115,7 @@ def measure(peer: str, producer: Any, consumer: Any, count: int, size: int) -> d
         ray.get(consume.remote(tensors))
         times.append(time.perf_counter() - start)
         correct &= ray.get(consumer.check_and_release.remote(count, size, run))
-        if peer == "put":
+        if peer.startswith("put"):
             ray.get(consumer.release.remote(tensors))
         del tensors
         if is_direct:

@@ -27,17 +27,21 @@ class Loan:
         self, tensors: list[Any], names: Sequence[str] | None = None, inputs: int | None = None
     ) -> None:
         self.batch = _core.Batch()
-        self.kinds = [TORCH] * len(tensors)
+        self.kinds: list[str] = []
         self._copies: list[tuple[Any, Any]] = []
         self._npus: set[int] = set()
-        torch = sys.modules.get("torch")
-        while True:
-            if torch is not None:
-                self.batch.add_plain(tensors, torch)
-            if (index := len(self.batch)) == len(tensors):
-                break
+        torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+        inputs = len(tensors) if inputs is None else inputs
+        while (index := len(self.batch)) < len(tensors):
+            if numpy is not None and type(tensors[index]) is numpy.ndarray:
+                self.batch.add_plain_numpy(tensors, numpy.ndarray, inputs)
+                self.kinds += NUMPY * (len(self.batch) - index)
+            elif torch is not None:
+                self.batch.add_plain_torch(tensors, torch)
+                self.kinds += TORCH * (len(self.batch) - index)
             try:
-                self.kinds[index] = self._add(tensors[index], inputs is not None and index >= inputs)
+                if len(self.batch) == index:
+                    self.kinds += self._add(tensors[index], index >= inputs)
             except InvalidInputError as error:
                 name = index if names is None else names[index]
                 raise InvalidInputError(f"cannot use tensor {name!r}: {error}") from None

@@ -54,16 +54,14 @@ def fetch(
     count = len(received.names)
     sent = received.metadata.get(_KINDS) or kinds or OTHER
     wanted = {kind: _arrives_as(kind, library, device) for kind in set(sent)}
-    if set(wanted.values()) == {TORCH}:
-        return received.names, received.take_torch(importlib.import_module("torch"), None)
+    if set(wanted.values()) in ({TORCH}, {NUMPY}):
+        return received.names, _take(received, wanted[sent[0]], None)
 
     tensors: dict[int, Any] = {}
     for kind in set(wanted.values()):
         places = [i for i in range(count) if wanted[sent[i % len(sent)]] == kind]
-        if kind == NUMPY:
-            taken = [_as_numpy(received, index) for index in places]
-        elif kind == TORCH:
-            taken = received.take_torch(importlib.import_module("torch"), places)
+        if kind != ON_NPU:
+            taken = _take(received, kind, places)
         else:
             taken = [_empty(*received.layout(index), device or "npu") for index in places]
             fetch_into(handle, [received.names[index] for index in places], taken)
@@ -90,15 +88,10 @@ def _has_torch() -> bool:
     return importlib.util.find_spec("torch") is not None
 
 
-def _as_numpy(received: _core.Received, index: int) -> Any:
-    numpy = importlib.import_module("numpy")
-    name, shape = received.layout(index)
-    try:
-        dtype = numpy.dtype(name)
-    except TypeError:
-        problem = f"tensor {received.names[index]!r} is {name}, which numpy lacks"
-        raise InvalidInputError(f"{problem}. Get it with torch, or import ml_dtypes") from None
-    return numpy.asarray(received.take_bytes(index)).view(dtype).reshape(shape)
+def _take(received: _core.Received, kind: str, places: list[int] | None) -> list[Any]:
+    if kind == NUMPY:
+        return received.take_numpy(importlib.import_module("numpy"), places)
+    return received.take_torch(importlib.import_module("torch"), places)
 
 
 def _empty(dtype: str, shape: list[int], device: Any) -> Any:

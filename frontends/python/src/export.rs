@@ -1,6 +1,7 @@
 //! Hands received tensors to torch and numpy, without a copy.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::ffi::CStr;
 use std::ptr::NonNull;
 
@@ -80,10 +81,45 @@ impl Received {
         indices.into_iter().map(convert).collect()
     }
 
-    /// Takes one tensor, as something that `numpy.asarray` reads as its bytes.
-    fn take_bytes(&mut self, index: usize) -> PyResult<Bytes> {
-        present(self.slot(index)?.take()).map(Bytes)
+    /// Takes these tensors, or all, as numpy's.
+    fn take_numpy<'py>(
+        &mut self,
+        numpy: &Bound<'py, PyModule>,
+        indices: Option<Vec<usize>>,
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let (array, as_array) = (numpy.getattr("ndarray")?, numpy.getattr("asarray")?);
+        let (mut dtypes, mut arrays) = (BTreeMap::new(), Vec::new());
+        let indices = indices.unwrap_or_else(|| (0..self.tensors.len()).collect());
+        let taken = indices.into_iter().map(|index| present(self.slot(index)?.take()));
+        let taken = taken.collect::<PyResult<Vec<_>>>()?;
+        for run in taken
+            .chunk_by(|a, b| a.allocation_id() == b.allocation_id() && a.as_ptr() <= b.as_ptr())
+        {
+            let (start, bytes) = (run[0].as_ptr().addr(), as_array.call1((Bytes(run.to_vec()),))?);
+            for tensor in run {
+                let dtype = match dtypes.entry(tensor.dtype()) {
+                    Entry::Occupied(known) => known.into_mut(),
+                    Entry::Vacant(new) => new.insert(numpy_dtype(numpy, tensor.dtype())?),
+                };
+                let shape = PyTuple::new(numpy.py(), tensor.shape())?;
+                arrays.push(array.call1((
+                    shape,
+                    &*dtype,
+                    &bytes,
+                    tensor.as_ptr().addr() - start,
+                ))?);
+            }
+        }
+        Ok(arrays)
     }
+}
+
+fn numpy_dtype<'py>(numpy: &Bound<'py, PyModule>, dtype: DType) -> PyResult<Bound<'py, PyAny>> {
+    numpy.call_method1("dtype", (dtype.name(),)).map_err(|_| {
+        invalid(format!(
+            "a tensor is {dtype}, which numpy lacks. Get it with torch, or import ml_dtypes"
+        ))
+    })
 }
 
 fn too_new(dtype: DType) -> PyErr {
@@ -125,21 +161,23 @@ fn capsule(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyCapsule>> {
     }
 }
 
-/// A tensor's bytes. An array that is made of it keeps it alive.
-#[pyclass]
+/// Tensors of one allocation in the order of their addresses, which numpy reads as one row of bytes.
+/// Nothing on the Rust side reads them again.
+#[pyclass(frozen)]
 #[derive(Debug)]
-pub(crate) struct Bytes(Tensor);
+struct Bytes(Vec<Tensor>);
 
 #[pymethods]
 impl Bytes {
     #[getter]
-    fn __array_interface__<'py>(&mut self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+    fn __array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let (interface, is_read_only) = (PyDict::new(py), false);
-        let address = self.0.ptr_for_writing().or_raise()?.expose_provenance();
+        let start = self.0.first().map_or(0, |first| first.as_ptr().expose_provenance());
+        let end = self.0.iter().map(|one| one.as_ptr().addr() + one.byte_len()).max();
         interface.set_item("version", 3)?;
         interface.set_item("typestr", "|u1")?;
-        interface.set_item("shape", PyTuple::new(py, [self.0.byte_len()])?)?;
-        interface.set_item("data", (address, is_read_only))?;
+        interface.set_item("shape", (end.unwrap_or(start) - start,))?;
+        interface.set_item("data", (start, is_read_only))?;
         Ok(interface)
     }
 }

@@ -7,13 +7,14 @@ use std::ffi::CStr;
 use std::{mem, ptr};
 
 use cann::HcclReservation;
+use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::{PyCapsule, PyList, PyTuple};
-use pyo3::{ffi, intern};
+use pyo3::types::{PyCapsule, PyList, PyType};
 use ray_ascend::tensor::DeviceIndex;
 use ray_ascend::{DType, Device, Tensor};
 
 use crate::error::{OrRaise, invalid};
+use crate::plain::{self, Plain, TorchReader};
 
 /// Borrowed tensors, for one call.
 #[pyclass]
@@ -35,49 +36,27 @@ impl Batch {
 
     /// Adds the items from its own length on, for as long as they are plain torch tensors on the
     /// CPU. That is the common case, and a loop in Python would take longer than copying them.
-    fn add_plain(
+    fn add_plain_torch(
         &mut self,
         items: &Bound<'_, PyList>,
         torch: &Bound<'_, PyModule>,
     ) -> PyResult<()> {
-        let py = items.py();
-        let class = torch.getattr(intern!(py, "Tensor"))?;
-        let parameter = torch.getattr(intern!(py, "nn"))?.getattr(intern!(py, "Parameter"))?;
-        let (strided, mut dtypes) = (torch.getattr(intern!(py, "strided"))?, Vec::new());
-        // Looked up once, and not through each tensor.
-        let method = |name| class.getattr(name);
-        let (is_contiguous, is_conj, is_neg, data_ptr) =
-            (method("is_contiguous")?, method("is_conj")?, method("is_neg")?, method("data_ptr")?);
-        let mut shape = Vec::new();
-        for index in self.tensors.len()..items.len() {
-            let item = items.get_item(index)?;
-            let ask = |method: &Bound<'_, PyAny>| method.call1((&item,))?.is_truthy();
-            let is_plain = (item.get_type().is(&class) || item.get_type().is(&parameter))
-                && item.getattr(intern!(py, "is_cpu"))?.is_truthy()?
-                && item.getattr(intern!(py, "layout"))?.is(&strided)
-                && !item.getattr(intern!(py, "is_nested"))?.is_truthy()?
-                && ask(&is_contiguous)?
-                && !ask(&is_neg)?;
-            if !is_plain {
-                break;
-            }
-            let Some(dtype) = known_dtype(&mut dtypes, item.getattr(intern!(py, "dtype"))?)? else {
-                break;
-            };
-            let is_complex =
-                matches!(dtype, DType::Complex32 | DType::Complex64 | DType::Complex128);
-            let address: usize = data_ptr.call1((&item,))?.extract()?;
-            if (is_complex && ask(&is_conj)?) || !has_memory(&item, address)? {
-                break;
-            }
-            shape.clear();
-            for size in item.getattr(intern!(py, "shape"))?.cast::<PyTuple>()?.iter_borrowed() {
-                shape.push(size.extract()?);
-            }
-            // SAFETY: torch says that the tensor is contiguous host memory at this address.
-            self.tensors.push(unsafe { borrow(item.unbind(), address, dtype, &shape, None) }?);
-        }
-        Ok(())
+        let mut reader = TorchReader::new(torch)?;
+        self.add_while(items, |item| reader.plain(item))
+    }
+
+    /// The same for numpy's arrays. Those at `inputs` and later must be writable.
+    fn add_plain_numpy(
+        &mut self,
+        items: &Bound<'_, PyList>,
+        class: &Bound<'_, PyType>,
+        inputs: usize,
+    ) -> PyResult<()> {
+        let mut index = self.tensors.len();
+        self.add_while(items, |item| {
+            index += 1;
+            if item.get_type().is(class) { plain::numpy(item, index > inputs) } else { Ok(None) }
+        })
     }
 
     /// Adds contiguous memory that `owner` keeps. The package's Python half vouches for it.
@@ -119,32 +98,23 @@ impl Batch {
 }
 
 impl Batch {
+    fn add_while<'py>(
+        &mut self,
+        items: &Bound<'py, PyList>,
+        mut plain: impl FnMut(&Bound<'py, PyAny>) -> PyResult<Option<Plain>>,
+    ) -> PyResult<()> {
+        for index in self.tensors.len()..items.len() {
+            let item = items.get_item(index)?;
+            let Some(Plain { address, dtype, shape }) = plain(&item)? else { break };
+            // SAFETY: the tensor's library says that it is contiguous host memory at this address.
+            self.tensors.push(unsafe { borrow(item.unbind(), address, dtype, &shape, None) }?);
+        }
+        Ok(())
+    }
+
     pub(crate) fn take(&mut self) -> Vec<Tensor> {
         mem::take(&mut self.tensors)
     }
-}
-
-/// False for a tensor whose storage has been freed, as FSDP does. Its address is then its offset.
-fn has_memory(tensor: &Bound<'_, PyAny>, address: usize) -> PyResult<bool> {
-    const ABOVE_ANY_OFFSET: usize = 1 << 40;
-    if address >= ABOVE_ANY_OFFSET {
-        return Ok(true);
-    }
-    let storage = tensor.call_method0(intern!(tensor.py(), "untyped_storage"))?;
-    storage.call_method0(intern!(tensor.py(), "data_ptr"))?.is_truthy()
-}
-
-/// Our name for one of torch's dtypes, if we have one.
-fn known_dtype<'py>(
-    seen: &mut Vec<(Bound<'py, PyAny>, Option<DType>)>,
-    dtype: Bound<'py, PyAny>,
-) -> PyResult<Option<DType>> {
-    if let Some((_, ours)) = seen.iter().find(|(theirs, _)| theirs.is(&dtype)) {
-        return Ok(*ours);
-    }
-    let ours = dtype.str()?.to_str()?.parse().ok();
-    seen.push((dtype, ours));
-    Ok(ours)
 }
 
 /// # Safety

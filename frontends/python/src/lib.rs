@@ -8,6 +8,7 @@ mod error;
 mod export;
 mod import;
 mod layout;
+mod plain;
 mod store;
 mod waiting;
 mod weights;

@@ -9,12 +9,15 @@ use crate::shell::{self, isolated};
 const WORKLOADS: [(&str, [u64; 2]); 2] =
     [("9216 × 32 KiB", [9216, 32 << 10]), ("1 × 256 MiB", [1, 256 << 20])];
 /// Each route, with its limit for each workload as a multiple of Ray's time with numpy.
-const TARGETS: [(&str, &str, [f64; 2]); 2] =
-    [("yr", "`tensor_transport=\"YR\"`", [0.7, 1.5]), ("put", "`put` and `get`", [0.3, 0.9])];
+const TARGETS: [(&str, &str, [f64; 2]); 3] = [
+    ("yr", "`tensor_transport=\"YR\"`", [0.7, 1.5]),
+    ("put", "`put` and `get`", [0.3, 0.9]),
+    ("put-numpy", "the same with numpy", [0.3, 0.9]),
+];
 
 pub(crate) fn run() -> Result<()> {
     let mut peers = python::optimized(&python::environment()?)?;
-    peers.args(["-W", "ignore", "dev/xtask/python/peers.py", "local", "numpy,yr,put"]);
+    peers.args(["-W", "ignore", "dev/xtask/python/peers.py", "local", "numpy,yr,put,put-numpy"]);
     peers.args(WORKLOADS.map(|(_, [count, bytes])| format!("{count}x{bytes}")));
     peers.env("YR_DS_WORKER_ARGS", "--shared_memory_size_mb=2048");
     let output = shell::output(&mut isolated(peers))?;
