@@ -46,7 +46,8 @@ impl Client {
     /// written, so no other reader sees the change.
     ///
     /// That needs the worker's process to be visible from here, and to be of this user. Otherwise
-    /// the tensors are copied at once, as are those of a small object.
+    /// the tensors are copied at once, as are those of a small object. A forked child must not
+    /// use them.
     pub fn get_writable(&self, handle: &Handle) -> Result<Tensors> {
         let get = || make_writable(self.read(handle, None)?, &self.private_mappings);
         self.counted(handle, get, Tensors::byte_len)

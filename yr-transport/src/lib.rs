@@ -57,6 +57,9 @@ pub use put::{Format, PutOptions};
 pub use stats::Stats;
 pub use store::local::StoreStats;
 pub use store::options::ClientOptions;
+/// For the Python package. Not a stable API.
+#[doc(hidden)]
+pub use store::private::copy_lent_pages;
 pub use tensors::{Source, Target, Tensors};
 pub use worker::{Worker, WorkerOptions, WorkerStats};
 

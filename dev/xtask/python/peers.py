@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 import ray
 import torch
+
 import ray_ascend
 
 PAGE = 4096
@@ -105,7 +106,9 @@ def measure(peer: str, producer: Any, consumer: Any, count: int, size: int) -> d
     if peer == "upstream" and count > 1000:
         warm_ups, runs = 1, 3  # Each takes many seconds.
     produce = producer.produce.options(tensor_transport="YR") if is_direct else producer.produce
-    produce, consume = (producer.put, consumer.get) if peer.startswith("put") else (produce, consumer.consume)
+    produce, consume = (
+        (producer.put, consumer.get) if peer.startswith("put") else (produce, consumer.consume)
+    )
     ray.get(producer.allocate.remote(peer, count, size))
     times, correct = [], True
     for run in range(warm_ups + runs):

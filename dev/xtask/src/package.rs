@@ -25,9 +25,16 @@ pub(crate) fn run() -> Result<()> {
     outside.run_the_readme()?;
     outside.install_from_git()?;
     outside.install_from_packages(&crates)?;
+    outside.install_with_pip("pip-from-folder", ".")?;
+    outside.install_with_pip("pip-from-git", &format!("git+{}", outside.url()))?;
 
     fs::remove_dir_all(outside.0.path().join("sources"))?;
-    ["from-git", "from-packages"].into_iter().try_for_each(|prefix| outside.run_the_demo(prefix))
+    ["from-git", "from-packages"]
+        .into_iter()
+        .try_for_each(|prefix| outside.run_the_demo(prefix))?;
+    ["pip-from-folder", "pip-from-git"]
+        .into_iter()
+        .try_for_each(|prefix| outside.use_python(prefix))
 }
 
 impl Outside {
@@ -125,6 +132,32 @@ impl Outside {
             install.arg(format!("--config=patch.crates-io.{name}.path={folder:?}"));
         }
         shell::run(install.arg("--path").arg(format!("ray-ascend-cli-{VERSION}")))
+    }
+
+    fn install_with_pip(&self, prefix: &str, source: &str) -> Result<()> {
+        let (environment, sources) = (self.0.path().join(prefix), self.0.path().join("sources"));
+        shell::run(Command::new("python3").args(["-m", "venv"]).arg(&environment))?;
+        let mut pip = Command::new(environment.join("bin/pip"));
+        pip.args(["install", "--quiet", "--no-cache-dir", "numpy", source]);
+        pip.current_dir(sources.join("clone")).env("CARGO_TARGET_DIR", sources.join("target"));
+        pip.env("MATURIN_PEP517_ARGS", "--profile dev").env("CARGO_PROFILE_DEV_DEBUG", "false");
+        shell::run(pip.env("CARGO_INCREMENTAL", "0"))
+    }
+
+    /// The environment has no Ray and no torch.
+    fn use_python(&self, prefix: &str) -> Result<()> {
+        const SCRIPT: &str = r#"
+            "$0/ray-ascend" doctor
+            coproc exec "$0/ray-ascend" store serve --port 31599 --size-mb 64
+            trap "kill $COPROC_PID" EXIT
+            read -r ready <&"${COPROC[0]}"
+            YR_DS_WORKER_HOST=127.0.0.1 YR_DS_WORKER_PORT=31599 "$0/python" -c "$1""#;
+        const PROGRAM: &str = "import numpy, ray_ascend\n\
+            sent = numpy.arange(1 << 20)\n\
+            assert (ray_ascend.get(ray_ascend.put(sent)) == sent).all()";
+        let mut both = Command::new("bash");
+        both.args(["-ec", SCRIPT]).arg(self.0.path().join(prefix).join("bin")).arg(PROGRAM);
+        shell::run(isolated(both).current_dir("/"))
     }
 
     /// It fails if a byte differs.

@@ -51,11 +51,13 @@ class Communicator:
 
     def reduce(self, tensor: Any, root: int = 0, op: ReduceOp = "sum") -> None:
         """Like `all_reduce`, but only the tensor of `root` changes."""
-        self._run("reduce", [], tensor, root, op)
+        read, written = ([], tensor) if self.rank == root else (tensor, [])
+        self._run("reduce", read, written, root, op)
 
     def broadcast(self, tensors: Any, root: int = 0) -> None:
         """Overwrites one tensor, or each in a list, with that of `root`."""
-        self._run("broadcast", [], tensors, root)
+        read, written = (tensors, []) if self.rank == root else ([], tensors)
+        self._run("broadcast", read, written, root)
 
     def all_gather(self, output: Any, tensor: Any) -> None:
         """Gathers each rank's `tensor`, into one tensor that holds them all or into a list."""

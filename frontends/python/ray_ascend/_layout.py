@@ -37,7 +37,7 @@ class Layout:
         return cls._of(_core.Layout.vllm(json.dumps(_read_config(config)), rank, size, stage))
 
     def insert(self, name: str, shape: Sequence[int], pieces: Iterable[Piece]) -> None:
-        """Says which pieces the local tensor of this name and shape holds, in place of any before."""
+        """Says which pieces the local tensor of this name and shape holds, replacing any before."""
         entry = (name, tuple(shape), list(pieces))
         _core.Layout([entry])  # It checks them.
         self._entries[name] = entry
@@ -68,4 +68,6 @@ def _read_config(config: Any) -> Any:
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise InvalidInputError(f"cannot read {path}: {error}. Give a model's config.json") from None
+        raise InvalidInputError(
+            f"cannot read {path}: {error}. Give a model's config.json"
+        ) from None

@@ -94,7 +94,9 @@ class Loan:
 
     def _add_numpy(self, array: Any, is_written: bool) -> str:
         if hasattr(array, "mask"):
-            raise InvalidInputError("it has a mask, which would be lost. Give its data and its mask")
+            raise InvalidInputError(
+                "it has a mask, which would be lost. Give its data and its mask"
+            )
         if is_written and not array.flags.writeable:
             raise InvalidInputError("it is read-only. Give a copy")
         plain = array

@@ -72,7 +72,9 @@ class TorchBoard:
 @contextlib.contextmanager
 def through(board: Board, rank: int, world_size: int, timeout: float) -> Iterator[_core.Meeting]:
     if rank != 0:
-        yield _core.Meeting(*_wait_for_address(board, timeout), rank, world_size)
+        post, address = _wait_for_post(board, timeout)
+        yield _core.Meeting(*address, rank, world_size)
+        _attended.add(post)
         return
     if _live_address(board.read()) is not None:
         raise InvalidInputError("another group of this name is forming. Give each its own name")
@@ -84,13 +86,12 @@ def through(board: Board, rank: int, world_size: int, timeout: float) -> Iterato
         board.erase()
 
 
-def _wait_for_address(board: Board, timeout: float) -> tuple[str, int]:
+def _wait_for_post(board: Board, timeout: float) -> tuple[bytes, tuple[str, int]]:
     give_up = time.monotonic() + timeout
     while True:
         post = board.read()
         if post is not None and post not in _attended and (address := _live_address(post)):
-            _attended.add(post)
-            return address
+            return post, address
         if time.monotonic() >= give_up:
             raise GroupFailedError(
                 f"missing ranks [0] after {timeout} s. Check that it runs, can be reached and uses "

@@ -58,7 +58,7 @@ Handle.__module__ = "ray_ascend"  # So that pickles name no private module.
 def put(value: Any, *, ttl: float | None = None) -> Handle:
     """Stores a snapshot of a state dict, a list of tensors or one tensor.
 
-    Dicts and lists may be nested, and whatever else is in them travels inside the handle. With a
+    Containers may be nested, and whatever else is in them travels inside the handle. With a
     `ttl`, the object stays for that many seconds, whatever becomes of the handle and this process.
     """
     names, tensors, outline = _flatten(value)
@@ -81,21 +81,15 @@ def get(
 ) -> Any:
     """Gives what was put. CPU tensors share the store's memory until they are written.
 
-    Each tensor arrives as what it was, unless `library` or `device` says otherwise. `into` is
-    overwritten and returned instead: a value of the same form, or some of a state dict's tensors.
+    Each tensor arrives as what it was, unless `library` or `device` says otherwise. With `into`, a
+    value of the same form or part of a state dict, its tensors are overwritten and it is returned.
     """
     if isinstance(handle, Mapping):
         handle = Handle(handle_text(handle))
     if not isinstance(handle, Handle):
         raise InvalidInputError(f"a {type(handle).__name__} is no handle. Give what `put` returned")
     if into is not None:
-        names, targets, outline = _flatten(into)
-        if outline != handle._outline:
-            raise InvalidInputError(
-                "`into` differs from what was put in more than its tensors. Give the same form, or "
-                "get a new value"
-            )
-        _transfer.fetch_into(handle._text, names, targets)
+        _transfer.fetch_into(handle._text, *_targets(handle._outline, into))
         return into
     names, tensors = _transfer.fetch(handle._text, library=library, device=device)
     if handle._outline == _STATE_DICT:
@@ -115,10 +109,20 @@ def _flatten(value: Any) -> tuple[list[str] | None, list[Any], Any]:
         return None, value, _LIST
     tensors: list[Any] = []
     outline = _nested.take_apart(value, tensors)
-    if type(outline) not in (dict, list, tuple):
+    if outline is value and not isinstance(value, tuple):
         kind = type(value).__name__
         raise InvalidInputError(f"a {kind} is no tensor. Give tensors, or a dict or list of them")
     return None, tensors, outline
+
+
+def _targets(outline: Any, into: Any) -> tuple[list[str] | None, list[Any]]:
+    if outline == _STATE_DICT and isinstance(into, Mapping):
+        return list(into), list(into.values())
+    if outline == _LIST and isinstance(into, list | tuple):
+        return None, list(into)
+    if isinstance(outline, str):
+        raise InvalidInputError(f"`into` is no {outline}. Give the same form as was put")
+    return None, _nested.at_places(outline, into)
 
 
 class _Shared:
@@ -137,7 +141,7 @@ class _Shared:
         self._owners.pop(handle, None)
 
     def sweep(self) -> None:
-        """Forgets the objects that others have released, each time that their number has doubled."""
+        """Forgets the objects that others have released, whenever their number has doubled."""
         if len(self._owners) < self._sweep_at:
             return
         handles = list(self._owners)

@@ -25,7 +25,7 @@ def register_yr_tensor_transport(devices: Sequence[str] = ("npu", "cpu")) -> Non
 
 
 def register_hccl_collective_backend() -> None:
-    """Adds the backend `"HCCL"` to `ray.util.collective`. Call it in the driver and in each actor."""
+    """Adds `ray.util.collective`'s backend `"HCCL"`. Call it in the driver and in each actor."""
     _ray_for("the HCCL backend", since=(2, 56))
     from ray.util.collective import backend_registry as registry
 

@@ -106,7 +106,12 @@ class _RustMethod:
 
 
 def rust_callable(method: Method) -> Method:
-    """Lets a method of a Python actor take tensors from Rust, and return tensors to it."""
+    """Lets a method of a Python actor take tensors from Rust, and return tensors to it.
+
+    Only Rust can read what the method then returns. Give Python callers a method of their own.
+    """
+
+    is_async = inspect.iscoroutinefunction(method)
 
     def reply(value: Any) -> Any:
         encoded, owner = _encode(value)
@@ -122,7 +127,7 @@ def rust_callable(method: Method) -> Method:
     async def asynchronous(*arguments: Any, **keywords: Any) -> Any:
         return reply(await method(*map(_decode, arguments), **keywords))
 
-    return cast(Method, asynchronous if inspect.iscoroutinefunction(method) else plain)
+    return cast(Method, asynchronous if is_async else plain)
 
 
 def _arguments(arguments: tuple[Any, ...], kept: list[Any]) -> list[Any]:

@@ -18,12 +18,14 @@ class _Connection:
     client: _core.Client
     # `None` for the worker that the variables name.
     address: str | None
-    # What the address was looked up for. A process may fork, or join one job after another.
+    # What the address was looked up for. A process may join one job after another.
     setting: tuple[object, ...]
 
 
 _connection: _Connection | None = None
 _connecting = threading.RLock()
+# A child has none of the threads of its parent's client, or of its Ray.
+_is_unusable_fork = False
 
 
 def start_store() -> None:
@@ -56,6 +58,8 @@ def is_on_ray() -> bool:
 
 def with_client(work: Callable[[_core.Client], T]) -> T:
     """Runs `work`, and once more if it fails because the job's store has been replaced."""
+    if _is_unusable_fork:
+        raise SetupError("the store's client does not survive fork(). Start processes by `spawn`")
     connection = _connection
     if connection is None or connection.setting != _setting():
         connection = _connect(connection)
@@ -78,9 +82,9 @@ def _connect(outdated: _Connection | None) -> _Connection:
 
 def _setting() -> tuple[object, ...]:
     if is_external() or not is_on_ray():
-        return os.getpid(), os.environ.get("YR_DS_WORKER_HOST"), os.environ.get("YR_DS_WORKER_PORT")
+        return os.environ.get("YR_DS_WORKER_HOST"), os.environ.get("YR_DS_WORKER_PORT")
     context = sys.modules["ray"].get_runtime_context()
-    return os.getpid(), context.get_node_id(), context.get_job_id()
+    return context.get_node_id(), context.get_job_id()
 
 
 def _address() -> str | None:
@@ -89,16 +93,16 @@ def _address() -> str | None:
     if not is_on_ray():
         raise SetupError(
             "there is no store, since YR_DS_WORKER_HOST is not set and this is no Ray job. Call "
-            "`ray.init()` first, or run `ray-ascend store serve` and set the variables that it prints"
+            "`ray.init()` first, or run `ray-ascend store serve` and set the variables it prints"
         )
     from . import _job_store
 
     return _job_store.local_worker()
 
 
-def _unlock_in_child() -> None:
-    global _connecting
-    _connecting = threading.RLock()
+def _note_fork() -> None:
+    global _is_unusable_fork
+    _is_unusable_fork = _is_unusable_fork or _connection is not None or is_on_ray()
 
 
-os.register_at_fork(after_in_child=_unlock_in_child)
+os.register_at_fork(before=_core.before_fork, after_in_child=_note_fork)

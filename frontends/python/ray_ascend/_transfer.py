@@ -74,7 +74,9 @@ def _arrives_as(kind: str, library: Library | None, device: Any) -> str:
         raise InvalidInputError(f"the library is {library!r}. Give 'torch' or 'numpy'")
     place = None if device is None else str(device).partition(":")[0]
     if place not in (None, "cpu", "npu") or (place, library) == ("npu", "numpy"):
-        raise InvalidInputError(f"tensors cannot arrive on {device}. Give 'cpu', or 'npu' for torch")
+        raise InvalidInputError(
+            f"tensors cannot arrive on {device}. Give 'cpu', or 'npu' for torch"
+        )
     if place == "npu":
         if not _npu.is_available():
             raise InvalidInputError("torch sees no NPU here. Install torch_npu, or ask for 'cpu'")

@@ -84,10 +84,11 @@ class Weights:
                 return self._native.pull(client, list(self._tensors), loan.batch, how)
 
         with self._turn:
+            writes = self._native.writes()
             try:
                 self._version = pulled = with_client(pull)
             except BaseException:
-                if self._native.pulled() != self._version:
+                if self._native.writes() != writes:
                     self._native.forget()
                     self._version = None
                 raise

@@ -144,7 +144,7 @@ fn stage(device: Device, tensors: &mut [Tensor]) -> Result<Vec<Option<Tensor>>> 
 fn dispatch(
     group: &hccl::Communicator,
     operation: &str,
-    read: &[Tensor],
+    read: &mut [Tensor],
     written: &mut [Tensor],
     peer: usize,
     op: ReduceOp,
@@ -153,13 +153,15 @@ fn dispatch(
         ("barrier", [], []) => group.barrier(),
         ("all_reduce", [], [tensor]) => group.all_reduce(tensor, op),
         ("all_reduce", [], tensors) => group.all_reduce_many(tensors, op),
-        ("reduce", [], [tensor]) => group.reduce(tensor, op, peer),
-        ("broadcast", [], [tensor]) => group.broadcast(tensor, peer),
-        ("broadcast", [], tensors) => group.broadcast_many(tensors, peer),
+        ("reduce", [], [tensor]) | ("reduce", [tensor], []) => group.reduce(tensor, op, peer),
+        ("broadcast", [], [tensor]) | ("broadcast", [tensor], []) => group.broadcast(tensor, peer),
+        ("broadcast", [], tensors) | ("broadcast", tensors, []) => {
+            group.broadcast_many(tensors, peer)
+        }
         ("all_gather", [input], [output]) => group.all_gather(input, output),
         ("all_gather", [input], outputs) => group.all_gather_list(input, outputs),
         ("reduce_scatter", [input], [output]) => group.reduce_scatter(input, output, op),
-        ("reduce_scatter", inputs, [output]) => group.reduce_scatter_list(inputs, output, op),
+        ("reduce_scatter", inputs, [output]) => group.reduce_scatter_list(&*inputs, output, op),
         ("all_to_all", [input], [output]) => group.all_to_all(input, output),
         ("send", tensors, []) => tensors.iter().try_for_each(|one| group.send(one, peer)),
         ("recv", [], tensors) => tensors.iter_mut().try_for_each(|one| group.recv(one, peer)),

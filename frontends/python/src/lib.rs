@@ -44,6 +44,11 @@ mod _core {
     }
 
     #[pyfunction]
+    fn before_fork() {
+        ray_ascend::yr::copy_lent_pages();
+    }
+
+    #[pyfunction]
     fn run_command(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
         py.detach(|| ray_ascend_cli::run_for_python(arguments))
     }

@@ -4,6 +4,7 @@
 //! then, and ends with the exception that a handler raised.
 
 use std::cell::{Cell, RefCell};
+use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -43,11 +44,21 @@ pub(crate) fn on_store<T: Send, E: Into<Error> + Send>(
     detached(py, || deadline::interrupt::allow(is_interrupted, work))?.or_raise()
 }
 
-/// For work that touches none of the caller's memory. An interrupt leaves it running.
+/// For work that touches none of the caller's memory. An interrupt does not wait for it: it ends
+/// by itself, at the next point where it can.
 pub(crate) fn abandonable<T: Send + 'static, E: Into<Error> + Send + 'static>(
     py: Python<'_>,
     work: impl FnOnce() -> Result<T, E> + Send + 'static,
 ) -> PyResult<T> {
+    thread_local! {
+        static CALLER: RefCell<Weak<()>> = const { RefCell::new(Weak::new()) };
+    }
+    let caller = Arc::new(());
+    let watched = Arc::downgrade(&caller);
+    let work = move || {
+        CALLER.set(watched);
+        deadline::interrupt::allow(|| CALLER.with_borrow(Weak::strong_count) == 0, work)
+    };
     let outcome = detached(py, || {
         let call = Call::start(thread::Builder::new().name("python-call".into()), work)?;
         loop {

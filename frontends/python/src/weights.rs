@@ -83,9 +83,9 @@ impl Weights {
         on_store(batch.py(), || self.puller.pull(&client.0, named, &options))
     }
 
-    /// The version that the last pull left whole.
-    fn pulled(&self) -> Option<u64> {
-        self.puller.version()
+    /// How many pulls have begun to write the tensors.
+    fn writes(&self) -> u64 {
+        self.puller.stats().writes
     }
 
     /// Makes the next pull read everything.

@@ -4,9 +4,9 @@ import os
 
 import ray
 import torch
-from support import describe_all, pattern, zoo
 
 import ray_ascend
+from support import describe_all, pattern, zoo
 
 
 class Member:

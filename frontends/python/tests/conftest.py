@@ -3,6 +3,7 @@ import subprocess
 import tempfile
 
 import pytest
+
 from support import BUILT, run_ray, serve_store
 
 if "TESTS_BUILT" not in os.environ:

@@ -4,9 +4,9 @@ import dataclasses
 
 import ray
 import torch
-from support import pattern
 
 import ray_ascend
+from support import pattern
 
 
 @dataclasses.dataclass

@@ -9,9 +9,9 @@ import ray.util.collective as collective
 import torch
 from actors import UNUSUAL_FORMS, member
 from ray.experimental.collective import create_collective_group, destroy_collective_group
-from support import describe_all, output_of, start_python, wait_until, zoo
 
 import ray_ascend
+from support import describe_all, output_of, start_python, wait_until, zoo
 
 EVERY_OPERATION = """
     import sys, numpy as np, pytest, ray_ascend
@@ -28,11 +28,12 @@ EVERY_OPERATION = """
     assert [one.tolist() for one in many] == [[10], [10, 11, 12]]
 
     reduced, spread = own(2), own(2)
+    reduced.flags.writeable, spread.flags.writeable = rank == 1, rank == 0
     group.reduce(reduced, 1, "product")
     group.broadcast(spread, 1)
     assert reduced.tolist() == [[0, 1], [0, 11]][rank] and spread.tolist() == [10, 11]
 
-    flat, listed = own(), [own(2), own(2)]
+    flat, listed, reduced = own(), [own(2), own(2)], own(2)
     group.all_gather(flat, own(2))
     group.all_gather(listed, own(2))
     assert flat.tolist() == np.concatenate(listed).tolist() == [0, 1, 10, 11]
@@ -79,7 +80,7 @@ def test_every_operation_without_ray(meet):
 
 def test_ctrl_c_ends_a_wait_for_a_peer():
     waiting, absent = start_ranks("""
-        import os, signal, threading, numpy as np, pytest, ray_ascend
+        import os, signal, threading, time, numpy as np, pytest, ray_ascend
 
         def interrupted(wait):
             threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
@@ -88,6 +89,7 @@ def test_ctrl_c_ends_a_wait_for_a_peer():
         warm, cold = ray_ascend.Communicator(), ray_ascend.Communicator()
         warm.all_reduce(np.ones(2, np.float32))
         if warm.rank == 1:
+            interrupted(ray_ascend.Communicator)
             input()
         else:
             for group in (warm, cold):
@@ -96,12 +98,14 @@ def test_ctrl_c_ends_a_wait_for_a_peer():
                 assert tensor.tolist() == [1, 1]
                 pytest.raises(ray_ascend.GroupFailedError, group.barrier).match("interrupted")
             interrupted(ray_ascend.Communicator)
-            print("done")
+            print("interrupted", flush=True)
+        time.sleep(1)  # An interrupted join lets go of its port in the background.
+        ray_ascend.Communicator(timeout=60).barrier()
+        print("done")
     """)
-    try:
-        assert output_of(waiting) == "done"
-    finally:
-        absent.communicate("\n")
+    assert waiting.stdout.readline() == "interrupted\n"
+    absent.stdin.write("\n")
+    assert [output_of(absent), output_of(waiting)] == ["done"] * 2
 
 
 def test_ranks_that_cannot_meet_are_told_why():
@@ -153,13 +157,19 @@ def test_a_missing_rank_is_named_and_a_killed_rank_0_is_replaced(members):
         with pytest.raises(ray_ascend.GroupFailedError, match=rf"missing ranks \[{1 - rank}\]"):
             ray.get(members[rank].call.remote(join, rank, 1))
 
+    def join_after_a_mistake(rank):
+        if rank == 1:
+            with pytest.raises(ray_ascend.UnsupportedError, match="no NPU at index 7"):
+                ray_ascend.Communicator(1, 2, name="late", device=7)
+        return join(rank, 100)
+
     doomed, board = member(npu=2), ray_ascend._meeting.RayBoard("late")
     waiting = doomed.call.remote(join, 0, 100)
     while board.read() is None:
         assert not ray.wait([waiting], timeout=0.1)[0]
     ray.kill(doomed)
     wait_until(lambda: ray_ascend._meeting._live_address(board.read()) is None)
-    assert on_all(members, lambda rank: join(rank, 100)) == [0, 1]
+    assert on_all(members, join_after_a_mistake) == [0, 1]
 
 
 def test_every_tensor_travels_by_hccl(members):

@@ -1,5 +1,7 @@
 """`put` and `get`, with no Ray."""
 
+import collections
+import dataclasses
 import gc
 import json
 import os
@@ -13,6 +15,9 @@ import time
 import numpy as np
 import pytest
 import torch
+
+import ray_ascend
+from ray_ascend import ExpiredError, InvalidInputError, get, put
 from support import (
     MIB,
     describe,
@@ -26,9 +31,6 @@ from support import (
     workers,
     zoo,
 )
-
-import ray_ascend
-from ray_ascend import ExpiredError, InvalidInputError, get, put
 
 pytestmark = pytest.mark.usefixtures("store")
 
@@ -94,6 +96,32 @@ def test_an_optimizers_nested_state_arrives():
         assert describe_all(received["state"][index]) == describe_all(state)
     assert get(put(torch.tensor([1, 2]))).tolist() == [1, 2]
     assert [get(put(empty)) for empty in ({}, [], ())] == [{}, [], ()]
+
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+@dataclasses.dataclass(frozen=True)
+class Rollout:
+    step: float
+    pair: Pair
+    named: dict
+
+
+def test_tensors_inside_any_container_are_a_snapshot():
+    ones, twos = torch.ones(9000), torch.full((2,), 2)
+    handle = put(Rollout(float("nan"), Pair(ones, "text"), {"a": twos, "b": ones}))
+    ones += 1
+    pickled = pickle.dumps(handle)
+    got = get(pickle.loads(pickled))
+    assert len(pickled) < 500 and got.pair.right == "text"
+    assert got.pair.left.max() == got.named["b"].max() == 1
+
+    into = Rollout(0, Pair(torch.zeros(9000), ""), {"b": torch.zeros(9000), "a": twos * 0})
+    get(pickle.loads(pickled), into=into)
+    assert describe_all(into.named) == describe_all(got.named)
+    with pytest.raises(InvalidInputError, match="lacks 'a'"):
+        get(handle, into=dataclasses.replace(into, named={}))
 
 
 def test_another_process_reads_a_small_handle_and_copies_only_what_it_writes():
@@ -249,18 +277,23 @@ def test_the_command_reads_what_python_has_put(tmp_path):
 def test_a_forked_child_keeps_its_tensors_and_is_refused_the_store():
     program = """
         import os, numpy, ray_ascend
-        handle = ray_ascend.put([numpy.ones(1 << 20)])
-        (array,) = ray_ascend.get(handle)
+        with ray_ascend.put([numpy.ones(1 << 20)]) as handle:
+            (array,) = ray_ascend.get(handle)
+        wait, wake = os.pipe()
         if os.fork() == 0:
-            array += 1
+            os.read(wait, 1)
             try:
                 ray_ascend.get(handle)
-            except ray_ascend.Error as error:
-                print(array.min(), "fork()" in str(error))
+            except ray_ascend.SetupError as error:
+                print(array.min(), array.max(), "fork()" in str(error))
         else:
-            print(os.wait()[1], array.max(), ray_ascend.get(handle)[0].max())
+            del array
+            for _ in range(100):  # These take the memory that the array had.
+                assert ray_ascend.get(ray_ascend.put([numpy.full(1 << 20, 7.0)]))[0].min() == 7
+            os.write(wake, b"!")
+            print(os.wait()[1])
     """
-    assert run_python(program).splitlines() == ["2.0 True", "0 1.0 1.0"]
+    assert run_python(program).splitlines() == ["1.0 1.0 True", "0"]
 
 
 def test_a_wait_for_a_frozen_worker_frees_the_gil_and_answers_ctrl_c():

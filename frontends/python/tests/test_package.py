@@ -3,14 +3,16 @@
 import ast
 import json
 import os
+import pickle
+import pickletools
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from support import run_python
 
 import ray_ascend
+from support import run_python
 
 
 def command(*arguments, **variables):
@@ -24,6 +26,18 @@ def test_importing_it_imports_no_ray_torch_or_numpy():
         print(sorted({"ray", "torch", "numpy"} & set(sys.modules)))
     """
     assert run_python(program) == "[]"
+
+
+def test_the_readmes_example_runs():
+    readme = Path(__file__).parents[3].joinpath("README.md").read_text()
+    example = readme.partition("```python\n")[2].partition("```")[0]
+    assert run_python(example + "print('done')").endswith("done") and "assert" in example
+
+
+def test_a_pickled_handle_keeps_its_form():
+    pickled = b'cray_ascend\nHandle\n(V{"version":1}\nVlist\ntR.'
+    handle = pickle.loads(pickled)
+    assert pickletools.optimize(pickle.dumps(handle, 0)) == pickled
 
 
 def test_the_stub_lists_what_the_native_half_has():

@@ -6,6 +6,9 @@ import subprocess
 import pytest
 import ray
 import torch
+
+import ray_ascend
+from ray_ascend import RustActor
 from support import (
     MIB,
     PEER,
@@ -18,10 +21,6 @@ from support import (
     workers,
     zoo,
 )
-
-import ray_ascend
-from ray_ascend import RustActor
-
 
 
 @pytest.mark.parametrize("starter", ["rust", "python"])
@@ -64,7 +63,18 @@ def test_every_tensor_goes_to_rust_and_comes_back(peer):
 def test_a_struct_is_a_dict(peer):
     batch = peer.next_step.remote({"step": 1, "tokens": (pattern(1, MIB), torch.eye(2))}).get()
     assert batch["step"] == 2
-    assert list(map(describe, batch["tokens"])) == [describe(torch.eye(2)), describe(pattern(1, MIB))]
+    assert list(map(describe, batch["tokens"])) == [
+        describe(torch.eye(2)),
+        describe(pattern(1, MIB)),
+    ]
+
+
+def test_rusts_tensors_refuse_a_value_that_they_could_hold_only_in_part(peer):
+    tensor = torch.ones(2)
+    assert list(peer.echo.remote(tensor).get()) == ["0"]
+    for value in ({"w": tensor, "step": 3}, {"model": {"w": tensor}}, [tensor, 1], [[tensor]]):
+        with pytest.raises(ray.exceptions.RayError, match="more than a flat dict"):
+            peer.echo.remote(value).get()
 
 
 def test_a_python_ref_is_an_argument(peer):

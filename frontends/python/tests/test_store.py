@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 import ray
 from ray.cluster_utils import Cluster
-from support import run_python, run_ray, stores, wait_until, workers
 
 import ray_ascend
 from ray_ascend.utils import cleanup_yr_resources, start_etcd
 from ray_ascend.utils.yr_utils import ensure_yr_backend_initialized, get_yr_backend_info
+from support import run_python, run_ray, stores, wait_until, workers
 
 SENT = np.arange(1 << 20)
 

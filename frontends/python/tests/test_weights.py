@@ -9,10 +9,10 @@ import threading
 import numpy as np
 import pytest
 import torch
-from support import describe, describe_all, output_of, start_python
 
 import ray_ascend
 from ray_ascend import InvalidInputError, Layout, Piece, Weights
+from support import describe, describe_all, output_of, start_python
 
 pytestmark = pytest.mark.usefixtures("store")
 
@@ -51,7 +51,10 @@ def test_a_tied_model_follows_its_trainer_by_deltas():
         return layers
 
     trained, served = model(), model()
-    trainer, worker = Weights("policy", trained.state_dict()), Weights("policy", served.state_dict())
+    trainer, worker = (
+        Weights("policy", trained.state_dict()),
+        Weights("policy", served.state_dict()),
+    )
     read = []
     for version in range(3):
         trained[0].weight.data[version] += 1
@@ -86,6 +89,10 @@ def test_a_failed_pull_leaves_the_last_version():
     with pytest.raises(KeyboardInterrupt):
         worker.pull(4)
     assert (worker.version, held.tolist()) == (3, [1, 1])
+
+    with pytest.raises(TimeoutError):
+        trainer.pull(4, timeout=0)
+    assert trainer.version == 3
 
     trainer.withdraw()
     with pytest.raises(TimeoutError, match="published nothing"):

@@ -7,9 +7,9 @@ import pytest
 import ray
 import torch
 from actors import UNUSUAL_FORMS, member
-from support import MIB, describe, describe_all, pattern, used_bytes, wait_until, zoo
 
 import ray_ascend
+from support import MIB, describe, describe_all, pattern, used_bytes, wait_until, zoo
 
 
 @pytest.fixture(scope="module")

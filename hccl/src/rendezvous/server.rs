@@ -59,6 +59,9 @@ pub(super) fn gather(
         if let Err(reason) = accept_all(listener, &mut connections) {
             break Reply::Refused(reason);
         }
+        if deadline::interrupt::check().is_err() {
+            break Reply::Refused("rank 0 was interrupted. Join again".to_owned());
+        }
         connections.retain_mut(Connection::receive);
         let messages = match messages_by_rank(&connections, world_size, own) {
             Ok(messages) => messages,

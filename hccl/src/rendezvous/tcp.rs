@@ -111,6 +111,7 @@ impl TcpRendezvous {
         )?;
         let mut replies = BufReader::new(&socket);
         loop {
+            while replies.buffer().is_empty() && !has_news(&socket, deadline)? {}
             socket.set_read_timeout(Some(time_left(deadline)?))?;
             match Reply::read(&mut replies, self.world_size)? {
                 Reply::Waiting(ranks) => *missing = ranks,
@@ -215,9 +216,22 @@ fn connect(addresses: &[SocketAddr], deadline: Instant) -> io::Result<TcpStream>
     Err(failure)
 }
 
+/// Waits only a moment for something to read, so that an interrupt is noticed.
+fn has_news(socket: &TcpStream, deadline: Instant) -> io::Result<bool> {
+    socket.set_read_timeout(Some(time_left(deadline)?.min(RETRY_INTERVAL)))?;
+    let is_silence =
+        |error: io::Error| matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted);
+    Ok(!socket.peek(&mut [0]).is_err_and(is_silence))
+}
+
+/// An interrupt leaves no time.
 fn time_left(deadline: Instant) -> io::Result<Duration> {
     let left = deadline.saturating_duration_since(Instant::now());
-    if left.is_zero() { Err(ErrorKind::TimedOut.into()) } else { Ok(left) }
+    if left.is_zero() || deadline::interrupt::check().is_err() {
+        Err(ErrorKind::TimedOut.into())
+    } else {
+        Ok(left)
+    }
 }
 
 fn variable<T: FromStr>(name: &str, meaning: &str) -> Result<T> {

@@ -1,10 +1,12 @@
 //! Named tensors as one value.
 
+use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::sync::Arc;
 
 use ray_actor::extension::{self, Argument, Cargo, Cause, Encoded};
 use ray_actor::{Arg, FromPython, ToPython, Value};
+use serde::Deserialize;
 use yr_transport::{Draft, Format, Owner, PutOptions, Source};
 
 use super::stored::UNOWNED_LEASE;
@@ -91,6 +93,19 @@ impl<'a> IntoIterator for &'a Tensors {
     }
 }
 
+/// Python cannot know a parameter's type, so it sends a payload that suits a struct too.
+fn is_only_tensors(payload: &[u8]) -> bool {
+    #[derive(Deserialize)]
+    struct Place {
+        #[serde(rename = "$tensor")]
+        _index: usize,
+    }
+    payload.is_empty()
+        || extension::decode::<Option<BTreeMap<String, Place>>>(payload).is_ok()
+        || extension::decode::<Vec<Place>>(payload).is_ok()
+        || extension::decode::<Place>(payload).is_ok()
+}
+
 impl Value for Tensors {
     fn pack(self) -> Result<Encoded, Cause> {
         Ok(self.into_encoded())
@@ -98,7 +113,12 @@ impl Value for Tensors {
 
     fn unpack(encoded: Encoded) -> Result<Self, Cause> {
         let load = match (encoded.cargo, &encoded.payload[..]) {
-            (Cargo::Here(load), _) => load,
+            (Cargo::Here(load), payload) if is_only_tensors(payload) => load,
+            (Cargo::Here(_), _) => {
+                return Err(
+                    "it holds more than a flat dict or list of tensors. Take it as a struct".into(),
+                );
+            }
             (_, [EMPTY_MAP | EMPTY_LIST]) => return Ok(yr_transport::Tensors::default().into()),
             _ => return Err("it holds no tensors".into()),
         };

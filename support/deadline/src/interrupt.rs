@@ -22,7 +22,8 @@ pub fn allow<T>(is_wanted: Check, work: impl FnOnce() -> T) -> T {
     work()
 }
 
-pub(crate) fn check() -> Result<(), crate::Error> {
+/// Fails if this thread's wait should end. A loop that waits by other means can ask too.
+pub fn check() -> Result<(), crate::Error> {
     match CHECK.get().is_some_and(|is_wanted| is_wanted()) {
         true => Err(crate::Error::Interrupted),
         false => Ok(()),

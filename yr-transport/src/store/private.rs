@@ -14,9 +14,12 @@ use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::{Arc, Weak};
+use std::{mem, process};
 
 use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 use parking_lot::Mutex;
@@ -25,6 +28,9 @@ use super::local;
 
 /// Each takes as much address space as the store. Further readers of the same pages get copies.
 const MOST_MAPPINGS: usize = 16;
+
+/// Those of every client, since a loan can outlast its client.
+static MAPPINGS: Mutex<Vec<Weak<Mapping>>> = Mutex::new(Vec::new());
 
 /// The store's files by their inodes. `None` is for one that this process may not open.
 #[derive(Debug, Default)]
@@ -43,6 +49,8 @@ struct Mapping {
     memory: MmapRaw,
     /// The end of each loan, by its start.
     loans: Mutex<BTreeMap<usize, usize>>,
+    /// A forked child may have inherited the lock while it was held.
+    process: u32,
 }
 
 /// Whole pages of a private mapping, which nothing else uses.
@@ -110,7 +118,9 @@ impl StoreFile {
     fn open(inode: u64) -> Option<Self> {
         let path = local::all_store_files().find(|path| has(path, inode))?;
         let file = File::open(&path).ok()?;
-        (file.metadata().ok()?.ino() == inode).then_some(Self { path, file, mappings: Vec::new() })
+        // Of huge pages, a write would copy more than was lent.
+        let is_usable = file.metadata().ok()?.ino() == inode && has_ordinary_pages(&file);
+        is_usable.then_some(Self { path, file, mappings: Vec::new() })
     }
 
     fn lend(&mut self, bytes: Range<usize>) -> Option<Loan> {
@@ -125,6 +135,9 @@ impl StoreFile {
             let has_room = self.mappings.len() < MOST_MAPPINGS;
             let mapping = Arc::new(has_room.then(|| Mapping::of(&self.file))??);
             self.mappings.push(Arc::clone(&mapping));
+            let mut all = MAPPINGS.lock();
+            all.retain(|one| one.strong_count() > 0);
+            all.push(Arc::downgrade(&mapping));
             lend(&mapping)
         })
     }
@@ -139,7 +152,11 @@ impl Mapping {
         // SAFETY: nothing has been written yet.
         unsafe { memory.unchecked_advise(UncheckedAdvice::DontNeed) }.ok()?;
         memory.advise(Advice::DontDump).ok()?;
-        Some(Self { memory: memory.make_mut().ok()?.into(), loans: Mutex::default() })
+        Some(Self {
+            memory: memory.make_mut().ok()?.into(),
+            loans: Mutex::default(),
+            process: process::id(),
+        })
     }
 
     fn reserve(&self, pages: &Range<usize>) -> bool {
@@ -173,7 +190,12 @@ impl Loan {
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        let Mapping { memory, loans } = &*self.mapping;
+        let Mapping { memory, loans, process } = &*self.mapping;
+        if *process != process::id() {
+            return;
+        }
+        // Held throughout, so that `copy_lent_pages` makes no copy after the check.
+        let mut loans = loans.lock();
         // SAFETY: the pages were this loan's alone, and their borrower is gone.
         let discard = || unsafe {
             memory.unchecked_advise_range(
@@ -184,8 +206,32 @@ impl Drop for Loan {
         };
         // Pages that may still hold copies are never lent again.
         if self.is_unwritten() || discard().is_ok() {
-            loans.lock().remove(&self.pages.start);
+            loans.remove(&self.pages.start);
         }
+    }
+}
+
+/// Call this before a `fork`. It copies what [`Client::get_writable`](crate::Client::get_writable)
+/// has only mapped, since a child keeps nothing in the store, and would see its memory reused.
+pub fn copy_lent_pages() {
+    let all: Vec<_> = MAPPINGS.lock().iter().filter_map(Weak::upgrade).collect();
+    for mapping in all.iter().filter(|mapping| mapping.process == process::id()) {
+        let loans = mapping.loans.lock();
+        for offset in loans.iter().flat_map(|(&start, &end)| (start..end).step_by(page_size())) {
+            // SAFETY: the byte is mapped and writable, and the exchange leaves its value as it is.
+            // If another thread writes it meanwhile, the exchange fails, and that write has copied.
+            let byte = unsafe { AtomicU8::from_ptr(mapping.memory.as_mut_ptr().add(offset)) };
+            let value = byte.load(Ordering::Relaxed);
+            let _ = byte.compare_exchange(value, value, Ordering::SeqCst, Ordering::SeqCst);
+        }
+    }
+}
+
+fn has_ordinary_pages(file: &File) -> bool {
+    // SAFETY: `statfs` is plain data, which `fstatfs` fills in for an open descriptor.
+    unsafe {
+        let mut system: libc::statfs = mem::zeroed();
+        libc::fstatfs(file.as_raw_fd(), &mut system) == 0 && system.f_type == libc::TMPFS_MAGIC
     }
 }
 

@@ -20,7 +20,7 @@ class HCCLGroup(BaseGroup):  # type: ignore[misc]
 
     @classmethod
     def check_backend_availability(cls) -> bool:
-        """Ray also asks the driver, which needs no NPU. A rank that lacks one says so as it joins."""
+        """Ray also asks the driver, which needs no NPU. A rank without one fails as it joins."""
         return True
 
     def destroy_group(self) -> None:
@@ -45,7 +45,9 @@ class HCCLGroup(BaseGroup):  # type: ignore[misc]
     def reducescatter(
         self, tensor: Any, tensor_list: list[Any], reducescatter_options: Any = None
     ) -> None:
-        self.communicator.reduce_scatter(tensor, _unwrapped(tensor_list), _op(reducescatter_options))
+        self.communicator.reduce_scatter(
+            tensor, _unwrapped(tensor_list), _op(reducescatter_options)
+        )
 
     def send(self, tensor: Any, send_options: Any = None) -> None:
         self.communicator.send(tensor, getattr(send_options, "dst_rank", 0))

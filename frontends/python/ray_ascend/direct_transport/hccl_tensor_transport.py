@@ -37,7 +37,7 @@ class HCCLTensorTransport(CollectiveTensorTransport):  # type: ignore[misc]
         # tensor, Ray would kill both actors. So check them, and wait for their values, here.
         Loan([tensor for tensor in tensors if not tensor.is_cpu])
         on_cpu = [tensor.is_cpu for tensor in tensors]
-        return HCCLTransportMetadata(  # type: ignore[call-arg]
+        return HCCLTransportMetadata(
             tensor_meta=_description.layouts(tensors),
             tensor_device="cpu" if all(on_cpu) else "npu",
             on_cpu=on_cpu,
@@ -60,7 +60,9 @@ class HCCLTensorTransport(CollectiveTensorTransport):  # type: ignore[misc]
     ) -> list[Any]:
         metadata, communicator = tensor_transport_metadata, _communicator(communicator_metadata)
         tensors = list(target_buffers or []) or [
-            torch.empty(shape, dtype=dtype, device="cpu" if on_cpu else f"npu:{communicator.device}")
+            torch.empty(
+                shape, dtype=dtype, device="cpu" if on_cpu else f"npu:{communicator.device}"
+            )
             for (shape, dtype), on_cpu in zip(metadata.tensor_meta, metadata.on_cpu, strict=True)
         ]
         sent = [tensor for index, tensor in enumerate(tensors) if index not in metadata.pickles]

@@ -53,7 +53,7 @@ class YRTensorTransport(TensorTransportManager):  # type: ignore[misc]
         """Each request to the store ends by itself, at its deadline."""
 
     def actor_has_tensor_transport(self, actor: Any) -> bool:
-        """Ray asks at every call. An actor connects when it first needs to, and says if it can't."""
+        """Ray asks at every call. An actor connects when it needs to, and says if it can't."""
         return True
 
     def get_communicator_metadata(
@@ -64,7 +64,7 @@ class YRTensorTransport(TensorTransportManager):  # type: ignore[misc]
     def extract_tensor_transport_metadata(
         self, obj_id: str, rdt_object: list[Any]
     ) -> YRTransportMetadata:
-        metadata = YRTransportMetadata(tensor_meta=[], tensor_device=None)  # type: ignore[call-arg]
+        metadata = YRTransportMetadata(tensor_meta=[], tensor_device=None)
         if not rdt_object:
             return metadata
         try:
@@ -96,5 +96,5 @@ class YRTensorTransport(TensorTransportManager):  # type: ignore[misc]
         raise InvalidInputError("YR is one-sided, so a sender has nothing to do. Let a reader get")
 
     def garbage_collect(self, obj_id: str, tensor_transport_meta: Any, tensors: Any = None) -> None:
-        """It does not wait for the store, since Ray may call it on the thread of all its traffic."""
+        """It does not wait for the store, since Ray may call it on its only I/O thread."""
         self._owners.pop(obj_id, None)

@@ -53,7 +53,9 @@ def _free_ports(host: str) -> tuple[int, int]:
         with socket.create_server((host, 0)) as first, socket.create_server((host, 0)) as second:
             return first.getsockname()[1], second.getsockname()[1]
     except OSError as error:
-        raise SetupError(f"cannot listen on {host}: {error}. Give an address of this host") from None
+        raise SetupError(
+            f"cannot listen on {host}: {error}. Give an address of this host"
+        ) from None
 
 
 def _spawn(name: str, folder: str, client: str, peer: str) -> "subprocess.Popen[bytes]":

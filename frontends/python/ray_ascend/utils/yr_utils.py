@@ -38,10 +38,14 @@ def ensure_yr_backend_initialized(
     etcd = etcd_address or os.environ.get("YR_DS_ETCD_ADDRESS", "").strip()
     head = _job_store.find_head()
     if is_external() or (head is not None and not _job_store.is_pythons(head)):
-        raise UnsupportedError("Python did not start this job's store. Call `start_store` to use it")
+        raise UnsupportedError(
+            "Python did not start this job's store. Call `start_store` to use it"
+        )
     if head is None:
         if mode not in ("metastore", "etcd") or (mode == "etcd" and not etcd):
-            raise InvalidInputError(f"the mode is {mode!r}. Give metastore, or etcd and its address")
+            raise InvalidInputError(
+                f"the mode is {mode!r}. Give metastore, or etcd and its address"
+            )
         etcd_in_use = etcd if mode == "etcd" else None
         head = _job_store.head(worker_port, metastore_port, etcd_in_use, worker_args or "")
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch_npu
-from support import MIB, describe, describe_all, pattern, serve_store
 
 from ray_ascend import InvalidInputError, Layout, Piece, Weights, get, put
+from support import MIB, describe, describe_all, pattern, serve_store
 
 
 def devices(tensors):

@@ -5,9 +5,9 @@ import ray.util.collective as collective
 import torch
 from actors import member
 from ray.experimental.collective import create_collective_group, destroy_collective_group
-from support import MIB, describe, pattern, run_ray
 
 import ray_ascend
+from support import MIB, describe, pattern, run_ray
 
 
 def produce():

@@ -1,8 +1,7 @@
 """NPU tensors to a Rust actor and back."""
 
-from support import MIB, describe_all, job_with_rust, pattern
-
 from ray_ascend import RustActor
+from support import MIB, describe_all, job_with_rust, pattern
 
 with job_with_rust():
     sent = {"a": pattern(1, 2 * MIB).to("npu"), "b": pattern(2, 10)}
