@@ -111,8 +111,6 @@ def rust_callable(method: Method) -> Method:
     Only Rust can read what the method then returns. Give Python callers a method of their own.
     """
 
-    is_async = inspect.iscoroutinefunction(method)
-
     def reply(value: Any) -> Any:
         encoded, owner = _encode(value)
         if owner is not None:
@@ -127,7 +125,7 @@ def rust_callable(method: Method) -> Method:
     async def asynchronous(*arguments: Any, **keywords: Any) -> Any:
         return reply(await method(*map(_decode, arguments), **keywords))
 
-    return cast(Method, asynchronous if is_async else plain)
+    return cast(Method, asynchronous if inspect.iscoroutinefunction(method) else plain)
 
 
 def _arguments(arguments: tuple[Any, ...], kept: list[Any]) -> list[Any]:

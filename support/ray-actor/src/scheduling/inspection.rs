@@ -1,4 +1,4 @@
-//! Finds out which nodes can run this program, by running `inspect.py` on each. Every node can run
+//! Finds out which nodes can run this program, by running `inspect_node.py` on each. Every node can run
 //! Python, so this harms none.
 
 use std::collections::BTreeMap;
@@ -20,7 +20,7 @@ use crate::records::{self, Node};
 use crate::reference::Reference;
 
 /// The name and the text of the module, for the package.
-pub(crate) const MODULE: (&str, &str) = ("ray_ascend_inspect", include_str!("inspect.py"));
+pub(crate) const MODULE: (&str, &str) = ("ray_ascend_inspect", include_str!("inspect_node.py"));
 /// How long a survey waits for a node's answer. It is left out until that comes.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
 /// The pause before an inspection that Ray could not carry out is tried again.
@@ -48,7 +48,7 @@ enum Inspection {
     Done(Verdict),
 }
 
-/// What `inspect.py` returns.
+/// What `inspect_node.py` returns.
 #[derive(Deserialize)]
 struct Findings {
     node_id: String,
