@@ -47,7 +47,7 @@ class HCCLTensorTransport(CollectiveTensorTransport):  # type: ignore[misc]
     def send_multiple_tensors(
         self, tensors: list[Any], tensor_transport_metadata: Any, communicator_metadata: Any
     ) -> None:
-        pickled = tensor_transport_metadata.pickles
+        pickled = _as_ours(tensor_transport_metadata).pickles
         sent = [tensor for index, tensor in enumerate(tensors) if index not in pickled]
         _communicator(communicator_metadata).send(sent, communicator_metadata.dst_rank)
 
@@ -58,7 +58,8 @@ class HCCLTensorTransport(CollectiveTensorTransport):  # type: ignore[misc]
         communicator_metadata: Any,
         target_buffers: list[Any] | None = None,
     ) -> list[Any]:
-        metadata, communicator = tensor_transport_metadata, _communicator(communicator_metadata)
+        metadata = _as_ours(tensor_transport_metadata)
+        communicator = _communicator(communicator_metadata)
         tensors = list(target_buffers or []) or [
             torch.empty(
                 shape, dtype=dtype, device="cpu" if on_cpu else f"npu:{communicator.device}"
@@ -68,6 +69,14 @@ class HCCLTensorTransport(CollectiveTensorTransport):  # type: ignore[misc]
         sent = [tensor for index, tensor in enumerate(tensors) if index not in metadata.pickles]
         communicator.recv(sent, communicator_metadata.src_rank)
         return _description.put_back(tensors, metadata.pickles)
+
+
+def _as_ours(metadata: Any) -> HCCLTransportMetadata:
+    """Ray's own metadata for collectives describes plain tensors of one device."""
+    if isinstance(metadata, HCCLTransportMetadata):
+        return metadata
+    on_cpu = [metadata.tensor_device == "cpu"] * len(metadata.tensor_meta)
+    return HCCLTransportMetadata(**vars(metadata), on_cpu=on_cpu)
 
 
 def _communicator(metadata: Any) -> Communicator:
