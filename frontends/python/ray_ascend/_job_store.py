@@ -49,7 +49,12 @@ def head(
         scheduling_strategy=NodeAffinitySchedulingStrategy(context.get_node_id(), soft=False),
     )
     _started = placed.remote(options, None if is_driver else context.get_job_id())
-    if is_pythons(_started) and (port or os.environ.get("YR_DS_WORKER_PORT", "").strip()):
+    if not is_pythons(_started):
+        return _started
+    if (failure := answer(_started.failure.remote())) is not None:
+        _remove(_started)
+        raise SetupError(f"the job's store did not start: {failure}")
+    if port or os.environ.get("YR_DS_WORKER_PORT", "").strip():
         # Other programs may count on a worker at that port of every node.
         answer(_started.cover_all_nodes.remote())
     return _started
@@ -66,14 +71,14 @@ def local_worker() -> str:
         try:
             found = head()
             if is_pythons(found):
-                return str(answer(found.worker_on.remote(node)))
+                return _ask_python(found, node)
             address = _ask_rust(found, "ask_for_worker", node)
             if address is None and (own := _find(f"ray-ascend/store/{node}")) is not None:
                 address = _ask_rust(own, "address_text")
             if address is not None:
                 return str(address)
         except ray.exceptions.RayActorError:
-            pass  # It has just died or retired, and its name will be free in a moment.
+            pass  # It has just died or retired, and will be replaced.
         time.sleep(_PAUSE)
     raise TimedOutError(
         f"the job's store gave {node} no datasystem worker within {START_TIMEOUT} s. Check that "
@@ -87,8 +92,7 @@ def stop() -> None:
         return
     # Killing it is enough to end the workers, but does not wait until their ports are free.
     ray.wait([found.stop.remote()], timeout=START_TIMEOUT)
-    ray.kill(found)
-    _wait_until_name_is_free(found._actor_id.hex())
+    _remove(found)
 
 
 def answer(ref: Any) -> Any:
@@ -99,15 +103,15 @@ def answer(ref: Any) -> Any:
         raise TimedOutError(f"{problem}. Check its actors with `ray list actors`") from None
     except ray.exceptions.RayActorError as error:
         if error.actor_init_failed:
-            _wait_until_name_is_free(error.actor_id)
             raise SetupError(f"the job's store did not start: {error}") from None
         raise
 
 
-def _wait_until_name_is_free(dead_head: str) -> None:
-    """Ray goes on giving a dead actor by its name, for a moment."""
+def _remove(old_head: Any) -> None:
+    ray.kill(old_head)
+    # For a moment, Ray goes on giving it by its name.
     for _ in range(50):
-        if (found := find_head()) is None or found._actor_id.hex() != dead_head:
+        if (found := find_head()) is None or found._actor_id != old_head._actor_id:
             return
         time.sleep(_PAUSE)
 
@@ -117,6 +121,16 @@ def _find(name: str) -> Any:
         return ray.get_actor(name)
     except ValueError:
         return None
+
+
+def _ask_python(found: Any, node: str) -> str:
+    try:
+        return str(answer(found.worker_on.remote(node)))
+    except (ray.exceptions.ActorDiedError, SetupError) as error:
+        # A head that has died keeps its name until it is killed.
+        if not isinstance(error, ray.exceptions.RayTaskError):
+            _remove(found)
+        raise
 
 
 def _ask_rust(actor: Any, method: str, *arguments: str) -> Any:

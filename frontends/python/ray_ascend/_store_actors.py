@@ -14,7 +14,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from . import _core
-from .errors import SetupError
+from .errors import Error, SetupError
 
 START_TIMEOUT = 180
 _WATCH_PERIOD = 2
@@ -46,14 +46,27 @@ class PythonStoreHead:
     def __init__(self, options: str, job: str | None) -> None:
         """It ends with the `job`, if one is given. Otherwise Ray ends it with its driver."""
         self._options, self._node = options, ray.util.get_node_ip_address()
-        self._worker = _core.Worker(options, self._node, None)
+        # Ray aborts a threaded actor whose constructor raises, so the methods report a failure.
+        self._started: _core.Worker | Error
+        try:
+            self._started = _core.Worker(options, self._node, None)
+        except Error as error:
+            self._started = error
         self._lock = threading.Lock()
         self._joiners: dict[str, Any] = {}
         self._last_asked: dict[str, float] = {}
-        # With etcd, every worker holds records of the others' objects, so none can go.
-        self._may_retire = self._worker.metastore is not None
+        self._covers_all_nodes = False
         own = ray.get_runtime_context().current_actor
         threading.Thread(target=self._watch, args=(job, own), daemon=True).start()
+
+    @property
+    def _worker(self) -> _core.Worker:
+        if isinstance(self._started, Error):
+            raise SetupError(f"node {self._node} has no store: {self._started}")
+        return self._started
+
+    def failure(self) -> str | None:
+        return str(self._started) if isinstance(self._started, Error) else None
 
     def worker_on(self, node: str) -> str:
         if node == self._node:
@@ -64,7 +77,7 @@ class PythonStoreHead:
 
     def cover_all_nodes(self) -> dict[str, Any]:
         """Gives every node a worker for good, and describes the store."""
-        self._may_retire = False
+        self._covers_all_nodes = True
         others = {node: self._joiner(node) for node in _live_nodes() if node != self._node}
         addresses = {self._node: self._worker.address}
         for node, joiner in others.items():
@@ -120,7 +133,9 @@ class PythonStoreHead:
 
     def _retire_if_unused(self, node: str, joiner: Any) -> None:
         def is_due() -> bool:
-            return self._may_retire and time.monotonic() - self._last_asked[node] > _CONNECT_TIME
+            # With etcd, every worker holds records of the others' objects, so none can go.
+            may_retire = self._worker.metastore is not None and not self._covers_all_nodes
+            return may_retire and time.monotonic() - self._last_asked[node] > _CONNECT_TIME
 
         if is_due() and _is_unused(joiner):
             with self._lock:

@@ -136,7 +136,7 @@ def test_dtensors_give_their_own_pieces(tmp_path):
 
         rank = int(sys.argv[1])
         dist.init_process_group("gloo", f"file://{sys.argv[2]}", rank=rank, world_size=4)
-        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+        mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
 
         def tensors(seed):
             torch.manual_seed(seed)
