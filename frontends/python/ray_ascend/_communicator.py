@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 from typing import Any, Literal
 
 from . import _core, _meeting, _npu
@@ -113,15 +112,13 @@ def _meet(
     rank: int | None, world_size: int | None, address: str | None, name: str, timeout: float
 ) -> contextlib.AbstractContextManager[_core.Meeting]:
     if rank is None and world_size is None and address is None:
-        distributed = sys.modules.get("torch.distributed")
-        if distributed is None or not (distributed.is_available() and distributed.is_initialized()):
+        if (ranks := _meeting.torch_ranks()) is None:
             return contextlib.nullcontext(_core.Meeting.from_env())
-        rank, world_size = distributed.get_rank(), distributed.get_world_size()
-        return _meeting.through(_meeting.TorchBoard(name), rank, world_size, timeout)
+        return _meeting.through(_meeting.TorchKey(name), *ranks, timeout)
     if rank is None or world_size is None or not 0 <= rank < world_size:
         raise InvalidInputError(f"there is no rank {rank} among {world_size}. Give both, from 0")
     if address is None and is_on_ray():
-        return _meeting.through(_meeting.RayBoard(name), rank, world_size, timeout)
+        return _meeting.through(_meeting.RayKey(name), rank, world_size, timeout)
     host, _, port = (address or "").rpartition(":")
     if not port.isdecimal() or int(port) > 65535:
         raise InvalidInputError(f"ranks cannot meet at {address!r}. Give rank 0's `host:port`")

@@ -1,7 +1,7 @@
 """How the ranks of a new communicator learn the address of rank 0.
 
-Rank 0 listens on a free port, and posts its address on a *board* that all can read: the key-value
-store of Ray or of torch.distributed. It takes the post down when the meeting ends.
+Rank 0 listens on a free port, and posts its address under a key that all can read, in the
+key-value store of Ray or of torch.distributed. It erases the post when the meeting ends.
 """
 
 import contextlib
@@ -22,14 +22,14 @@ _PAUSE = 0.02
 _attended: set[bytes] = set()
 
 
-class Board(Protocol):
+class SharedKey(Protocol):
     def host(self) -> str: ...
     def read(self) -> bytes | None: ...
     def write(self, post: bytes) -> None: ...
     def erase(self) -> None: ...
 
 
-class RayBoard:
+class RayKey:
     def __init__(self, name: str) -> None:
         import ray
         from ray.experimental import internal_kv
@@ -50,7 +50,7 @@ class RayBoard:
         self._values._internal_kv_del(self._key)
 
 
-class TorchBoard:
+class TorchKey:
     def __init__(self, name: str) -> None:
         self._store = sys.modules["torch.distributed"].distributed_c10d._get_default_store()
         self._key = f"ray-ascend/meeting/{name}"
@@ -69,27 +69,35 @@ class TorchBoard:
         self.write(b"")
 
 
+def torch_ranks() -> tuple[int, int] | None:
+    """This rank and the number of ranks, if the program has initialized torch.distributed."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is None or not (distributed.is_available() and distributed.is_initialized()):
+        return None
+    return distributed.get_rank(), distributed.get_world_size()
+
+
 @contextlib.contextmanager
-def through(board: Board, rank: int, world_size: int, timeout: float) -> Iterator[_core.Meeting]:
+def through(key: SharedKey, rank: int, world_size: int, timeout: float) -> Iterator[_core.Meeting]:
     if rank != 0:
-        post, address = _wait_for_post(board, timeout)
+        post, address = _wait_for_post(key, timeout)
         yield _core.Meeting(*address, rank, world_size)
         _attended.add(post)
         return
-    if _live_address(board.read()) is not None:
+    if _live_address(key.read()) is not None:
         raise InvalidInputError("another group of this name is forming. Give each its own name")
-    meeting = _core.Meeting.on_free_port(board.host(), world_size)
-    board.write(f"{board.host()} {meeting.port} {uuid.uuid4()}".encode())
+    meeting = _core.Meeting.on_free_port(key.host(), world_size)
+    key.write(f"{key.host()} {meeting.port} {uuid.uuid4()}".encode())
     try:
         yield meeting
     finally:
-        board.erase()
+        key.erase()
 
 
-def _wait_for_post(board: Board, timeout: float) -> tuple[bytes, tuple[str, int]]:
+def _wait_for_post(key: SharedKey, timeout: float) -> tuple[bytes, tuple[str, int]]:
     give_up = time.monotonic() + timeout
     while True:
-        post = board.read()
+        post = key.read()
         if post is not None and post not in _attended and (address := _live_address(post)):
             return post, address
         if time.monotonic() >= give_up:

@@ -48,6 +48,14 @@ def at_places(outline: Any, value: Any) -> list[Any]:
     return [one for key, item in wanted.items() for one in at_places(item, given[key])]
 
 
+def as_dicts_and_lists(value: Any) -> Any:
+    """The value with only the containers that msgpack has."""
+    items = {key: as_dicts_and_lists(item) for key, item in _items(value).items()}
+    if isinstance(value, list | tuple):
+        return list(items.values())
+    return items if isinstance(value, Mapping) or dataclasses.is_dataclass(type(value)) else value
+
+
 def _is_place(outline: Any) -> bool:
     return type(outline) is dict and len(outline) == 1 and _PLACE in outline
 

@@ -11,7 +11,7 @@ import inspect
 import io
 import json
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar, cast
 
@@ -158,7 +158,7 @@ def _finish(owners: list[Any], arguments: list[Any], result: "Future[Any]") -> N
 
 def _encode(value: Any) -> tuple[Any, _core.Owner | None]:
     tensors: list[Any] = []
-    outline = _nested.take_apart(_as_msgpack_types(value), tensors)
+    outline = _nested.take_apart(_nested.as_dicts_and_lists(value), tensors)
     if not tensors:
         return outline, None
     owner, kinds = _transfer.store(list(value) if _nested.is_state_dict(value) else None, tensors)
@@ -166,14 +166,6 @@ def _encode(value: Any) -> tuple[Any, _core.Owner | None]:
     places = "Npu" if all(on_npu) else {"Mixed": on_npu} if any(on_npu) else "Cpu"
     stored = {"handle": json.loads(owner.handle), "is_shared": False, "sent_from": places}
     return [_WITH_TENSORS, {"Stored": stored}, outline], owner
-
-
-def _as_msgpack_types(value: Any) -> Any:
-    if dataclasses.is_dataclass(value):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, Mapping):
-        return {key: _as_msgpack_types(item) for key, item in value.items()}
-    return list(map(_as_msgpack_types, value)) if isinstance(value, list | tuple) else value
 
 
 def _stored(value: Any) -> Any:

@@ -1,11 +1,10 @@
 """Publishing and pulling a model's weights."""
 
-import sys
 import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from . import _core, _dtensor
+from . import _core, _dtensor, _meeting
 from ._layout import Layout
 from ._lending import Loan
 from ._store import with_client
@@ -110,10 +109,7 @@ def _ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
         return rank, world_size
     if rank is not None or world_size is not None:
         raise InvalidInputError("only one of `rank` and `world_size` is given. Give both")
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is not None and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
-    return 0, 1
+    return _meeting.torch_ranks() or (0, 1)
 
 
 def _whole_numbers(**numbers: int | None) -> dict[str, Any]:

@@ -163,12 +163,12 @@ def test_a_missing_rank_is_named_and_a_killed_rank_0_is_replaced(members):
                 ray_ascend.Communicator(1, 2, name="late", device=7)
         return join(rank, 100)
 
-    doomed, board = member(npu=2), ray_ascend._meeting.RayBoard("late")
+    doomed, key = member(npu=2), ray_ascend._meeting.RayKey("late")
     waiting = doomed.call.remote(join, 0, 100)
-    while board.read() is None:
+    while key.read() is None:
         assert not ray.wait([waiting], timeout=0.1)[0]
     ray.kill(doomed)
-    wait_until(lambda: ray_ascend._meeting._live_address(board.read()) is None)
+    wait_until(lambda: ray_ascend._meeting._live_address(key.read()) is None)
     assert on_all(members, join_after_a_mistake) == [0, 1]
 
 
