@@ -6,6 +6,8 @@ mod fixtures;
 mod hidden;
 mod hosts;
 mod idle_cann;
+#[cfg(feature = "model")]
+pub mod model;
 mod process;
 mod ray;
 mod waker;

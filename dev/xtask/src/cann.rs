@@ -18,7 +18,9 @@ pub(crate) fn acl(builder: Builder, target: &str) -> Result<Builder> {
         .allowlist_function("aclrtCreateEventExWithFlag|aclrt(Record|Destroy)Event")
         .allowlist_function("aclrtQueryEventStatus")
         .allowlist_var("ACL_SUCCESS|ACL_EVENT_SYNC|ACL_ERROR_REPEAT_INITIALIZE")
-        .allowlist_var("ACL_ERROR_RT_(MEMORY_ALLOCATION|NO_DEVICE|NO_(STREAM|EVENT)_RESOURCE)")
+        .allowlist_var(
+            "ACL_ERROR_RT_(MEMORY_ALLOCATION|NO_DEVICE|PARAM_INVALID|NO_(STREAM|EVENT)_RESOURCE)",
+        )
         .default_macro_constant_type(bindgen::MacroTypeVariation::Signed))
 }
 

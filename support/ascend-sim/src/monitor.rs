@@ -73,6 +73,7 @@ enum Action {
     Return(i32),
     Die,
     Hang,
+    Spin,
     Stall,
     Fail,
     Missing,
@@ -80,7 +81,7 @@ enum Action {
 
 impl Fault {
     pub(crate) const SYNTAX: &str = "a comma-separated list of FUNCTION[@N]=ACTION, where ACTION \
-        is an error code, die, hang, stall, fail or missing";
+        is an error code, die, hang, spin, stall, fail or missing";
 
     pub(crate) fn parse_list(list: &str) -> Option<Vec<Self>> {
         list.split(',').map(|fault| Self::parse(fault.trim())).collect()
@@ -95,6 +96,7 @@ impl Fault {
         let action = match action {
             "die" => Action::Die,
             "hang" => Action::Hang,
+            "spin" => Action::Spin,
             "stall" => Action::Stall,
             "fail" => Action::Fail,
             "missing" => Action::Missing,
@@ -133,6 +135,11 @@ pub(crate) fn enter(function: &'static str) -> Result {
         // SAFETY: raising a signal touches no memory.
         Some(Action::Die) => _ = unsafe { libc::raise(libc::SIGKILL) },
         Some(Action::Hang) => _ = state::wait_for(&mut state::lock(), None, |_| hold.lifted()),
+        Some(Action::Spin) => {
+            while hold.lifted().is_none() {
+                std::thread::yield_now();
+            }
+        }
         _ => {}
     }
     Ok(())

@@ -19,12 +19,35 @@ pub(crate) struct Settings {
     pub(crate) chip: Chip,
     pub(crate) limits: Limits,
     pub(crate) faults: Vec<Fault>,
+    quirks: Vec<Quirk>,
     /// Processes with the same name here compete for ports.
     pub(crate) host: Option<String>,
     pub(crate) log: Option<PathBuf>,
     pub(crate) socket_folder: Option<PathBuf>,
     /// Why `aclInit` must fail.
     pub(crate) problems: Vec<String>,
+}
+
+/// What only some releases of CANN do.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Quirk {
+    /// A communicator takes its memory at its first operation, as in 8.5.
+    LateBuffers,
+    /// A queued copy needs addresses that are multiples of 64, as the docs up to 9.0 say.
+    AlignedCopies,
+}
+
+impl Quirk {
+    const SYNTAX: &str = "late-buffers, aligned-copies, or both with a comma between";
+
+    fn parse_list(list: &str) -> Option<Vec<Self>> {
+        let parse = |name: &str| match name.trim() {
+            "late-buffers" => Some(Self::LateBuffers),
+            "aligned-copies" => Some(Self::AlignedCopies),
+            _ => None,
+        };
+        list.split(',').map(parse).collect()
+    }
 }
 
 /// The values that tests may override.
@@ -48,6 +71,10 @@ pub(crate) fn variable(name: &str) -> Option<String> {
 }
 
 impl Settings {
+    pub(crate) fn has(&self, quirk: Quirk) -> bool {
+        self.quirks.contains(&quirk)
+    }
+
     fn read() -> Self {
         let mut problems = Problems(Vec::new());
         let devices = problems.parse("RAY_ASCEND_SIM", "a device count from 0 to 64", |text| {
@@ -65,6 +92,7 @@ impl Settings {
             limits.set(limit, problems.parse(&name, "a number", |text| text.parse().ok()));
         }
         let faults = problems.parse("RAY_ASCEND_SIM_FAULTS", Fault::SYNTAX, Fault::parse_list);
+        let quirks = problems.parse("RAY_ASCEND_SIM_QUIRKS", Quirk::SYNTAX, Quirk::parse_list);
         Self {
             visible: match std::env::var_os("ASCEND_RT_VISIBLE_DEVICES") {
                 Some(list) => parse_visible(&list.to_string_lossy(), devices),
@@ -74,6 +102,7 @@ impl Settings {
             chip,
             limits,
             faults: faults.unwrap_or_default(),
+            quirks: quirks.unwrap_or_default(),
             host: variable("RAY_ASCEND_SIM_HOST"),
             log: variable("RAY_ASCEND_SIM_LOG").map(PathBuf::from),
             socket_folder: variable("RAY_ASCEND_SIM_SOCKETS").map(PathBuf::from),

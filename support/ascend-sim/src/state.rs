@@ -10,6 +10,7 @@ use crate::abi::OpaqueId;
 use crate::acl::callback::Reports;
 use crate::acl::device::{Context, Device, Lifecycle};
 use crate::acl::event::Event;
+use crate::acl::failure::OnFailure;
 use crate::acl::memory::Allocation;
 use crate::acl::notify::Notify;
 use crate::acl::queue::Stream;
@@ -23,6 +24,8 @@ pub(crate) struct State {
     /// By visible index.
     pub(crate) devices: Vec<Device>,
     pub(crate) contexts: HashMap<OpaqueId, Context>,
+    /// By context.
+    pub(crate) on_failure: HashMap<OpaqueId, OnFailure>,
     pub(crate) streams: HashMap<OpaqueId, Stream>,
     pub(crate) events: HashMap<OpaqueId, Event>,
     pub(crate) notifies: HashMap<OpaqueId, Notify>,

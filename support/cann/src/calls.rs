@@ -3,7 +3,9 @@
 use std::ffi::CStr;
 
 pub use ascend_acl_sys::aclrtMemcpyKind as CopyKind;
-use ascend_acl_sys::{ACL_SUCCESS, MissingSymbol, aclError, aclrtStream};
+use ascend_acl_sys::{
+    ACL_ERROR_RT_PARAM_INVALID, ACL_SUCCESS, MissingSymbol, aclError, aclrtStream,
+};
 
 use crate::CANN;
 
@@ -54,7 +56,13 @@ pub unsafe fn queue_copy(
     const FUNCTION: &str = "aclrtMemcpyAsync";
     let acl = &CANN.get().ok_or(CallError::Missing(MissingSymbol(FUNCTION)))?.acl;
     // SAFETY: the caller's promise.
-    check(FUNCTION, unsafe {
-        acl.aclrtMemcpyAsync(to.cast(), bytes, from.cast(), bytes, kind, stream)
-    })
+    let result =
+        unsafe { acl.aclrtMemcpyAsync(to.cast(), bytes, from.cast(), bytes, kind, stream) };
+    // CANN's docs up to 9.0 ask for aligned addresses, though no release is known to check them.
+    if result == Ok(ACL_ERROR_RT_PARAM_INVALID) && !(to.addr() | from.addr()).is_multiple_of(64) {
+        let text = "an address is no multiple of 64, which this CANN may need: use CANN 9.1 or \
+            later, or tensors whose sizes and offsets are multiples of 64 bytes";
+        return Err(CallError::Failed(FUNCTION, ACL_ERROR_RT_PARAM_INVALID, Some(text.to_owned())));
+    }
+    check(FUNCTION, result)
 }

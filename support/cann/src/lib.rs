@@ -6,6 +6,7 @@
 //! This crate serves the other ray-ascend crates. It promises no stable API.
 
 mod calls;
+mod exit;
 mod libraries;
 
 use std::sync::OnceLock;
@@ -14,6 +15,7 @@ use ascend_acl_sys::Functions;
 use parking_lot::Mutex;
 
 pub use calls::{CallError, CopyKind, check, queue_copy, recent_error_text};
+pub use exit::{Visit, guard_exit};
 pub use libraries::{Libraries, LoadError};
 
 static CANN: OnceLock<Cann> = OnceLock::new();

@@ -59,7 +59,7 @@ pub(crate) fn launch(
     on: OpaqueId,
 ) -> Result {
     let mut state = state::lock();
-    let stream = state.own_stream(on)?;
+    let stream = super::queue::admit(&mut state, on)?;
     let function = function.ok_or_else(|| misuse!(acl::NULL_POINTER, "the callback is null"))?;
     let Some(&thread) = state.reports.subscribers.get(&stream) else {
         return Err(misuse!(acl::NO_SUBSCRIBER, "no thread has subscribed to the stream"));

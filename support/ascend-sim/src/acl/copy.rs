@@ -5,6 +5,7 @@ use super::ordering::Uses;
 use super::queue;
 use crate::abi::{In, OpaqueId, Out};
 use crate::error::{Result, acl};
+use crate::settings::{Quirk, SETTINGS};
 use crate::state::{self, State};
 
 /// The `aclrtMemcpyKind` that leaves the direction to the runtime.
@@ -107,10 +108,13 @@ pub(crate) fn queued(
         return Ok(());
     }
     let mut state = state::lock();
-    let stream = state.own_stream(stream)?;
+    let stream = queue::admit(&mut state, stream)?;
     let copy = Transfer::check(&state, (to, room), from, len)?;
     copy.check_kind(kind)?;
     require!(copy.kind() != 0, acl::NOT_SUPPORTED, "a host-to-host copy cannot be queued");
+    if SETTINGS.has(Quirk::AlignedCopies) && !(to | from).is_multiple_of(64) {
+        return Err(failure!(acl::BAD_PARAMETER, "an address is not aligned"));
+    }
     let uses = Uses::new(&[&copy.from], &[&copy.to]);
     let is_pageable = copy.is_pageable();
     state.enqueue(stream, uses, move |_| {
@@ -163,7 +167,7 @@ pub(crate) fn fill(to: usize, room: usize, value: i32, len: usize, on: Option<Op
         span.fill(value as u8);
         return Ok(());
     };
-    let stream = state.own_stream(stream)?;
+    let stream = queue::admit(&mut state, stream)?;
     state.enqueue(stream, Uses::new(&[], &[&span]), move |_| {
         span.fill(value as u8);
         Ok(())

@@ -75,7 +75,7 @@ pub(crate) fn destroy(event: OpaqueId) -> Result {
 
 pub(crate) fn record(event: OpaqueId, stream: OpaqueId) -> Result {
     let mut state = state::lock();
-    let stream = state.own_stream(stream)?;
+    let stream = queue::admit(&mut state, stream)?;
     require!(
         !state.event_on_this_device(event)?.needs_reset,
         acl::BAD_PARAMETER,
@@ -103,7 +103,7 @@ pub(crate) fn reset(event: OpaqueId, stream: OpaqueId) -> Result {
 
 pub(crate) fn make_stream_wait(stream: OpaqueId, event: OpaqueId) -> Result {
     let mut state = state::lock();
-    let stream = state.own_stream(stream)?;
+    let stream = queue::admit(&mut state, stream)?;
     let event = state.event_on_this_device(event)?;
     require!(event.flags & SYNC != 0, acl::BAD_PARAMETER, "the event lacks ACL_EVENT_SYNC");
     let Some(Record { mark, .. }) = event.record.clone() else {
@@ -122,7 +122,9 @@ pub(crate) fn make_stream_wait(stream: OpaqueId, event: OpaqueId) -> Result {
 pub(crate) fn query(event: OpaqueId, status: Out<u32>) -> Result {
     let mut state = state::lock();
     let record = state.event(event)?.record.clone();
-    status.set(record.is_some_and(|record| state.poll(&record.mark)).into())
+    let Some(Record { mark, .. }) = record else { return status.set(0) };
+    state.check_running(mark.position.stream)?;
+    status.set(state.poll(&mark).into())
 }
 
 pub(crate) fn synchronize(event: OpaqueId, timeout_ms: i32) -> Result {
@@ -132,7 +134,7 @@ pub(crate) fn synchronize(event: OpaqueId, timeout_ms: i32) -> Result {
     if !queue::wait(&mut state, &record.mark, deadline)? {
         return Err(failure!(acl::EVENT_TIMEOUT, "the event is pending after {timeout_ms} ms"));
     }
-    Ok(())
+    state.check_running(record.mark.position.stream)
 }
 
 pub(crate) fn elapsed(milliseconds: Out<f32>, start: OpaqueId, end: OpaqueId) -> Result {

@@ -40,7 +40,7 @@ pub(crate) fn launch(launch: In<Launch>, words: u32, kind: u32) -> Result {
     let Launch { task, stream } = launch.get()?;
     let TaskInfo { descriptors, descriptor_bytes, .. } = task.get()?;
     let mut state = state::lock();
-    let stream = state.own_stream(stream)?;
+    let stream = super::queue::admit(&mut state, stream)?;
     let mut copies = Vec::new();
     for start in (0..descriptor_bytes).step_by(DESCRIPTOR_BYTES) {
         let len = descriptors.field::<u32>(start + LENGTH_OFFSET)? as usize;

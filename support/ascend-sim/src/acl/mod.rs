@@ -5,6 +5,7 @@ pub(crate) mod callback;
 pub(crate) mod copy;
 pub(crate) mod device;
 pub(crate) mod event;
+pub(crate) mod failure;
 pub(crate) mod ffts;
 pub(crate) mod memory;
 pub(crate) mod notify;

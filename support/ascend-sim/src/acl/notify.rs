@@ -64,7 +64,7 @@ pub(crate) fn record(notify: OpaqueId, stream: OpaqueId) -> Result {
 
 pub(crate) fn wait(notify: OpaqueId, stream: OpaqueId) -> Result {
     let mut state = state::lock();
-    let stream = state.own_stream(stream)?;
+    let stream = super::queue::admit(&mut state, stream)?;
     let awaited = Arc::new(OnceLock::new());
     state.notify(notify)?.waits.push_back((stream, awaited.clone()));
     state.enqueue(stream, Uses::default(), move |running| {

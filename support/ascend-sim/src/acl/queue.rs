@@ -18,12 +18,14 @@ use crate::error::{Error, Result, acl};
 use crate::monitor::{self, Call, WorkFault};
 use crate::state::{self, Guard, State};
 
+/// The tasks that fit in a stream.
+const DEPTH: u64 = 2048;
+
 #[derive(Default)]
 pub(crate) struct Stream {
     pub(crate) context: OpaqueId,
     pub(crate) device: usize,
     pub(crate) is_default: bool,
-    pub(crate) stops_on_failure: bool,
     /// The first failure that no synchronisation has reported yet.
     pub(crate) failure: Option<Error>,
     /// What the next task comes after, on other streams.
@@ -103,6 +105,20 @@ impl State {
         uses: Uses,
         work: impl FnOnce(&Running) -> Result + Send + 'static,
     ) -> Result<Position> {
+        self.push(handle, Task { call: monitor::current_call(), uses, work: Box::new(work) })
+    }
+
+    /// Queues a task that only orders others, and that injected faults therefore pass by.
+    pub(crate) fn enqueue_faultless(
+        &mut self,
+        handle: OpaqueId,
+        work: impl FnOnce(&Running) -> Result + Send + 'static,
+    ) -> Result<Position> {
+        let call = Call { work: None, ..monitor::current_call() };
+        self.push(handle, Task { call, uses: Uses::default(), work: Box::new(work) })
+    }
+
+    fn push(&mut self, handle: OpaqueId, task: Task) -> Result<Position> {
         let gone = || misuse!(acl::WRONG_CONTEXT, "the stream was destroyed during the call");
         let stream = self.streams.get_mut(&handle).ok_or_else(gone)?;
         if stream.worker.is_none() {
@@ -110,7 +126,7 @@ impl State {
             let worker = worker.spawn(move || serve(handle));
             stream.worker = Some(worker.map_err(|e| failure!(acl::INTERNAL, "no thread: {e}"))?);
         }
-        let task = Task { call: monitor::current_call(), uses: uses.clone(), work: Box::new(work) };
+        let uses = task.uses.clone();
         stream.tasks.push_back(task);
         stream.queued += 1;
         let position = Position { stream: handle, tasks: stream.queued };
@@ -140,6 +156,21 @@ impl State {
     fn discarded(&self, stream: OpaqueId) -> Option<u64> {
         self.streams.get(&stream).map(|stream| stream.discarded)
     }
+}
+
+/// Checks a stream that is about to get a task, and waits, with no deadline, until it has room.
+pub(crate) fn admit(state: &mut Guard, stream: OpaqueId) -> Result<OpaqueId> {
+    let stream = state.own_stream(stream)?;
+    let has_room = |state: &mut State| {
+        let tasks = state.streams.get(&stream).map_or(0, |stream| stream.queued);
+        state.release(Position { stream, tasks: (tasks + 1).saturating_sub(DEPTH) }).then_some(())
+    };
+    let discarded_before = state.discarded(stream);
+    state::wait_for(state, None, has_room);
+    if state.discarded(stream) != discarded_before {
+        return Err(aborted());
+    }
+    state.check_running(stream).map(|()| stream)
 }
 
 /// Waits on the host. Gives false at the deadline, and an error if an abort ends the wait.
@@ -194,8 +225,7 @@ fn serve(handle: OpaqueId) {
             continue;
         };
         let position = Position { stream: handle, tasks: stream.finished + 1 };
-        let is_skipped = position.tasks <= stream.discarded
-            || (stream.stops_on_failure && stream.failure.is_some());
+        let is_skipped = position.tasks <= stream.discarded || state.check_running(handle).is_err();
         let outcome =
             MutexGuard::unlocked(
                 &mut state,
@@ -203,8 +233,12 @@ fn serve(handle: OpaqueId) {
             );
         if let Some(stream) = state.streams.get_mut(&handle) {
             stream.finished = position.tasks;
-            if position.tasks > stream.discarded {
-                stream.failure = stream.failure.take().or(outcome.err());
+            if let Err(error) = outcome
+                && position.tasks > stream.discarded
+            {
+                stream.failure.get_or_insert_with(|| error.clone());
+                let context = stream.context;
+                state.note_failure(context, &error);
             }
         }
         state::announce_change();
@@ -227,5 +261,9 @@ fn run(Task { call, uses, work }: Task, position: Position) -> Result {
     };
     catch_unwind(AssertUnwindSafe(attempt))
         .unwrap_or_else(|_| Err(failure!(acl::INTERNAL, "the simulator panicked")))
-        .map_err(|error| failure!(error.code, "a queued {} failed: {}", call.function, error.text))
+        .map_err(|error| match error.text.starts_with("a queued ") {
+            // It was handed on from HCCL's own stream.
+            true => error,
+            false => failure!(error.code, "a queued {} failed: {}", call.function, error.text),
+        })
 }

@@ -53,7 +53,7 @@ impl State {
         }
     }
 
-    fn take_failure(&mut self, stream: OpaqueId) -> Result {
+    pub(crate) fn take_failure(&mut self, stream: OpaqueId) -> Result {
         self.streams.get_mut(&stream).and_then(|stream| stream.failure.take()).map_or(Ok(()), Err)
     }
 }
@@ -115,7 +115,7 @@ pub(crate) fn synchronize_device(timeout_ms: i32) -> Result {
     synchronize_all(&mut state, &streams, timeout_ms)
 }
 
-/// The only place where failed work comes to light.
+/// The only place where failed work comes to light, unless its context stops on failure.
 fn synchronize_all(state: &mut Guard, streams: &[OpaqueId], timeout_ms: i32) -> Result {
     let deadline = deadline(timeout_ms)?;
     let ends: Vec<_> = streams.iter().map(|&stream| state.mark(stream)).collect();
@@ -125,6 +125,7 @@ fn synchronize_all(state: &mut Guard, streams: &[OpaqueId], timeout_ms: i32) -> 
     for end in &ends {
         let is_done = queue::wait(state, end, deadline)?;
         state.take_failure(end.position.stream)?;
+        state.check_running(end.position.stream)?;
         if !is_done {
             return Err(failure!(acl::STREAM_TIMEOUT, "EE1002: still busy after {timeout_ms} ms"));
         }
@@ -149,6 +150,9 @@ pub(crate) fn set_failure_mode(stream: OpaqueId, mode: u64) -> Result {
     let mut state = state::lock();
     let stream = state.own_stream(stream)?;
     require!(mode <= 1, acl::BAD_PARAMETER, "{mode} is no failure mode");
-    state.streams.entry(stream).and_modify(|stream| stream.stops_on_failure = mode == 1);
+    if mode == 1 {
+        let context = state.streams[&stream].context;
+        state.stop_on_failure(context);
+    }
     Ok(())
 }

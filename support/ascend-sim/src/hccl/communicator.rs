@@ -1,5 +1,6 @@
 //! A live communicator: its state, its queries and its end.
 
+use std::cell::Cell;
 use std::collections::HashSet;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
@@ -13,10 +14,11 @@ use super::ports::Port;
 use crate::abi::{OpaqueId, Out};
 use crate::acl::device::Context;
 use crate::acl::ordering::Position;
+use crate::acl::queue;
 use crate::chip::Chip;
 use crate::error::{Result, hccl};
 use crate::monitor::{self, WorkFault};
-use crate::settings::SETTINGS;
+use crate::settings::{Quirk, SETTINGS};
 use crate::state::{self, State};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,6 +41,9 @@ pub(crate) struct Communicator {
     pub(super) linked: HashSet<(&'static str, usize)>,
     pub(super) collectives: u64,
     pub(super) last_operation: Option<Position>,
+    /// Where its operations run, if not on the caller's stream. Made by the first of them.
+    pub(super) own_stream: Option<OpaqueId>,
+    has_buffers: bool,
     threads_in_link_setup: usize,
     _port: Arc<Port>,
 }
@@ -56,6 +61,11 @@ pub(super) enum Activity {
     Submitting,
 }
 
+thread_local! {
+    /// HCCL's idea of this thread's device. Operations set it once, and never bring it up to date.
+    pub(super) static THREAD_DEVICE: Cell<Option<usize>> = const { Cell::new(None) };
+}
+
 /// Lasts for one call, to find threads that use a device at the same time. Takes the state's lock.
 pub(super) struct ActiveCall {
     device: usize,
@@ -64,6 +74,14 @@ pub(super) struct ActiveCall {
 
 impl ActiveCall {
     pub(super) fn begin(device: usize, activity: Activity, communicator: OpaqueId) -> Self {
+        match THREAD_DEVICE.get() {
+            Some(cached) if cached != device && activity == Activity::Submitting => {
+                monitor::report(&format!(
+                    "HCCL has cached device {cached} for this thread, and it uses {device}"
+                ))
+            }
+            _ => THREAD_DEVICE.set(Some(device)),
+        }
         let calls = &mut state::lock().devices[device].hccl.calls;
         if calls.iter().any(|&(other, _)| other == activity) {
             let what = match activity {
@@ -107,6 +125,8 @@ impl Communicator {
             linked: HashSet::new(),
             collectives: 0,
             last_operation: None,
+            own_stream: None,
+            has_buffers: !SETTINGS.has(Quirk::LateBuffers),
             threads_in_link_setup: 0,
             _port: port,
         }
@@ -115,7 +135,7 @@ impl Communicator {
     pub(super) fn register(self) -> Result<OpaqueId> {
         let (handle, links) = (OpaqueId::fresh(), self.links.clone());
         let mut state = state::lock();
-        state.devices[self.context.device].memory_used += self.config.footprint();
+        state.devices[self.context.device].memory_used += self.memory_used();
         state.communicators.insert(handle, self);
         drop(state);
         links.listen(handle).inspect_err(|_| remove(handle)).map_err(system_error)?;
@@ -125,6 +145,10 @@ impl Communicator {
     pub(super) fn size(&self) -> usize {
         self.hosts.len()
     }
+
+    fn memory_used(&self) -> u64 {
+        if self.has_buffers { self.config.footprint() } else { 0 }
+    }
 }
 
 impl State {
@@ -132,6 +156,18 @@ impl State {
         require!(handle != OpaqueId::NULL, hccl::PTR, "the communicator is null");
         let communicator = self.communicators.get_mut(&handle);
         communicator.ok_or_else(|| misuse!(hccl::PARA, "{handle} is not a live communicator"))
+    }
+
+    /// Takes the communicator's device memory, unless it has that already.
+    pub(super) fn allocate_buffers(&mut self, handle: OpaqueId) -> Result {
+        let communicator = self.communicator(handle)?;
+        if !communicator.has_buffers {
+            let (device, bytes) = (communicator.context.device, communicator.config.footprint());
+            self.check_memory(device, bytes)?;
+            self.devices[device].memory_used += bytes;
+            self.communicator(handle)?.has_buffers = true;
+        }
+        Ok(())
     }
 
     /// Also checks that the communicator was made in the current context.
@@ -212,6 +248,7 @@ pub(crate) fn destroy(handle: OpaqueId) -> Result {
         monitor::report("the communicator has a queued operation, and nothing has waited for that");
     }
     drop(state);
+    THREAD_DEVICE.set(Some(device));
     remove(handle);
     Ok(())
 }
@@ -219,7 +256,11 @@ pub(crate) fn destroy(handle: OpaqueId) -> Result {
 pub(super) fn remove(handle: OpaqueId) {
     let mut state = state::lock();
     let Some(communicator) = state.communicators.remove(&handle) else { return };
-    state.devices[communicator.context.device].memory_used -= communicator.config.footprint();
+    state.devices[communicator.context.device].memory_used -= communicator.memory_used();
+    if let Some(own) = communicator.own_stream {
+        queue::discard(&mut state, own);
+        queue::remove(&mut state, own);
+    }
     state::announce_change();
     drop(state);
     communicator.links.sever();

@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use super::expansion::Expansion;
 use crate::abi::{In, Out};
 use crate::chip::Chip;
 use crate::control::Limit;
@@ -35,6 +36,7 @@ pub(crate) struct Config {
     pub(super) buffer_mb: u64,
     pub(super) is_deterministic: bool,
     pub(super) name: String,
+    pub(super) expansion: Expansion,
     connect_s: u64,
     exec_s: u64,
 }
@@ -47,6 +49,7 @@ impl Config {
             buffer_mb: number("HCCL_BUFFSIZE", 200, 1..=u32::MAX.into())?,
             is_deterministic: by_variable || DETERMINISTIC_BY_DEFAULT.load(Ordering::Relaxed),
             name: String::new(),
+            expansion: Expansion::read()?,
             connect_s: number("HCCL_CONNECT_TIMEOUT", 120, 120..=7200)?,
             exec_s: number("HCCL_EXEC_TIMEOUT", 1836, 0..=i32::MAX as u64)?,
         };

@@ -18,7 +18,7 @@ use crate::acl::device::{self, Context};
 use crate::chip::Chip;
 use crate::error::{Result, hccl};
 use crate::monitor;
-use crate::settings::SETTINGS;
+use crate::settings::{Quirk, SETTINGS};
 use crate::state;
 
 const NOT_A_MEMBER: u64 = 0xFFFF_FFFF;
@@ -39,7 +39,9 @@ impl Creation {
         let call = ActiveCall::begin(context.device, Activity::Creating, OpaqueId::NULL);
         let listener = PeerListener::new(context.device)?;
         let mut state = state::lock();
-        state.check_memory(context.device, config.footprint())?;
+        if !SETTINGS.has(Quirk::LateBuffers) {
+            state.check_memory(context.device, config.footprint())?;
+        }
         state.check_stream_left(context.device)?;
         let share = &mut state.devices[context.device].hccl;
         let port = match share.port.upgrade() {
@@ -77,6 +79,7 @@ fn open_root(port: Option<Port>) -> Result<Root> {
 pub(crate) fn root_info(info: Out<RootInfo>) -> Result {
     info.check()?;
     let device = state::lock().context()?.device;
+    communicator::THREAD_DEVICE.set(Some(device));
     info.set(open_root(Some(ports::bind_host_port(device)?))?.encode())
 }
 

@@ -7,10 +7,12 @@ use serde_json::json;
 use super::communicator::{self, ActiveCall, Activity};
 use super::dtype::Dtype;
 use super::exchange::{Exchange, Transfer};
+use super::expansion::Expansion;
 use super::link::{Direction, Tag};
 use crate::abi::OpaqueId;
 use crate::acl::block::Span;
 use crate::acl::ordering::Uses;
+use crate::acl::queue::{self, Running};
 use crate::chip::Chip;
 use crate::error::{Result, hccl};
 use crate::monitor;
@@ -33,6 +35,7 @@ pub(crate) struct Launch {
     pub(super) rank: usize,
     pub(super) size: usize,
     pub(super) hosts: Vec<String>,
+    pub(super) expansion: Expansion,
     _call: ActiveCall,
 }
 
@@ -93,12 +96,22 @@ impl Launch {
         let mut state = state::lock();
         let communicator = state.own_communicator(target.comm)?;
         let (device, rank) = (communicator.context.device, communicator.rank);
-        let hosts = communicator.hosts.clone();
+        let (hosts, expansion) = (communicator.hosts.clone(), communicator.config.expansion);
         require!(target.stream != OpaqueId::NULL, hccl::PTR, "the stream is null");
         state.own_stream(target.stream)?;
+        state.allocate_buffers(target.comm)?;
         drop(state);
         let call = ActiveCall::begin(device, Activity::Submitting, target.comm);
-        Ok(Self { target, device, rank, size: hosts.len(), hosts, _call: call })
+        let room = queue::admit(&mut state::lock(), target.stream);
+        room.map(|_| Self {
+            target,
+            device,
+            rank,
+            size: hosts.len(),
+            hosts,
+            expansion,
+            _call: call,
+        })
     }
 
     /// A count of 0 succeeds before any check, without meeting the peers.
@@ -158,16 +171,21 @@ impl Launch {
         Ok(())
     }
 
+    /// Blocks until the stream is empty, with no deadline of its own.
+    pub(super) fn synchronize(&self) -> Result {
+        crate::acl::stream::synchronize(self.target.stream, -1)
+    }
+
     /// Queues a collective. All ranks must pass the same `arguments`.
     pub(super) fn collective(
-        self,
+        &self,
         arguments: &str,
         uses: Uses,
         body: impl FnOnce(&mut Collective) -> Result + Send + 'static,
     ) -> Result {
         let function = monitor::current_call().function;
         let description: Arc<str> = format!("{function}({arguments})").into();
-        let Self { rank, size, .. } = self;
+        let Self { rank, size, .. } = *self;
         let peers: Vec<_> = (0..size).filter(|&peer| peer != rank).collect();
         self.set_up_links(("collective", function), &peers, &description)?;
 
@@ -201,7 +219,7 @@ impl Launch {
             );
         }
         let outputs = uses.writes.clone();
-        let position = state.enqueue(stream, uses, move |running| {
+        let work = move |running: &Running| {
             let timeout = config.exec_timeout(&state::lock());
             match body(&Exchange { running, communicator: comm, links: &links, rank, timeout }) {
                 // Hardware would not notice, so the caller gets no error, and no right answer.
@@ -212,9 +230,13 @@ impl Launch {
                 }
                 outcome => outcome,
             }
-        })?;
+        };
+        let (position, end) = match self.own_stream(&mut state)? {
+            Some(own) => state.enqueue_aside(own, stream, uses, work)?,
+            None => state.enqueue(stream, uses, work).map(|position| (position, position))?,
+        };
         let communicator = state.communicator(comm)?;
-        communicator.last_operation = Some(position);
+        communicator.last_operation = Some(end);
         let mut is_wanted = false;
         for (peer, direction, tag) in transfers {
             let mail = &mut communicator.mail[peer];
@@ -228,6 +250,21 @@ impl Launch {
             state.release(position);
         }
         Ok(())
+    }
+
+    /// The stream that HCCL runs this communicator's operations on, if it is not the caller's.
+    fn own_stream(&self, state: &mut Guard) -> Result<Option<OpaqueId>> {
+        let communicator = state.communicator(self.target.comm)?;
+        let (context, own) = (communicator.context.handle, communicator.own_stream);
+        if self.expansion == Expansion::AiCpu || SETTINGS.chip == Chip::Ascend950 {
+            state.stop_on_failure(context);
+        }
+        if own.is_none() && self.expansion.has_own_stream() {
+            // No caller can name it, so like a default stream it is not counted.
+            let own = state.add_stream(OpaqueId::NULL, self.device, true);
+            state.communicator(self.target.comm)?.own_stream = Some(own);
+        }
+        Ok(state.communicator(self.target.comm)?.own_stream)
     }
 
     pub(super) fn communicator(&self) -> OpaqueId {

@@ -13,6 +13,8 @@ use crate::error::{Error, Result, hccl};
 use crate::settings::SETTINGS;
 
 const ROOT_INFO_BYTES: usize = 4108;
+/// Where a root info stops looking like HCCL's.
+const OWN_FIELDS: usize = 72;
 
 pub(crate) type RootInfo = [u8; ROOT_INFO_BYTES];
 
@@ -59,18 +61,20 @@ impl Root {
         Ok(root)
     }
 
-    /// Has zeros near the front and uses every byte, to catch a copy that stops early.
+    /// Starts like HCCL's, with an address as text, a port and a mode of 1. The rest has zeros and
+    /// uses every byte, to catch a copy that stops early.
     pub(super) fn encode(&self) -> RootInfo {
         let mut info = [0xC5; ROOT_INFO_BYTES];
-        let fields =
-            [&[0; 4], &self.token.to_ne_bytes()[..], self.address.as_bytes(), &[0]].concat();
-        info[..fields.len()].copy_from_slice(&fields);
+        let fields = [&self.token.to_ne_bytes()[..], self.address.as_bytes(), &[0]].concat();
+        info[..10].copy_from_slice(b"127.0.0.1\0");
+        info[64..OWN_FIELDS].copy_from_slice(&[0x60, 0xEA, 0, 0, 1, 0, 0, 0]);
+        info[OWN_FIELDS..][..fields.len()].copy_from_slice(&fields);
         info
     }
 
     pub(super) fn decode(info: &RootInfo) -> Result<Self> {
         let parse = || {
-            let (token, rest) = info[4..].split_first_chunk()?;
+            let (token, rest) = info[OWN_FIELDS..].split_first_chunk()?;
             let address = std::ffi::CStr::from_bytes_until_nul(rest).ok()?.to_str().ok()?;
             Some(Self { token: u64::from_ne_bytes(*token), address: address.to_owned() })
         };
@@ -125,7 +129,8 @@ fn parse_reply(reply: &Value) -> Result<Vec<Member>> {
 
 fn gather(listener: &Listener, deadline: Instant, callers: &mut Vec<UnixStream>) -> Result<Value> {
     let mut arrivals: Vec<(usize, usize, Value)> = Vec::new();
-    while arrivals.first().is_none_or(|&(size, ..)| arrivals.len() < size) {
+    // Ranks that disagree about the size are told once the smaller number has come.
+    while arrivals.iter().all(|&(size, ..)| arrivals.len() < size) {
         let (caller, greeting) = listener.accept(deadline).map_err(|_| absent())?;
         let Ok(arrival) = serde_json::from_value(greeting) else { continue };
         callers.push(caller);

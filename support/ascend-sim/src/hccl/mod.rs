@@ -5,6 +5,7 @@ pub(crate) mod communicator;
 pub(crate) mod config;
 mod dtype;
 mod exchange;
+mod expansion;
 pub(crate) mod init;
 pub(crate) mod launch;
 mod link;

@@ -135,7 +135,13 @@ pub(crate) fn all_to_all(send: Parts, recv: Parts, target: Target) -> Result {
         hccl::PARA,
         "the rank sends itself {sent} bytes and expects {received}"
     );
-    launch.collective(&dtype.to_string(), disjoint_uses(&send, &recv)?, move |all| {
+    let uses = disjoint_uses(&send, &recv)?;
+    if launch.expansion.gathers_counts(&launch.hosts) {
+        launch
+            .collective(&dtype.to_string(), Uses::default(), |all| all.round(|_| None, |_| None))?;
+        launch.synchronize()?;
+    }
+    launch.collective(&dtype.to_string(), uses, move |all| {
         recv[all.rank].copy_from(&send[all.rank]);
         all.round(|peer| Some(send[peer].clone()), |peer| Some(recv[peer].clone()))
     })

@@ -199,3 +199,31 @@ fn bad_arguments_are_refused() {
         rank.meet("done");
     });
 }
+
+#[test]
+fn an_abort_does_not_stop_an_operation_on_hccls_own_stream() {
+    for (variable, value) in [
+        ("RAY_ASCEND_SIM_CHIP", "Ascend910_9391"),
+        ("HCCL_OP_EXPANSION_MODE", "AI_CPU"),
+        ("HCCL_OP_EXPANSION_MODE", "HOST_TS"),
+    ] {
+        Job::of(2).env(variable, value).run(|rank| {
+            let ((group, _), buffer) = (linked_pair(rank), upload(&[5 + rank.id as i32]));
+            if rank.id == 0 {
+                rank.meet("aborted");
+                ok!(HcclBroadcast(buffer, 1, I32, 0, group.comm, group.stream));
+                ok!(aclrtSynchronizeStream(group.stream));
+            } else {
+                ok!(HcclBroadcast(buffer, 1, I32, 0, group.comm, group.stream));
+                fails!(507_046, "busy", aclrtSynchronizeStreamWithTimeout(group.stream, 200));
+                ok!(aclrtStreamAbort(group.stream));
+                rank.meet("aborted");
+                eventually(|| (download::<i32>(buffer, 1) == [5]).then_some(()));
+                assert!(ascend_sim::take_misuse()[0].contains("a queued HcclBroadcast writes"));
+                ok!(HcclCommDestroy(group.comm));
+                ok!(aclrtFree(buffer));
+            }
+            rank.meet("done");
+        });
+    }
+}

@@ -169,16 +169,53 @@ fn an_abort_discards_the_work_and_tells_its_waiters() {
 #[test]
 fn a_failure_shows_once_at_stream_synchronization_and_work_goes_on() {
     on_device(|| {
-        for (stops, expected) in [(0, 10), (1, 0)] {
-            inject("aclrtMemsetAsync@1=fail").unwrap();
-            let (stream, buffer) = pending_write();
-            ok!(aclrtSetStreamFailureMode(stream, stops));
-            ok!(aclrtMemsetAsync(buffer, 1, 10, 1, stream));
-            ok!(aclrtSynchronizeEvent(recorded_on(stream)));
-            fails!(507_013, "injected", aclrtSynchronizeStream(stream));
-            ok!(aclrtSynchronizeStream(stream));
-            assert_eq!(download::<u8>(buffer, 1), [expected]);
-        }
+        inject("aclrtMemsetAsync@1=fail").unwrap();
+        let (stream, buffer) = pending_write();
+        ok!(aclrtMemsetAsync(buffer, 1, 10, 1, stream));
+        ok!(aclrtSynchronizeEvent(recorded_on(stream)));
+        fails!(507_013, "injected", aclrtSynchronizeStream(stream));
+        ok!(aclrtSynchronizeStream(stream));
+        assert_eq!(download::<u8>(buffer, 1), [10]);
+    });
+}
+
+#[test]
+fn stop_on_failure_on_one_stream_stops_its_whole_context_for_good() {
+    on_device(|| {
+        ok!(aclrtSetStreamFailureMode(new_stream(), 1));
+        // An abort is no failure.
+        ok!(aclrtStreamAbort(pending_write().0));
+        let earlier = recorded_on(new_stream());
+
+        inject("aclrtMemsetAsync@1=fail").unwrap();
+        let (stream, buffer) = pending_write();
+        ok!(aclrtMemsetAsync(buffer, 1, 10, 1, stream));
+        fails!(507_013, "injected", aclrtSynchronizeStream(stream));
+        ok!(aclrtStreamAbort(stream));
+        assert_eq!(download::<u8>(buffer, 1), [0]);
+        fails!(507_013, "has stopped", aclrtMemsetAsync(buffer, 1, 10, 1, new_stream()));
+        fails!(507_013, "has stopped", aclrtQueryEventStatus(earlier, &mut 0_u32 as *mut u32));
+    });
+}
+
+#[test]
+fn a_launch_into_a_full_stream_blocks() {
+    on_device(|| {
+        inject("aclrtMemsetAsync@1=stall").unwrap();
+        let ((stream, buffer), context) =
+            (pending_write(), get!(out => aclrtGetCurrentContext(out)));
+        (1..2048).for_each(|_| ok!(aclrtMemsetAsync(buffer, 1, 10, 1, stream)));
+        let launch = std::thread::spawn(move || {
+            ok!(aclrtSetCurrentContext(context));
+            ok!(aclrtMemsetAsync(buffer, 1, 11, 1, stream));
+        });
+        crate::job::eventually(|| (ascend_sim::calls("aclrtMemsetAsync") == 2049).then_some(()));
+        fails!(507_046, "still busy", aclrtSynchronizeStreamWithTimeout(stream, 50));
+        assert!(!launch.is_finished());
+        ascend_sim::clear_faults();
+        launch.join().unwrap();
+        ok!(aclrtSynchronizeStream(stream));
+        assert_eq!(download::<u8>(buffer, 1), [11]);
     });
 }
 
