@@ -10,8 +10,9 @@ use std::time::Instant;
 use ascend_tensor::{DType, Tensor};
 use hccl_sys::HcclSendRecvType;
 
+use crate::buffer::Buffer;
 use crate::endpoint::{Endpoint, WarmPrograms};
-use crate::plan::{Buffer, Plan, RECV, SEND};
+use crate::plan::{Plan, RECV, SEND};
 use crate::program::Program;
 use crate::{Error, ErrorKind, Result};
 

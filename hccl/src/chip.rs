@@ -44,6 +44,13 @@ impl Chip {
         }
     }
 
+    /// Whether HCCL knows when a call of `function` is under way, and so refuses to destroy its
+    /// communicator unless the call is setting up links.
+    pub(crate) fn guards(self, function: Function) -> bool {
+        !matches!(self, Self::Ascend950 | Self::Unknown)
+            && !matches!(function, Function::AllGatherV | Function::ReduceScatterV)
+    }
+
     pub(crate) fn can_reduce(self, function: Function, dtype: DType, op: ReduceOp) -> bool {
         use DType::*;
         let (is_sum, is_product) = (op == ReduceOp::Sum, op == ReduceOp::Product);

@@ -75,7 +75,8 @@ impl Communicator {
     ///
     /// The tensors may be used or dropped at once: whatever touches them next waits for the work.
     /// The first call with a given operation, dtype and size may still block until the peers make
-    /// theirs, because HCCL sets up its links then.
+    /// theirs, because HCCL sets up its links then. So may any
+    /// [`all_to_all_v`](Self::all_to_all_v), and a call that finds the device's queue full.
     ///
     /// ```no_run
     /// # fn step(communicator: &hccl::Communicator, mut gradients: ascend_tensor::Tensor) -> hccl::Result<()> {
@@ -134,6 +135,7 @@ impl<M: Mode> Communicator<M> {
     /// Fails the communicator from any thread, as when a peer is known to be dead.
     ///
     /// Unfinished work is aborted, and its waiters and all later calls get an error with `reason`.
+    /// This returns once HCCL has let go of that work's tensors, or they have been leaked.
     pub fn poison(&self, reason: &str) {
         self.stream().abort(reason);
     }

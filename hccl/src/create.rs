@@ -1,71 +1,30 @@
 //! The ways of making a communicator.
 
 use std::collections::BTreeSet;
-use std::ffi::{CString, c_char};
+use std::ffi::CString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 use std::{fmt, fs, ptr};
 
 use ascend_tensor::Device;
 use cann::HcclReservation;
-use hccl_sys::{Functions, HcclComm, HcclRootInfo};
+use hccl_sys::{Functions, HcclComm};
 
 use crate::background::BackgroundCall;
 use crate::chip::Chip;
 use crate::endpoint::Identity;
-use crate::error::{RESTART, call};
+use crate::error::{RESTART, STOPPED, call};
 use crate::library::{self, DeviceLocks};
 use crate::program::Function;
 use crate::raw::RawCommunicator;
-use crate::{Communicator, Error, ErrorKind, Options, Rendezvous, Result, handshake};
+use crate::{Communicator, Error, ErrorKind, Options, Rendezvous, Result, RootInfo, handshake};
 
-const ROOT_INFO_BYTES: usize = size_of::<HcclRootInfo>();
-/// Free device memory that is surely enough: several times what a communicator takes by default.
-const AMPLE_MEMORY: usize = 4 << 30;
 /// Far above any cluster. A rendezvous takes time and memory for each rank, present or not.
 const MAX_WORLD_SIZE: usize = 1 << 20;
 /// The id that the ranks outside a sub-communicator pass.
 const NOT_A_MEMBER: u64 = 0xFFFF_FFFF;
-
-/// Where the ranks of one new communicator find each other. It works once.
-#[derive(Clone, PartialEq, Eq)]
-pub struct RootInfo(Box<[u8; ROOT_INFO_BYTES]>);
-
-impl RootInfo {
-    /// Starts listening on a host port. This process must live until all ranks have joined.
-    pub fn generate(device: Device) -> Result<Self> {
-        let (hccl, _context) = (library::load()?, device.bind()?);
-        let mut bytes = Box::new([0u8; ROOT_INFO_BYTES]);
-        // SAFETY: the struct is an array of this many bytes.
-        unsafe { call!(hccl, HcclGetRootInfo(bytes.as_mut_ptr().cast())) }?;
-        Ok(Self(bytes))
-    }
-
-    /// The bytes to send to the other ranks.
-    pub fn as_bytes(&self) -> &[u8] {
-        &*self.0
-    }
-
-    /// Reads what [`as_bytes`](Self::as_bytes) gave.
-    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let wrong_size = |_| {
-            Error::invalid(format!("root info has {ROOT_INFO_BYTES} bytes, not {}", bytes.len()))
-        };
-        Ok(Self(Box::new(bytes.try_into().map_err(wrong_size)?)))
-    }
-
-    fn raw(&self) -> HcclRootInfo {
-        HcclRootInfo { internal: self.0.map(|byte| c_char::from_ne_bytes([byte])) }
-    }
-}
-
-impl fmt::Debug for RootInfo {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RootInfo").finish_non_exhaustive()
-    }
-}
 
 impl Communicator {
     /// Joins a communicator whose ranks meet through `rendezvous`. Every rank calls this.
@@ -78,7 +37,7 @@ impl Communicator {
     ) -> Result<Self> {
         let (rank, world_size) = (rendezvous.rank(), rendezvous.world_size());
         handshake::join(device, rendezvous, options)
-            .map_err(|error| joining(error, rank, world_size, options))
+            .map_err(|error| joining(error, device, rank, world_size, options))
     }
 
     /// Joins a communicator whose [`RootInfo`] the caller has passed around. Every rank calls this.
@@ -92,7 +51,7 @@ impl Communicator {
         options: &Options,
     ) -> Result<Self> {
         Self::join_root(device, root, rank, world_size, options)
-            .map_err(|error| joining(error, rank, world_size, options))
+            .map_err(|error| joining(error, device, rank, world_size, options))
     }
 
     pub(crate) fn join_root(
@@ -226,7 +185,7 @@ impl Communicator {
         let mut ids = Vec::from_iter(ranks.iter().map(|&rank| rank as u32));
         // SAFETY: the pointers are to live values, and a member's success makes a communicator.
         let raw = create(vec![device], options.timeout, move |hccl| unsafe {
-            let _in_use = parent.keep_alive();
+            let parent = parent.enter(None)?;
             let (mut global, mut comm, size) =
                 (parent.pointer()?, ptr::null_mut(), ids.len() as u32);
             let (ids, id) =
@@ -256,9 +215,17 @@ impl Communicator {
     }
 }
 
-fn joining(error: Error, rank: usize, world_size: usize, options: &Options) -> Error {
+fn joining(
+    error: Error,
+    device: Device,
+    rank: usize,
+    world_size: usize,
+    options: &Options,
+) -> Error {
     let identity = Identity { name: options.name.clone(), rank, world_size };
-    error.during(format_args!("joining as {identity}"))
+    let error = error.during(format_args!("joining as {identity}"));
+    let has_stopped = error.kind() == ErrorKind::Runtime && device.has_stopped();
+    if has_stopped { error.advising(STOPPED) } else { error }
 }
 
 pub(crate) fn check_rank(rank: usize, world_size: usize) -> Result<()> {
@@ -295,13 +262,8 @@ fn create<T: Send + 'static>(
     let (hccl, deadline, first) = (library::load()?, deadline::after(timeout), devices[0]);
     // Always lock devices in the same order, so that two calls cannot deadlock.
     devices.sort_by_key(|device| device.index());
-    for device in &devices {
-        // HCCL cannot use the memory that our allocator has cached. Release it beforehand, because
-        // a root info works once, so we cannot retry after running out.
-        if device.memory_info().is_ok_and(|memory| memory.free < AMPLE_MEMORY) {
-            device.release_cached_memory();
-        }
-    }
+    // Beforehand, because a root info works once, so we cannot retry after running out.
+    devices.iter().copied().for_each(library::make_room);
     let mut call = BackgroundCall::start(first, move || {
         let held = devices.iter().map(|&device| {
             Ok((
@@ -310,7 +272,8 @@ fn create<T: Send + 'static>(
             ))
         });
         let _held = held.collect::<Result<Vec<_>>>()?;
-        init(hccl)
+        static GUARD: Once = Once::new();
+        init(hccl).inspect(|_| GUARD.call_once(cann::guard_exit))
     })?;
     call.wait(timeout).unwrap_or_else(|| {
         let message = format!(

@@ -5,7 +5,7 @@
 //! endpoint's stream. The first time that a program runs, HCCL sets up links, which blocks until
 //! the peers run theirs. So that run is a [`BackgroundCall`], which the caller can give up on.
 //! After it the program is *warm*, and runs on the caller's thread whenever the device's lock is
-//! free.
+//! free and the stream surely has room.
 //!
 //! # Poisoning
 //! The communicator is poisoned exactly when its stream is aborted; there is no other flag. The
@@ -14,20 +14,18 @@
 //! user calls `poison`. A call that is refused while it is planned has queued nothing, and poisons
 //! nothing.
 //!
-//! If a background call is still running then, its caller ends it in up to three steps:
-//! 1. Cancel the [`RawCommunicator`], so that no further HCCL call starts, and wait briefly.
-//! 2. Destroy it, which is the only way to interrupt HCCL while it sets up links, and wait again.
-//! 3. Abandon the thread and the stream. The operation's memory is leaked, since the thread may yet
-//!    queue work on it, and the error tells the user to restart the process.
+//! HCCL runs an operation partly on streams of its own, where a late peer could still complete it.
+//! Only destroying the communicator stops those. So a stream that is aborted with work in it
+//! destroys the [`RawCommunicator`] before anyone is told, and [`gate`](crate::gate) tells how that
+//! gets along with a call that is under way. If it fails, the work's memory is leaked, a background
+//! call is abandoned, and the error tells the user to restart the process.
 //!
 //! # Destroying
 //! [`Endpoint::close`] runs on `destroy`, and when the last `Communicator` is dropped. It waits for
 //! any call that is being queued, then for the queued work unless that is poisoned. It aborts the
-//! stream, so that later calls fail, and destroys the raw communicator. If that fails, HCCL may
-//! still be running the work, so the stream is abandoned. Closing needs nothing from the peers,
-//! beyond their part in the queued work. A drop does not wait: if work is queued, the `hccl-drain`
-//! thread closes instead. An explicit `destroy` does not wait for sub-communicators, as a drop
-//! does.
+//! stream, so that later calls fail, and destroys the raw communicator. Closing needs nothing from
+//! the peers, beyond their part in the queued work. A drop does not wait: if work is queued, the
+//! `hccl-drain` thread closes instead. Only a drop waits for sub-communicators.
 //!
 //! # Invariants
 //! - Poisoning is final, and the first reason is the one that is reported.
@@ -36,30 +34,23 @@
 //! - Locks are taken in this order: `programs`, the stream's launch lock, the device's `queuing`.
 
 use std::collections::BTreeSet;
-use std::ffi::c_void;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{env, fmt, mem};
 
-use ascend_tensor::{Event, Stream};
+use ascend_tensor::{Event, Launched, RawLaunch, Stream};
 use deadline::waits;
 use parking_lot::Mutex;
 
 use crate::background::{BackgroundCall, POLL};
 use crate::chip::Chip;
-use crate::error::{self, REBUILD, RESTART};
 use crate::plan::Plan;
 use crate::program::Program;
 use crate::raw::RawCommunicator;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, error, gate, library};
 
 /// The most warm programs that are remembered. Forgetting one only costs its next run a thread.
 const MAX_WARM: usize = 4096;
-/// How long a background call gets to notice that it is cancelled. That is ample unless it is
-/// blocked inside HCCL.
-const STOP_GRACE: Duration = Duration::from_millis(500);
-/// How long a thread that is blocked inside HCCL gets to notice the communicator's destruction.
-const INTERRUPT_GRACE: Duration = Duration::from_secs(3);
 /// The 910 and the 310P round `HCCL_EXEC_TIMEOUT` down to a multiple of this many seconds.
 const EXEC_TIMEOUT_STEP: f64 = 68.0;
 /// The most that HCCL allows an operation when `HCCL_OP_EXPANSION_MODE` is `AIV`.
@@ -104,6 +95,7 @@ struct Programs {
     /// Refilled for each operation.
     program: Program,
     warm: WarmPrograms,
+    has_begun: bool,
 }
 
 /// The fingerprints of the programs whose links are set up.
@@ -120,6 +112,8 @@ impl Endpoint {
             Chip::Ascend950 => Ok(()),
             _ => asked.check_transfers().map_err(|error| error.to_string()),
         })?;
+        let stopped = Arc::clone(&raw);
+        let stream = stream.stopped_by(move |abort| stopped.destroy(abort).is_ok());
         let (identity, programs) = (Arc::new(identity), Mutex::default());
         Ok(Self { identity, chip, is_checked, raw, stream, longest_timeout, programs })
     }
@@ -141,7 +135,10 @@ impl Endpoint {
     /// Adds the operation and the rank to `error`, and advice if the communicator is now poisoned.
     pub(crate) fn explain(&self, operation: &str, error: Error) -> Error {
         let error = error.during(format_args!("{operation} on {}", self.identity));
-        if self.stream.health_check().is_ok() { error } else { error.advising(REBUILD) }
+        match self.stream.health_check() {
+            Ok(()) => error,
+            Err(_) => error.advising_recovery(&self.stream.last_event()),
+        }
     }
 
     pub(crate) fn poison_with(&self, error: Error) -> Error {
@@ -169,9 +166,14 @@ impl Endpoint {
             );
             return Err(self.poison_with(Error::new(ErrorKind::TimedOut, message)));
         };
-        let Programs { program, warm } = &mut *programs;
+        let Programs { program, warm, has_begun } = &mut *programs;
         let mut plan = Plan::new(self, submission, program, operation, self.is_checked);
         build(&mut plan)?;
+        if !*has_begun {
+            // CANN 8.5 takes a communicator's memory at its first call.
+            library::make_room(self.stream.device());
+            *has_begun = plan.program.functions().next().is_some();
+        }
         if let Some(description) = plan.description.take() {
             description
                 .compare(self, warm, operation, deadline)
@@ -182,23 +184,33 @@ impl Endpoint {
 
     /// Runs a finished plan: on this thread if that cannot block, and otherwise in the background.
     pub(crate) fn launch(&self, plan: Plan<'_, '_>, warm: &mut WarmPrograms) -> Result<Event> {
-        let Plan { submission, program, operation, .. } = plan;
+        let Plan { mut submission, program, operation, bytes, .. } = plan;
         let (deadline, fingerprint) = (submission.deadline(), program.fingerprint());
-        submission.launch(|stream| {
+        let doubtful = program.doubtful_tasks(self.identity.world_size, bytes.get());
+        submission.add_tasks(program.tasks(), doubtful);
+        submission.launch_anywhere(|launch| {
             if fingerprint.is_some_and(|fingerprint| warm.contains(&fingerprint))
+                && !launch.may_block()
                 && let Some(_lock) = self.raw.try_lock_device()
             {
                 // SAFETY: this is the launch of the plan's submission, which binds the context.
-                return unsafe { program.run(&self.raw, stream) };
+                let run = |in_use| unsafe { program.run(&in_use, launch) };
+                return self.raw.enter(None).and_then(run).map_err(|error| self.cause_of(error));
             }
             let _wait = self.identity.begin_wait(operation);
-            *program = self.run_in_background(mem::take(program), stream, deadline)?;
+            let launched;
+            (launched, *program) = self.run_in_background(mem::take(program), launch, deadline)?;
             if warm.len() == MAX_WARM {
                 warm.clear();
             }
             warm.extend(fingerprint);
-            Ok(())
+            Ok(launched)
         })
+    }
+
+    /// A call fails when another thread poisons the communicator, whose reason then says more.
+    fn cause_of(&self, error: Error) -> Error {
+        self.check().err().unwrap_or(error)
     }
 
     /// Waits for the program's calls until `deadline`, or until the communicator is poisoned. It
@@ -206,45 +218,32 @@ impl Endpoint {
     fn run_in_background(
         &self,
         mut program: Program,
-        stream: *mut c_void,
+        launch: RawLaunch,
         deadline: Instant,
-    ) -> Result<Program> {
-        let (raw, stream) = (Arc::clone(&self.raw), stream.expose_provenance());
-        let start = Instant::now();
+    ) -> Result<(Launched, Program)> {
+        let (raw, start) = (Arc::clone(&self.raw), Instant::now());
+        let is_guarded = program.functions().all(|function| self.chip.guards(function));
         let mut call = BackgroundCall::start(self.stream.device(), move || {
             let _lock = raw.lock_device()?;
-            // SAFETY: the launch lasts until this returns, or else the stream is abandoned, which
-            // keeps it and the buffers alive for good.
-            unsafe { program.run(&raw, std::ptr::with_exposed_provenance_mut(stream)) }
-                .map(|()| program)
+            let in_use = raw.enter(is_guarded.then(gate::while_asleep).flatten())?;
+            // SAFETY: the launch ends early only once the stream has stopped. That either shuts the
+            // gate with nobody inside, or abandons the stream.
+            unsafe { program.run(&in_use, launch) }.map(|launched| (launched, program))
         })?;
-        let error = loop {
+        loop {
             if let Some(result) = call.wait(POLL) {
-                return result;
+                return result.map_err(|error| self.cause_of(error));
             }
-            if let Err(error) = self.poll() {
-                break error;
-            }
+            self.poll()?;
             if Instant::now() >= deadline {
                 let message = format!(
                     "HCCL did not take the operation within {:.1?}. A peer is dead, late or in another \
                      operation, or an earlier HCCL call on this device has not returned",
                     start.elapsed()
                 );
-                break self.poison_with(Error::new(ErrorKind::TimedOut, message));
+                return Err(self.poison_with(Error::new(ErrorKind::TimedOut, message)));
             }
-        };
-        // The three steps of the module's comment.
-        self.raw.cancel();
-        let has_stopped = call.wait(STOP_GRACE).is_some() || {
-            let _ = self.raw.destroy();
-            call.wait(INTERRUPT_GRACE).is_some()
-        };
-        if has_stopped {
-            return Err(error);
         }
-        self.stream.abandon(&error.to_string());
-        Err(error.advising(RESTART))
     }
 
     /// Lets the queued work finish, then frees HCCL's resources. Repeating it is harmless.
@@ -253,11 +252,7 @@ impl Endpoint {
         let _programs = self.programs.lock();
         let drained = self.stream.health_check().map_or(Ok(()), |()| self.stream.synchronize());
         self.stream.abort("it was destroyed");
-        // HCCL runs parts of an operation on streams of its own. Aborting ours does not stop those,
-        // but destroying the communicator does.
-        let destroyed =
-            self.raw.destroy().inspect_err(|error| self.stream.abandon(&error.to_string()));
-        drained.map_err(Error::from).and(destroyed)
+        drained.map_err(Error::from).and(self.raw.destroy(&|| ()))
     }
 }
 

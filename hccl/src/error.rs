@@ -2,15 +2,21 @@
 
 use std::fmt::Display;
 
+use ascend_tensor::Event;
 use cann::LoadError;
 use hccl_sys::{HcclResult, MissingSymbol};
 
 /// The result of this crate's calls.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-pub(crate) const REBUILD: &str = "Drop this communicator on every rank, and make a new one";
+const REBUILD: &str = "Drop this communicator on every rank, and make a new one";
 pub(crate) const RESTART: &str = "HCCL cannot cancel that call, so the device takes no more such \
     calls until it returns: restart this process";
+
+pub(crate) const STOPPED: &str = "A failed task has stopped this process's work on the device for \
+    good, so no new communicator can help: restart this process";
+const UNSTOPPED: &str =
+    "HCCL could not be stopped, and may still use the operation's tensors: restart this process";
 
 /// A failure. Its text names the operation, the rank, the cause and what to do next.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -69,6 +75,15 @@ impl Error {
 
     pub(crate) fn advising(self, advice: &str) -> Self {
         Self { message: format!("{}. {advice}", self.message), ..self }
+    }
+
+    /// Says how to go on after the communicator whose stream has this `event` has been poisoned.
+    pub(crate) fn advising_recovery(self, event: &Event) -> Self {
+        self.advising(match event.is_abandoned() {
+            true => UNSTOPPED,
+            false if event.device().has_stopped() => STOPPED,
+            false => REBUILD,
+        })
     }
 }
 

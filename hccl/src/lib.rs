@@ -23,12 +23,14 @@
 // `program`. The `endpoint` runs that on its stream, and its comment tells what follows a failure.
 
 mod background;
+mod buffer;
 mod check;
 mod chip;
 mod communicator;
 mod create;
 mod endpoint;
 mod error;
+mod gate;
 mod handshake;
 mod library;
 mod ops;
@@ -38,14 +40,15 @@ mod program;
 mod raw;
 mod reduce_op;
 mod rendezvous;
+mod root_info;
 mod work;
 
 pub use ascend_tensor;
 pub use communicator::Communicator;
-pub use create::RootInfo;
 pub use error::{Error, ErrorKind, Result};
 pub use ops::Transfer;
 pub use options::Options;
 pub use reduce_op::ReduceOp;
 pub use rendezvous::{Rendezvous, RendezvousError, TcpRendezvous};
+pub use root_info::RootInfo;
 pub use work::{Blocking, Mode, Queued, Work};

@@ -25,6 +25,15 @@ pub(crate) fn load() -> Result<&'static Functions> {
     Ok(FUNCTIONS.get_or_init(|| unsafe { Functions::resolve(|name| hccl.symbol(name)) }))
 }
 
+/// Frees our cached memory, which HCCL cannot use, unless the device surely has enough for HCCL.
+pub(crate) fn make_room(device: Device) {
+    /// Several times what a communicator takes by default.
+    const AMPLE_MEMORY: usize = 4 << 30;
+    if device.memory_info().is_ok_and(|memory| memory.free < AMPLE_MEMORY) {
+        device.release_cached_memory();
+    }
+}
+
 /// HCCL wants one thread at a time on a device, across all communicators.
 ///
 /// An abandoned call keeps its lock for as long as it blocks, so every wait for one can give up.

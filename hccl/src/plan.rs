@@ -1,11 +1,12 @@
 //! Checking an operation's arguments, and turning them into a program. Nothing is queued here.
 
 use std::cell::Cell;
-use std::{fmt, ptr};
+use std::fmt;
 
 use ascend_tensor::{DType, Submission, Tensor};
 use hccl_sys::{HcclSendRecvItem, HcclSendRecvType};
 
+use crate::buffer::Buffer;
 use crate::check::Description;
 use crate::chip::wire_type;
 use crate::endpoint::Endpoint;
@@ -17,54 +18,6 @@ pub(crate) const RECV: HcclSendRecvType = HcclSendRecvType::HCCL_RECV;
 
 /// The most elements that HCCL takes in one call.
 const MAX_COUNT: usize = 0x7_FFFF_FFFF;
-
-/// Device memory that the plan's submission holds.
-#[derive(Clone, Copy)]
-pub(crate) struct Buffer {
-    pub(crate) address: *mut u8,
-    pub(crate) dtype: DType,
-    pub(crate) len: usize,
-}
-
-impl Buffer {
-    pub(crate) fn bytes(self) -> usize {
-        self.len * self.dtype.size()
-    }
-
-    /// Part `index` of those that have `len` elements each.
-    pub(crate) fn chunk(self, index: usize, len: usize) -> Self {
-        Self { address: self.address.wrapping_add(index * len * self.dtype.size()), len, ..self }
-    }
-
-    /// A null buffer, for an argument that only the root has.
-    pub(crate) fn absent(self) -> Self {
-        Self { address: ptr::null_mut(), ..self }
-    }
-
-    /// Checks that this buffer, the caller's `role`, has `len` elements of `dtype`.
-    pub(crate) fn expect(self, role: &str, dtype: DType, len: usize, reason: &str) -> Result<Self> {
-        if (self.dtype, self.len) == (dtype, len) {
-            return Ok(self);
-        }
-        Err(Error::invalid(format!("the {role} is {self}, but must be {dtype} x {len}: {reason}")))
-    }
-
-    /// Checks that this buffer, the caller's output, has the dtype and length of `input`.
-    pub(crate) fn expect_like(self, input: Self) -> Result<Self> {
-        self.expect("output", input.dtype, input.len, "the same as the input")
-    }
-
-    /// Checks that this buffer, the caller's `role`, holds one `part` for each of `ranks`.
-    pub(crate) fn expect_parts(self, role: &str, ranks: usize, part: Self) -> Result<Self> {
-        self.expect(role, part.dtype, part.len.saturating_mul(ranks), "one part for each rank")
-    }
-}
-
-impl fmt::Display for Buffer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} x {}", self.dtype, self.len)
-    }
-}
 
 /// What a call takes besides its buffers.
 #[derive(Clone, Copy, Default)]
@@ -144,7 +97,9 @@ impl<'a, 'p> Plan<'a, 'p> {
 
     /// Temporary device memory. Call it at most once, since a second call may give the same memory.
     pub(crate) fn scratch(&mut self, dtype: DType, len: usize) -> Result<Buffer> {
-        Ok(Buffer { address: self.submission.scratch(dtype.byte_len(&[len])?)?, dtype, len })
+        let address = self.submission.scratch(dtype.byte_len(&[len])?)?;
+        // SAFETY: the submission has just made that much.
+        Ok(unsafe { Buffer::new(address, dtype, len) })
     }
 
     fn buffer(&self, tensor: &Tensor) -> Result<Buffer> {
@@ -156,7 +111,8 @@ impl<'a, 'p> Plan<'a, 'p> {
             )));
         }
         self.bytes.update(|bytes| bytes + tensor.byte_len());
-        Ok(Buffer { address: tensor.as_ptr().cast_mut(), dtype: tensor.dtype(), len: tensor.len() })
+        // SAFETY: each caller gives the tensor to the submission, or else drops this.
+        Ok(unsafe { Buffer::new(tensor.as_ptr().cast_mut(), tensor.dtype(), tensor.len()) })
     }
 
     /// Checks that `rank`, the caller's `role`, is one of the communicator's.
@@ -184,8 +140,8 @@ impl<'a, 'p> Plan<'a, 'p> {
 
     /// The length of each rank's equal part of `buffer`.
     pub(crate) fn per_rank(&self, buffer: Buffer) -> Result<usize> {
-        if buffer.len.is_multiple_of(self.world_size) {
-            return Ok(buffer.len / self.world_size);
+        if buffer.len().is_multiple_of(self.world_size) {
+            return Ok(buffer.len() / self.world_size);
         }
         let ranks = self.world_size;
         Err(Error::invalid(format!(
@@ -200,7 +156,9 @@ impl<'a, 'p> Plan<'a, 'p> {
         }
     }
 
-    pub(crate) fn copy(&mut self, to: *mut u8, from: *mut u8, bytes: usize) {
+    /// Adds a copy of as many bytes as both buffers have.
+    pub(crate) fn copy(&mut self, to: Buffer, from: Buffer) {
+        let (bytes, to, from) = (to.bytes().min(from.bytes()), to.address(), from.address());
         if bytes > 0 {
             self.program.steps.push(Step::Copy { to, from, bytes });
         }
@@ -214,12 +172,12 @@ impl<'a, 'p> Plan<'a, 'p> {
         output: Buffer,
         parameters: Parameters,
     ) -> Result<()> {
-        let counted = if input.len < output.len { input } else { output };
+        let counted = if input.len() < output.len() { input } else { output };
         match parameters.op {
             Some(op) => self.must_agree(format_args!("the {op} of {counted}")),
             None => self.must_agree(counted),
         }
-        self.call(function, input, output, counted.len, parameters)
+        self.call(function, input, output, counted.len(), parameters)
     }
 
     /// Adds a call, unless `len` is 0 and so it would do nothing on any rank.
@@ -252,10 +210,10 @@ impl<'a, 'p> Plan<'a, 'p> {
             self.check_reduction(function, input, op)?;
             self.check_reduction(function, output, op)?;
         }
-        let (dtype, parts) = wire_type(input.dtype, parameters.op.is_some());
+        let (dtype, parts) = wire_type(input.dtype(), parameters.op.is_some());
         let (count, op) =
             (checked_count(len * parts)?, parameters.op.unwrap_or(ReduceOp::Sum).raw());
-        let (input, output, peer) = (input.address, output.address, parameters.peer as u32);
+        let (input, output, peer) = (input.address(), output.address(), parameters.peer as u32);
         Ok(Call { function, input, output, count, dtype, op, peer })
     }
 
@@ -266,12 +224,12 @@ impl<'a, 'p> Plan<'a, 'p> {
         buffer: Buffer,
         peer: usize,
     ) -> Result<()> {
-        let (dtype, parts) = wire_type(buffer.dtype, false);
-        if buffer.len > 0 {
+        let (dtype, parts) = wire_type(buffer.dtype(), false);
+        if buffer.len() > 0 {
             let item = HcclSendRecvItem {
                 sendRecvType: direction,
-                buf: buffer.address.cast(),
-                count: checked_count(buffer.len * parts)?,
+                buf: buffer.address().cast(),
+                count: checked_count(buffer.len() * parts)?,
                 dataType: dtype,
                 remoteRank: peer as u32,
             };
@@ -284,7 +242,7 @@ impl<'a, 'p> Plan<'a, 'p> {
     /// receives from it, in one call. So call `k` takes the `k`th send to each peer and the `k`th
     /// receive from it, which pairs up with that peer's call `k`.
     pub(crate) fn finish_batch(&mut self) -> Result<()> {
-        let none = Buffer { address: ptr::null_mut(), dtype: DType::U8, len: 0 };
+        let none = Buffer::NONE;
         let call =
             self.checked_call(Function::BatchSendRecv, none, none, 0, Parameters::default())?;
         let Program { steps, transfers, items, .. } = &mut *self.program;
@@ -321,7 +279,7 @@ impl<'a, 'p> Plan<'a, 'p> {
         buffer: Buffer,
         op: ReduceOp,
     ) -> Result<()> {
-        let (chip, dtype) = (self.endpoint.chip, buffer.dtype);
+        let (chip, dtype) = (self.endpoint.chip, buffer.dtype());
         if !chip.can_reduce(function, dtype, op) {
             let usable = DType::ALL.iter().filter(|&&dtype| chip.can_reduce(function, dtype, op));
             let advice = match usable.map(|dtype| dtype.name()).collect::<Vec<_>>().join(", ") {
@@ -334,7 +292,7 @@ impl<'a, 'p> Plan<'a, 'p> {
             );
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        if buffer.len > 0 && !buffer.address.addr().is_multiple_of(dtype.size()) {
+        if buffer.len() > 0 && !buffer.address().addr().is_multiple_of(dtype.size()) {
             return Err(Error::invalid(format!(
                 "a reduction needs {buffer} aligned for its dtype: `duplicate` it"
             )));

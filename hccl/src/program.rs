@@ -5,15 +5,19 @@ use std::ffi::c_void;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ptr;
 
+use ascend_tensor::{Launched, RawLaunch};
 use cann::CopyKind;
 use hccl_sys::{Functions, HcclDataType, HcclReduceOp, HcclSendRecvItem, MissingSymbol};
 
 use crate::Result;
 use crate::error::call;
-use crate::raw::RawCommunicator;
+use crate::raw::InUse;
 
-/// More steps than this could fill the device's queue, which blocks the calling thread.
-const MAX_NONBLOCKING_STEPS: usize = 64;
+// Generous guesses at the tasks of one HCCL call. Its default modes take a handful, but the others
+// take some for each rank, and again for each part of a message that is larger than its buffer.
+const TASKS_PER_RANK: usize = 8;
+const MAX_TASKS_PER_PART: usize = 512;
+const PART_BYTES: usize = 16 << 20;
 
 macro_rules! functions {
     ($($variant:ident $symbol:ident,)*) => {
@@ -90,11 +94,29 @@ impl Program {
         self.items.clear();
     }
 
+    pub(crate) fn functions(&self) -> impl Iterator<Item = Function> {
+        self.steps.iter().filter_map(|step| match step {
+            Step::Call(call) => Some(call.function),
+            Step::Copy { .. } => None,
+        })
+    }
+
+    /// About how many places in the stream it takes in HCCL's default modes, where a call is two.
+    pub(crate) fn tasks(&self) -> usize {
+        self.steps.len() + self.functions().count()
+    }
+
+    /// How many more it may take otherwise, if its tensors have `bytes` in all.
+    pub(crate) fn doubtful_tasks(&self, world_size: usize, bytes: usize) -> usize {
+        let parts = self.functions().count() + bytes / PART_BYTES;
+        parts * (world_size * TASKS_PER_RANK).min(MAX_TASKS_PER_PART)
+    }
+
     /// A hash of all that HCCL picks its algorithm by. Once a program has run, another with the
-    /// same fingerprint needs no new links, and so does not block. `None` if the program is so long
-    /// that it may block even then.
+    /// same fingerprint needs no new links, and so does not block. `None` if it may block even
+    /// then: on some layouts, each `HcclAlltoAllV` waits on the host for its peers' counts.
     pub(crate) fn fingerprint(&self) -> Option<u64> {
-        if self.steps.len() > MAX_NONBLOCKING_STEPS {
+        if self.functions().any(|function| function == Function::AllToAllV) {
             return None;
         }
         let mut hasher = DefaultHasher::new();
@@ -110,14 +132,16 @@ impl Program {
         Some(hasher.finish())
     }
 
-    /// Queues the steps, unless the communicator is cancelled first.
+    /// Queues the steps and finishes the launch, unless the communicator is being destroyed.
     ///
     /// # Safety
-    /// A [`Plan`](crate::plan::Plan) made this program, and its submission is being launched on
-    /// `stream`. This thread has bound the device's context, and holds its `queuing` lock.
-    pub(crate) unsafe fn run(&mut self, raw: &RawCommunicator, stream: *mut c_void) -> Result<()> {
+    /// A [`Plan`](crate::plan::Plan) made this program, and `launch` is that of its submission. It
+    /// is under way, or abandoned. This thread has bound the device's context, and holds its
+    /// `queuing` lock.
+    pub(crate) unsafe fn run(&mut self, in_use: &InUse<'_>, launch: RawLaunch) -> Result<Launched> {
+        let (hccl, stream) = (in_use.raw.hccl, launch.stream());
         for index in 0..self.steps.len() {
-            let comm = raw.pointer()?;
+            let comm = in_use.pointer()?;
             match self.steps[index] {
                 Step::Copy { to, from, bytes } => {
                     let kind = CopyKind::ACL_MEMCPY_DEVICE_TO_DEVICE;
@@ -126,10 +150,11 @@ impl Program {
                         .map_err(ascend_tensor::Error::from)?;
                 }
                 // SAFETY: the caller's promise.
-                Step::Call(call) => unsafe { self.call(call, raw.hccl, comm, stream) }?,
+                Step::Call(call) => unsafe { self.call(call, hccl, comm, stream) }?,
             }
         }
-        Ok(())
+        // SAFETY: the caller's promise.
+        Ok(unsafe { launch.finish() }?)
     }
 
     unsafe fn call(

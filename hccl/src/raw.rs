@@ -1,9 +1,9 @@
 //! HCCL's own communicator object, which is destroyed at most once.
 
+use std::cell::OnceCell;
+use std::mem;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
-use std::{mem, thread};
+use std::time::Duration;
 
 use ascend_tensor::Device;
 use cann::HcclReservation;
@@ -12,11 +12,10 @@ use parking_lot::{Mutex, MutexGuard};
 
 use crate::background::{BackgroundCall, POLL};
 use crate::error::{self, RESTART, call};
+use crate::gate::{Attempt, Gate, Interruptible, Pass};
 use crate::library::DeviceLocks;
 use crate::{Error, ErrorKind, Result};
 
-/// How long a destruction is retried while HCCL says that the communicator is busy.
-const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
 /// A destruction waits for no peer, so one that takes this long is stuck.
 const DESTROY_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -26,105 +25,114 @@ pub(crate) struct RawCommunicator {
     pub(crate) device: Device,
     locks: &'static DeviceLocks,
     comm: HcclComm,
-    cancelled: AtomicBool,
-    /// Keeps the transport off the device, and is `None` once the communicator is destroyed. Its
-    /// lock is held while the communicator is being destroyed.
+    gate: Gate,
+    /// Keeps the transport off the device, and is `None` once the communicator is destroyed.
     reservation: Mutex<Option<HcclReservation>>,
 }
 
-// SAFETY: a communicator may be used by any thread with its context, and `DeviceLocks` keeps
-// their calls apart.
+// SAFETY: any thread with the communicator's context may use it.
 unsafe impl Send for RawCommunicator {}
-// SAFETY: as above.
+// SAFETY: the pointer is given out only with a pass of the gate, which holds destruction off.
+// Operations also hold the device's `queuing` lock, and a division its `creating` lock. The one
+// other call, `HcclGetCommAsyncError`, reads state that HCCL locks by itself.
 unsafe impl Sync for RawCommunicator {}
+
+/// A communicator that is not destroyed while this lives, unless its call is interruptible.
+pub(crate) struct InUse<'a> {
+    pub(crate) raw: &'a RawCommunicator,
+    _pass: Pass<'a>,
+}
+
+impl InUse<'_> {
+    /// HCCL's pointer, for one call that starts at once. It fails once destruction is waiting.
+    pub(crate) fn pointer(&self) -> Result<HcclComm> {
+        if self.raw.gate.is_shut() { Err(being_destroyed()) } else { Ok(self.raw.comm) }
+    }
+}
+
+fn being_destroyed() -> Error {
+    error::poisoned("it is being destroyed")
+}
 
 impl RawCommunicator {
     /// # Safety
     /// `comm` is a new communicator of `device`'s context, and nothing else owns it.
     pub(crate) unsafe fn new(hccl: &'static Functions, device: Device, comm: HcclComm) -> Self {
         let reservation = Mutex::new(Some(HcclReservation::new(device.index().0)));
-        let (locks, cancelled) = (DeviceLocks::of(device), AtomicBool::new(false));
-        Self { hccl, device, locks, comm, cancelled, reservation }
+        let (locks, gate) = (DeviceLocks::of(device), Gate::default());
+        Self { hccl, device, locks, comm, gate, reservation }
     }
 
-    /// HCCL's pointer, for one call that starts at once. It fails after [`cancel`](Self::cancel).
-    pub(crate) fn pointer(&self) -> Result<HcclComm> {
-        if self.cancelled.load(Ordering::SeqCst) {
-            Err(error::poisoned("it is being destroyed"))
-        } else {
-            Ok(self.comm)
-        }
+    pub(crate) fn enter(&self, interruptible: Option<Interruptible>) -> Result<InUse<'_>> {
+        let pass = self.gate.enter(interruptible).ok_or_else(being_destroyed)?;
+        Ok(InUse { raw: self, _pass: pass })
     }
 
-    /// Keeps the communicator from being destroyed, for a call that `destroy` cannot interrupt.
-    pub(crate) fn keep_alive(&self) -> impl Sized {
-        self.reservation.lock()
-    }
-
-    /// Lets no further call start.
-    pub(crate) fn cancel(&self) {
-        self.cancelled.store(true, Ordering::SeqCst);
-    }
-
+    /// The device's `queuing` lock, if it is free and this thread may queue operations.
+    ///
+    /// HCCL notes a thread's device at its first operation, and never looks again. So a thread may
+    /// queue on that device only.
     pub(crate) fn try_lock_device(&self) -> Option<MutexGuard<'static, ()>> {
-        self.locks.queuing.try_lock()
+        thread_local!(static OWN: OnceCell<Device> = const { OnceCell::new() });
+        let is_own = OWN.with(|own| *own.get_or_init(|| self.device) == self.device);
+        is_own.then(|| self.locks.queuing.try_lock()).flatten()
     }
 
-    /// Waits for the device's `queuing` lock, or until the communicator is cancelled.
+    /// Waits for the device's `queuing` lock, or until the communicator is being destroyed.
     pub(crate) fn lock_device(&self) -> Result<MutexGuard<'static, ()>> {
-        loop {
-            self.pointer()?;
+        while !self.gate.is_shut() {
             if let Some(lock) = self.locks.queuing.try_lock_for(POLL) {
                 return Ok(lock);
             }
         }
+        Err(being_destroyed())
     }
 
     /// Fails if HCCL has seen a transfer fail. A chip that cannot tell passes.
     pub(crate) fn check_transfers(&self) -> Result<()> {
-        let (Ok(comm), mut status) = (self.pointer(), HcclResult::HCCL_SUCCESS) else {
+        let (Ok(_in_use), mut status) = (self.enter(None), HcclResult::HCCL_SUCCESS) else {
             return Ok(());
         };
         // SAFETY: the communicator is live, and the pointer is to a live status.
-        let asked = unsafe { call!(self.hccl, HcclGetCommAsyncError(comm, &mut status)) };
+        let asked = unsafe { call!(self.hccl, HcclGetCommAsyncError(self.comm, &mut status)) };
         if asked.is_ok() { error::check("an RDMA transfer", Ok(status)) } else { Ok(()) }
     }
 
-    /// Destroys the communicator, which also interrupts a thread that is setting up its links.
-    ///
-    /// The caller makes sure that its stream is idle or aborted, and that any thread that was given
-    /// the `pointer` has had time to enter HCCL.
-    pub(crate) fn destroy(self: &Arc<Self>) -> Result<()> {
-        self.cancel();
-        let raw = Arc::clone(self);
-        let mut call = BackgroundCall::start(self.device, move || raw.destroy_here(BUSY_TIMEOUT))?;
-        call.wait(DESTROY_TIMEOUT).unwrap_or_else(|| {
-            Err(Error::new(ErrorKind::TimedOut, "HcclCommDestroy has not returned")
-                .advising(RESTART))
+    /// Destroys the communicator, which also stops what HCCL runs on streams of its own. After a
+    /// success, no call uses it any more. `abort` empties the stream, unless that is idle.
+    pub(crate) fn destroy(self: &Arc<Self>, abort: &dyn Fn()) -> Result<()> {
+        self.gate.shut(abort, || {
+            let raw = Arc::clone(self);
+            // SAFETY: the gate says when.
+            let destroy = move || Ok(unsafe { raw.destroy_here() });
+            let stuck = || {
+                let message = "HcclCommDestroy has not returned";
+                Err(Error::new(ErrorKind::TimedOut, message).advising(RESTART))
+            };
+            // Without a thread nothing has been tried, so it can be tried again.
+            let Ok(mut call) = BackgroundCall::start(self.device, destroy) else {
+                return Attempt::Busy;
+            };
+            let attempt = call.wait(DESTROY_TIMEOUT).unwrap_or_else(stuck);
+            attempt.unwrap_or_else(|error| Attempt::Over(Err(error)))
         })
     }
 
-    /// Destroys it on this thread, retrying for `timeout` while it is in use or busy.
-    fn destroy_here(&self, timeout: Duration) -> Result<()> {
-        let start = Instant::now();
-        let mut reservation = self.reservation.try_lock_for(timeout).ok_or_else(|| {
-            Error::new(ErrorKind::TimedOut, "an earlier call on the communicator has not returned")
-                .advising(RESTART)
-        })?;
-        while reservation.is_some() {
-            let _context = self.device.bind()?;
-            // SAFETY: the communicator is ours and live, and no new call on it can start.
-            let result = unsafe { self.hccl.HcclCommDestroy(self.comm) };
-            if result != Ok(HcclResult::HCCL_E_AGAIN) {
-                // After any other failure it may be half destroyed, and must not be used again.
-                *reservation = None;
-            } else if start.elapsed() < timeout {
-                thread::sleep(POLL);
-                continue;
-            }
-            return error::check("HcclCommDestroy", result);
+    /// # Safety
+    /// The device's context is bound. No call can start, and any that is under way may be
+    /// interrupted.
+    unsafe fn destroy_here(&self) -> Attempt {
+        let mut reservation = self.reservation.lock();
+        if reservation.is_none() {
+            return Attempt::Over(Ok(()));
         }
-        Ok(())
+        // SAFETY: the communicator is ours and live, and the caller's promise covers its users.
+        let result = unsafe { self.hccl.HcclCommDestroy(self.comm) };
+        if result == Ok(HcclResult::HCCL_E_AGAIN) {
+            return Attempt::Busy;
+        }
+        *reservation = None;
+        Attempt::Over(error::check("HcclCommDestroy", result))
     }
 }
 
@@ -132,7 +140,10 @@ impl Drop for RawCommunicator {
     /// It is usually destroyed by now. This is for the communicator of an abandoned call, whose
     /// thread drops it if that call ever returns.
     fn drop(&mut self) {
-        let _ = self.destroy_here(Duration::ZERO);
+        if let Ok(_context) = self.device.bind() {
+            // SAFETY: every call borrows `self`, so there is none.
+            unsafe { self.destroy_here() };
+        }
         // If it could not be destroyed, it still exists, so the device stays reserved.
         mem::forget(self.reservation.get_mut().take());
     }

@@ -8,7 +8,6 @@ use std::time::Duration;
 use ascend_tensor::Event;
 
 use crate::endpoint::Identity;
-use crate::error::REBUILD;
 use crate::{Error, Result};
 
 /// A wait this short is not listed among the process's waits, which would allocate.
@@ -26,7 +25,8 @@ pub struct Work {
 }
 
 impl Work {
-    /// Whether the operation is done, without blocking. One that failed or is overdue is an error.
+    /// Whether the operation is done, without waiting for it. One that failed or is overdue is an
+    /// error, which is returned only once HCCL has been stopped.
     pub fn is_done(&self) -> Result<bool> {
         self.event.is_done().map_err(|cause| self.explain(cause))
     }
@@ -54,7 +54,7 @@ impl Work {
     fn explain(&self, cause: ascend_tensor::Error) -> Error {
         Error::from(cause)
             .during(format_args!("{} on {}", self.operation, self.identity))
-            .advising(REBUILD)
+            .advising_recovery(&self.event)
     }
 }
 

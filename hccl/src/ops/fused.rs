@@ -6,7 +6,8 @@ use std::mem;
 
 use ascend_tensor::{DType, Tensor};
 
-use crate::plan::{Buffer, Parameters, Plan};
+use crate::buffer::Buffer;
+use crate::plan::{Parameters, Plan};
 use crate::program::Function;
 use crate::{Communicator, Mode, ReduceOp, Result};
 
@@ -19,10 +20,9 @@ type Located = (Buffer, usize);
 
 /// Neighbouring tensors, which one copy moves to or from the bucket.
 struct Run {
-    address: *mut u8,
+    tensors: Buffer,
     allocation: usize,
     offset: usize,
-    bytes: usize,
 }
 
 struct Packer {
@@ -43,49 +43,47 @@ impl Packer {
     }
 
     fn pack_all(mut self, plan: &mut Plan<'_, '_>, located: Vec<Located>) -> Result<()> {
-        let bucket = plan.scratch(DType::U8, BUCKET_BYTES)?.address;
-        for (buffer, allocation) in located.into_iter().filter(|(buffer, _)| buffer.len > 0) {
-            let (address, bytes) = (buffer.address, buffer.bytes());
+        let bucket = plan.scratch(DType::U8, BUCKET_BYTES)?;
+        for (buffer, allocation) in located.into_iter().filter(|(buffer, _)| buffer.len() > 0) {
+            let bytes = buffer.bytes();
             if bytes >= OWN_CALL_BYTES {
-                plan.call(self.function, buffer, buffer, buffer.len, self.parameters)?;
+                plan.call(self.function, buffer, buffer, buffer.len(), self.parameters)?;
                 continue;
             }
-            let dtype = if self.parameters.op.is_some() { buffer.dtype } else { DType::U8 };
+            let dtype = if self.parameters.op.is_some() { buffer.dtype() } else { DType::U8 };
             if dtype != self.dtype || self.filled() + bytes > BUCKET_BYTES {
                 self.flush(plan, bucket)?;
                 self.dtype = dtype;
             }
             let offset = self.filled();
-            match self.runs.last_mut() {
-                Some(run)
-                    if run.allocation == allocation
-                        && run.address.wrapping_add(run.bytes) == address =>
-                {
-                    run.bytes += bytes
-                }
-                _ => self.runs.push(Run { address, allocation, offset, bytes }),
+            if let Some(run) = self.runs.last_mut().filter(|run| run.allocation == allocation)
+                && let Some(joined) = run.tensors.join(buffer)
+            {
+                run.tensors = joined;
+            } else {
+                self.runs.push(Run { tensors: buffer, allocation, offset });
             }
         }
         self.flush(plan, bucket)
     }
 
     fn filled(&self) -> usize {
-        self.runs.last().map_or(0, |run| run.offset + run.bytes)
+        self.runs.last().map_or(0, |run| run.offset + run.tensors.bytes())
     }
 
-    fn flush(&mut self, plan: &mut Plan<'_, '_>, bucket: *mut u8) -> Result<()> {
-        let len = self.filled() / self.dtype.size();
-        let packed = Buffer { address: bucket, dtype: self.dtype, len };
+    fn flush(&mut self, plan: &mut Plan<'_, '_>, bucket: Buffer) -> Result<()> {
+        let packed = bucket.part(0, self.filled()).cast(self.dtype);
+        let place = |run: &Run| bucket.part(run.offset, run.tensors.bytes());
         let runs = mem::take(&mut self.runs);
         if runs.is_empty() {
             return Ok(());
         }
         for run in runs.iter().filter(|_| self.packs) {
-            plan.copy(bucket.wrapping_add(run.offset), run.address, run.bytes);
+            plan.copy(place(run), run.tensors);
         }
-        plan.call(self.function, packed, packed, len, self.parameters)?;
+        plan.call(self.function, packed, packed, packed.len(), self.parameters)?;
         for run in runs.iter().filter(|_| self.unpacks) {
-            plan.copy(run.address, bucket.wrapping_add(run.offset), run.bytes);
+            plan.copy(run.tensors, place(run));
         }
         Ok(())
     }
@@ -131,7 +129,7 @@ impl<M: Mode> Communicator<M> {
                 plan.must_agree(format_args!("{buffer} as tensor {}", located.len()));
                 located.push((buffer, allocation));
             }
-            located.sort_by_key(|(buffer, _)| buffer.dtype);
+            located.sort_by_key(|(buffer, _)| buffer.dtype());
             Packer::new(Function::AllReduce, Parameters::op(op), true, true).pack_all(plan, located)
         })
     }

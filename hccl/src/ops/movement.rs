@@ -44,12 +44,12 @@ impl<M: Mode> Communicator<M> {
     ) -> Result<M::Output> {
         self.run("all_gather", move |plan| {
             let input = plan.read(input)?;
-            let gathered = plan.scratch(input.dtype, plan.for_all_ranks(input.len))?;
+            let gathered = plan.scratch(input.dtype(), plan.for_all_ranks(input.len()))?;
             plan.collective(Function::AllGather, input, gathered, Parameters::default())?;
             let mut count = 0;
             for output in outputs {
                 let output = plan.write(output)?.expect_like(input)?;
-                plan.copy(output.address, gathered.chunk(count, input.len).address, input.bytes());
+                plan.copy(output, gathered.chunk(count, input.len()));
                 count += 1;
             }
             check_list_length("outputs", count, plan.world_size)
@@ -89,9 +89,9 @@ impl<M: Mode> Communicator<M> {
             if plan.is_root(root)? {
                 let output = plan.write(on_root("output", output)?)?;
                 output.expect_parts("output", plan.world_size, input)?;
-                plan.copy(output.chunk(root, input.len).address, input.address, input.bytes());
+                plan.copy(output.chunk(root, input.len()), input);
                 for peer in (0..plan.world_size).filter(|&peer| peer != root) {
-                    plan.batch(RECV, output.chunk(peer, input.len), peer)?;
+                    plan.batch(RECV, output.chunk(peer, input.len()), peer)?;
                 }
             } else {
                 plan.batch(SEND, input, root)?;

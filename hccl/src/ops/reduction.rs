@@ -3,7 +3,8 @@
 use ascend_tensor::{DType, Tensor};
 
 use super::{check_list_length, on_root};
-use crate::plan::{Buffer, Parameters, Plan};
+use crate::buffer::Buffer;
+use crate::plan::{Parameters, Plan};
 use crate::program::Function;
 use crate::{Communicator, Mode, ReduceOp, Result};
 
@@ -15,7 +16,7 @@ fn reduce(
     op: ReduceOp,
     root: usize,
 ) -> Result<()> {
-    let output = output.map_or_else(|| plan.scratch(input.dtype, input.len), Ok)?;
+    let output = output.map_or_else(|| plan.scratch(input.dtype(), input.len()), Ok)?;
     plan.collective(Function::Reduce, input, output, Parameters { op: Some(op), peer: root })
 }
 
@@ -103,12 +104,12 @@ impl<M: Mode> Communicator<M> {
     ) -> Result<M::Output> {
         self.run("reduce_scatter", move |plan| {
             let output = plan.write(output)?;
-            let joined = plan.scratch(output.dtype, plan.for_all_ranks(output.len))?;
+            let joined = plan.scratch(output.dtype(), plan.for_all_ranks(output.len()))?;
             let mut count = 0;
             for input in inputs {
                 let input = plan.read(input)?;
-                input.expect("input", output.dtype, output.len, "the same as the output")?;
-                plan.copy(joined.chunk(count, output.len).address, input.address, input.bytes());
+                input.expect("input", output.dtype(), output.len(), "the same as the output")?;
+                plan.copy(joined.chunk(count, output.len()), input);
                 count += 1;
             }
             check_list_length("inputs", count, plan.world_size)?;

@@ -3,7 +3,8 @@
 use ascend_tensor::Tensor;
 use hccl_sys::HcclSendRecvType;
 
-use crate::plan::{Buffer, Parameters, Plan, RECV, SEND};
+use crate::buffer::Buffer;
+use crate::plan::{Parameters, Plan, RECV, SEND};
 use crate::program::Function;
 use crate::{Communicator, Error, Mode, Result};
 
@@ -49,7 +50,7 @@ fn single<'a>(plan: &mut Plan<'a, '_>, function: Function, transfer: Transfer<'a
             "a rank cannot send to or receive from itself: use `Tensor::copy_from`",
         ));
     }
-    plan.call(function, buffer, buffer, buffer.len, Parameters::peer(peer))
+    plan.call(function, buffer, buffer, buffer.len(), Parameters::peer(peer))
 }
 
 impl<M: Mode> Communicator<M> {

@@ -3,8 +3,9 @@
 use ascend_tensor::{DType, Tensor};
 
 use super::check_list_length;
+use crate::buffer::Buffer;
 use crate::chip::wire_type;
-use crate::plan::{Buffer, Parameters, Plan, RECV, SEND, checked_count};
+use crate::plan::{Parameters, Plan, RECV, SEND, checked_count};
 use crate::program::{Function, Step};
 use crate::{Communicator, Mode, ReduceOp, Result};
 
@@ -41,12 +42,13 @@ fn add_call(
     len: usize,
     op: Option<ReduceOp>,
 ) -> Result<()> {
-    if buffers.iter().any(|buffer| buffer.len == 0) {
+    if buffers.iter().any(|buffer| buffer.len() == 0) {
         // HCCL wants two real and different addresses even for no elements.
         let stand_ins = plan.scratch(DType::U8, 128)?;
-        for (index, buffer) in buffers.iter_mut().enumerate().filter(|(_, buffer)| buffer.len == 0)
+        for (index, buffer) in
+            buffers.iter_mut().enumerate().filter(|(_, buffer)| buffer.len() == 0)
         {
-            buffer.address = stand_ins.chunk(index, 64).address;
+            *buffer = stand_ins.part(index * 64, 0).cast(buffer.dtype());
         }
     }
     let call =
@@ -65,10 +67,10 @@ impl<M: Mode> Communicator<M> {
     ) -> Result<M::Output> {
         self.run("all_gather_v", move |plan| {
             let (input, output) = (plan.read(input)?, plan.write(output)?);
-            add_table(plan, "output", output, input.dtype, counts)?;
-            input.expect("input", input.dtype, counts[plan.rank], OWN_COUNT)?;
-            plan.must_agree(format_args!("{} x {counts:?}", input.dtype));
-            add_call(plan, Function::AllGatherV, [input, output], input.len, None)
+            add_table(plan, "output", output, input.dtype(), counts)?;
+            input.expect("input", input.dtype(), counts[plan.rank], OWN_COUNT)?;
+            plan.must_agree(format_args!("{} x {counts:?}", input.dtype()));
+            add_call(plan, Function::AllGatherV, [input, output], input.len(), None)
         })
     }
 
@@ -82,10 +84,10 @@ impl<M: Mode> Communicator<M> {
     ) -> Result<M::Output> {
         self.run("reduce_scatter_v", move |plan| {
             let (input, output) = (plan.read(input)?, plan.write(output)?);
-            add_table(plan, "input", input, input.dtype, counts)?;
-            output.expect("output", input.dtype, counts[plan.rank], OWN_COUNT)?;
-            plan.must_agree(format_args!("the {op} of {} x {counts:?}", input.dtype));
-            add_call(plan, Function::ReduceScatterV, [input, output], output.len, Some(op))
+            add_table(plan, "input", input, input.dtype(), counts)?;
+            output.expect("output", input.dtype(), counts[plan.rank], OWN_COUNT)?;
+            plan.must_agree(format_args!("the {op} of {} x {counts:?}", input.dtype()));
+            add_call(plan, Function::ReduceScatterV, [input, output], output.len(), Some(op))
         })
     }
 
@@ -100,21 +102,21 @@ impl<M: Mode> Communicator<M> {
     ) -> Result<M::Output> {
         self.run("all_to_all_v", move |plan| {
             let (input, output) = (plan.read(input)?, plan.write(output)?);
-            add_table(plan, "input", input, input.dtype, input_counts)?;
-            add_table(plan, "output", output, input.dtype, output_counts)?;
-            let kept = Buffer { len: output_counts[plan.rank], ..output };
+            add_table(plan, "input", input, input.dtype(), input_counts)?;
+            add_table(plan, "output", output, input.dtype(), output_counts)?;
+            let kept = output.part(0, output_counts[plan.rank]);
             kept.expect(
                 "output's own part",
-                input.dtype,
+                input.dtype(),
                 input_counts[plan.rank],
                 "what this rank sends to itself",
             )?;
             if let Some(description) = &mut plan.description {
-                description.with_all(input.dtype);
+                description.with_all(input.dtype());
                 for (peer, (&sent, &received)) in input_counts.iter().zip(output_counts).enumerate()
                 {
-                    description.with_peer(peer, SEND, Buffer { len: sent, ..input });
-                    description.with_peer(peer, RECV, Buffer { len: received, ..output });
+                    description.with_peer(peer, SEND, input.part(0, sent));
+                    description.with_peer(peer, RECV, output.part(0, received));
                 }
             }
             add_call(plan, Function::AllToAllV, [input, output], 0, None)

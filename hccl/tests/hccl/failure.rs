@@ -7,30 +7,35 @@ use ascend_tensor::{DType, Error as TensorError, Stream};
 use hccl::Communicator;
 use hccl::ErrorKind::{InvalidInput, OutOfMemory, Poisoned, Rendezvous, Runtime, TimedOut};
 use hccl::ReduceOp::{Max, Sum};
-use testkit::wait_until;
+use testkit::{PATIENCE, wait_until};
 
 use crate::job::{Job, Rank, SHORT, assert_fails, options, upload};
 
 /// A group whose all-reduce of four integers has its links, and so only queues.
-fn warm(rank: &Rank) -> Communicator {
+pub(crate) fn warm(rank: &Rank) -> Communicator {
     let group = rank.join();
     group.all_reduce(&mut rank.upload(&[1; 4]), Sum).unwrap();
     group
 }
 
-fn assert_works(group: &Communicator) {
+pub(crate) fn assert_works(group: &Communicator) {
     let mut ones = upload(group.device(), &[1; 4]);
     group.all_reduce(&mut ones, Sum).unwrap();
     assert_eq!(ones.to_vec::<i32>().unwrap(), [group.world_size() as i32; 4]);
 }
 
-fn leaked(rank: &Rank) -> usize {
+pub(crate) fn leaked(rank: &Rank) -> usize {
     rank.device().memory_info().unwrap().leaked
+}
+
+/// Lets a deadline pass while nobody looks at the work. A longer pause would change nothing.
+fn pass_unobserved(timeout: Duration) {
+    thread::sleep(timeout);
 }
 
 #[test]
 fn the_survivors_of_a_killed_rank_time_out_and_rebuild() {
-    Job::simulated(3).losing(2).run(|rank| {
+    Job::simulated(3).losing(2).run_on_each_chip(|rank| {
         let (group, mut data) = (warm(rank), rank.upload(&[1; 4]));
         rank.meet();
         if rank.rank == 2 {
@@ -60,7 +65,7 @@ fn the_survivors_of_a_killed_rank_time_out_and_rebuild() {
 
 #[test]
 fn a_first_use_without_its_peer_is_interrupted_at_the_deadline() {
-    Job::simulated(2).run(|rank| {
+    Job::simulated(2).run_on_each_chip(|rank| {
         let (group, mut weights) = (rank.join(), rank.upload(&[5; 4]));
         if rank.rank == 0 {
             assert_fails(
@@ -78,7 +83,7 @@ fn a_first_use_without_its_peer_is_interrupted_at_the_deadline() {
 
 #[test]
 fn poison_from_another_thread_ends_a_blocked_call() {
-    Job::simulated(2).run(|rank| {
+    Job::simulated(2).run_on_each_chip(|rank| {
         for (op, function) in [(Sum, "aclrtRecordEvent"), (Max, "HcclAllReduce")] {
             // The sum waits for its event, and the new max waits inside HCCL for its links.
             let group = if op == Sum { warm(rank) } else { rank.join() };
@@ -99,7 +104,7 @@ fn poison_from_another_thread_ends_a_blocked_call() {
 
 #[test]
 fn waiting_for_a_while_leaves_the_work_running() {
-    Job::simulated(2).run(|rank| {
+    Job::simulated(2).run_on_each_chip(|rank| {
         let (group, mut data) = (warm(rank), rank.upload(&[3; 4]));
         let early = (rank.rank == 0).then(|| group.queued().all_reduce(&mut data, Sum).unwrap());
         early
@@ -114,14 +119,13 @@ fn waiting_for_a_while_leaves_the_work_running() {
 
 #[test]
 fn finished_work_is_done_though_its_deadline_has_passed_and_later_work_is_stuck() {
-    Job::simulated(1).run(|rank| {
+    Job::simulated(1).run_on_each_chip(|rank| {
         let (group, mut first, mut second) =
             (warm(rank), rank.upload(&[1; 4]), rank.upload(&[2; 4]));
         ascend_sim::inject("HcclAllReduce@2=stall").unwrap();
         let work = group.with_timeout(10 * SHORT).queued().all_reduce(&mut first, Sum).unwrap();
         group.queued().all_reduce(&mut second, Sum).unwrap();
-        // Nobody looks at the work until its deadline has passed.
-        thread::sleep(10 * SHORT);
+        pass_unobserved(10 * SHORT);
         assert!(work.is_done().unwrap());
         group.poison("the later work is given up");
         assert_eq!(first.to_vec::<i32>().unwrap(), [1; 4]);
@@ -130,14 +134,15 @@ fn finished_work_is_done_though_its_deadline_has_passed_and_later_work_is_stuck(
 
 #[test]
 fn work_that_hccl_gave_up_on_is_not_taken_for_done_behind_later_work() {
+    // On A3 a failed task stops the device, so there the stream itself can tell.
     Job::simulated(1).env("HCCL_EXEC_TIMEOUT", "3").run(|rank| {
         let (group, mut first, mut second) =
             (warm(rank), rank.upload(&[1; 4]), rank.upload(&[2; 4]));
         ascend_sim::inject("HcclAllReduce@1=fail,HcclAllReduce@2=stall").unwrap();
         let work = group.queued().all_reduce(&mut first, Sum).unwrap();
         group.queued().all_reduce(&mut second, Sum).unwrap();
-        // By now the first has ended without a result, as if its peer had never come.
-        thread::sleep(Duration::from_secs(3));
+        // The first ends without a result, as if its peer had never come.
+        pass_unobserved(Duration::from_secs(3));
         assert_fails(work.wait(), TimedOut, &["within 3s"]);
         assert!(matches!(first.to_vec::<i32>(), Err(TensorError::Undefined)));
     });
@@ -145,11 +150,12 @@ fn work_that_hccl_gave_up_on_is_not_taken_for_done_behind_later_work() {
 
 #[test]
 fn dropping_a_communicator_waits_for_no_peer_and_its_work_still_runs() {
-    Job::simulated(2).run(|rank| {
+    Job::simulated(2).run_on_each_chip(|rank| {
         let (group, mut data) = (warm(rank), rank.upload(&[4; 4]));
         if rank.rank == 0 {
             group.queued().all_reduce(&mut data, Sum).unwrap();
             drop(group);
+            assert_eq!(ascend_sim::calls("HcclCommDestroy"), 0);
             rank.meet();
             wait_until("it is destroyed", || {
                 !cann::HcclReservation::exists(rank.device().index().0)
@@ -163,27 +169,59 @@ fn dropping_a_communicator_waits_for_no_peer_and_its_work_still_runs() {
 }
 
 #[test]
+fn synchronize_reports_queued_work_that_fails() {
+    Job::simulated(1).run_on_each_chip(|rank| {
+        let (group, mut data) = (warm(rank), rank.upload(&[1; 4]));
+        ascend_sim::inject("HcclAllReduce=stall").unwrap();
+        group.with_timeout(10 * SHORT).queued().all_reduce(&mut data, Sum).unwrap();
+        assert_fails(group.synchronize(), TimedOut, &["synchronize on rank 0", group.name()]);
+    });
+}
+
+#[test]
+fn a_dropped_parent_lasts_until_its_sub_communicators_work_is_done() {
+    Job::simulated(1).run_on_each_chip(|rank| {
+        let (parent, mut data) = (rank.join(), rank.upload(&[4; 4]));
+        let part = parent.subgroup(&[0], &options()).unwrap().unwrap();
+        ascend_sim::inject("HcclAllReduce=stall").unwrap();
+        let work = part.queued().all_reduce(&mut data, Sum).unwrap();
+        drop((parent, part));
+        assert_eq!(ascend_sim::live().communicators, 2);
+        ascend_sim::clear_faults();
+        work.wait().unwrap();
+        wait_until("both are destroyed", || ascend_sim::live().communicators == 0);
+        assert_eq!(data.to_vec::<i32>().unwrap(), [4; 4]);
+    });
+}
+
+#[test]
 fn work_that_fails_on_the_device_is_never_taken_for_done() {
-    Job::simulated(1).run(|rank| {
+    Job::simulated(1).run_on_each_chip(|rank| {
         let (group, mut data) = (warm(rank), rank.upload(&[1; 4]));
         ascend_sim::inject("HcclAllReduce@1=fail").unwrap();
         assert_fails(group.all_reduce(&mut data, Sum), Runtime, &["507013", "all_reduce"]);
         assert!(matches!(data.to_vec::<i32>(), Err(TensorError::Undefined)));
+    });
+}
 
-        // Behind later work the stream cannot tell, but HCCL can.
+#[test]
+fn a_failed_transfer_is_not_taken_for_done_behind_later_work() {
+    // On A3 a failed task stops the device, so there the stream itself can tell.
+    Job::simulated(1).run(|rank| {
         let (group, mut first, mut second) =
             (warm(rank), rank.upload(&[1; 4]), rank.upload(&[1; 4]));
         ascend_sim::inject("HcclAllReduce@1=fail,HcclAllReduce@2=stall,HcclGetCommAsyncError=fail")
             .unwrap();
         let work = group.queued().all_reduce(&mut first, Sum).unwrap();
         let _ = group.queued().all_reduce(&mut second, Sum);
-        assert!(work.wait().is_err());
+        assert_fails(work.wait(), Poisoned, &["an RDMA transfer failed with HCCL error 21"]);
+        assert!(matches!(first.to_vec::<i32>(), Err(TensorError::Undefined)));
     });
 }
 
 #[test]
 fn a_failure_reaches_the_copies_that_waited_for_it() {
-    Job::simulated(1).run(|rank| {
+    Job::simulated(1).run_on_each_chip(|rank| {
         let (group, mut data) = (warm(rank), rank.upload(&[1; 4]));
         let (stream, mut result) =
             (Stream::new(rank.device()).unwrap(), rank.device().pinned(DType::I32, &[4]).unwrap());
@@ -198,7 +236,7 @@ fn a_failure_reaches_the_copies_that_waited_for_it() {
 
 #[test]
 fn a_call_that_never_returns_is_left_behind_with_its_buffers() {
-    Job::simulated(1).run(|rank| {
+    Job::simulated(1).run_on_each_chip(|rank| {
         let (group, mut data) = (rank.join(), rank.upload(&[1; 4]));
         ascend_sim::inject("HcclAllReduce=hang,HcclCommDestroy=20").unwrap();
         assert_fails(
@@ -215,7 +253,7 @@ fn a_call_that_never_returns_is_left_behind_with_its_buffers() {
 
 #[test]
 fn an_init_that_is_stuck_is_left_behind_and_cleaned_up_if_it_returns() {
-    Job::simulated(1).run(|rank| {
+    Job::simulated(1).run_on_each_chip(|rank| {
         ascend_sim::inject("HcclCommInitRootInfo=hang").unwrap();
         let hasty = options().timeout(SHORT);
         assert_fails(rank.try_join(rank.device(), &hasty), TimedOut, &["restart this process"]);
@@ -232,7 +270,7 @@ fn an_init_that_is_stuck_is_left_behind_and_cleaned_up_if_it_returns() {
 
 #[test]
 fn a_rank_that_cannot_join_tells_the_others() {
-    Job::simulated(2).run(|rank| {
+    Job::simulated(2).run_on_each_chip(|rank| {
         let first = ascend_tensor::Device::open(ascend_tensor::DeviceIndex(0)).unwrap();
         assert_fails(
             rank.try_join(first, &options()),
@@ -256,7 +294,7 @@ fn a_rank_that_cannot_join_tells_the_others() {
 
 #[test]
 fn running_out_of_memory_says_what_takes_it() {
-    Job::simulated(1).env("RAY_ASCEND_SIM_MEMORY_MB", "40").run(|rank| {
+    Job::simulated(1).env("RAY_ASCEND_SIM_MEMORY_MB", "40").run_on_each_chip(|rank| {
         assert_fails(rank.try_join(rank.device(), &options()), OutOfMemory, &["HCCL_BUFFSIZE"]);
         drop(rank.device().empty(DType::U8, &[32 << 20]).unwrap());
         let group = rank.try_join(rank.device(), &options().buffer_size_mb(8)).unwrap();
@@ -271,12 +309,13 @@ fn running_out_of_memory_says_what_takes_it() {
 
 #[test]
 fn destroy_drains_retries_and_may_be_repeated() {
-    Job::simulated(2).run(|rank| {
+    Job::simulated(2).run_on_each_chip(|rank| {
         let (group, mut data) = (warm(rank), rank.upload(&[2; 4]));
         group.queued().all_reduce(&mut data, Sum).unwrap();
         ascend_sim::inject("HcclCommDestroy@1=20").unwrap();
         group.destroy().unwrap();
         group.destroy().unwrap();
+        assert_eq!((group.timeout(), group.with_timeout(SHORT).timeout()), (PATIENCE, SHORT));
         assert_eq!(
             (data.to_vec::<i32>().unwrap(), ascend_sim::calls("HcclCommDestroy")),
             (vec![4; 4], 2)
@@ -288,7 +327,7 @@ fn destroy_drains_retries_and_may_be_repeated() {
 
 #[test]
 fn threads_with_groups_on_one_device_take_turns() {
-    Job::simulated(1).run(|rank| {
+    Job::simulated(1).run_on_each_chip(|rank| {
         let groups = [warm(rank), warm(rank)];
         thread::scope(|scope| {
             for group in groups.iter().cycle().take(4) {

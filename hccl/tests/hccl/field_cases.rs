@@ -215,14 +215,16 @@ fn a_rendezvous_names_who_is_missing_and_can_be_retried() {
 #[test]
 fn a_name_is_reused_while_a_slow_rank_still_has_the_old_group() {
     Job::simulated(2).run(|rank| {
+        let mut old_groups = Vec::new();
         for incarnation in 0..3 {
             let group = rank.try_join(rank.device(), &options().name("weights")).unwrap();
             let mut data = rank.upload(&[incarnation]);
             group.all_reduce(&mut data, Sum).unwrap();
             assert_eq!(data.to_vec::<i32>().unwrap(), [2 * incarnation]);
             if rank.rank == 1 {
-                thread::sleep(SHORT / 3);
+                old_groups.push(group);
             }
         }
+        assert_eq!(ascend_sim::live().communicators, 3 * rank.rank as u64);
     });
 }

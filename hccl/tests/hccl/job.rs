@@ -28,10 +28,14 @@ pub(crate) fn own_address() -> String {
     Ipv4Addr::from(127 << 24 | number).to_string()
 }
 
+pub(crate) const A3: &str = "Ascend910_9391";
+
+#[derive(Clone)]
 pub(crate) struct Job {
     ranks: usize,
     variables: Vec<(String, String)>,
     doomed: Option<usize>,
+    has_a_host_each: bool,
 }
 
 impl Job {
@@ -41,7 +45,7 @@ impl Job {
 
     /// A job that finds CANN as a user's program would.
     pub(crate) fn plain(ranks: usize) -> Self {
-        Self { ranks, variables: Vec::new(), doomed: None }
+        Self { ranks, variables: Vec::new(), doomed: None, has_a_host_each: false }
     }
 
     pub(crate) fn env(mut self, name: &str, value: &str) -> Self {
@@ -52,6 +56,18 @@ impl Job {
     /// Expects this rank to be killed.
     pub(crate) fn losing(self, rank: usize) -> Self {
         Self { doomed: Some(rank), ..self }
+    }
+
+    /// Makes the simulator see each rank on a host of its own.
+    pub(crate) fn on_a_host_each(self) -> Self {
+        Self { has_a_host_each: true, ..self }
+    }
+
+    /// Runs as A2 and as A3, which fail in different ways.
+    pub(crate) fn run_on_each_chip(self, body: impl Fn(&Rank)) {
+        for chip in ["Ascend910B3", A3] {
+            self.clone().env("RAY_ASCEND_SIM_CHIP", chip).run(&body);
+        }
     }
 
     /// Passes if `body` does on every rank, and the simulator saw no rule broken.
@@ -77,6 +93,9 @@ impl Job {
             command.env("MASTER_ADDR", &address).env("MASTER_PORT", "29500");
             command.env("RANK", rank.to_string()).env("WORLD_SIZE", self.ranks.to_string());
             command.envs(self.variables.iter().cloned());
+            if self.has_a_host_each {
+                command.env("RAY_ASCEND_SIM_HOST", format!("{address}-{rank}"));
+            }
             Process::spawn(command)
         };
         for (rank, mut process) in

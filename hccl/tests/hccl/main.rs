@@ -9,3 +9,4 @@ mod job;
 mod refusal;
 mod rendezvous;
 mod resources;
+mod vendor_rules;

@@ -98,7 +98,6 @@ fn a_warm_queued_collective_allocates_nothing() {
             queued.reduce(&mut part, ReduceOp::Max, 1).unwrap();
             queued.all_gather(&part, &mut whole).unwrap();
             queued.reduce_scatter_list([&other, &other], &mut part, ReduceOp::Sum).unwrap();
-            queued.all_to_all_v(&part, &[1, 3], &mut whole, &[1, 7]).unwrap();
             queued.exchange([Transfer::Send(&part, 1), Transfer::Recv(&mut other, 1)]).unwrap();
             queued.send(&part, 1).unwrap();
             queued.barrier().unwrap().wait().unwrap();

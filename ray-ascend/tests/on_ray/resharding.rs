@@ -356,6 +356,18 @@ fn when_a_worker_breaks_the_hccl_group_the_others_are_served_by_the_store() {
 }
 
 #[test]
+fn a_stall_that_outlasts_the_hccl_group_but_not_the_timeout_costs_no_worker_its_version() {
+    let (trainers, workers) = (spawn(TRAINERS, Some(true)), spawn(WORKERS, Some(true)));
+    let _group = Group::create(ray(), "stalled", trainers.iter().chain(&workers)).unwrap();
+    let sync = sync().via(Transport::Hccl).bucket_bytes(30_000).timeout(Duration::from_secs(20));
+    train(&trainers, 1, seed(1));
+    value(inject::remote("HcclRecv@4=stall").run_in(&workers[1]));
+    assert_eq!(sync.send_from(ray(), &trainers, &workers).unwrap(), 1);
+    assert_hold(&workers, 1, seed(1));
+    assert_says(sync.send_from(ray(), &trainers, &workers).unwrap_err(), "needs a working group");
+}
+
+#[test]
 fn of_two_syncs_at_once_one_finishes_in_every_worker() {
     let (trainers, workers) = (spawn([Side::Trainer(0, 1); 2], None), spawn(WORKERS, None));
     let sync = sync().bucket_bytes(20_000);

@@ -4,11 +4,13 @@ mod allocate;
 mod pool;
 
 use std::ffi::CStr;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 use std::{fmt, ptr};
 
 use ascend_acl_sys::{self as sys, Functions};
+use cann::Visit;
 use parking_lot::Mutex;
 
 pub use allocate::MemoryInfo;
@@ -16,7 +18,7 @@ use pool::Pool;
 
 use crate::runtime::{Runtime, call};
 use crate::stream::Queue;
-use crate::{DeviceIndex, Error, PhysicalId, Result};
+use crate::{DeviceIndex, Error, PhysicalId, Result, Stream};
 
 /// One NPU. It is cheap to copy, and any thread may use it.
 ///
@@ -36,6 +38,7 @@ struct State {
     /// The device's streams, which an allocation asks for the memory of their finished work.
     queues: Mutex<Vec<Weak<Queue>>>,
     leaked_bytes: AtomicUsize,
+    has_stopped: AtomicBool,
 }
 
 struct Context(sys::aclrtContext);
@@ -108,7 +111,7 @@ impl Device {
     /// Only raw calls to CANN need this. Everything in this crate does it by itself.
     pub fn bind(self) -> Result<BoundContext> {
         let (acl, context) = (self.acl(), self.0.context.0);
-        let mut guard = BoundContext::save(acl);
+        let mut guard = BoundContext::save(acl)?;
         if guard.previous == context {
             guard.previous = ptr::null_mut();
         } else {
@@ -116,6 +119,32 @@ impl Device {
             unsafe { call!(acl, aclrtSetCurrentContext(context)) }?;
         }
         Ok(guard)
+    }
+
+    /// Whether a failed task has stopped the device for the rest of this process's life, as it does
+    /// on A3 and beside torch_npu. A fresh stream then takes no work.
+    #[doc(hidden)]
+    pub fn has_stopped(self) -> bool {
+        let refuses_work = |stream: Stream| {
+            let work = stream.begin("probe", Duration::from_secs(10));
+            let event = work.and_then(|work| work.launch(|_| Ok::<_, Error>(())));
+            matches!(event.and_then(|event| event.wait()), Err(Error::Acl { .. }))
+        };
+        if !self.0.has_stopped.load(Ordering::Relaxed) && Stream::new(self).is_ok_and(refuses_work)
+        {
+            self.0.has_stopped.store(true, Ordering::Relaxed);
+        }
+        self.0.has_stopped.load(Ordering::Relaxed)
+    }
+
+    /// The one device of a model of ACL.
+    #[cfg(test)]
+    pub(crate) fn over(acl: Functions) -> Self {
+        let (acl, (open_devices, watcher)) = (Box::leak(Box::new(acl)), Default::default());
+        let runtime = Runtime { acl, device_count: 1, visible: None, open_devices, watcher };
+        Self(Box::leak(Box::new(
+            State::open(Box::leak(Box::new(runtime)), DeviceIndex(0)).unwrap(),
+        )))
     }
 
     pub(crate) fn runtime(self) -> &'static Runtime {
@@ -146,7 +175,7 @@ impl Device {
 impl State {
     fn open(runtime: &'static Runtime, index: DeviceIndex) -> Result<Self> {
         let acl = runtime.acl;
-        let _restore = BoundContext::save(acl);
+        let _restore = BoundContext::save(acl)?;
         let mut context = ptr::null_mut();
         // SAFETY: the index is in range, the pointer is to a live variable, and the name is either
         // null or a C string that ACL keeps.
@@ -156,6 +185,7 @@ impl State {
             let name = acl.aclrtGetSocName()?;
             if name.is_null() { c"unknown" } else { CStr::from_ptr(name) }
         };
+        cann::guard_exit();
         let listed =
             runtime.visible.as_ref().and_then(|visible| visible.ids().get(index.0 as usize));
         Ok(Self {
@@ -168,6 +198,7 @@ impl State {
             pinned_pool: Pool::default(),
             queues: Mutex::default(),
             leaked_bytes: AtomicUsize::new(0),
+            has_stopped: AtomicBool::new(false),
         })
     }
 }
@@ -204,16 +235,19 @@ impl fmt::Debug for Device {
 pub struct BoundContext {
     acl: &'static Functions,
     previous: sys::aclrtContext,
+    _visit: Visit,
 }
 
 impl BoundContext {
-    fn save(acl: &'static Functions) -> Self {
+    fn save(acl: &'static Functions) -> Result<Self> {
+        let exiting = || Error::Unavailable("the process is exiting, and CANN with it".to_owned());
+        let visit = Visit::begin().ok_or_else(exiting)?;
         let mut previous = ptr::null_mut();
         // SAFETY: the pointer is to a live variable.
         if unsafe { acl.aclrtGetCurrentContext(&mut previous) } != Ok(sys::ACL_SUCCESS) {
             previous = ptr::null_mut();
         }
-        Self { acl, previous }
+        Ok(Self { acl, previous, _visit: visit })
     }
 }
 

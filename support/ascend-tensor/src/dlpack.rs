@@ -2,6 +2,18 @@
 //!
 //! Both of its structs are supported: [`ManagedTensorVersioned`], and the older [`ManagedTensor`]
 //! that torch_npu uses. An NPU is device type 12 (`kDLExtDev`) with its visible index, as in torch.
+//!
+//! # Tensors from torch_npu
+//!
+//! Its export waits for nothing, and says nothing of the format. So before an import:
+//!
+//! - Check that `torch_npu.get_npu_format(tensor)` is a row-major one, such as ND (2) or NCHW (0).
+//!   An internal format, such as FRACTAL_NZ (29), would be read scrambled, with no error. Convert
+//!   it with `torch_npu.npu_format_cast(tensor, 2)`.
+//! - Call `torch.npu.current_stream().synchronize()`, and again whenever torch has used the tensor
+//!   since. torch_npu launches from a thread of its own, so a wait on a stream handle that you kept
+//!   misses what that thread still holds. To use the handle, read the stream's `npu_stream` anew
+//!   each time, which waits for that thread.
 
 use std::ffi::c_void;
 use std::ptr::{self, NonNull};
@@ -132,6 +144,7 @@ impl Tensor {
     }
 
     /// Takes over a contiguous tensor. Its deleter is called even if it is refused.
+    /// One from torch_npu needs [two steps](crate::dlpack#tensors-from-torch_npu) first.
     ///
     /// # Safety
     /// `managed` is a valid struct that the caller owns, and its deleter may run on any thread.

@@ -34,6 +34,7 @@ mod memory;
 pub mod out_of_band;
 mod runtime;
 mod stream;
+mod sync;
 mod tensor;
 mod usage;
 mod visible;
@@ -45,5 +46,7 @@ pub use error::{Error, Result};
 pub use half::{bf16, f16};
 pub use runtime::is_simulated;
 pub use stream::{Event, Stream, Submission};
+#[doc(hidden)]
+pub use stream::{Launched, RawLaunch};
 pub use tensor::{SliceMut, Tensor};
 pub use visible::{DeviceIndex, PhysicalId, VisibleDevices};

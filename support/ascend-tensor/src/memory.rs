@@ -39,7 +39,15 @@ unsafe impl Send for Memory {}
 unsafe impl Sync for Memory {}
 
 impl Memory {
-    pub(crate) fn new(bytes: NonNull<[u8]>, place: Place, owner: Arc<dyn Send + Sync>) -> Self {
+    /// # Safety
+    /// `bytes` lie at `place`, and stay valid until `owner` is dropped. On the host they are
+    /// initialised. Only tensors over this memory use them, and those are read-only unless the
+    /// bytes are writable.
+    pub(crate) unsafe fn new(
+        bytes: NonNull<[u8]>,
+        place: Place,
+        owner: Arc<dyn Send + Sync>,
+    ) -> Self {
         Self { base: bytes.cast(), len: bytes.len(), place, usage: Usage::default(), _owner: owner }
     }
 

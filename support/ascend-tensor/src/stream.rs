@@ -4,20 +4,23 @@
 //! and [`event`] lets callers watch that. Read `queue`'s comment first.
 
 mod event;
+mod launch;
+#[cfg(test)]
+mod model;
 mod queue;
 mod record;
 mod submission;
 mod watcher;
 
 use std::ffi::c_void;
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fmt, thread};
 
 use cann::CopyKind as Kind;
-use parking_lot::Mutex;
 
 pub use event::Event;
+pub use launch::{Launched, RawLaunch};
 pub(crate) use queue::Queue;
 use record::RawEvent;
 pub use submission::Submission;
@@ -25,11 +28,15 @@ pub(crate) use watcher::Watcher;
 
 use crate::memory::Place;
 use crate::runtime::call;
+use crate::sync::{Mutex, thread};
 use crate::{Device, Error, Result, Tensor};
 
 /// The time given to a stream's own work, which may be queued behind a collective. It is above
 /// HCCL's default limit, so that the collective's own deadline is the one that counts.
 const TIMEOUT: Duration = Duration::from_secs(3600);
+
+/// ACL cuts a copy to or from the host into tasks of this size.
+const COPY_TASK_BYTES: usize = 64 << 20;
 
 /// A queue of work that a device runs in order, while the host goes on.
 ///
@@ -68,6 +75,18 @@ impl Stream {
         Ok(Self { queue, scratch: Mutex::new(None) })
     }
 
+    /// Names what stops a library that runs parts of the work elsewhere than on this stream.
+    ///
+    /// If the stream fails with work in it, `stop` runs once, before anyone is told. It is given a
+    /// function that aborts the raw stream again, and must not use the stream otherwise. It returns
+    /// whether the work, and any launch that is under way, is sure to touch no more memory.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn stopped_by(self, stop: impl FnOnce(&dyn Fn()) -> bool + Send + 'static) -> Self {
+        *self.queue.stop.lock() = Some(Box::new(stop));
+        self
+    }
+
     /// The device that runs the work.
     pub fn device(&self) -> Device {
         self.queue.device
@@ -94,6 +113,7 @@ impl Stream {
         };
         let mut submission = self.begin("copy", TIMEOUT)?;
         let (from, to) = (submission.read(source)?, submission.write(target)?);
+        submission.add_tasks(len / COPY_TASK_BYTES, 0);
         // SAFETY: both tensors have `len` bytes where `kind` says, and the submission holds them.
         submission.launch(|stream| Ok(unsafe { cann::queue_copy(to, from, len, kind, stream) }?))
     }
@@ -145,10 +165,10 @@ impl Stream {
 
     /// Fails with the reason if the stream has been aborted.
     pub fn health_check(&self) -> Result<()> {
-        self.queue.check()
+        self.queue.check().inspect_err(|_| self.queue.stop())
     }
 
-    /// Discards unfinished work, from any thread. Those who wait for it get `reason`.
+    /// Discards and stops unfinished work, from any thread. Those who wait for it get `reason`.
     pub fn abort(&self, reason: &str) {
         self.queue.advance();
         self.queue.fail(Error::Aborted(reason.to_owned()));

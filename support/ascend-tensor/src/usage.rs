@@ -3,9 +3,9 @@
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use parking_lot::Mutex;
 use smallvec::SmallVec;
 
+use crate::sync::Mutex;
 use crate::{Error, Event, Result};
 
 pub(crate) const OVERLAP: &str =

@@ -155,9 +155,9 @@ impl Drop for DeviceClient {
     fn drop(&mut self) {
         let (api, client, device) = (self.api, self.client.take(), self.device);
         close_in_background(move || {
-            let _context = device.bind();
+            let Ok(_context) = device.bind() else { return };
             // SAFETY: this was the only pointer to the client.
-            unsafe { api.yr_device_close(client.get()) }
+            unsafe { api.yr_device_close(client.get()) };
         });
     }
 }

@@ -102,10 +102,11 @@ impl CopyStream {
 /// # Safety
 /// Each `(to, from, length)` lies in tensors that `work` writes and reads, where `kind` says.
 unsafe fn launch(
-    work: Submission,
+    mut work: Submission,
     copies: &[(*mut u8, *const u8, usize)],
     kind: Kind,
 ) -> Result<Event> {
+    work.add_tasks(copies.len(), 0);
     Ok(work.launch(|stream| {
         for &(to, from, length) in copies {
             // SAFETY: the caller's promise.

@@ -132,3 +132,18 @@ fn a_failed_or_stalled_device_copy_is_an_error_and_publishes_nothing() {
         assert_same(client.get(owner.handle()).unwrap().as_slice(), &patterns(5, 3, 9 * MIB));
     });
 }
+
+#[test]
+fn more_tensors_than_a_stream_holds_behind_stalled_work_end_at_the_deadline() {
+    on_simulator(|client| {
+        let (stream, mut tensors) =
+            (Stream::new(npu(0)).unwrap(), upload(npu(0), &patterns(1, 3000, 64)));
+        let source = tensors.pop().unwrap();
+        inject("aclrtMemcpyAsync@1=stall").unwrap();
+        stream.copy(&mut tensors[0], &source).unwrap();
+        let soon = client.with_deadline(Instant::now() + Duration::from_secs(2));
+        assert_fails(soon.put_with(&tensors, &stored()), ErrorKind::TimedOut, "");
+        ascend_sim::clear_faults();
+        assert_eq!(tensors[0].to_bytes().unwrap(), source.to_bytes().unwrap());
+    });
+}

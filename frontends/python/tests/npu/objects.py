@@ -1,5 +1,7 @@
 """`put`, `get` and `Weights`."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch_npu
@@ -44,6 +46,13 @@ with serve_store(256):
     layout.insert("columns", (4, 2), [Piece("w", (4, 6)).narrow(1, 2, 4)])
     assert Weights("policy", {"columns": held}, layout).pull() == 7
     assert describe(held) == describe(whole[:, 2:4].bfloat16())
+
+    # Reading `npu_stream` drains the launch thread, so no call may use an earlier reading.
+    worker = Weights("policy", {"columns": held}, layout)
+    for _ in range(2):
+        with mock.patch.object(torch.npu.Stream, "npu_stream", mock.PropertyMock()) as read:
+            worker.pull()
+        read.assert_called()
 
     fractal = torch_npu.empty_with_format((32, 32), dtype=torch.half, device="npu", acl_format=29)
     for call in (lambda: put({"w": fractal}), Weights("policy", {"w": fractal}).pull):

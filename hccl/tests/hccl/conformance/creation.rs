@@ -103,16 +103,18 @@ fn check_mode_lets_matching_calls_through() {
 }
 
 #[test]
-fn a_barrier_blocks_the_host() {
-    let folder = tempfile::tempdir().unwrap();
-    job(2).env("FOLDER", folder.path().to_str().unwrap()).run(|rank| {
-        let (group, mark) = (rank.join(), format!("{}/arrived", env::var("FOLDER").unwrap()));
+fn a_barrier_does_not_end_before_every_rank_has_called_it() {
+    job(2).run(|rank| {
+        let group = rank.join();
         group.barrier().unwrap();
-        if rank.rank == 1 {
-            thread::sleep(SHORT);
-            fs::write(&mark, "").unwrap();
+        if rank.rank == 0 {
+            let barrier = group.queued().barrier().unwrap();
+            assert!(!barrier.wait_timeout(SHORT).unwrap());
+            rank.meet();
+            barrier.wait().unwrap();
+        } else {
+            rank.meet();
+            group.barrier().unwrap();
         }
-        group.barrier().unwrap();
-        assert!(fs::exists(&mark).unwrap());
     });
 }

@@ -8,12 +8,12 @@
 //! each source first sends its targets a *greeting* with the sync's id and whether it can serve,
 //! and an actor that must refuse the sync still takes part in every transfer, and fails afterwards.
 //!
-//! A member's death fails its whole group. The targets that are still there are then served through
-//! the store, if the job has one.
+//! A member's death or stall fails its whole group. The targets that are still there are then
+//! served through the store, if the job has one.
 
 use std::collections::BTreeSet;
-use std::slice;
 use std::time::Duration;
+use std::{mem, slice};
 
 use ray_actor::remote;
 use serde::{Deserialize, Serialize};
@@ -25,7 +25,7 @@ use super::run::{Run, is_own_error};
 use super::steps::{Step, changed};
 use crate::collective::{self, Communicator};
 use crate::process::PROCESS;
-use crate::{DType, Result, Tensor, Transport, calls};
+use crate::{DType, Error, ErrorKind, Result, Tensor, Transport, calls};
 
 const ID_BYTES: usize = size_of::<Uuid>();
 
@@ -47,6 +47,9 @@ pub(super) fn run(run: &mut Run) -> Result<u64> {
         Err(_) => (),
         Ok(route) => {
             let outcome = transfer(run, &prepared, &route);
+            if let Some(version) = take_over_after_stall(run, &outcome) {
+                return Ok(version);
+            }
             let (alive, lost): (Vec<_>, Vec<_>) =
                 run.failures.values().partition(|error| is_own_error(error));
             if lost.is_empty() || outcome.is_ok() && alive.is_empty() {
@@ -64,6 +67,22 @@ pub(super) fn run(run: &mut Run) -> Result<u64> {
             "the store could not take over the sync of {name:?}, whose group lost {lost}"
         ))
     })
+}
+
+/// The group gives up sooner than the driver. An actor that resumes in between has failed the
+/// group, but is not lost, so the store can serve every target. If it can't, the group's errors
+/// stand.
+fn take_over_after_stall(run: &mut Run, outcome: &Result<()>) -> Option<u64> {
+    let errors = || run.failures.values().chain(outcome.as_ref().err());
+    let is_stall = |error: &&Error| error.kind() == ErrorKind::TimedOut;
+    let stall = errors().find(is_stall).filter(|_| errors().all(is_own_error))?;
+    tracing::warn!(error = %stall, "a weight sync's group has failed, so the store takes over");
+    let failures = mem::take(&mut run.failures);
+    let version = by_store::run(run).inspect_err(|error| {
+        tracing::warn!(%error, "the store could not take over");
+        run.failures = failures;
+    });
+    version.ok()
 }
 
 /// Fails if a source does. A target that does is left out.

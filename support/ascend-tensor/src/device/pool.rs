@@ -76,7 +76,8 @@ impl Device {
             Kind::Pinned => Place::Pinned(self),
         };
         if bytes == 0 {
-            return Ok(Memory::new(NonNull::from(&[][..]), place, Arc::new(())));
+            // SAFETY: there are no bytes.
+            return Ok(unsafe { Memory::new(NonNull::from(&[][..]), place, Arc::new(())) });
         }
         let (pool, size) = (self.pool(kind), size_class(bytes));
         let cached = pool.take(size).or_else(|| {
@@ -85,7 +86,8 @@ impl Device {
         });
         let address = cached.map_or_else(|| self.allocate_fresh(kind, size), Ok)?;
         let block = Arc::new(Block { device: self, kind, address, size });
-        Ok(Memory::new(NonNull::slice_from_raw_parts(address.0, bytes), place, block))
+        // SAFETY: the block has at least `bytes`, for us alone, and `malloc` zeroed pinned ones.
+        Ok(unsafe { Memory::new(NonNull::slice_from_raw_parts(address.0, bytes), place, block) })
     }
 
     pub(super) fn empty_pool(self, kind: Kind) {

@@ -1,13 +1,14 @@
 //! Observing queued work.
 
 use std::ffi::c_void;
+use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
-use std::{fmt, thread};
 
 use super::Queue;
+use crate::sync::thread;
 use crate::{Device, Result};
 
 /// A point in a stream, which is done once all work up to it is. Poll it, wait for it or await it.
@@ -21,7 +22,8 @@ pub struct Event {
 }
 
 impl Event {
-    /// Whether the work is done, without blocking. Failed or overdue work is an error.
+    /// Whether the work is done, without waiting for it. Failed or overdue work is an error, which
+    /// is returned only once the work has been stopped.
     pub fn is_done(&self) -> Result<bool> {
         self.queue.poll(self.number)
     }
@@ -55,14 +57,21 @@ impl Event {
     pub unsafe fn hold_back_raw(&self, stream: *mut c_void) -> Result<()> {
         let _context = self.device().bind()?;
         // SAFETY: the caller's promise.
-        unsafe { self.queue.hold_back(stream, self.number) }
+        unsafe { self.queue.hold_back(stream, self.number) }.inspect_err(|_| self.queue.stop())
     }
 
-    pub(super) fn device(&self) -> Device {
+    /// Whether failed work of this event's stream could not be stopped, and may still run.
+    #[doc(hidden)]
+    pub fn is_abandoned(&self) -> bool {
+        self.queue.may_still_run()
+    }
+
+    #[doc(hidden)]
+    pub fn device(&self) -> Device {
         self.queue.device
     }
 
-    /// Whether the work is already known to be done, or to have failed and had its memory marked.
+    /// Whether the work is already known to be done, or to have failed and been stopped.
     pub(crate) fn is_settled(&self) -> bool {
         self.queue.is_settled(self.number)
     }
@@ -91,8 +100,8 @@ impl Future for Event {
     type Output = Result<()>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
-        if self.is_done()? {
-            return Poll::Ready(Ok(()));
+        if self.queue.is_ready(self.number) {
+            return Poll::Ready(self.is_done().map(drop));
         }
         self.device().runtime().watcher.wake_when_settled(&self, context.waker());
         Poll::Pending

@@ -13,9 +13,12 @@
 //!    once its event has fired, the work that it waited for is done, and it is known to have
 //!    succeeded. Its memory is then idle, and returns to its owner unless a tensor holds it.
 //! 3. **Fail.** The first error, missed deadline or abort fails the queue for good. The raw stream
-//!    is aborted, and the bytes that unfinished work was to write are marked as undefined. Those
-//!    records keep their memory until [`Queue::close`]. If the abort fails, or the stream is
-//!    abandoned, the work may still run, so its memory is leaked: never written or freed again.
+//!    is aborted, and the bytes that unfinished work was to write are marked as undefined.
+//! 4. **Stop.** An abort empties one stream, but a library may run the work on others. So whoever
+//!    meets the failure calls [`Queue::stop`] before reporting it, and until that ends, the work
+//!    counts as unfinished. Its records keep their memory until [`Queue::close`]. If the abort or
+//!    the stop fails, or the stream is abandoned, the work may still run, so its memory is leaked:
+//!    never written or freed again.
 //!
 //! A fired event proves that work has ended, but not that it succeeded. A stream runs on after a
 //! failure, and ACL reports that only once, to a synchronisation that has emptied the stream. So we
@@ -29,24 +32,29 @@
 //! - Work is done in order: all up to number `done` has succeeded, and `unfinished` is the rest.
 //! - Once `failure` is set, `done` never changes, and the failed work's memory is already marked.
 //! - A missed deadline is a failure, never a proof that work is over.
-//! - Locks are taken in this order: `launch_lock`, a queue's `state`, a memory's `Usage`. No thread
-//!   holds two queues' `state`, or holds one while it lets go of memory.
+//! - Work is *settled* once it is done or its queue has stopped. Only then is its memory reused.
+//! - Locks are taken in this order: `launch_lock`, `stop`, a queue's `state`, a memory's `Usage`.
+//!   No thread holds two queues' `state`, or holds one while it lets go of memory.
+//!
+//! `stream/model.rs` checks all this under many schedules.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 use std::{mem, ptr};
 
 use ascend_acl_sys as sys;
-use parking_lot::Mutex;
 
 use super::record::{RawEvent, WorkRecord};
 use crate::runtime::call;
+use crate::sync::{AtomicBool, AtomicU64, Mutex, thread};
 use crate::{Device, Error, Event, Result};
 
 /// Bounds the synchronisation of a stream that is known to be empty.
 const EMPTY_SYNC_TIMEOUT_MS: i32 = 10_000;
+/// The tasks that any piece of work is taken to queue, with its event.
+const FEW_TASKS: usize = 4;
 
 /// The part of a [`Stream`](super::Stream) that its events share, and that may outlive it.
 pub(crate) struct Queue {
@@ -61,6 +69,11 @@ pub(crate) struct Queue {
     done: AtomicU64,
     /// Set under `state`, once the memory of the unfinished work has been marked.
     failure: OnceLock<Error>,
+    /// See [`Stream::stopped_by`](super::Stream::stopped_by). Locked while the queue stops.
+    pub(super) stop: Mutex<Option<Stop>>,
+    has_stopped: AtomicBool,
+    /// Whether a thread has been started to stop it.
+    has_stopper: AtomicBool,
 }
 
 // SAFETY: any thread that has bound the device's context may use its streams.
@@ -72,6 +85,9 @@ unsafe impl Sync for Queue {}
 struct State {
     /// The work after number `done`, in order. Failed work stays until the stream is closed.
     unfinished: VecDeque<WorkRecord>,
+    /// Its records' counts, added up.
+    tasks: usize,
+    doubtful_tasks: usize,
     /// Emptied records, kept with their ACL events so that queuing more work allocates nothing.
     spare: Vec<WorkRecord>,
     /// A synchronisation has shown that all work up to this number succeeded.
@@ -86,6 +102,16 @@ struct State {
 }
 
 type HealthCheck = Box<dyn Fn() -> Result<(), String> + Send>;
+type Stop = Box<dyn FnOnce(&dyn Fn()) -> bool + Send>;
+
+/// The unfinished work of a stream.
+pub(super) struct Backlog {
+    /// The number of the first piece, if there is one.
+    pub(super) oldest: u64,
+    pub(super) pieces: usize,
+    pub(super) tasks: usize,
+    pub(super) doubtful_tasks: usize,
+}
 
 impl Queue {
     pub(super) fn new(
@@ -105,6 +131,9 @@ impl Queue {
             state: Mutex::new(State { health_check: Some(check), ..State::default() }),
             done: AtomicU64::new(0),
             failure: OnceLock::new(),
+            stop: Mutex::new(None),
+            has_stopped: AtomicBool::new(false),
+            has_stopper: AtomicBool::new(false),
         })
     }
 
@@ -116,9 +145,19 @@ impl Queue {
         self.done.load(Ordering::Acquire)
     }
 
-    /// Whether work `number` is already known to be done or to have failed. This asks ACL nothing.
+    /// Whether work `number` is already known to be done or stopped. This asks ACL nothing.
     pub(super) fn is_settled(&self, number: u64) -> bool {
-        self.done() >= number || self.failure.get().is_some()
+        self.done() >= number || self.has_stopped.load(Ordering::Acquire)
+    }
+
+    pub(super) fn may_still_run(&self) -> bool {
+        self.state.lock().may_still_run
+    }
+
+    pub(super) fn backlog(&self) -> Backlog {
+        let state = self.state.lock();
+        let State { tasks, doubtful_tasks, .. } = *state;
+        Backlog { oldest: self.done() + 1, pieces: state.unfinished.len(), tasks, doubtful_tasks }
     }
 
     pub(super) fn last_event(self: &Arc<Self>) -> Event {
@@ -126,21 +165,29 @@ impl Queue {
         Event { queue: Arc::clone(self), number: self.done() + state.unfinished.len() as u64 }
     }
 
-    /// An empty record for work that begins now, and the number of unfinished pieces of work.
+    /// An empty record for work that begins now.
     pub(super) fn new_record(
         &self,
         operation: &'static str,
         timeout: Duration,
-    ) -> Result<(WorkRecord, usize)> {
+    ) -> Result<WorkRecord> {
         let (begun, deadline) = (Instant::now(), deadline::after(timeout));
-        let mut state = self.state.lock();
-        let (spare, backlog) = (state.spare.pop(), state.unfinished.len());
-        drop(state);
+        let spare = self.state.lock().spare.pop();
         let (event, accesses, after) = match spare {
             Some(work) => (work.event, work.accesses, work.after),
             None => (RawEvent::new(self.device)?, Vec::new(), Vec::new()),
         };
-        Ok((WorkRecord { event, operation, timeout, begun, deadline, accesses, after }, backlog))
+        Ok(WorkRecord {
+            event,
+            operation,
+            timeout,
+            begun,
+            deadline,
+            tasks: FEW_TASKS,
+            doubtful_tasks: 0,
+            accesses,
+            after,
+        })
     }
 
     /// Lets go of the work's memory. Call it without the `state` lock, because dropping foreign
@@ -176,6 +223,8 @@ impl Queue {
             }
             access.memory.usage.add(&event, access.writes);
         }
+        state.tasks += work.tasks;
+        state.doubtful_tasks += work.doubtful_tasks;
         state.unfinished.push_back(work);
         match self.failure.get().cloned().or(failure) {
             None => Ok(event),
@@ -202,20 +251,46 @@ impl Queue {
         unsafe { call!(self.device.acl(), aclrtStreamWaitEvent(stream, event)) }
     }
 
-    /// Whether work `number` is done. This is also where a missed deadline is noticed.
-    pub(super) fn poll(&self, number: u64) -> Result<bool> {
+    /// Finds out whether work `number` has ended. This is also where a missed deadline is noticed.
+    fn look_at(&self, number: u64) {
         if !self.is_settled(number) {
             self.advance();
         }
         if !self.is_settled(number)
             && let Err(failure) = self.check_progress()
         {
-            self.fail(failure);
+            self.fail_locked(&mut self.state.lock(), failure);
         }
+    }
+
+    /// Whether [`poll`](Self::poll) has its final answer at hand. Stopping failed work takes a
+    /// while, so this leaves that to another thread.
+    pub(super) fn is_ready(self: &Arc<Self>, number: u64) -> bool {
+        self.look_at(number);
+        if !self.is_settled(number)
+            && self.failure.get().is_some()
+            && !self.has_stopper.swap(true, Ordering::Relaxed)
+        {
+            let (queue, thread) =
+                (Arc::clone(self), thread::Builder::new().name("ascend-stop".to_owned()));
+            if thread.spawn(move || queue.stop()).is_err() {
+                self.stop();
+            }
+        }
+        self.is_settled(number)
+    }
+
+    /// Whether work `number` is done. A failure is returned only once the queue has stopped.
+    pub(super) fn poll(&self, number: u64) -> Result<bool> {
+        self.look_at(number);
         // Read the failure first. `done` is final once there is one, so work that succeeded just
         // before it is never reported as failed.
         let health = self.check();
-        if self.done() >= number { Ok(true) } else { health.map(|()| false) }
+        if self.done() >= number {
+            Ok(true)
+        } else {
+            health.inspect_err(|_| self.stop()).map(|()| false)
+        }
     }
 
     /// Retires all the work that can be proven done.
@@ -224,7 +299,7 @@ impl Queue {
             match self.retire_oldest() {
                 Ok(Some(work)) => self.recycle(work),
                 Ok(None) => return,
-                Err(failure) => return self.fail(failure),
+                Err(failure) => return self.fail_locked(&mut self.state.lock(), failure),
             }
         }
     }
@@ -275,7 +350,10 @@ impl Queue {
             }
         }
         self.done.store(number, Ordering::Release);
-        Ok(state.unfinished.pop_front())
+        Ok(state.unfinished.pop_front().inspect(|work| {
+            state.tasks -= work.tasks;
+            state.doubtful_tasks -= work.doubtful_tasks;
+        }))
     }
 
     /// Fails if some work is overdue, or is stuck behind another stream's failed work.
@@ -294,13 +372,31 @@ impl Queue {
 
     pub(super) fn fail(&self, failure: Error) {
         self.fail_locked(&mut self.state.lock(), failure);
+        self.stop();
     }
 
     pub(super) fn abandon(&self, failure: Error) {
         let mut state = self.state.lock();
-        state.may_still_run = true;
+        self.leak_all(&mut state);
         self.fail_locked(&mut state, failure);
-        state.unfinished.iter().for_each(|work| self.leak(work));
+        drop(state);
+        self.stop();
+    }
+
+    /// If the queue has failed, returns only once its work is stopped or its memory is leaked.
+    pub(super) fn stop(&self) {
+        if self.failure.get().is_none() || self.has_stopped.load(Ordering::Acquire) {
+            return;
+        }
+        let mut stop = self.stop.lock();
+        let is_idle = self.state.lock().is_idle();
+        if let Some(stop) = stop.take()
+            && !is_idle
+            && !stop(&|| drop(self.abort_raw()))
+        {
+            self.leak_all(&mut self.state.lock());
+        }
+        self.has_stopped.store(true, Ordering::Release);
     }
 
     fn fail_locked(&self, state: &mut State, failure: Error) {
@@ -313,39 +409,55 @@ impl Queue {
     /// Aborts the raw stream, and marks as undefined what the unfinished work from index `first` on
     /// was going to write.
     fn discard(&self, state: &mut State, first: usize) {
-        if state.unfinished.is_empty() && !state.launching {
+        if state.is_idle() {
             return;
         }
-        // SAFETY: the stream lives while it has unfinished work.
-        let abort = |_context| unsafe { call!(self.device.acl(), aclrtStreamAbort(self.stream)) };
-        state.may_still_run |= self.device.bind().and_then(abort).is_err();
+        state.may_still_run |= self.abort_raw().is_err();
         for access in state.unfinished.range(first..).flat_map(|work| &work.accesses) {
             if access.writes {
                 access.memory.usage.make_undefined(access.addresses.clone());
             }
         }
         if state.may_still_run {
-            state.unfinished.iter().for_each(|work| self.leak(work));
+            self.leak_all(state);
         }
     }
 
-    /// Keeps the work's memory from ever being written or freed again.
-    fn leak(&self, work: &WorkRecord) {
-        for access in work.accesses.iter().filter(|access| access.memory.usage.leak()) {
+    fn abort_raw(&self) -> Result<()> {
+        let _context = self.device.bind()?;
+        // SAFETY: the stream lives while it has unfinished work, and until that is stopped.
+        unsafe { call!(self.device.acl(), aclrtStreamAbort(self.stream)) }
+    }
+
+    /// Keeps the memory of the unfinished work, and of any that is being launched, from ever being
+    /// written or freed again.
+    fn leak_all(&self, state: &mut State) {
+        state.may_still_run = true;
+        let accesses = state.unfinished.iter().flat_map(|work| &work.accesses);
+        for access in accesses.filter(|access| access.memory.usage.leak()) {
             self.device.count_leak(access.memory.len);
             mem::forget(Arc::clone(&access.memory));
         }
     }
 
     /// Destroys the raw stream, and lets go of the memory of failed work. The caller has seen all
-    /// work end or fail, and no more can be queued.
+    /// work end or stop, and no more can be queued.
     pub(super) fn close(&self) {
-        let state = mem::take(&mut *self.state.lock());
+        self.stop();
+        drop(self.stop.lock().take());
+        let mut state = mem::take(&mut *self.state.lock());
         if state.may_still_run {
-            return;
+            // An abandoned launch may yet record its event.
+            return state.unfinished.drain(..).for_each(|work| mem::forget(work.event));
         }
         let Ok(_context) = self.device.bind() else { return };
         // SAFETY: the stream is ours, and is empty or has been aborted.
         let _ = unsafe { self.device.acl().aclrtDestroyStreamForce(self.stream) };
+    }
+}
+
+impl State {
+    fn is_idle(&self) -> bool {
+        self.unfinished.is_empty() && !self.launching
     }
 }

@@ -19,6 +19,10 @@ pub(super) struct WorkRecord {
     pub(super) timeout: Duration,
     pub(super) begun: Instant,
     pub(super) deadline: Instant,
+    /// About how many of the stream's places it takes.
+    pub(super) tasks: usize,
+    /// How many more it may take, in a library's unusual modes.
+    pub(super) doubtful_tasks: usize,
     pub(super) accesses: Vec<Access>,
     /// Work on other streams that this waits for. If that fails, so does this.
     pub(super) after: Vec<Event>,

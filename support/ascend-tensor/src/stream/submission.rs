@@ -7,16 +7,18 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::Stream;
+use super::queue::Backlog;
 use super::record::{Access, WorkRecord};
+use super::{Launched, RawLaunch, Stream};
 use crate::memory::Place;
-use crate::runtime::call;
 use crate::usage::OVERLAP;
 use crate::{DType, Error, Event, Result, Tensor};
 
 /// Once the device's queue or its events run out, a raw call blocks with no deadline. So a stream
 /// with this much unfinished work first waits for the oldest, which does have one.
 const MAX_BACKLOG: usize = 256;
+/// The same for tasks. A stream has 2048 places on most chips, of which ACL keeps up to 35.
+const MAX_TASKS: usize = 2000;
 
 /// A stream keeps its scratch memory from one piece of work to the next, up to this size.
 const MAX_KEPT_SCRATCH: usize = 32 << 20;
@@ -40,8 +42,6 @@ pub struct Submission<'a> {
     stream: &'a Stream,
     /// Taken by `launch`, or else by `drop`.
     work: ManuallyDrop<WorkRecord>,
-    /// How much unfinished work the stream had when this began.
-    backlog: usize,
 }
 
 impl<'a> Submission<'a> {
@@ -52,8 +52,7 @@ impl<'a> Submission<'a> {
     ) -> Result<Self> {
         stream.queue.advance();
         stream.health_check()?;
-        let (work, backlog) = stream.queue.new_record(operation, timeout)?;
-        Ok(Self { stream, work: ManuallyDrop::new(work), backlog })
+        Ok(Self { stream, work: ManuallyDrop::new(stream.queue.new_record(operation, timeout)?) })
     }
 
     /// When the work must be done.
@@ -99,25 +98,61 @@ impl<'a> Submission<'a> {
         Ok(scratch.address())
     }
 
+    /// Says that the work queues this many tasks, beyond the few that any work is allowed, and
+    /// perhaps the `doubtful` ones too. Only the former make later work wait for room.
+    #[doc(hidden)]
+    pub fn add_tasks(&mut self, tasks: usize, doubtful: usize) {
+        self.work.tasks += tasks.min(MAX_TASKS);
+        self.work.doubtful_tasks += doubtful.min(MAX_TASKS);
+    }
+
     /// Calls `enqueue` with the raw `aclrtStream`, on this thread and in the device's context.
     ///
     /// The work runs after all conflicting work on other streams. If `enqueue` fails, some of the
     /// work may have been queued, so the stream is aborted.
     pub fn launch<E: From<Error> + Display>(
-        mut self,
+        self,
         enqueue: impl FnOnce(*mut c_void) -> Result<(), E>,
+    ) -> Result<Event, E> {
+        self.launch_with(false, |launch| {
+            enqueue(launch.stream())?;
+            // SAFETY: this is the launch's own closure, which runs in the device's context.
+            Ok(unsafe { launch.finish() }?)
+        })
+    }
+
+    /// Like [`launch`](Self::launch), for an `enqueue` that keeps the deadline even if raw calls
+    /// block, by making them on another thread. So this need not wait for room in the stream.
+    #[doc(hidden)]
+    pub fn launch_anywhere<E: From<Error> + Display>(
+        self,
+        enqueue: impl FnOnce(RawLaunch) -> Result<Launched, E>,
+    ) -> Result<Event, E> {
+        self.launch_with(true, enqueue)
+    }
+
+    fn launch_with<E: From<Error> + Display>(
+        mut self,
+        bears_blocking: bool,
+        enqueue: impl FnOnce(RawLaunch) -> Result<Launched, E>,
     ) -> Result<Event, E> {
         let queue = &self.stream.queue;
         let _context = queue.device.bind()?;
         self.check_overlap()?;
         self.find_conflicts()?;
-        self.wait_for_room()?;
         let lock = queue
             .launch_lock
             .try_lock()
             .or_else(|| queue.launch_lock.try_lock_until(self.work.deadline));
         let Some(_lock) = lock else { return Err(self.time_out().into()) };
-        queue.start_launch()?;
+        self.work.tasks += self.work.after.len();
+        // The waits for other streams are queued on this thread.
+        let may_block = self.wait_for_room(bears_blocking && self.work.after.is_empty())?;
+        if !bears_blocking && self.work.tasks > MAX_TASKS {
+            // The calls will block until the stream moves, so nothing may be holding it up.
+            self.work.after.iter().try_for_each(|event| self.wait_in_time(event))?;
+        }
+        queue.start_launch().inspect_err(|_| queue.stop())?;
         // SAFETY: `self` is never used or dropped again.
         let work = unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).work) };
 
@@ -126,17 +161,15 @@ impl<'a> Submission<'a> {
                 // SAFETY: our stream is live, and shares the current context with the event.
                 unsafe { event.queue.hold_back(queue.stream, event.number) }?;
             }
-            enqueue(queue.stream)?;
-            // SAFETY: the stream and the event are both live.
-            Ok::<(), E>(unsafe {
-                call!(queue.device.acl(), aclrtRecordEvent(work.event.raw, queue.stream))
-            }?)
+            let (device, stream, event) = (queue.device, queue.stream, work.event.raw);
+            enqueue(RawLaunch { device, stream, event, may_block })
         }));
         let failure = match &outcome {
             Ok(result) => result.as_ref().err().map(ToString::to_string),
             Err(_) => Some(format!("queuing {} panicked", work.operation)),
         };
-        let event = queue.finish_launch(work, failure.map(Error::Aborted));
+        let event =
+            queue.finish_launch(work, failure.map(Error::Aborted)).inspect_err(|_| queue.stop());
         outcome.unwrap_or_else(|payload| panic::resume_unwind(payload))?;
         Ok(event?)
     }
@@ -203,14 +236,22 @@ impl<'a> Submission<'a> {
         Ok(())
     }
 
-    fn wait_for_room(&self) -> Result<()> {
-        if self.backlog < MAX_BACKLOG {
-            return Ok(());
+    /// Waits for earlier work until this work fits, unless it `may_overflow` or the stream is
+    /// empty. Returns whether it may still not fit.
+    fn wait_for_room(&self, may_overflow: bool) -> Result<bool> {
+        loop {
+            let Backlog { oldest, pieces, tasks, doubtful_tasks } = self.stream.queue.backlog();
+            let tasks = tasks + self.work.tasks;
+            if pieces == 0 || pieces < MAX_BACKLOG && (may_overflow || tasks <= MAX_TASKS) {
+                return Ok(tasks + doubtful_tasks + self.work.doubtful_tasks > MAX_TASKS);
+            }
+            self.wait_in_time(&Event { queue: Arc::clone(&self.stream.queue), number: oldest })?;
         }
-        let mut oldest = self.stream.last_event();
-        oldest.number = oldest.number.saturating_sub(MAX_BACKLOG as u64 - 1);
+    }
+
+    fn wait_in_time(&self, event: &Event) -> Result<()> {
         let remaining = self.work.deadline.saturating_duration_since(Instant::now());
-        if oldest.wait_timeout(remaining)? { Ok(()) } else { Err(self.time_out()) }
+        if event.wait_timeout(remaining)? { Ok(()) } else { Err(self.time_out()) }
     }
 
     /// Fails the whole stream, not just this work. Other ranks may be waiting for this work, and

@@ -48,8 +48,7 @@ impl Watcher {
                     last_request = Instant::now();
                 }
             }
-            let settled =
-                watched.extract_if(.., |(event, _)| !matches!(event.is_done(), Ok(false)));
+            let settled = watched.extract_if(.., |(event, _)| event.queue.is_ready(event.number));
             // A waker is the caller's code, and its panic must not strand the other tasks.
             settled.for_each(|(_, waker)| drop(catch_unwind(AssertUnwindSafe(|| waker.wake()))));
             pause(last_request.elapsed());

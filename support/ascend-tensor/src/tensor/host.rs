@@ -54,8 +54,9 @@ impl Tensor {
     pub fn from_owner(owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
         let owner = Arc::new(owner);
         let bytes = NonNull::from((*owner).as_ref());
-        Self::over(Memory::new(bytes, Place::Host, owner), Layout::bytes(bytes.len()))
-            .into_read_only()
+        // SAFETY: the owner lent the bytes, and is never moved or borrowed again. Nothing writes.
+        let memory = unsafe { Memory::new(bytes, Place::Host, owner) };
+        Self::over(memory, Layout::bytes(bytes.len())).into_read_only()
     }
 
     /// A writable `uint8` tensor over the bytes of `owner`, such as a buffer in the store.
@@ -65,7 +66,8 @@ impl Tensor {
         let mut owner = Arc::new(owner);
         // A new `Arc` is always unique.
         let bytes = NonNull::from(Arc::get_mut(&mut owner).map_or(&mut [][..], AsMut::as_mut));
-        Self::over(Memory::new(bytes, Place::Host, owner), Layout::bytes(bytes.len()))
+        // SAFETY: the owner lent the bytes mutably, and is never moved or borrowed again.
+        Self::over(unsafe { Memory::new(bytes, Place::Host, owner) }, Layout::bytes(bytes.len()))
     }
 
     /// The bytes of a CPU tensor, once queued work has finished writing them.
@@ -144,7 +146,8 @@ impl Tensor {
 fn vec_memory<T: Element>(mut elements: Vec<T>) -> Memory {
     let base = NonNull::new(elements.as_mut_ptr()).unwrap_or(NonNull::dangling());
     let bytes = NonNull::slice_from_raw_parts(base.cast(), size_of_val(&*elements));
-    Memory::new(bytes, Place::Host, Arc::new(elements))
+    // SAFETY: moving a vector does not move its elements, which have no padding.
+    unsafe { Memory::new(bytes, Place::Host, Arc::new(elements)) }
 }
 
 fn zeroed_vec<T: bytemuck::Pod>(len: usize) -> Result<Vec<T>> {

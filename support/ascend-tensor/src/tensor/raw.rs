@@ -36,7 +36,8 @@ impl Tensor {
         };
         let bytes = NonNull::slice_from_raw_parts(base, layout.byte_len);
         let place = device.map_or(Place::Host, Place::Npu);
-        Ok(Self::over(Memory::new(bytes, place, Arc::new(owner)), layout))
+        // SAFETY: the caller's promise.
+        Ok(Self::over(unsafe { Memory::new(bytes, place, Arc::new(owner)) }, layout))
     }
 
     /// A number that two live tensors share exactly if they were cut from one allocation.

@@ -6,6 +6,7 @@ mod dlpack;
 mod host;
 mod loading;
 mod stream;
+mod submission;
 
 use std::ffi::OsStr;
 use std::thread;

@@ -127,7 +127,7 @@ fn only_the_bytes_that_aborted_work_was_writing_are_undefined() {
 }
 
 #[test]
-fn a_refused_copy_leaves_its_target_undefined() {
+fn a_copy_of_undefined_bytes_leaves_its_target_as_it_was() {
     simulated(|device| {
         let (stream, mut on_device) = (Stream::new(device).unwrap(), filled(device, 0));
         let mut pinned = device.pinned(DType::U8, &[256]).unwrap();
@@ -137,6 +137,12 @@ fn a_refused_copy_leaves_its_target_undefined() {
         stream.abort("a test");
         assert!(matches!(pinned.copy_from(&on_device), Err(Error::Undefined)));
         assert!(matches!(pinned.as_bytes(), Err(Error::Undefined)));
+        for mut target in [filled(device, 2), filled(device, 2).to_cpu().unwrap()] {
+            for source in [&on_device, &pinned] {
+                assert!(matches!(target.copy_from(source), Err(Error::Undefined)));
+                assert_eq!(target.to_bytes().unwrap(), [2; 256]);
+            }
+        }
     });
 }
 

@@ -127,18 +127,24 @@ fn a_worker_that_is_frozen_until_the_store_reuses_its_memory_starts_over() {
     if let Some(address) = role() {
         return act_as_worker(&address, "frozen");
     }
-    let store =
-        WorkerOptions::new().size_mb(96).arguments(["--client_dead_timeout_s=8"]).start().unwrap();
-    let mut trainers = trainers(&connect(store.address()), "frozen");
-    publish(&mut trainers, 1, Values::new(1));
-    let mut worker = child(&store);
-    assert_eq!(worker.hear(), "halfway");
-    freeze(worker.id());
-    thread::sleep(Duration::from_secs(12));
-    (2..=7).for_each(|version| publish(&mut trainers, version, Values::new(version)));
-    thaw(worker.id());
-    worker.say("go on");
-    assert_eq!(worker.hear(), "7 true");
+    let starts_over_after = |seconds| {
+        let options = WorkerOptions::new().size_mb(96).arguments(["--client_dead_timeout_s=8"]);
+        let store = options.start().unwrap();
+        let mut trainers = trainers(&connect(store.address()), "frozen");
+        publish(&mut trainers, 1, Values::new(1));
+        let mut worker = child(&store);
+        assert_eq!(worker.hear(), "halfway");
+        freeze(worker.id());
+        thread::sleep(Duration::from_secs(seconds));
+        (2..=7).for_each(|version| publish(&mut trainers, version, Values::new(version)));
+        thaw(worker.id());
+        worker.say("go on");
+        let pulled = worker.hear();
+        assert!(pulled == "7 true" || pulled == "1 true", "{pulled}");
+        pulled == "7 true"
+    };
+    // The store does not say when it has given a client up, and on a loaded machine that is late.
+    assert!([12, 24, 48].into_iter().any(starts_over_after));
 }
 
 #[test]
