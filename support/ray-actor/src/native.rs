@@ -47,6 +47,10 @@ pub(crate) enum Target<'a> {
     Actor(&'a ActorId),
 }
 
+/// How long a retired worker waits for its other threads' calls. Ray has already given its devices
+/// to others.
+const RETIRE_TIMEOUT: Duration = Duration::from_secs(1);
+
 #[derive(Debug)]
 pub(crate) struct Native {
     bridge: &'static Functions,
@@ -93,12 +97,17 @@ impl Native {
         Ok(native)
     }
 
+    /// Runs calls until Ray retires this worker. The process must then exit.
     pub(crate) fn serve(&self) -> Result<()> {
-        let outcome = call!(self.rb_serve()).map(drop);
-        // Ray has shut itself down.
+        let outcome = call!(self.rb_serve());
         self.is_closed.store(true, Ordering::SeqCst);
         let _ = self.news.send(None);
-        outcome
+        let Some(_alone) = self.in_use.try_write_for(RETIRE_TIMEOUT) else {
+            // SAFETY: it only ends the process. Exit handlers would free what the stuck call uses.
+            unsafe { libc::_exit(outcome.is_err().into()) }
+        };
+        // SAFETY: the loop has ended, and no other call runs or will.
+        outcome.and_then(|_| collect(|out| unsafe { self.bridge.rb_retire(out) })).map(drop)
     }
 
     /// Refuses new calls, waits for running ones, and disconnects.

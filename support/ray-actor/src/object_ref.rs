@@ -70,7 +70,7 @@ impl Ray {
     }
 
     /// Waits until `needed` of `refs` are ready or the time is up, and gives the indices of all
-    /// that are ready.
+    /// that are ready. A ref of an earlier connection is ready, since its get fails at once.
     pub fn wait<T>(
         &self,
         refs: &[ObjectRef<T>],

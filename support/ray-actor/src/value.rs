@@ -14,6 +14,10 @@ use crate::{carrier, shape};
 
 /// A parameter or result of remote code: any type that serde can write and read.
 /// Implement serde's traits, not this one.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` can't travel to or from remote code",
+    note = "derive serde's `Serialize` and `Deserialize` for it, and let it borrow nothing"
+)]
 pub trait Value: Sized + 'static {
     /// Whether `unpack` needs the cargo to be here.
     #[doc(hidden)]
@@ -37,6 +41,7 @@ pub trait Value: Sized + 'static {
     fn may_have_cargo() -> bool;
 }
 
+#[diagnostic::do_not_recommend]
 impl<T: Serialize + DeserializeOwned + 'static> Value for T {
     fn pack(self) -> Result<Encoded, Cause> {
         pack(&self)

@@ -144,7 +144,12 @@ rb_status rb_init(const rb_bytes *flags, size_t count, bool is_worker, rb_sink o
   });
 }
 
-rb_status rb_serve(rb_sink out) { return guarded(out, ray::RunTaskExecutionLoop); }
+rb_status rb_serve(rb_sink out) {
+  return guarded(out, [] { ray::core::CoreWorkerProcess::GetCoreWorker().RunTaskExecutionLoop(); });
+}
+
+// The loop has been stopped, so this only does what follows it.
+rb_status rb_retire(rb_sink out) { return guarded(out, ray::RunTaskExecutionLoop); }
 
 rb_status rb_shutdown(rb_sink out) {
   KeptSignals kept(false);

@@ -68,6 +68,8 @@ rb_status rb_register(rb_bytes name, bool is_method, rb_handler handler, const v
 rb_status rb_init(const rb_bytes *flags, size_t count, bool is_worker, rb_sink out);
 // Runs calls until Ray retires this worker.
 rb_status rb_serve(rb_sink out);
+// Frees the worker, once `rb_serve` has succeeded. No other call may run or follow.
+rb_status rb_retire(rb_sink out);
 rb_status rb_shutdown(rb_sink out);
 
 // These push an object id that holds one reference, or for `rb_create_actor` an actor id.

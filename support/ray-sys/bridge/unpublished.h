@@ -47,6 +47,7 @@ class GlobalStateAccessor {
 namespace core {
 class CoreWorker {
  public:
+  void RunTaskExecutionLoop();
   std::unordered_map<std::string, std::vector<std::pair<int64_t, double>>> GetResourceIDs() const;
   void GetAsync(const ObjectID &object, std::function<void(std::shared_ptr<RayObject>, ObjectID, void *)> ready,
                 void *context);

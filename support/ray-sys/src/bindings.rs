@@ -148,6 +148,7 @@ sdk_loader::function_table! {
         out: rb_sink,
     ) -> rb_status;
     pub fn rb_serve(out: rb_sink) -> rb_status;
+    pub fn rb_retire(out: rb_sink) -> rb_status;
     pub fn rb_shutdown(out: rb_sink) -> rb_status;
     pub fn rb_put(value: rb_bytes, out: rb_sink) -> rb_status;
     pub fn rb_call_function(

@@ -1,7 +1,6 @@
 use std::ffi::{CStr, CString, c_char};
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicPtr, Ordering};
-use std::{env, fs, ptr};
+use std::{env, fs, mem, ptr};
 
 unsafe extern "C" {
     static mut environ: *mut *mut c_char;
@@ -30,30 +29,39 @@ pub fn memory_limit() -> u64 {
 }
 
 /// Sets a variable of this process, for an SDK that takes a setting in no other way.
-/// A name or value with a NUL in it is ignored.
+/// It is ignored if the name is empty or has a `=`, or if either has a NUL.
 ///
 /// Unlike `setenv`, this frees nothing and changes nothing in place, so threads that read the
 /// environment meanwhile see the old one or the new one. Each call leaks a small table.
+///
+/// It reads the environment as `getenv` does. So like that, it must not overlap a `setenv`, or a
+/// `Command::exec` with variables of its own that fails.
 pub fn set_variable(name: &str, value: &str) {
-    static WRITER: Mutex<()> = Mutex::new(());
     let Ok(entry) = CString::new(format!("{name}={value}")) else { return };
-    let prefix = &entry.as_bytes()[..=name.len()];
-    let _writer = WRITER.lock();
+    if name.is_empty() || name.contains('=') {
+        return;
+    }
+    let (prefix, entry) = (format!("{name}="), entry.into_raw());
 
-    // SAFETY: `environ` is an aligned pointer that lives for good.
+    // SAFETY: `environ` is an aligned pointer that lives for good. Others read it with one plain
+    // load, which gives either table, and then only through that pointer.
     let current = unsafe { AtomicPtr::from_ptr(&raw mut environ) };
     let mut table = Vec::new();
-    let mut next = current.load(Ordering::Acquire);
-    // SAFETY: the table is null, or holds C strings and ends in a null. Whoever changes it in
-    // place, by `setenv`, has promised that no other thread reads it.
-    unsafe {
-        while !next.is_null() && !(*next).is_null() {
-            if !CStr::from_ptr(*next).to_bytes().starts_with(prefix) {
-                table.push(*next);
+    // If the table has been replaced meanwhile, the old one's strings may be gone, so start again.
+    let _ = current.fetch_update(Ordering::Release, Ordering::Acquire, |mut next| {
+        table.clear();
+        // SAFETY: the table is null, or holds C strings and ends in a null. Whoever changes or
+        // frees it must see to it that no other thread reads the environment.
+        unsafe {
+            while !next.is_null() && !(*next).is_null() {
+                if !CStr::from_ptr(*next).to_bytes().starts_with(prefix.as_bytes()) {
+                    table.push(*next);
+                }
+                next = next.add(1);
             }
-            next = next.add(1);
         }
-    }
-    table.extend([entry.into_raw(), ptr::null_mut()]);
-    current.store(table.leak().as_mut_ptr(), Ordering::Release);
+        table.extend([entry, ptr::null_mut()]);
+        Some(table.as_mut_ptr())
+    });
+    mem::forget(table);
 }

@@ -16,7 +16,9 @@ struct Actor<'a> {
 }
 
 pub(crate) fn generate(options: Options, item: Tokens) -> Result<Tokens> {
-    let block: ItemImpl = syn::parse2(item)?;
+    let block: ItemImpl = syn::parse2(item).map_err(|error| {
+        Error::new(error.span(), format!("`#[actor]` goes on an `impl` block: {error}"))
+    })?;
     let name = match &*block.self_ty {
         Type::Path(path) if block.trait_.is_none() => path.path.get_ident(),
         _ => None,
@@ -25,15 +27,20 @@ pub(crate) fn generate(options: Options, item: Tokens) -> Result<Tokens> {
     let name = name.ok_or_else(|| Error::new(block.self_ty.span(), problem))?;
     let handle = format_ident!("{name}Handle");
     let concurrency = options.concurrency.map(|given| given.base10_parse::<std::num::NonZeroU16>());
-    let concurrency = concurrency.transpose()?.map_or(1, u16::from);
+    let problem = "`concurrency` is the number of calls that run at once, from 1 to 65535";
+    let concurrency = concurrency.transpose().map_err(|error| Error::new(error.span(), problem))?;
+    let concurrency = concurrency.map_or(1, u16::from);
     let actor = Actor { ray: &options.ray, name, handle, concurrency };
 
     let functions = block.items.iter().filter_map(|item| match item {
         ImplItem::Fn(function) => Some(function),
         _ => None,
     });
-    let problem = "an actor needs `fn new`, which returns `Self` or a `Result` of it";
-    let constructor = functions.clone().find(|function| function.sig.ident == "new");
+    let problem =
+        "an actor needs `fn new`, which takes no `self` and returns `Self` or a `Result` of it";
+    let constructor = functions
+        .clone()
+        .find(|function| function.sig.ident == "new" && function.sig.receiver().is_none());
     let constructor = constructor.ok_or_else(|| Error::new(name.span(), problem))?;
 
     let mut generated = actor.handle();

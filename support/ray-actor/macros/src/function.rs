@@ -1,7 +1,7 @@
 //! `#[remote]`.
 
 use quote::quote;
-use syn::{ItemFn, Result};
+use syn::{Error, ItemFn, Result};
 
 use crate::Tokens;
 use crate::options::Options;
@@ -9,10 +9,16 @@ use crate::signature::{Signature, allowances};
 
 pub(crate) fn generate(options: Options, item: Tokens) -> Result<Tokens> {
     if let Some(given) = options.concurrency {
-        return Err(syn::Error::new(given.span(), "only an actor has a concurrency"));
+        return Err(Error::new(given.span(), "only an actor has a concurrency; remove it"));
     }
     let ray = &options.ray;
-    let ItemFn { vis, sig, .. } = syn::parse2(item)?;
+    let ItemFn { vis, sig, .. } = syn::parse2(item).map_err(|error| {
+        Error::new(error.span(), format!("`#[remote]` goes on a function: {error}"))
+    })?;
+    if sig.receiver().is_some() {
+        let problem = "a method can't be `#[remote]`; put `#[actor]` on its `impl` block";
+        return Err(Error::new(sig.ident.span(), problem));
+    }
     let signature = Signature::parse(ray, &sig)?;
     let (function, output, allow) = (&sig.ident, &signature.output, allowances());
     let (parameters, arguments) = (signature.parameters(), signature.arguments());

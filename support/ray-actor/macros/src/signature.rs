@@ -28,7 +28,12 @@ struct Parameter {
 
 impl Signature {
     pub(crate) fn parse(ray: &Tokens, signature: &syn::Signature) -> Result<Self> {
+        let typed = signature.inputs.iter().filter_map(|input| match input {
+            FnArg::Typed(typed) => Some(typed),
+            FnArg::Receiver(_) => None,
+        });
         let is_plain = signature.generics.params.is_empty()
+            && !typed.clone().any(|typed| matches!(*typed.ty, Type::ImplTrait(_)))
             && signature.asyncness.is_none()
             && signature.unsafety.is_none();
         if !is_plain {
@@ -36,13 +41,13 @@ impl Signature {
                            put helpers in another `impl` block";
             return Err(Error::new(signature.span(), problem));
         }
-        let typed = signature.inputs.iter().filter_map(|input| match input {
-            FnArg::Typed(typed) => Some(typed),
-            FnArg::Receiver(_) => None,
-        });
         let parameters = typed.enumerate().map(Parameter::parse).collect::<Result<_>>()?;
         let (output, is_fallible) = match &signature.output {
             ReturnType::Default => (quote!(()), false),
+            ReturnType::Type(_, whole) if matches!(**whole, Type::Reference(_)) => {
+                let problem = "a reference can't leave its process; return an owned value";
+                return Err(Error::new(whole.span(), problem));
+            }
             ReturnType::Type(_, whole) => {
                 success_type(whole).map_or((quote!(#whole), false), |ok| (ok, true))
             }

@@ -1,14 +1,16 @@
 //! This program as one of Ray's worker processes.
 
+mod constructors;
 pub(crate) mod context;
 mod dcus;
 mod flags;
 
-use std::ffi::c_void;
+use std::ffi::{c_char, c_int, c_void};
 use std::{hint, process, ptr, slice};
 
 use ray_sys::{Functions, rb_bytes, rb_sink};
 
+use self::constructors::Constructor;
 use self::flags::Flags;
 use crate::connect::{exit, probe};
 use crate::connection::Connection;
@@ -23,15 +25,19 @@ use crate::ray::Ray;
 /// Runs before `main`, which a worker never enters. So neither the program's own argument parser
 /// nor a test harness sees Ray's flags.
 #[used]
-// SAFETY: the section holds pointers to functions that may ignore their arguments.
+// SAFETY: the section holds pointers to functions of this type.
 #[unsafe(link_section = ".init_array")]
-static BEFORE_MAIN: extern "C" fn() = take_over;
+static BEFORE_MAIN: Constructor = take_over;
 
-extern "C" fn take_over() {
+extern "C" fn take_over(argc: c_int, argv: *const *const c_char, envp: *const *const c_char) {
     // SAFETY: nothing has run yet, so there is no connection.
     let outcome = if let Some(answer) = unsafe { probe::answer_if_asked() } {
         answer.map(|answer| println!("\n{answer}"))
     } else if let Some((flags, launch)) = Flags::of_this_process().zip(Launch::inherited()) {
+        for constructor in constructors::after(&BEFORE_MAIN) {
+            // SAFETY: glibc would call it next, with these arguments, but this never returns there.
+            unsafe { constructor(argc, argv, envp) };
+        }
         serve(&flags, launch)
     } else {
         return exit::disconnect_when_this_thread_exits();

@@ -4,10 +4,11 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::net::{Ipv4Addr, TcpListener};
 use std::process::{Command, Stdio};
+use std::time::Duration;
 use std::{env, io, mem, ptr, thread};
 
 use ray_actor::{Config, ErrorKind, Ray, remote};
-use testkit::{RayInstall, role, test_as};
+use testkit::{PATIENCE, RayInstall, role, test_as};
 
 use crate::placement::device;
 use crate::support::{Counter, accelerators, ray};
@@ -185,9 +186,14 @@ fn a_private_cluster_of_the_oldest_ray_is_quiet_and_can_be_started_again() {
     assert_eq!(counter.abort().get().unwrap_err().kind(), ErrorKind::ActorDied);
     testkit::wait_until("the restart", || counter.status().unwrap().restarts == 1);
 
+    let stale = [counter.sleep(PATIENCE)];
     drop(ray);
     assert_eq!(counter.add(1).get().unwrap_err().kind(), ErrorKind::Connection);
-    assert_eq!(count(&Ray::init().unwrap()).unwrap(), 2);
+    let ray = Ray::init().unwrap();
+    assert_eq!(count(&ray).unwrap(), 2);
+    // The new connection knows nothing of that ref, whose failure is therefore ready.
+    assert_eq!(ray.wait(&stale, 1, Duration::ZERO).unwrap(), [0]);
+    assert_eq!(stale[0].get().unwrap_err().kind(), ErrorKind::Connection);
 }
 
 /// The port that a child of this process was told to listen on.
@@ -249,7 +255,7 @@ fn a_private_clusters_head_keeps_nothing_for_each_call() {
         (0..count).for_each(|_| drop(counter.add(1)));
         counter.ready().get().unwrap();
         // A driver that reports its calls does so every second.
-        thread::sleep(std::time::Duration::from_secs(3));
+        thread::sleep(Duration::from_secs(3));
         let status = fs::read_to_string(head.join("status")).unwrap();
         status.split("RssAnon:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
     };

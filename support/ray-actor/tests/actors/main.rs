@@ -3,6 +3,7 @@
 mod awaiting;
 mod busy_actors;
 mod calls;
+mod compile_errors;
 mod drivers;
 mod failures;
 mod lifetimes;
