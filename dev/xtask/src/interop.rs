@@ -2,16 +2,18 @@
 
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use sdk_loader::{PythonEnv, Wheels};
 
 use crate::shell::{self, cargo, isolated};
-use crate::tools;
+use crate::{python, tools};
+
+const UPSTREAM: &str = "ray-ascend==0.1.1";
 
 /// Python ray-ascend, with Ray and torch. It is several gigabytes.
 pub(crate) fn upstream() -> Result<PythonEnv> {
     let pins = [
-        "ray-ascend==0.1.1",
+        UPSTREAM,
         "ray==2.61.0",
         "openyuanrong-datasystem==0.8.1",
         "torch==2.7.1",
@@ -22,13 +24,18 @@ pub(crate) fn upstream() -> Result<PythonEnv> {
 }
 
 pub(crate) fn run() -> Result<()> {
-    let upstream = upstream()?;
+    // The package alone, since the Python tests have installed all that it needs.
+    let pins = [UPSTREAM, "--no-deps"];
+    let alone = PythonEnv::install("upstream-alone", &pins, Wheels::Runnable, &tools::progress)?;
     yr_datasystem_sys::setup(&tools::progress)?;
-    shell::run(&mut cargo("build --package xtask --example interop_peer"))?;
+    // With the flags of `cargo xtask test`, so that its build is reused.
+    shell::run(&mut cargo("build --workspace --all-features --example interop_peer"))?;
 
-    let peer = cargo("run --quiet --offline --package xtask --example interop_peer");
-    let mut python = Command::new(upstream.program("python"));
-    python.arg("dev/xtask/python/interop.py").arg(peer.get_program()).args(peer.get_args());
+    let mut python = Command::new(python::environment()?.program("python"));
+    python
+        .arg("dev/xtask/python/interop.py")
+        .arg(shell::target()?.join("debug/examples/interop_peer"));
+    python.env("PYTHONPATH", alone.package("").context("upstream's environment has no packages")?);
     python.env("DATASYSTEM_CLIENT_LOG_DIR", sdk_loader::home()?.join("logs"));
     python.env("DATASYSTEM_MIN_LOG_LEVEL", "3").env("DATASYSTEM_LOG_MONITOR_ENABLE", "false");
     shell::run(&mut isolated(python))

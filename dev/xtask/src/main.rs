@@ -9,6 +9,7 @@ mod package;
 mod python;
 mod real_model;
 mod released;
+mod sanitize;
 mod shell;
 mod sim;
 mod test;
@@ -19,10 +20,16 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Install what the tests need, then run the linters and every test
+    /// Install what the tests need, then run the linters and all but the slowest Rust tests
     Test(test::Options),
-    /// Run only the Python package's tests
+    /// Run the Rust tests that `test` leaves out
+    SlowTests,
+    /// Run the Python package's tests, for which this installs torch
     Python(python::Options),
+    /// Run the tests of actors again, on the oldest supported Ray
+    OldestRay,
+    /// Run the tests of the crates with unsafe code under AddressSanitizer
+    Sanitize,
     /// From x86_64, check the workspace and the bridges for aarch64, and run some tests under QEMU
     Aarch64,
     /// Regenerate the committed bindings from the C headers
@@ -48,6 +55,9 @@ fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Test(options) => test::run(&options),
         Task::Python(options) => python::run(&options),
+        Task::SlowTests => test::slow(),
+        Task::OldestRay => test::on_oldest_ray(),
+        Task::Sanitize => sanitize::run(),
         Task::Aarch64 => aarch64::run(),
         Task::Bindings(options) => bindings::run(&options),
         Task::Sim(options) => sim::run(&options),

@@ -7,7 +7,7 @@ use std::{env, fs, iter};
 use anyhow::{Context, Result};
 use sdk_loader::{PythonEnv, Wheels};
 
-use crate::shell::{self, cargo, isolated};
+use crate::shell::{self, cargo, isolated, target};
 use crate::tools;
 
 #[derive(clap::Args)]
@@ -19,12 +19,8 @@ pub(crate) struct Options {
 
 pub(crate) fn run(options: &Options) -> Result<()> {
     crate::test::install()?;
-    test(&options.only)
-}
-
-pub(crate) fn test(pytest_arguments: &[String]) -> Result<()> {
     let mut pytest = unoptimized(&environment()?)?;
-    pytest.args(["-m", "pytest", "-p", "no:cacheprovider"]).args(pytest_arguments);
+    pytest.args(["-m", "pytest", "-p", "no:cacheprovider"]).args(&options.only);
     pytest.env("TESTS_BUILT", target()?.join("debug")).env("TESTS_TORCH_NPU", torch_npu()?);
     pytest.env("TESTS_SDKS", sdk_loader::home()?.join("sdk"));
     shell::run(&mut isolated(pytest))
@@ -83,10 +79,4 @@ fn stage(built: &Path) -> Result<PathBuf> {
     shell::run(Command::new("cp").args(["-r", "frontends/python/ray_ascend"]).arg(&staged))?;
     fs::copy(built.join("libray_ascend_python.so"), staged.join("ray_ascend/_core.abi3.so"))?;
     Ok(staged)
-}
-
-fn target() -> Result<PathBuf> {
-    let metadata = shell::output(&mut cargo("metadata --offline --no-deps --format-version 1"))?;
-    let metadata: serde_json::Value = serde_json::from_str(&metadata)?;
-    Ok(metadata["target_directory"].as_str().context("cargo names no target folder")?.into())
 }

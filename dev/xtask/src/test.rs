@@ -1,11 +1,15 @@
 //! The test command.
 
 use std::process::Command;
+use std::{env, panic, thread};
 
 use anyhow::Result;
 
 use crate::shell::{self, cargo, isolated};
-use crate::{bindings, python, tools};
+use crate::{bindings, tools};
+
+/// Modules whose tests each start a cluster, or a store with devices. They take a third of the time.
+const SLOW: [&str; 4] = ["direct::", "drivers::", "shared_clusters::", "two_nodes::"];
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -15,47 +19,78 @@ pub(crate) struct Options {
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
-    install()?;
-    let mut test = cargo("test --all-features --no-fail-fast");
-    if options.only.is_empty() {
-        lint()?;
-        test.arg("--workspace");
+    if !options.only.is_empty() {
+        install()?;
+        let mut test = cargo_test("");
+        test.args(&options.only);
+        return run_isolated(test);
     }
-    test.args(&options.only).env("CARGO_NET_OFFLINE", "true");
-    shell::run(&mut isolated(test))?;
-    if options.only.is_empty() {
-        test_on_oldest_ray()?;
-        python::test(&[])?;
-    }
+    install_programs()?;
+    thread::scope(|scope| {
+        let installing = scope.spawn(install_sdks);
+        lint().and_then(|()| shell::run(&mut cargo_test("--workspace --no-run")))?;
+        installing.join().unwrap_or_else(|panic| panic::resume_unwind(panic))
+    })?;
+    run_isolated(without_slow("--workspace"))?;
+    eprintln!("That left out {}. Run them with `cargo xtask slow-tests`", SLOW.join(", "));
     Ok(())
 }
 
+pub(crate) fn slow() -> Result<()> {
+    install()?;
+    let mut test = cargo_test("--workspace --tests --");
+    test.args(SLOW);
+    run_isolated(test)
+}
+
 /// The tests that start their cluster in their own process.
-fn test_on_oldest_ray() -> Result<()> {
-    let mut test = cargo("test --offline --all-features --workspace --test actors --test on_ray");
-    test.args([
-        "--",
-        "--skip",
-        "drivers::",
-        "--skip",
-        "two_nodes::",
-        "--skip",
-        "shared_clusters::",
-    ]);
+pub(crate) fn on_oldest_ray() -> Result<()> {
+    install()?;
+    let mut test = without_slow("--workspace --test actors --test on_ray");
+    // This Ray kills an actor whose last handle is dropped, so the test's exit handler never runs.
+    test.args(["--skip", "an_actor_that_ends_refuses_its_other_threads_calls"]);
     test.env(ray_sys::SDK.variable, tools::rays()?);
+    run_isolated(test)
+}
+
+fn cargo_test(words: &str) -> Command {
+    cargo(&format!("test --offline --all-features --no-fail-fast {words}"))
+}
+
+fn without_slow(words: &str) -> Command {
+    let mut test = cargo_test(words);
+    test.arg("--").args(SLOW.iter().flat_map(|tests| ["--skip", tests]));
+    test
+}
+
+/// Runs a `cargo test`, with more tests at once than there are cores, since most of them wait.
+pub(crate) fn run_isolated(mut test: Command) -> Result<()> {
+    if env::var_os("RUST_TEST_THREADS").is_none() {
+        let cores = thread::available_parallelism()?.get();
+        test.env("RUST_TEST_THREADS", cores.max(4).to_string());
+    }
+    test.env("CARGO_NET_OFFLINE", "true");
     shell::run(&mut isolated(test))
 }
 
 /// All that needs the network, which the tests don't have.
 pub(crate) fn install() -> Result<()> {
+    install_programs()?;
+    install_sdks()
+}
+
+fn install_programs() -> Result<()> {
     shell::run(&mut cargo("fetch --locked"))?;
     tools::system_program("ip", "iproute2")?;
     tools::system_program("cmake", "cmake")?;
     tools::system_program("make", "make")?;
     tools::system_program("pkg-config", "pkg-config")?;
+    tools::system_program("etcd", "etcd-server")
+}
+
+fn install_sdks() -> Result<()> {
     tools::cann_headers()?;
     tools::pyhccl()?;
-    tools::system_program("etcd", "etcd-server")?;
     yr_datasystem_sys::setup(&tools::progress)?;
     ray_sys::setup(&tools::progress)?;
     tools::rays()?;

@@ -1,5 +1,6 @@
 //! Installs the tools that development needs and users don't.
 
+use std::fs::File;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -18,6 +19,9 @@ pub(crate) fn system_package(package: &str, is_there: bool) -> Result<()> {
     if is_there {
         return Ok(());
     }
+    // apt refuses to run twice at once, and chores may run side by side.
+    let turn = File::create(std::env::temp_dir().join("ray-ascend-apt.lock"))?;
+    turn.lock()?;
     let apt = |arguments: &[&str]| {
         run(Command::new("apt-get").args(arguments).env("DEBIAN_FRONTEND", "noninteractive"))
     };
