@@ -15,7 +15,7 @@ use hccl_sys::{Functions, HcclComm};
 use crate::background::BackgroundCall;
 use crate::chip::Chip;
 use crate::endpoint::Identity;
-use crate::error::{RESTART, STOPPED, call};
+use crate::error::{STOPPED, call};
 use crate::library::{self, DeviceLocks};
 use crate::program::Function;
 use crate::raw::RawCommunicator;
@@ -280,6 +280,6 @@ fn create<T: Send + 'static>(
             "HCCL was still waiting for the other ranks after {timeout:?}: one is dead, late \
              or out of reach"
         );
-        Err(Error::new(ErrorKind::TimedOut, message).advising(RESTART))
+        Err(Error::stuck(message))
     })
 }

@@ -10,7 +10,7 @@ use hccl_sys::{HcclResult, MissingSymbol};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 const REBUILD: &str = "Drop this communicator on every rank, and make a new one";
-pub(crate) const RESTART: &str = "HCCL cannot cancel that call, so the device takes no more such \
+const RESTART: &str = "HCCL cannot cancel that call, so the device takes no more such \
     calls until it returns: restart this process";
 
 pub(crate) const STOPPED: &str = "A failed task has stopped this process's work on the device for \
@@ -67,6 +67,11 @@ impl Error {
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::InvalidInput, message)
+    }
+
+    /// For a call to HCCL that has outlasted its deadline, and still runs.
+    pub(crate) fn stuck(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::TimedOut, message).advising(RESTART)
     }
 
     pub(crate) fn during(self, activity: impl Display) -> Self {

@@ -15,8 +15,7 @@ use testkit::model::{Mutex, thread};
 use {parking_lot::Mutex, std::thread};
 
 use crate::background::POLL;
-use crate::error::RESTART;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 // These count polls, so that a process which was frozen meanwhile still gives its calls their time.
 const WAKE_EVERY: u32 = if cfg!(test) { 1 } else { 20 };
@@ -98,8 +97,7 @@ impl Gate {
                 _ => thread::sleep(POLL),
             }
         }
-        let message = "an earlier call on the communicator has not returned";
-        Err(Error::new(ErrorKind::TimedOut, message).advising(RESTART))
+        Err(Error::stuck("an earlier call on the communicator has not returned"))
     }
 }
 

@@ -42,7 +42,7 @@ pub(crate) fn join(
     check_presences(&share(rendezvous, Round::Presence, presence(device, options), timeout)?)?;
 
     let root = if rank == 0 {
-        RootInfo::generate(device).map(|root| root.as_bytes().to_vec())
+        RootInfo::generate_within(device, timeout).map(|root| root.as_bytes().to_vec())
     } else {
         Ok(Vec::new())
     };

@@ -9,8 +9,7 @@ use cann::Cann;
 use hccl_sys::Functions;
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::error::RESTART;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 static FUNCTIONS: OnceLock<Functions> = OnceLock::new();
 static LOCKS: Mutex<BTreeMap<DeviceIndex, &DeviceLocks>> = Mutex::new(BTreeMap::new());
@@ -52,9 +51,9 @@ impl DeviceLocks {
 
     pub(crate) fn lock_creating(&self, deadline: Instant) -> Result<MutexGuard<'_, ()>> {
         self.creating.try_lock_until(deadline).ok_or_else(|| {
-            let message =
-                "an earlier call that makes a communicator on this device has not returned";
-            Error::new(ErrorKind::TimedOut, message).advising(RESTART)
+            Error::stuck(
+                "an earlier call that makes a communicator on this device has not returned",
+            )
         })
     }
 }

@@ -11,10 +11,10 @@ use hccl_sys::{Functions, HcclComm, HcclResult};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::background::{BackgroundCall, POLL};
-use crate::error::{self, RESTART, call};
+use crate::error::{self, call};
 use crate::gate::{Attempt, Gate, Interruptible, Pass};
 use crate::library::DeviceLocks;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 /// A destruction waits for no peer, so one that takes this long is stuck.
 const DESTROY_TIMEOUT: Duration = Duration::from_secs(30);
@@ -105,10 +105,7 @@ impl RawCommunicator {
             let raw = Arc::clone(self);
             // SAFETY: the gate says when.
             let destroy = move || Ok(unsafe { raw.destroy_here() });
-            let stuck = || {
-                let message = "HcclCommDestroy has not returned";
-                Err(Error::new(ErrorKind::TimedOut, message).advising(RESTART))
-            };
+            let stuck = || Err(Error::stuck("HcclCommDestroy has not returned"));
             // Without a thread nothing has been tried, so it can be tried again.
             let Ok(mut call) = BackgroundCall::start(self.device, destroy) else {
                 return Attempt::Busy;

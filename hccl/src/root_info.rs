@@ -8,8 +8,8 @@ use ascend_tensor::Device;
 use hccl_sys::HcclRootInfo;
 
 use crate::background::BackgroundCall;
-use crate::error::{RESTART, call};
-use crate::{Error, ErrorKind, Result, library};
+use crate::error::call;
+use crate::{Error, Result, library};
 
 const BYTES: usize = size_of::<HcclRootInfo>();
 /// It starts with an IP address in a C string of up to this size, then a port, then a mode.
@@ -25,6 +25,10 @@ pub struct RootInfo(Box<[u8; BYTES]>);
 impl RootInfo {
     /// Starts listening on a host port. This process must live until all ranks have joined.
     pub fn generate(device: Device) -> Result<Self> {
+        Self::generate_within(device, TIMEOUT)
+    }
+
+    pub(crate) fn generate_within(device: Device, timeout: Duration) -> Result<Self> {
         let hccl = library::load()?;
         // On another thread, since the call also changes which device HCCL takes its thread to use.
         let mut call = BackgroundCall::start(device, move || {
@@ -33,10 +37,8 @@ impl RootInfo {
             unsafe { call!(hccl, HcclGetRootInfo(bytes.as_mut_ptr().cast())) }?;
             Ok(Self(bytes))
         })?;
-        call.wait(TIMEOUT).unwrap_or_else(|| {
-            let message = "HcclGetRootInfo has not returned";
-            Err(Error::new(ErrorKind::TimedOut, message).advising(RESTART))
-        })
+        call.wait(timeout.min(TIMEOUT))
+            .unwrap_or_else(|| Err(Error::stuck("HcclGetRootInfo has not returned")))
     }
 
     /// The bytes to send to the other ranks.

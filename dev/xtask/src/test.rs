@@ -53,7 +53,7 @@ pub(crate) fn on_oldest_ray() -> Result<()> {
     run_isolated(test)
 }
 
-fn cargo_test(words: &str) -> Command {
+pub(crate) fn cargo_test(words: &str) -> Command {
     cargo(&format!("test --offline --all-features --no-fail-fast {words}"))
 }
 

@@ -165,7 +165,7 @@ impl Stream {
 
     /// Fails with the reason if the stream has been aborted.
     pub fn health_check(&self) -> Result<()> {
-        self.queue.check().inspect_err(|_| self.queue.stop())
+        self.queue.report(self.queue.check())
     }
 
     /// Discards and stops unfinished work, from any thread. Those who wait for it get `reason`.

@@ -11,7 +11,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 
-use crate::shell::{self, cargo, isolated};
+use crate::shell::{self, isolated};
 use crate::test;
 
 const RELEASE: &str = "c350a9316454813050eacafe2c73acfa54687c4c";
@@ -86,7 +86,7 @@ fn unpack_release() -> Result<PathBuf> {
 /// Runs these of today's tests, as `cargo xtask test` builds them. A name that matches no test is
 /// a failure, which it is not for Cargo.
 fn run_tests(target: &str, names: &[&str], variables: &[(&str, &Path)]) -> Result<()> {
-    let mut test = cargo(&format!("test --offline --all-features --workspace {target} -- --exact"));
+    let mut test = test::cargo_test(&format!("--workspace {target} -- --exact"));
     test.args(names).envs(variables.iter().copied());
     let report = isolated(test).stderr(std::process::Stdio::inherit()).output()?.stdout;
     let report = String::from_utf8_lossy(&report);

@@ -57,7 +57,7 @@ impl Event {
     pub unsafe fn hold_back_raw(&self, stream: *mut c_void) -> Result<()> {
         let _context = self.device().bind()?;
         // SAFETY: the caller's promise.
-        unsafe { self.queue.hold_back(stream, self.number) }.inspect_err(|_| self.queue.stop())
+        self.queue.report(unsafe { self.queue.hold_back(stream, self.number) })
     }
 
     /// Whether failed work of this event's stream could not be stopped, and may still run.

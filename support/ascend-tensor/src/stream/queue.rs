@@ -46,7 +46,7 @@ use std::{mem, ptr};
 
 use ascend_acl_sys as sys;
 
-use super::record::{RawEvent, WorkRecord};
+use super::record::{RawEvent, Tasks, WorkRecord};
 use crate::runtime::call;
 use crate::sync::{AtomicBool, AtomicU64, Mutex, thread};
 use crate::{Device, Error, Event, Result};
@@ -86,8 +86,7 @@ struct State {
     /// The work after number `done`, in order. Failed work stays until the stream is closed.
     unfinished: VecDeque<WorkRecord>,
     /// Its records' counts, added up.
-    tasks: usize,
-    doubtful_tasks: usize,
+    tasks: Tasks,
     /// Emptied records, kept with their ACL events so that queuing more work allocates nothing.
     spare: Vec<WorkRecord>,
     /// A synchronisation has shown that all work up to this number succeeded.
@@ -109,8 +108,7 @@ pub(super) struct Backlog {
     /// The number of the first piece, if there is one.
     pub(super) oldest: u64,
     pub(super) pieces: usize,
-    pub(super) tasks: usize,
-    pub(super) doubtful_tasks: usize,
+    pub(super) tasks: Tasks,
 }
 
 impl Queue {
@@ -156,8 +154,7 @@ impl Queue {
 
     pub(super) fn backlog(&self) -> Backlog {
         let state = self.state.lock();
-        let State { tasks, doubtful_tasks, .. } = *state;
-        Backlog { oldest: self.done() + 1, pieces: state.unfinished.len(), tasks, doubtful_tasks }
+        Backlog { oldest: self.done() + 1, pieces: state.unfinished.len(), tasks: state.tasks }
     }
 
     pub(super) fn last_event(self: &Arc<Self>) -> Event {
@@ -183,8 +180,7 @@ impl Queue {
             timeout,
             begun,
             deadline,
-            tasks: FEW_TASKS,
-            doubtful_tasks: 0,
+            tasks: Tasks { sure: FEW_TASKS, doubtful: 0 },
             accesses,
             after,
         })
@@ -223,8 +219,7 @@ impl Queue {
             }
             access.memory.usage.add(&event, access.writes);
         }
-        state.tasks += work.tasks;
-        state.doubtful_tasks += work.doubtful_tasks;
+        state.tasks = state.tasks + work.tasks;
         state.unfinished.push_back(work);
         match self.failure.get().cloned().or(failure) {
             None => Ok(event),
@@ -286,11 +281,7 @@ impl Queue {
         // Read the failure first. `done` is final once there is one, so work that succeeded just
         // before it is never reported as failed.
         let health = self.check();
-        if self.done() >= number {
-            Ok(true)
-        } else {
-            health.inspect_err(|_| self.stop()).map(|()| false)
-        }
+        if self.done() >= number { Ok(true) } else { self.report(health).map(|()| false) }
     }
 
     /// Retires all the work that can be proven done.
@@ -350,10 +341,7 @@ impl Queue {
             }
         }
         self.done.store(number, Ordering::Release);
-        Ok(state.unfinished.pop_front().inspect(|work| {
-            state.tasks -= work.tasks;
-            state.doubtful_tasks -= work.doubtful_tasks;
-        }))
+        Ok(state.unfinished.pop_front().inspect(|work| state.tasks = state.tasks - work.tasks))
     }
 
     /// Fails if some work is overdue, or is stuck behind another stream's failed work.
@@ -383,8 +371,14 @@ impl Queue {
         self.stop();
     }
 
+    /// Every outcome passes through this on its way to a caller, who may reuse the memory of work
+    /// that it hears has failed.
+    pub(super) fn report<T>(&self, outcome: Result<T>) -> Result<T> {
+        outcome.inspect_err(|_| self.stop())
+    }
+
     /// If the queue has failed, returns only once its work is stopped or its memory is leaked.
-    pub(super) fn stop(&self) {
+    fn stop(&self) {
         if self.failure.get().is_none() || self.has_stopped.load(Ordering::Acquire) {
             return;
         }

@@ -1,6 +1,6 @@
 //! The record of one piece of queued work.
 
-use std::ops::Range;
+use std::ops::{Add, Range, Sub};
 use std::ptr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -19,13 +19,34 @@ pub(super) struct WorkRecord {
     pub(super) timeout: Duration,
     pub(super) begun: Instant,
     pub(super) deadline: Instant,
-    /// About how many of the stream's places it takes.
-    pub(super) tasks: usize,
-    /// How many more it may take, in a library's unusual modes.
-    pub(super) doubtful_tasks: usize,
+    pub(super) tasks: Tasks,
     pub(super) accesses: Vec<Access>,
     /// Work on other streams that this waits for. If that fails, so does this.
     pub(super) after: Vec<Event>,
+}
+
+/// How many of a stream's places some work takes.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Tasks {
+    pub(super) sure: usize,
+    /// How many more it may take, in a library's unusual modes.
+    pub(super) doubtful: usize,
+}
+
+impl Add for Tasks {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { sure: self.sure + other.sure, doubtful: self.doubtful + other.doubtful }
+    }
+}
+
+impl Sub for Tasks {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        Self { sure: self.sure - other.sure, doubtful: self.doubtful - other.doubtful }
+    }
 }
 
 pub(super) struct Access {

@@ -102,8 +102,8 @@ impl<'a> Submission<'a> {
     /// perhaps the `doubtful` ones too. Only the former make later work wait for room.
     #[doc(hidden)]
     pub fn add_tasks(&mut self, tasks: usize, doubtful: usize) {
-        self.work.tasks += tasks.min(MAX_TASKS);
-        self.work.doubtful_tasks += doubtful.min(MAX_TASKS);
+        self.work.tasks.sure += tasks.min(MAX_TASKS);
+        self.work.tasks.doubtful += doubtful.min(MAX_TASKS);
     }
 
     /// Calls `enqueue` with the raw `aclrtStream`, on this thread and in the device's context.
@@ -145,14 +145,14 @@ impl<'a> Submission<'a> {
             .try_lock()
             .or_else(|| queue.launch_lock.try_lock_until(self.work.deadline));
         let Some(_lock) = lock else { return Err(self.time_out().into()) };
-        self.work.tasks += self.work.after.len();
+        self.work.tasks.sure += self.work.after.len();
         // The waits for other streams are queued on this thread.
         let may_block = self.wait_for_room(bears_blocking && self.work.after.is_empty())?;
-        if !bears_blocking && self.work.tasks > MAX_TASKS {
+        if !bears_blocking && self.work.tasks.sure > MAX_TASKS {
             // The calls will block until the stream moves, so nothing may be holding it up.
             self.work.after.iter().try_for_each(|event| self.wait_in_time(event))?;
         }
-        queue.start_launch().inspect_err(|_| queue.stop())?;
+        queue.report(queue.start_launch())?;
         // SAFETY: `self` is never used or dropped again.
         let work = unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).work) };
 
@@ -168,8 +168,7 @@ impl<'a> Submission<'a> {
             Ok(result) => result.as_ref().err().map(ToString::to_string),
             Err(_) => Some(format!("queuing {} panicked", work.operation)),
         };
-        let event =
-            queue.finish_launch(work, failure.map(Error::Aborted)).inspect_err(|_| queue.stop());
+        let event = queue.report(queue.finish_launch(work, failure.map(Error::Aborted)));
         outcome.unwrap_or_else(|payload| panic::resume_unwind(payload))?;
         Ok(event?)
     }
@@ -240,10 +239,10 @@ impl<'a> Submission<'a> {
     /// empty. Returns whether it may still not fit.
     fn wait_for_room(&self, may_overflow: bool) -> Result<bool> {
         loop {
-            let Backlog { oldest, pieces, tasks, doubtful_tasks } = self.stream.queue.backlog();
+            let Backlog { oldest, pieces, tasks } = self.stream.queue.backlog();
             let tasks = tasks + self.work.tasks;
-            if pieces == 0 || pieces < MAX_BACKLOG && (may_overflow || tasks <= MAX_TASKS) {
-                return Ok(tasks + doubtful_tasks + self.work.doubtful_tasks > MAX_TASKS);
+            if pieces == 0 || pieces < MAX_BACKLOG && (may_overflow || tasks.sure <= MAX_TASKS) {
+                return Ok(tasks.sure + tasks.doubtful > MAX_TASKS);
             }
             self.wait_in_time(&Event { queue: Arc::clone(&self.stream.queue), number: oldest })?;
         }
