@@ -16,7 +16,12 @@ pub(crate) fn acl(builder: Builder, target: &str) -> Result<Builder> {
         .allowlist_function("aclrtCreateStream|aclrtDestroyStreamForce|aclrtStreamAbort")
         .allowlist_function("aclrtSynchronizeStreamWithTimeout|aclrtStreamWaitEvent")
         .allowlist_function("aclrtCreateEventExWithFlag|aclrt(Record|Destroy)Event")
-        .allowlist_function("aclrtQueryEventStatus")
+        .allowlist_function("aclrtQueryEventStatus|aclrtMemcpy(Batch|2dAsync)")
+        .allowlist_function("aclrtHost(RegisterV2|Unregister)")
+        .allowlist_function("aclrtIpcMem(GetExportKey|ImportByKey|Close)")
+        .allowlist_var("ACL_HOST_REG_PINNED|ACL_RT_IPC_MEM_EXPORT_FLAG_DISABLE_PID_VALIDATION")
+        .allowlist_var("ACL_RT_IPC_MEM_IMPORT_FLAG_ENABLE_PEER_ACCESS")
+        .allowlist_var("ACL_ERROR_INVALID_PARAM|ACL_ERROR_RT_FEATURE_NOT_SUPPORT")
         .allowlist_var("ACL_SUCCESS|ACL_EVENT_SYNC|ACL_ERROR_REPEAT_INITIALIZE")
         .allowlist_var(
             "ACL_ERROR_RT_(MEMORY_ALLOCATION|NO_DEVICE|PARAM_INVALID|NO_(STREAM|EVENT)_RESOURCE)",

@@ -5,7 +5,7 @@ use std::fmt;
 use std::ptr::NonNull;
 
 use crate::abi::{Out, Text};
-use crate::acl::block::Place;
+use crate::acl::block::{Origin, Place};
 use crate::error::{Result, acl};
 use crate::instance::Instance;
 use crate::monitor::{self, Fault};
@@ -59,6 +59,24 @@ pub struct Live {
     pub pinned_buffers: u64,
     /// The sum of their requested sizes.
     pub pinned_bytes: u64,
+    /// Registered ranges of host memory.
+    pub registered_ranges: u64,
+    /// Keys of exported or imported device memory.
+    pub ipc_keys: u64,
+}
+
+/// The bytes that this process's ACL copies have moved. HCCL's own are not among them.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Copied {
+    /// From the host to a device.
+    pub to_device: u64,
+    /// From a device to the host.
+    pub to_host: u64,
+    /// Within a device, or between two.
+    pub on_device: u64,
+    /// Those of the first two whose host memory was registered.
+    pub registered: u64,
 }
 
 /// A list of faults that [`inject`] could not read.
@@ -82,11 +100,7 @@ pub fn take_misuse() -> Vec<String> {
 
 /// Counts the live resources, for leak tests.
 pub fn live() -> Live {
-    let reply = request("live").unwrap_or_default();
-    let count = |name: &str| {
-        let mut counts = reply.split(' ').filter_map(|pair| pair.split_once('='));
-        counts.find(|(key, _)| *key == name).and_then(|(_, n)| n.parse().ok()).unwrap_or(0)
-    };
+    let count = request_counts("live");
     Live {
         contexts: count("contexts"),
         streams: count("streams"),
@@ -96,6 +110,19 @@ pub fn live() -> Live {
         device_bytes: count("device_bytes"),
         pinned_buffers: count("pinned_buffers"),
         pinned_bytes: count("pinned_bytes"),
+        registered_ranges: count("registered_ranges"),
+        ipc_keys: count("ipc_keys"),
+    }
+}
+
+/// Counts the bytes that have been copied, for tests of which way they went.
+pub fn copied() -> Copied {
+    let count = request_counts("copied");
+    Copied {
+        to_device: count("to_device"),
+        to_host: count("to_host"),
+        on_device: count("on_device"),
+        registered: count("registered"),
     }
 }
 
@@ -133,6 +160,19 @@ pub fn clear_faults() {
     request("clear");
 }
 
+/// Looks a count up by its name, in a reply of `name=count` pairs.
+fn request_counts(text: &str) -> impl Fn(&str) -> u64 {
+    let reply = request(text).unwrap_or_default();
+    move |name| {
+        let mut counts = reply.split(' ').filter_map(|pair| pair.split_once('='));
+        counts.find(|(key, _)| *key == name).and_then(|(_, n)| n.parse().ok()).unwrap_or(0)
+    }
+}
+
+fn as_pairs<const N: usize>(counts: [(&str, impl fmt::Display); N]) -> String {
+    counts.map(|(name, count)| format!("{name}={count}")).join(" ")
+}
+
 fn request(text: &str) -> Option<String> {
     type Control = unsafe extern "C" fn(*const c_char, *mut u8, usize) -> i32;
     let text = CString::new(text).ok()?;
@@ -159,6 +199,7 @@ fn answer(request: &str) -> Option<String> {
     match request.split_once(' ').unwrap_or((request, "")) {
         ("misuse", "") => return Some(monitor::next_misuse().unwrap_or_default()),
         ("live", "") => return Some(census()),
+        ("copied", "") => return Some(as_pairs(monitor::copied())),
         ("calls", function) => return Some(monitor::calls(function).to_string()),
         ("inject", faults) => monitor::inject(Fault::parse_list(faults)?),
         ("clear", "") => monitor::clear_faults(),
@@ -175,9 +216,11 @@ fn answer(request: &str) -> Option<String> {
 fn census() -> String {
     let state = state::lock();
     let blocks = || state.allocations.values().map(|allocation| &allocation.block);
-    let pinned = || blocks().filter(|block| block.place == Place::Pinned);
-    let device = || blocks().filter(|block| block.place != Place::Pinned);
-    let counts = [
+    let own = || blocks().filter(|block| matches!(block.origin, Origin::Allocated(_)));
+    let pinned = || own().filter(|block| block.place == Place::Pinned);
+    let device = || own().filter(|block| block.place != Place::Pinned);
+    let registered = blocks().filter(|block| matches!(block.origin, Origin::Registered(_)));
+    as_pairs([
         ("contexts", state.contexts.len()),
         ("streams", state.streams.values().filter(|stream| !stream.is_default).count()),
         ("events", state.events.len()),
@@ -186,6 +229,7 @@ fn census() -> String {
         ("device_bytes", device().map(|block| block.size).sum()),
         ("pinned_buffers", pinned().count()),
         ("pinned_bytes", pinned().map(|block| block.size).sum()),
-    ];
-    counts.map(|(name, count)| format!("{name}={count}")).join(" ")
+        ("registered_ranges", registered.count()),
+        ("ipc_keys", state.ipc.len()),
+    ])
 }

@@ -62,6 +62,8 @@ pub(crate) mod acl {
     pub(crate) const STREAM_TIMEOUT: i32 = 507_046;
     pub(crate) const EVENT_TIMEOUT: i32 = 507_047;
     pub(crate) const EXECUTION_TIMEOUT: i32 = 507_048;
+    pub(crate) const ALREADY_REGISTERED: i32 = 507_910;
+    pub(crate) const NOT_REGISTERED: i32 = 507_911;
 }
 
 /// `HcclResult` values.

@@ -30,6 +30,9 @@ static MONITOR: LazyLock<Mutex<Monitor>> = LazyLock::new(|| {
         faults: SETTINGS.faults.clone(),
     })
 });
+/// Bytes by `aclrtMemcpyKind`.
+static COPIED: [AtomicU64; 4] = [const { AtomicU64::new(0) }; 4];
+static COPIED_REGISTERED: AtomicU64 = AtomicU64::new(0);
 static TIMES_CLEARED: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
@@ -175,6 +178,25 @@ pub(crate) fn calls(prefix_or_name: &str) -> u64 {
     };
     let monitor = MONITOR.lock();
     monitor.calls.iter().filter(|(name, _)| matches(name)).map(|(_, count)| count).sum()
+}
+
+pub(crate) fn count_copy(kind: u32, is_registered: bool, bytes: usize) {
+    COPIED[kind as usize].fetch_add(bytes as u64, Ordering::Relaxed);
+    if is_registered {
+        COPIED_REGISTERED.fetch_add(bytes as u64, Ordering::Relaxed);
+    }
+}
+
+/// Each field of [`Copied`](crate::Copied), after its name.
+pub(crate) fn copied() -> [(&'static str, u64); 4] {
+    let [_, to_device, to_host, on_device] = &COPIED;
+    let counters = [
+        ("to_device", to_device),
+        ("to_host", to_host),
+        ("on_device", on_device),
+        ("registered", &COPIED_REGISTERED),
+    ];
+    counters.map(|(name, bytes)| (name, bytes.load(Ordering::Relaxed)))
 }
 
 pub(crate) fn is_missing(function: &str) -> bool {

@@ -35,15 +35,19 @@ pub(crate) enum Quirk {
     LateBuffers,
     /// A queued copy needs addresses that are multiples of 64, as the docs up to 9.0 say.
     AlignedCopies,
+    /// A copy from imported memory that is gone gives garbage, and no error. No release is known to
+    /// do so, but no document rules it out.
+    SilentIpcLoss,
 }
 
 impl Quirk {
-    const SYNTAX: &str = "late-buffers, aligned-copies, or both with a comma between";
+    const SYNTAX: &str = "late-buffers, aligned-copies or silent-ipc-loss, with commas between";
 
     fn parse_list(list: &str) -> Option<Vec<Self>> {
         let parse = |name: &str| match name.trim() {
             "late-buffers" => Some(Self::LateBuffers),
             "aligned-copies" => Some(Self::AlignedCopies),
+            "silent-ipc-loss" => Some(Self::SilentIpcLoss),
             _ => None,
         };
         list.split(',').map(parse).collect()

@@ -11,6 +11,7 @@ use crate::acl::callback::Reports;
 use crate::acl::device::{Context, Device, Lifecycle};
 use crate::acl::event::Event;
 use crate::acl::failure::OnFailure;
+use crate::acl::ipc::Opened;
 use crate::acl::memory::Allocation;
 use crate::acl::notify::Notify;
 use crate::acl::queue::Stream;
@@ -30,8 +31,10 @@ pub(crate) struct State {
     pub(crate) events: HashMap<OpaqueId, Event>,
     pub(crate) notifies: HashMap<OpaqueId, Notify>,
     pub(crate) reports: Reports,
-    /// Device and pinned memory, by first address.
+    /// Device and pinned memory, by first address. Some of it is imported or registered.
     pub(crate) allocations: BTreeMap<usize, Allocation>,
+    /// What this process has exported or imported, by key.
+    pub(crate) ipc: HashMap<String, Opened>,
     pub(crate) communicators: HashMap<OpaqueId, Communicator>,
     /// The root infos with which this process has made a communicator, and as which rank.
     pub(crate) spent_roots: HashSet<(u64, u32)>,

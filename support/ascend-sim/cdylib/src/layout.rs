@@ -21,6 +21,13 @@ pub(crate) struct Library {
 }
 
 impl Layout {
+    /// The functions that came after this release, apart from those that the datasystem's plugin
+    /// needs in order to load.
+    pub(crate) fn lacks(self, function: &str) -> bool {
+        let later = ["aclrtIpcMem", "aclrtHostRegisterV2"];
+        self == Self::Classic && later.iter().any(|start| function.starts_with(start))
+    }
+
     /// Each comes after the ones that it needs.
     pub(crate) fn libraries(self) -> Vec<Library> {
         let library = |file, functions, needs| Library { file, functions, needs };

@@ -87,7 +87,7 @@ impl Toolkit {
     }
 
     fn keeps(&self, name: &str) -> bool {
-        self.omitted.iter().all(|omitted| omitted != name)
+        !self.layout.lacks(name) && self.omitted.iter().all(|omitted| omitted != name)
     }
 
     fn compile(&self, library: &Library, folder: &Path) -> io::Result<()> {

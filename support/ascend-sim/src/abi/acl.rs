@@ -3,9 +3,10 @@
 use std::ffi::c_char;
 
 use super::{In, OpaqueId, Out, Text};
+use crate::acl::batch::{self, Attribute, Attributes, Copies};
 use crate::acl::callback::{self, Callback};
-use crate::acl::copy::{self, Batch};
-use crate::acl::{device, event, memory, stream};
+use crate::acl::copy::{self, Rows};
+use crate::acl::{device, event, ipc, memory, registration, stream};
 use crate::control;
 use crate::settings::SETTINGS;
 
@@ -94,6 +95,14 @@ exports! {
         aclrtPointerGetAttributes(address: usize, attributes: Out<[u32; 7]>) =>
             memory::attributes(address, attributes);
         aclrtHostRegister() => super::plugin::unsupported();
+        aclrtHostRegisterV2(address: usize, size: usize, flags: u32) =>
+            registration::register(address, size, flags);
+        aclrtHostUnregister(address: usize) => registration::unregister(address);
+
+        aclrtIpcMemGetExportKey(address: usize, size: usize, key: Out<u8>, room: usize, flags: u64) =>
+            ipc::export(address, size, key, room, flags);
+        aclrtIpcMemImportByKey(new: Out<usize>, key: Text, flags: u64) => ipc::import(new, key, flags);
+        aclrtIpcMemClose(key: Text) => ipc::close(key);
 
         aclrtMemcpy(to: usize, room: usize, from: usize, len: usize, kind: u32) =>
             copy::blocking(to, room, from, len, kind);
@@ -101,8 +110,19 @@ exports! {
             copy::queued(to, room, from, len, kind, on);
         aclrtMemcpyBatch(
             to: In<usize>, room: In<usize>, from: In<usize>, len: In<usize>, count: usize,
-            attributes: In<u8>, _starts: In<usize>, _attribute_count: usize, failed: Out<usize>
-        ) => copy::batch(Batch { to, room, from, len, count }, attributes, failed);
+            values: In<Attribute>, starts: In<usize>, attributes: usize, failed: Out<usize>
+        ) => batch::copy(
+            Copies { to, room, from, len, count },
+            Attributes { values, starts, count: attributes },
+            failed
+        );
+        aclrtMemcpy2dAsync(
+            to: usize, to_pitch: usize, from: usize, from_pitch: usize,
+            width: usize, height: usize, kind: u32, on: OpaqueId
+        ) => copy::queued_rows(
+            [Rows { start: to, pitch: to_pitch }, Rows { start: from, pitch: from_pitch }],
+            width, height, kind, on
+        );
         aclrtMemset(to: usize, room: usize, value: i32, len: usize) =>
             copy::fill(to, room, value, len, None);
         aclrtMemsetAsync(to: usize, room: usize, value: i32, len: usize, on: OpaqueId) =>

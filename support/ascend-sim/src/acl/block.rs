@@ -4,13 +4,17 @@
 //! [`super::ordering`] reports it.
 
 use std::alloc::{self, Layout};
+use std::fs::File;
+use std::io;
 use std::ops::Range;
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
+use std::sync::{Arc, OnceLock};
 
+use memmap2::MmapRaw;
 use parking_lot::Mutex;
 
+use super::ipc::{Import, anonymous_file};
 use crate::error::{Result, acl};
 
 const ALIGNMENT: usize = 64;
@@ -31,9 +35,22 @@ pub(crate) enum Place {
     Scratch,
 }
 
+/// Whose bytes a block has.
+pub(crate) enum Origin {
+    Allocated(Layout),
+    /// The caller's, for one call.
+    Lent,
+    /// The caller's, which this device has pinned.
+    Registered(usize),
+    /// Another process's.
+    Imported(Import),
+}
+
 pub(crate) struct Block {
     start: NonNull<u8>,
-    layout: Option<Layout>,
+    pub(crate) origin: Origin,
+    /// Takes the place of `start` once the block has been exported.
+    shared: OnceLock<(File, MmapRaw)>,
     pub(crate) size: usize,
     pub(crate) place: Place,
     /// The address by which the client knows the first byte.
@@ -52,13 +69,12 @@ unsafe impl Sync for Block {}
 impl Block {
     /// `address` is the client's name for the block, if that is not the host address.
     pub(crate) fn allocate(size: usize, place: Place, address: Option<usize>) -> Result<Span> {
-        let layout = Layout::from_size_align(size.max(1), ALIGNMENT).ok();
+        let too_much = || failure!(acl::OUT_OF_MEMORY, "the host cannot provide {size} bytes");
+        let layout = Layout::from_size_align(size.max(1), ALIGNMENT).map_err(|_| too_much())?;
         // SAFETY: the layout is not empty.
-        let start = layout.and_then(|layout| NonNull::new(unsafe { alloc::alloc(layout) }));
-        let start = start
-            .ok_or_else(|| failure!(acl::OUT_OF_MEMORY, "the host cannot provide {size} bytes"))?;
+        let start = NonNull::new(unsafe { alloc::alloc(layout) }).ok_or_else(too_much)?;
         prefer_huge_pages(start, size);
-        let span = Self::span(start, layout, size, place, address);
+        let span = Self::span(start, Origin::Allocated(layout), size, place, address);
         if place == Place::Pinned {
             span.slice(0, size.min(PINNED_GARBAGE)).spoil();
         }
@@ -67,29 +83,65 @@ impl Block {
 
     /// Host memory that a C caller has passed in.
     pub(crate) fn lent(address: usize, size: usize) -> Result<Span> {
-        let start = NonNull::new(ptr::with_exposed_provenance_mut(address));
-        let start = start.ok_or_else(|| misuse!(acl::NULL_POINTER, "a buffer is null"))?;
-        Ok(Self::span(start, None, size, Place::Pageable, None))
+        Ok(Self::span(host_pointer(address)?, Origin::Lent, size, Place::Pageable, None))
+    }
+
+    /// Host memory that a C caller keeps valid until it unregisters it.
+    pub(crate) fn registered(address: usize, size: usize, device: usize) -> Result<Span> {
+        Ok(Self::span(
+            host_pointer(address)?,
+            Origin::Registered(device),
+            size,
+            Place::Pinned,
+            None,
+        ))
+    }
+
+    pub(crate) fn imported(import: Import, device: usize, address: usize) -> Result<Span> {
+        let (start, size) = (import.bytes.as_mut_ptr().expose_provenance(), import.bytes.len());
+        let (origin, place) = (Origin::Imported(import), Place::Device(device));
+        Ok(Self::span(host_pointer(start)?, origin, size, place, Some(address)))
+    }
+
+    pub(crate) fn import(&self) -> Option<&Import> {
+        if let Origin::Imported(import) = &self.origin { Some(import) } else { None }
+    }
+
+    /// Moves the bytes into a file that other processes can map, unless they are there.
+    pub(crate) fn share(self: &Arc<Self>) -> io::Result<&File> {
+        if let Some((file, _)) = self.shared.get() {
+            return Ok(file);
+        }
+        let file = anonymous_file("bytes")?;
+        file.set_len(self.size as u64)?;
+        let mapping = MmapRaw::map_raw(&file)?;
+        let whole = Span { block: self.clone(), offset: 0, len: self.size };
+        // SAFETY: both have `size` bytes.
+        unsafe { mapping.as_mut_ptr().copy_from(whole.pointer(), self.size) };
+        Ok(&self.shared.get_or_init(|| (file, mapping)).0)
     }
 
     fn span(
         start: NonNull<u8>,
-        layout: Option<Layout>,
+        origin: Origin,
         size: usize,
         place: Place,
         address: Option<usize>,
     ) -> Span {
         // Varies, so that two buffers that nobody wrote don't compare equal.
         static SERIAL: AtomicU8 = AtomicU8::new(0);
-        let pieces = if matches!(place, Place::Device(_)) { size.div_ceil(PIECE) } else { 0 };
+        let is_own = matches!(origin, Origin::Allocated(_));
+        let is_on_device = matches!(place, Place::Device(_));
+        let pieces = if is_own && is_on_device { size.div_ceil(PIECE) } else { 0 };
         let block = Self {
             start,
-            layout,
+            origin,
+            shared: OnceLock::new(),
             size,
             place,
             address: address.unwrap_or_else(|| start.as_ptr().expose_provenance()),
             untouched: Mutex::new(vec![true; pieces]),
-            garbage: layout.map_or(0, |_| 0xA0 + SERIAL.fetch_add(1, Ordering::Relaxed) % 64),
+            garbage: if is_own { 0xA0 + SERIAL.fetch_add(1, Ordering::Relaxed) % 64 } else { 0xEE },
             is_freed: AtomicBool::new(false),
         };
         Span { block: Arc::new(block), offset: 0, len: size }
@@ -98,11 +150,16 @@ impl Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        if let Some(layout) = self.layout {
+        if let Origin::Allocated(layout) = self.origin {
             // SAFETY: `allocate` got the pointer with this layout, and no span is left.
             unsafe { alloc::dealloc(self.start.as_ptr(), layout) };
         }
     }
+}
+
+fn host_pointer(address: usize) -> Result<NonNull<u8>> {
+    let start = NonNull::new(ptr::with_exposed_provenance_mut(address));
+    start.ok_or_else(|| misuse!(acl::NULL_POINTER, "a buffer is null"))
 }
 
 /// Page faults would otherwise cost several times as much as the copy that causes them.
@@ -129,7 +186,7 @@ impl Span {
     }
 
     pub(crate) fn empty() -> Self {
-        Block::span(NonNull::<u64>::dangling().cast(), None, 0, Place::Scratch, None)
+        Block::span(NonNull::<u64>::dangling().cast(), Origin::Lent, 0, Place::Scratch, None)
     }
 
     pub(crate) fn slice(&self, offset: usize, len: usize) -> Self {
@@ -149,6 +206,9 @@ impl Span {
 
     /// The host address of `len` bytes that may be read and written.
     pub(crate) fn pointer(&self) -> *mut u8 {
+        if let Some((_, mapping)) = self.block.shared.get() {
+            return mapping.as_mut_ptr().wrapping_add(self.offset);
+        }
         let Block { start, size, garbage, .. } = *self.block;
         let pieces = self.offset / PIECE..(self.offset + self.len).div_ceil(PIECE);
         let mut untouched = self.block.untouched.lock();

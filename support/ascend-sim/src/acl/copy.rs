@@ -1,15 +1,19 @@
 //! Copies and fills.
 
-use super::block::{Place, Span};
+use super::block::{Origin, Place, Span};
 use super::ordering::Uses;
 use super::queue;
-use crate::abi::{In, OpaqueId, Out};
+use crate::abi::OpaqueId;
 use crate::error::{Result, acl};
+use crate::monitor;
 use crate::settings::{Quirk, SETTINGS};
 use crate::state::{self, State};
 
 /// The `aclrtMemcpyKind` that leaves the direction to the runtime.
 const INFERRED: u32 = 4;
+const ON_DEVICE: u32 = 3;
+const MOST_WIDTH: usize = 5_000_000;
+const MOST_HEIGHT: usize = 5 << 20;
 
 pub(crate) struct Transfer {
     pub(crate) to: Span,
@@ -45,11 +49,18 @@ impl Transfer {
             acl::BAD_PARAMETER,
             "device {device} has no peer access to device {other}"
         );
+        for span in [&copy.to, &copy.from] {
+            require!(
+                !matches!(span.block.origin, Origin::Registered(owner) if owner != device),
+                acl::BAD_PARAMETER,
+                "the host memory is registered with another device than {device}"
+            );
+        }
         Ok(copy)
     }
 
     /// The kind that describes this copy, from 0 (host to host) to 3 (device to device).
-    fn kind(&self) -> u32 {
+    pub(super) fn kind(&self) -> u32 {
         let is_device = |span: &Span| matches!(span.block.place, Place::Device(_));
         2 * u32::from(is_device(&self.from)) + u32::from(is_device(&self.to))
     }
@@ -73,8 +84,37 @@ impl Transfer {
         [&self.to, &self.from].iter().any(|span| span.block.place == Place::Pageable)
     }
 
-    pub(crate) fn run(&self) {
+    /// For any call but a queued copy that is stated to be from device to device.
+    pub(super) fn check_no_peers_memory(&self) -> Result {
+        let is_peers = |span: &Span| span.block.import().is_some_and(|import| import.is_from_peer);
+        require!(
+            !is_peers(&self.to) && !is_peers(&self.from),
+            acl::BAD_PARAMETER,
+            "memory that is imported from another device takes only queued device-to-device copies"
+        );
+        Ok(())
+    }
+
+    /// Reports what the host's own copy would do to queued work.
+    pub(super) fn check_host_access(&self, state: &State) {
+        state.check_host_access(&self.from, "reads", false);
+        state.check_host_access(&self.to, "writes", true);
+    }
+
+    /// Fails if its memory was imported, and the exporter has closed it or died.
+    pub(crate) fn run(&self) -> Result {
+        let sides = [&self.to.block, &self.from.block];
+        let is_registered = sides.iter().any(|side| matches!(side.origin, Origin::Registered(_)));
+        monitor::count_copy(self.kind(), is_registered, self.to.len);
         self.to.copy_from(&self.from);
+        if sides.iter().filter_map(|side| side.import()).all(|import| import.is_alive()) {
+            return Ok(());
+        }
+        self.to.spoil();
+        match SETTINGS.has(Quirk::SilentIpcLoss) {
+            true => Ok(()),
+            false => Err(failure!(acl::DMA_FAULT, "the exporter has taken its memory away")),
+        }
     }
 }
 
@@ -87,13 +127,12 @@ pub(crate) fn blocking(to: usize, room: usize, from: usize, len: usize, kind: u3
     let copy = Transfer::check(&state, (to, room), from, len)?;
     // CANN goes by the addresses here, so a wrong kind works, and is still a bug.
     if let Err(error) = copy.check_kind(kind) {
-        crate::monitor::report(&error.text);
+        monitor::report(&error.text);
     }
-    state.check_host_access(&copy.from, "reads", false);
-    state.check_host_access(&copy.to, "writes", true);
+    copy.check_no_peers_memory()?;
+    copy.check_host_access(&state);
     drop(state);
-    copy.run();
-    Ok(())
+    copy.run()
 }
 
 pub(crate) fn queued(
@@ -111,16 +150,16 @@ pub(crate) fn queued(
     let stream = queue::admit(&mut state, stream)?;
     let copy = Transfer::check(&state, (to, room), from, len)?;
     copy.check_kind(kind)?;
+    if kind != ON_DEVICE {
+        copy.check_no_peers_memory()?;
+    }
     require!(copy.kind() != 0, acl::NOT_SUPPORTED, "a host-to-host copy cannot be queued");
     if SETTINGS.has(Quirk::AlignedCopies) && !(to | from).is_multiple_of(64) {
         return Err(failure!(acl::BAD_PARAMETER, "an address is not aligned"));
     }
     let uses = Uses::new(&[&copy.from], &[&copy.to]);
     let is_pageable = copy.is_pageable();
-    state.enqueue(stream, uses, move |_| {
-        copy.run();
-        Ok(())
-    })?;
+    state.enqueue(stream, uses, move |_| copy.run())?;
     if is_pageable {
         let end = state.mark(stream);
         queue::wait(&mut state, &end, None)?;
@@ -128,26 +167,29 @@ pub(crate) fn queued(
     Ok(())
 }
 
-/// The arrays of `aclrtMemcpyBatch`.
-pub(crate) struct Batch {
-    pub(crate) to: In<usize>,
-    pub(crate) room: In<usize>,
-    pub(crate) from: In<usize>,
-    pub(crate) len: In<usize>,
-    pub(crate) count: usize,
+/// One side of `aclrtMemcpy2dAsync`.
+#[derive(Clone, Copy)]
+pub(crate) struct Rows {
+    pub(crate) start: usize,
+    pub(crate) pitch: usize,
 }
 
-pub(crate) fn batch(batch: Batch, attributes: In<u8>, failed: Out<usize>) -> Result {
-    failed.set(usize::MAX)?;
-    attributes.get()?;
-    require!(batch.count > 0, acl::BAD_PARAMETER, "the batch is empty");
-    for index in 0..batch.count {
-        let entry = |array: In<usize>| array.field(index * size_of::<usize>());
-        let (to, from) = (entry(batch.to)?, entry(batch.from)?);
-        blocking(to, entry(batch.room)?, from, entry(batch.len)?, INFERRED)
-            .or_else(|error| failed.set(index).and(Err(error)))?;
-    }
-    Ok(())
+/// Each row is a task, as it is between two places on a device.
+pub(crate) fn queued_rows(
+    [to, from]: [Rows; 2],
+    width: usize,
+    height: usize,
+    kind: u32,
+    stream: OpaqueId,
+) -> Result {
+    require!((1..=MOST_WIDTH).contains(&width), acl::BAD_PARAMETER, "the width is {width}");
+    require!((1..=MOST_HEIGHT).contains(&height), acl::BAD_PARAMETER, "the height is {height}");
+    require!(width <= to.pitch.min(from.pitch), acl::BAD_PARAMETER, "a pitch is below the width");
+    require!((1..=3).contains(&kind), acl::NULL_POINTER, "a strided copy cannot be of kind {kind}");
+    (0..height).try_for_each(|row| {
+        let [to, from] = [to, from].map(|side| side.start + row * side.pitch);
+        queued(to, width, from, width, kind, stream)
+    })
 }
 
 pub(crate) fn fill(to: usize, room: usize, value: i32, len: usize, on: Option<OpaqueId>) -> Result {

@@ -61,8 +61,7 @@ pub(crate) fn launch(launch: In<Launch>, words: u32, kind: u32) -> Result {
     }
     let (reads, writes) = copies.iter().map(|copy| (copy.from.clone(), copy.to.clone())).unzip();
     state.enqueue(stream, Uses { reads, writes }, move |_| {
-        copies.iter().for_each(Transfer::run);
-        Ok(())
+        copies.iter().try_for_each(Transfer::run)
     })?;
     Ok(())
 }

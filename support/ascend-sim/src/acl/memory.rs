@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::block::{Block, Place, Span};
+use super::block::{Block, Origin, Place, Span};
 use super::ordering::History;
 use crate::abi::Out;
 use crate::control::Limit;
@@ -28,7 +28,7 @@ pub(crate) fn is_device_address(address: usize) -> bool {
 }
 
 /// Never reused, different in each process, and aligned to no more than the promised 64 bytes.
-fn fresh_device_address(size: usize) -> usize {
+pub(super) fn fresh_device_address(size: usize) -> usize {
     static NEXT: AtomicUsize = AtomicUsize::new(64);
     let base = DEVICE_ADDRESSES.start + ((std::process::id() as usize % 1024) << 41);
     base + NEXT.fetch_add(size.next_multiple_of(128) + 128, Ordering::Relaxed)
@@ -69,9 +69,15 @@ impl State {
             return Block::lent(address, len);
         };
         let (offset, size) = (address - block.address, block.size);
-        Span::within(block, offset, len).ok_or_else(|| {
-            misuse!(acl::BAD_PARAMETER, "{len} bytes at offset {offset} overrun a buffer of {size}")
-        })
+        match Span::within(block, offset, len) {
+            Some(span) => Ok(span),
+            // Only its first pages are registered.
+            None if matches!(block.origin, Origin::Registered(_)) => Block::lent(address, len),
+            None => Err(misuse!(
+                acl::BAD_PARAMETER,
+                "{len} bytes at offset {offset} overrun a buffer of {size}"
+            )),
+        }
     }
 
     /// The bytes at an address that must be on `device`.
@@ -87,7 +93,21 @@ impl State {
         }
     }
 
-    fn add_allocation(&mut self, Span { block, .. }: Span) -> usize {
+    /// The whole of the block that starts at `address`.
+    pub(super) fn starting_at(&self, address: usize) -> Option<Span> {
+        let block = &self.allocations.get(&address)?.block;
+        Span::within(block, 0, block.size)
+    }
+
+    /// Waits for no stream, and tells whether queued work still needs the block. That work fails.
+    pub(super) fn remove_allocation(&mut self, whole: &Span, verb: &str) -> bool {
+        let is_needed = self.check_host_access(whole, verb, true);
+        whole.block.is_freed.store(true, Ordering::SeqCst);
+        self.allocations.remove(&whole.block.address);
+        is_needed
+    }
+
+    pub(super) fn add_allocation(&mut self, Span { block, .. }: Span) -> usize {
         let address = block.address;
         self.allocations.insert(address, Allocation { block, history: History::default() });
         address
@@ -130,17 +150,16 @@ pub(crate) fn free_pinned(address: usize) -> Result {
 /// Waits for no stream. Work that still needs the buffer finds garbage, and then fails.
 fn free(state: &mut State, address: usize, place: Place) -> Result {
     require!(address != 0, acl::NULL_POINTER, "the address is null");
-    let block = state.allocations.get(&address).map(|allocation| allocation.block.clone());
-    let Some(whole) = block.and_then(|block| Span::within(&block, 0, block.size)) else {
+    let is_own = |whole: &Span| matches!(whole.block.origin, Origin::Allocated(_));
+    let Some(whole) = state.starting_at(address).filter(is_own) else {
         return Err(misuse!(acl::BAD_PARAMETER, "{address:#x} is not the start of a live buffer"));
     };
     let found = whole.block.place;
     require!(found == place, acl::BAD_PARAMETER, "the buffer is {found:?}, not {place:?}");
-    if state.check_host_access(&whole, "frees", true) {
+    require!(!state.is_exported(address), acl::BAD_PARAMETER, "the buffer is still exported");
+    if state.remove_allocation(&whole, "frees") {
         whole.spoil();
     }
-    whole.block.is_freed.store(true, Ordering::SeqCst);
-    state.allocations.remove(&address);
     if let Place::Device(device) = place {
         state.devices[device].memory_used -= SETTINGS.chip.footprint(whole.len);
     }

@@ -22,7 +22,7 @@ pub(super) struct Port {
 }
 
 /// The simulated host's name. By default each network namespace is a host.
-pub(super) fn host() -> String {
+pub(crate) fn host() -> String {
     SETTINGS.host.clone().unwrap_or_else(|| {
         std::fs::read_link("/proc/self/ns/net").unwrap_or_default().display().to_string()
     })

@@ -17,8 +17,14 @@ use crate::settings::SETTINGS;
 pub(super) const PATIENCE: Duration = Duration::from_millis(20);
 const MAX_MESSAGE_BYTES: u32 = 16 << 20;
 
-fn random() -> u64 {
+pub(crate) fn random() -> u64 {
     RandomState::new().hash_one(std::process::id())
+}
+
+/// The path by which other processes open a file that has no name.
+pub(crate) fn path_for_others(file: &File) -> io::Result<String> {
+    // Not `getpid`: `/proc` may belong to an outer PID namespace.
+    Ok(format!("/proc/{}/fd/{}", fs::read_link("/proc/self")?.display(), file.as_raw_fd()))
 }
 
 fn file_name(token: u64) -> String {
@@ -47,10 +53,9 @@ impl Listener {
         if SETTINGS.socket_folder.is_none() {
             let file =
                 OpenOptions::new().read(true).custom_flags(libc::O_PATH).open(&listener.address)?;
-            // Not `getpid`: `/proc` may belong to an outer PID namespace.
-            let process = fs::read_link("/proc/self")?;
+            let address = path_for_others(&file)?;
             fs::remove_file(&listener.address)?;
-            listener.address = format!("/proc/{}/fd/{}", process.display(), file.as_raw_fd());
+            listener.address = address;
             listener.unlinked = Some(file);
         }
         Ok(listener)

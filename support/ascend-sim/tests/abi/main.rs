@@ -4,10 +4,12 @@
 mod client;
 mod job;
 
+mod bulk_copies;
 mod collectives;
 mod communicators;
 mod controls;
 mod devices;
+mod ipc;
 mod memory;
 mod peers;
 mod streams;

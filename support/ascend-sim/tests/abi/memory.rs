@@ -111,20 +111,3 @@ fn a_free_waits_for_no_stream() {
         assert_ne!(download::<u8>(copy, 1), [5]);
     });
 }
-
-#[test]
-fn a_batch_names_the_copy_that_failed() {
-    on_device(|| {
-        let (values, attributes, mut failed) = ([1_u8, 2], [0_u64; 4], 0_usize);
-        let (to, from) = ([allocate(2), allocate(1)], [values.as_ptr(); 2]);
-        let (a, b, len) = (to.as_ptr(), from.as_ptr(), [2_usize; 2]);
-        let (len, attributes) = (len.as_ptr(), attributes.as_ptr());
-        let failed_at = &raw mut failed;
-        misused!(
-            107_000,
-            "overrun",
-            aclrtMemcpyBatch(a, len, b, len, 2, attributes, attributes, 1, failed_at)
-        );
-        assert_eq!((failed, download::<u8>(to[0], 2)), (1, vec![1, 2]));
-    });
-}

@@ -54,6 +54,8 @@ fn each_layout_keeps_functions_where_its_release_does() {
         assert!(split.exports(new, function) && !split.exports(old, function));
     }
     assert!(split.exports("libhccl.so", "HcclAllReduce"));
+    let later = "aclrtIpcMemGetExportKey";
+    assert!(split.exports("libacl_rt.so", later) && !classic.exports("libascendcl.so", later));
 }
 
 #[test]

@@ -1,0 +1,74 @@
+//! Pinning host memory that the caller already has.
+
+use std::ffi::CStr;
+use std::mem;
+
+use super::block::{Block, Origin, Place, overlap};
+use crate::error::{Result, acl};
+use crate::state;
+
+const PAGE: usize = 4096;
+const MAPPED: u32 = 0x2;
+const PINNED: u32 = 0x1000_0000;
+
+pub(crate) fn register(address: usize, size: usize, flags: u32) -> Result {
+    let mut state = state::lock();
+    let device = state.context()?.device;
+    require!(size > 0, acl::BAD_PARAMETER, "the size is 0");
+    require!(address.is_multiple_of(PAGE), acl::BAD_PARAMETER, "{address:#x} starts no page");
+    require!(
+        flags != 0 && flags & !(MAPPED | PINNED) == 0,
+        acl::BAD_PARAMETER,
+        "bad flags {flags:#x}"
+    );
+    if flags != PINNED {
+        return Err(failure!(acl::NOT_SUPPORTED, "the simulator maps no memory for kernels"));
+    }
+    require!(!has_old_kernel(), acl::BAD_PARAMETER, "kernels up to 5.10 take only pinned memory");
+    require!(
+        !matches!(state.resolve(address, 0)?.block.place, Place::Device(_)),
+        acl::BAD_PARAMETER,
+        "{address:#x} is device memory"
+    );
+    let wanted = address..address.saturating_add(size);
+    let last = state.allocations.range(..wanted.end).next_back();
+    let last = last.map(|(_, last)| &last.block);
+    if let Some(last) =
+        last.filter(|last| overlap(&(last.address..last.address + last.size), &wanted))
+    {
+        // CANN 8.5 and 9.0 don't check this, and the first to unregister then does so for both.
+        let is_registered = matches!(last.origin, Origin::Registered(_));
+        require!(
+            !is_registered,
+            acl::ALREADY_REGISTERED,
+            "some of the range is registered already"
+        );
+        return Err(failure!(acl::ALREADY_REGISTERED, "some of the range is pinned already"));
+    }
+    state.add_allocation(Block::registered(address, size, device)?);
+    Ok(())
+}
+
+pub(crate) fn unregister(address: usize) -> Result {
+    let mut state = state::lock();
+    let device = state.context()?.device;
+    let whole = state.starting_at(address);
+    let whole =
+        whole.filter(|one| matches!(one.block.origin, Origin::Registered(by) if by == device));
+    let whole = whole.ok_or_else(|| {
+        misuse!(acl::NOT_REGISTERED, "{address:#x} starts no range that device {device} registered")
+    })?;
+    state.remove_allocation(&whole, "unregisters");
+    Ok(())
+}
+
+fn has_old_kernel() -> bool {
+    // SAFETY: `utsname` is plain data, which `uname` fills with C strings.
+    let release = unsafe {
+        let mut system: libc::utsname = mem::zeroed();
+        libc::uname(&mut system);
+        CStr::from_ptr(system.release.as_ptr()).to_string_lossy().into_owned()
+    };
+    let numbers = release.split(['.', '-']).take(2).map(|number| number.parse().unwrap_or(0));
+    numbers.le([5u32, 10])
+}
