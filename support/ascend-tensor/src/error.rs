@@ -135,6 +135,15 @@ impl From<CallError> for Error {
 }
 
 impl Error {
+    /// Whether this CANN or this chip lacks what was asked for, so that asking again is no use.
+    #[doc(hidden)]
+    pub fn is_unsupported(&self) -> bool {
+        matches!(
+            self,
+            Self::MissingSymbol(_) | Self::Acl { code: sys::ACL_ERROR_RT_FEATURE_NOT_SUPPORT, .. }
+        )
+    }
+
     pub(crate) fn invalid(operation: &'static str, problem: impl Into<String>) -> Self {
         Self::Invalid { operation, problem: problem.into() }
     }

@@ -24,11 +24,15 @@
 //! # Ok::<(), ascend_tensor::Error>(())
 //! ```
 
+#[doc(hidden)]
+pub mod bulk;
 mod device;
 pub mod dlpack;
 mod dtype;
 mod element;
 mod error;
+#[doc(hidden)]
+pub mod ipc;
 mod memory;
 #[cfg(feature = "serde")]
 pub mod out_of_band;

@@ -33,10 +33,10 @@ use crate::{Device, Error, Result, Tensor};
 
 /// The time given to a stream's own work, which may be queued behind a collective. It is above
 /// HCCL's default limit, so that the collective's own deadline is the one that counts.
-const TIMEOUT: Duration = Duration::from_secs(3600);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// ACL cuts a copy to or from the host into tasks of this size.
-const COPY_TASK_BYTES: usize = 64 << 20;
+pub(crate) const COPY_TASK_BYTES: usize = 64 << 20;
 
 /// A queue of work that a device runs in order, while the host goes on.
 ///

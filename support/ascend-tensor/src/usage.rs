@@ -80,6 +80,10 @@ impl Usage {
         if leaked { Err(Error::Leaked) } else { Ok(()) }
     }
 
+    pub(crate) fn is_damaged(&self) -> bool {
+        self.damage.get().is_some()
+    }
+
     /// Notes that these addresses are being given defined contents.
     pub(crate) fn overwrite(&self, addresses: &Range<usize>) {
         let Some(damage) = self.damage.get() else { return };

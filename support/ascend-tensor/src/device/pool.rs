@@ -48,6 +48,8 @@ struct Block {
     kind: Kind,
     address: Address,
     size: usize,
+    /// Otherwise it goes back to the driver.
+    is_kept: bool,
 }
 
 /// Rounds up so that near sizes share blocks, wasting at most an eighth and at most 2 MiB.
@@ -85,9 +87,20 @@ impl Device {
             pool.take(size)
         });
         let address = cached.map_or_else(|| self.allocate_fresh(kind, size), Ok)?;
-        let block = Arc::new(Block { device: self, kind, address, size });
+        let block = Arc::new(Block { device: self, kind, address, size, is_kept: true });
         // SAFETY: the block has at least `bytes`, for us alone, and `malloc` zeroed pinned ones.
         Ok(unsafe { Memory::new(NonNull::slice_from_raw_parts(address.0, bytes), place, block) })
+    }
+
+    /// Device memory that is not kept for reuse. `size` is not 0, and at most `isize::MAX`.
+    pub(crate) fn allocate_once(self, size: usize) -> Result<Memory> {
+        let address = self.allocate_fresh(Kind::Npu, size)?;
+        let block =
+            Arc::new(Block { device: self, kind: Kind::Npu, address, size, is_kept: false });
+        // SAFETY: the block has `size` bytes, for us alone.
+        Ok(unsafe {
+            Memory::new(NonNull::slice_from_raw_parts(address.0, size), Place::Npu(self), block)
+        })
     }
 
     pub(super) fn empty_pool(self, kind: Kind) {
@@ -159,7 +172,9 @@ impl Device {
 impl Drop for Block {
     fn drop(&mut self) {
         let mut blocks = self.device.pool(self.kind).0.lock();
-        if self.kind == Kind::Pinned && blocks.idle_bytes + self.size > PINNED_CACHE_LIMIT {
+        let is_full =
+            self.kind == Kind::Pinned && blocks.idle_bytes + self.size > PINNED_CACHE_LIMIT;
+        if is_full || !self.is_kept {
             drop(blocks);
             return self.device.free(self.kind, self.address);
         }

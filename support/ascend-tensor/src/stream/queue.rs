@@ -214,7 +214,7 @@ impl Queue {
         let index = state.unfinished.len();
         let event = Event { queue: Arc::clone(self), number: self.done() + index as u64 + 1 };
         for access in &work.accesses {
-            if access.writes {
+            if access.writes && !access.is_partial {
                 access.memory.usage.overwrite(&access.addresses);
             }
             access.memory.usage.add(&event, access.writes);

@@ -54,6 +54,8 @@ pub(super) struct Access {
     pub(super) addresses: Range<usize>,
     pub(super) reads: bool,
     pub(super) writes: bool,
+    /// The work leaves some of these addresses as they are, so it does not make them all defined.
+    pub(super) is_partial: bool,
 }
 
 impl WorkRecord {

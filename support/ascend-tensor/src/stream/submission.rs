@@ -2,7 +2,8 @@
 
 use std::ffi::c_void;
 use std::fmt::{self, Display};
-use std::mem::ManuallyDrop;
+use std::mem::{self, ManuallyDrop};
+use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -94,7 +95,13 @@ impl<'a> Submission<'a> {
         // No other stream can reach this memory, so nothing can conflict. The access only keeps it
         // alive.
         let memory = Arc::clone(scratch.memory());
-        self.work.accesses.push(Access { memory, addresses: 0..0, reads: false, writes: false });
+        self.work.accesses.push(Access {
+            memory,
+            addresses: 0..0,
+            reads: false,
+            writes: false,
+            is_partial: false,
+        });
         Ok(scratch.address())
     }
 
@@ -104,6 +111,15 @@ impl<'a> Submission<'a> {
     pub fn add_tasks(&mut self, tasks: usize, doubtful: usize) {
         self.work.tasks.sure += tasks.min(MAX_TASKS);
         self.work.tasks.doubtful += doubtful.min(MAX_TASKS);
+    }
+
+    /// Blocks until no queued work conflicts with this, so that it may use blocking calls too.
+    #[doc(hidden)]
+    pub fn wait_for_conflicts(&mut self) -> Result<()> {
+        self.find_conflicts()?;
+        let mut earlier = mem::take(&mut self.work.after);
+        earlier.push(self.stream.last_event());
+        earlier.iter().try_for_each(|event| self.wait_in_time(event))
     }
 
     /// Calls `enqueue` with the raw `aclrtStream`, on this thread and in the device's context.
@@ -188,11 +204,28 @@ impl<'a> Submission<'a> {
                 format!("{tensor:?} is out of reach of a stream on {device}: upload it first");
             return Err(Error::invalid(self.work.operation, problem));
         }
-        if !tensor.is_empty() {
-            let (memory, addresses) = (Arc::clone(memory), tensor.addresses());
-            self.work.accesses.push(Access { memory, addresses, reads, writes });
-        }
+        self.hold(tensor, reads, writes);
         Ok(tensor.address())
+    }
+
+    /// Notes a use of the tensor. The caller sees that the device can reach it, and may write it.
+    pub(crate) fn hold(&mut self, tensor: &Tensor, reads: bool, writes: bool) {
+        if !tensor.is_empty() {
+            let (memory, addresses) = (Arc::clone(tensor.memory()), tensor.addresses());
+            self.work.accesses.push(Access { memory, addresses, reads, writes, is_partial: false });
+        }
+    }
+
+    /// Like [`hold`](Self::hold), for a write to some of these addresses of a tensor.
+    pub(crate) fn hold_part(&mut self, tensor: &Tensor, addresses: Range<usize>) {
+        let memory = Arc::clone(tensor.memory());
+        self.work.accesses.push(Access {
+            memory,
+            addresses,
+            reads: false,
+            writes: true,
+            is_partial: true,
+        });
     }
 
     /// Refuses work that writes bytes which it also uses through another tensor. The borrow checker

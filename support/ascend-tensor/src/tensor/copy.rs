@@ -72,7 +72,8 @@ impl Tensor {
     }
 
     /// For a copy that failed, and may have written any part of this tensor.
-    fn make_undefined(&self) {
+    #[doc(hidden)]
+    pub fn make_undefined(&mut self) {
         self.memory().usage.make_undefined(self.addresses());
     }
 

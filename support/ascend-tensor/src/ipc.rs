@@ -1,0 +1,119 @@
+//! Device memory that the other processes of a host can copy from, with no call to HCCL.
+//!
+//! The driver takes the memory away from its importers when the exporter closes it or dies, and a
+//! copy that is still under way then faults. So the two sides must agree on when to close.
+//!
+//! For the crates of this project. Not a stable API.
+
+use std::collections::BTreeMap;
+use std::ffi::{CStr, CString};
+use std::ptr;
+
+use ascend_acl_sys as sys;
+use parking_lot::Mutex;
+
+use crate::runtime::call;
+use crate::{DType, Device, Error, Result, Tensor};
+
+/// The driver exports only from the start of a page. A smaller allocation may share one.
+const SMALLEST_EXPORT: usize = 2 << 20;
+/// With the terminator.
+const KEY_BYTES: usize = 65;
+
+/// The keys that this process has open, each with its tensor if it is an export.
+///
+/// It is locked for every call, since CANN up to 9.1 changes its own list of them with no lock.
+static OPEN: Mutex<BTreeMap<CString, Option<Tensor>>> = Mutex::new(BTreeMap::new());
+
+/// Keeps a tensor alive, unchanged and open to any process that knows its key.
+#[derive(Debug)]
+pub struct Export(OpenKey);
+
+/// Closes a key when dropped.
+#[derive(Debug)]
+struct OpenKey {
+    device: Device,
+    key: CString,
+}
+
+/// A `uint8` tensor of at least this size that can be exported. Its memory goes straight back to
+/// the driver, since it may be as large as a model, and another allocator such as torch's may need
+/// it.
+pub fn allocate(device: Device, bytes: usize) -> Result<Tensor> {
+    let size = DType::U8.byte_len(&[bytes.max(SMALLEST_EXPORT)])?;
+    device.allocate_once(size).map(Tensor::from_memory)
+}
+
+impl Export {
+    /// Takes a tensor from [`allocate`], once queued work has written it.
+    pub fn new(tensor: &Tensor) -> Result<Self> {
+        let on_cpu = || Error::invalid("an export", "the tensor is on the CPU");
+        let device = tensor.device().ok_or_else(on_cpu)?;
+        let (start, size) = (tensor.ptr_for_reading()?.cast_mut().cast(), tensor.byte_len());
+        // The readers are not known yet, so they cannot be listed.
+        let flags = sys::ACL_RT_IPC_MEM_EXPORT_FLAG_DISABLE_PID_VALIDATION as u64;
+        let (_context, mut key, mut open) = (device.bind()?, [0u8; KEY_BYTES + 1], OPEN.lock());
+        let text = key.as_mut_ptr().cast();
+        // SAFETY: the tensor has `size` bytes, and the key has room.
+        let outcome = unsafe {
+            call!(device.acl(), aclrtIpcMemGetExportKey(start, size, text, KEY_BYTES, flags))
+        };
+        let key = CStr::from_bytes_until_nul(&key).unwrap_or_default().to_owned();
+        // A call that fails at the flag has already made its key, which must then be closed.
+        if !key.is_empty() {
+            open.insert(key.clone(), Some(tensor.clone()));
+        }
+        drop(open);
+        let export = Self(OpenKey { device, key });
+        outcome.map(|()| export)
+    }
+
+    /// What [`import`] needs. It names other memory, or none, on any other host.
+    pub fn key(&self) -> &CStr {
+        &self.0.key
+    }
+}
+
+/// A read-only tensor of the exported bytes, for [queued](crate::bulk::queue) copies on `device`
+/// alone. Success shows that the export still exists.
+///
+/// A process gets only one import of a key at a time. CANN would answer a second from its records,
+/// and close both with the first.
+///
+/// # Safety
+/// The key was made on this host, for at least this many `bytes`.
+pub unsafe fn import(device: Device, key: &CStr, bytes: usize) -> Result<Tensor> {
+    let (_context, mut open) = (device.bind()?, OPEN.lock());
+    match open.get(key) {
+        // ACL is not documented to import a process's own export.
+        Some(Some(own)) if own.device() == Some(device) => {
+            return Ok(own.view(0, DType::U8, &[bytes])?.into_read_only());
+        }
+        Some(_) => return Err(Error::invalid("an import", "this process has the key open")),
+        None => {}
+    }
+    // This also reaches a device that is not among the visible ones.
+    let (flags, mut start) =
+        (sys::ACL_RT_IPC_MEM_IMPORT_FLAG_ENABLE_PEER_ACCESS as u64, ptr::null_mut());
+    // SAFETY: the pointer is to a live variable, and the key is a C string.
+    unsafe { call!(device.acl(), aclrtIpcMemImportByKey(&mut start, key.as_ptr(), flags)) }?;
+    open.insert(key.to_owned(), None);
+    drop(open);
+    let owner = OpenKey { device, key: key.to_owned() };
+    // SAFETY: the addresses are ours until `owner` closes them, and an `Export` is never written.
+    unsafe { Tensor::from_raw_parts(start.cast(), DType::U8, &[bytes], Some(device), owner) }
+        .map(Tensor::into_read_only)
+}
+
+impl Drop for OpenKey {
+    fn drop(&mut self) {
+        let (Ok(_context), mut open) = (self.device.bind(), OPEN.lock()) else { return };
+        // SAFETY: this process opened the key, and none of its work uses an import of it any more.
+        let close = || unsafe { call!(self.device.acl(), aclrtIpcMemClose(self.key.as_ptr())) };
+        // If that fails, others may still reach an export's memory, so it stays in the list.
+        if open.contains_key(&self.key) && close().is_ok() {
+            let exported = open.remove(&self.key);
+            drop((open, exported));
+        }
+    }
+}
