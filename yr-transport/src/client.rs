@@ -115,7 +115,8 @@ impl Client {
     /// much is then as fast as later ones, instead of several times slower.
     pub fn warm_up(&self, bytes: usize) -> Result<()> {
         if bytes > 0 {
-            let mut buffers = self.connection.create(&Packed::new(1).keys(), &[bytes])?;
+            let mut buffers =
+                self.connection.create(&Packed::new(&self.connection, 1).keys(), &[bytes])?;
             copy::map_ahead(buffers.iter_mut().map(AsMut::as_mut).collect());
         }
         Ok(())

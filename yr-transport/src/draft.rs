@@ -49,7 +49,7 @@ impl Client {
 
 impl Draft {
     fn new(connection: &Connection, mut table: Table) -> Result<Self> {
-        let packed = Packed::new(table.segments.len());
+        let packed = Packed::new(connection, table.segments.len());
         let mut buffers = connection.create(&packed.keys(), &table.segments)?;
         copy::map_ahead(buffers.iter_mut().map(AsMut::as_mut).collect());
         let head = table.encode();

@@ -3,7 +3,8 @@ use std::sync::atomic::Ordering;
 use ascend_tensor::{DType, Device, Tensor};
 use tracing::field::Empty;
 
-use crate::device::{self, staging};
+use crate::device::{self, registered};
+use crate::format::packed::Metadata;
 use crate::handle::Place;
 use crate::names::Names;
 use crate::read::Opened;
@@ -17,6 +18,9 @@ enum Found<'a> {
     /// Only the table, because this device may fetch the payloads by the direct route.
     OnDevice(Opened<'a>, Device),
 }
+
+/// Each tensor's name, dtype and shape, and the object's metadata.
+pub type Description = (Vec<(String, &'static str, Vec<usize>)>, Metadata);
 
 impl Client {
     /// Gives an object's tensors as read-only views of the store's shared memory.
@@ -101,6 +105,22 @@ impl Client {
         self.counted(handle, get, |()| bytes)
     }
 
+    /// What a caller needs to make targets for an object that is on an NPU of this host, which
+    /// [`Client::get`] would have staged. For the Python package; not a stable API.
+    #[doc(hidden)]
+    pub fn describe_on_npu(&self, handle: &Handle) -> Result<Option<Description>> {
+        let Place::Packed(packed) = &handle.0 else { return Ok(None) };
+        if !self.can_import(packed) {
+            return Ok(None);
+        }
+        let Opened { table, .. } = Opened::new(&self.connection, packed, None)?;
+        let tensors = table.names.iter().zip(&table.entries);
+        let tensors = tensors.map(|(name, entry)| {
+            (name.to_owned(), entry.dtype.name(), table.shape(entry).to_vec())
+        });
+        Ok(Some((tensors.collect(), table.metadata)))
+    }
+
     /// Traces a get, and adds it to the client's statistics.
     fn counted<T>(
         &self,
@@ -127,7 +147,9 @@ impl Client {
         device: Option<Device>,
     ) -> Result<Found<'a>> {
         match (&handle.0, device) {
-            (Place::Packed(packed), Some(device)) if self.can_fetch(packed, device) => {
+            (Place::Packed(packed), Some(device))
+                if self.can_import(packed) || self.can_fetch(packed, device) =>
+            {
                 Ok(Found::OnDevice(Opened::new(&self.connection, packed, wanted)?, device))
             }
             _ => self.read(handle, wanted).map(Found::OnHost),
@@ -144,8 +166,9 @@ impl Client {
         let views = match found {
             Found::OnHost(views) => views,
             Found::OnDevice(opened, device) => {
-                let pairs = opened.entries().zip(targets.iter_mut().map(|target| &mut **target));
-                if self.fetch(opened.packed, &opened.table, device, pairs.collect())? {
+                if self.import(&opened, device, &mut targets)?
+                    || self.fetch(&opened, device, &mut targets)?
+                {
                     self.connection.counters().direct_gets.fetch_add(1, Ordering::Relaxed);
                     return Ok(opened.describe(Vec::new()));
                 }
@@ -153,8 +176,7 @@ impl Client {
                 opened.into_views(&self.connection)?
             }
         };
-        let device = targets.first().and_then(|target| target.device());
-        staging::read_in(&views.tensors, targets, device, self.connection.deadline)?;
+        registered::read_in(&self.connection, &views.tensors, targets)?;
         Ok(views)
     }
 }

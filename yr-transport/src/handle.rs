@@ -34,25 +34,42 @@ pub(crate) struct Packed {
     /// The sender's device, if the object was put by the direct route. The payloads are only there
     /// until the sender stages them.
     pub(crate) npu: Option<Npu>,
+    /// The address of the sender's worker, if there are several segments to bring from there.
+    pub(crate) worker: Option<String>,
 }
 
-/// Names a device across hosts, so that a reader can tell whether the sender's is its own.
+/// Names the sender's device across hosts, and says how a reader can reach it.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Deserialize)]
 pub(crate) struct Npu {
     /// The IP address of the datasystem worker that its process uses.
     pub(crate) host: String,
     pub(crate) id: u32,
+    /// The machine's boot id and the driver's key, with a space between, if IPC can reach it.
+    pub(crate) ipc: Option<String>,
+    /// It is not offered by HCCL.
+    #[serde(default)]
+    pub(crate) ipc_only: bool,
 }
 
 impl Npu {
     pub(crate) fn of(connection: &Connection, device: Device) -> Self {
-        Self { host: connection.address().ip().to_string(), id: device.physical_id().0 }
+        let (host, id) = (connection.address().ip().to_string(), device.physical_id().0);
+        Self { host, id, ipc: None, ipc_only: false }
+    }
+
+    pub(crate) fn is_beside(&self, connection: &Connection) -> bool {
+        self.host == connection.address().ip().to_string()
     }
 }
 
 impl Packed {
-    pub(crate) fn new(segments: usize) -> Self {
-        Self { id: Uuid::new_v4(), segments, npu: None }
+    pub(crate) fn new(connection: &Connection, segments: usize) -> Self {
+        let worker = (segments > 2).then(|| connection.address().to_string());
+        Self { id: Uuid::new_v4(), segments, npu: None, worker }
+    }
+
+    pub(crate) fn is_remote(&self, connection: &Connection) -> bool {
+        self.worker.as_ref().is_some_and(|worker| *worker != connection.address().to_string())
     }
 
     pub(crate) fn key(&self, suffix: impl fmt::Display) -> String {
@@ -68,13 +85,17 @@ impl Packed {
         segments.map(|segment| self.key(format_args!("npu{segment}"))).collect()
     }
 
-    /// This and the next two are the direct route's keys, which [`crate::device`] explains.
+    /// This and the next three are the direct route's keys, which [`crate::device`] explains.
     pub(crate) fn read_lock_key(&self) -> String {
         self.key("turn")
     }
 
     pub(crate) fn sending_flag_key(&self) -> String {
         self.key("sending")
+    }
+
+    pub(crate) fn lane_key(&self, lane: u32) -> String {
+        self.key(format_args!("lane{lane}"))
     }
 
     pub(crate) fn request_key(&self) -> String {

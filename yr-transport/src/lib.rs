@@ -40,6 +40,7 @@ mod names;
 mod owner;
 mod put;
 mod read;
+mod spread;
 mod stats;
 mod store;
 mod tensors;
@@ -49,8 +50,14 @@ mod worker;
 mod writable;
 
 pub use client::Client;
+/// For the command line. Not a stable API.
+#[doc(hidden)]
+pub use copy::copy_past_cache;
 pub use draft::Draft;
 pub use error::{Error, ErrorKind, Result};
+/// For the Python package. Not a stable API.
+#[doc(hidden)]
+pub use get::Description;
 pub use handle::Handle;
 pub use owner::Owner;
 pub use put::{Format, PutOptions};

@@ -6,7 +6,9 @@ use uuid::Uuid;
 
 use crate::copy::Destination;
 use crate::device;
-use crate::device::staging::{self, Placed};
+use crate::device::buffered::{self, Placed};
+use crate::device::offer::Ways;
+use crate::device::registered;
 use crate::format::packed::{Metadata, Table};
 use crate::format::{ALIGNMENT, upstream};
 use crate::handle::{Packed, Place};
@@ -39,6 +41,7 @@ pub struct PutOptions {
     metadata: Metadata,
     through_host: bool,
     mixed: bool,
+    readers_are_local: Option<bool>,
 }
 
 impl Default for PutOptions {
@@ -49,6 +52,7 @@ impl Default for PutOptions {
             metadata: Metadata::new(),
             through_host: false,
             mixed: false,
+            readers_are_local: None,
         }
     }
 }
@@ -83,6 +87,14 @@ impl PutOptions {
     /// record which were where.
     pub fn mixed(mut self, mixed: bool) -> Self {
         self.mixed = mixed;
+        self
+    }
+
+    /// Says whether all the readers will be NPUs of this host. If so, an object of any size stays
+    /// on its device. If not, IPC is not tried. For the crates of this project; not a stable API.
+    #[doc(hidden)]
+    pub fn readers_are_local(mut self, readers_are_local: bool) -> Self {
+        self.readers_are_local = Some(readers_are_local);
         self
     }
 
@@ -143,13 +155,11 @@ impl Client {
         let layouts = tensors.iter().map(|tensor| (tensor.dtype(), tensor.shape()));
         let table = Table::plan(names, layouts, options.metadata.clone())?;
         if let Some(device) = device
-            && !options.through_host
-            && table.segments[1..].iter().sum::<usize>() >= DIRECT_FROM.max(options.inline_limit)
-            && self.device_clients.can_serve(device)
+            && let Some(ways) = self.direct_ways(device, &table, options)
         {
             let head = Tensor::from_owner(table.encode());
             if let Some(owner) =
-                self.put_on_device(device, &table, &layout(&table, &head, tensors))?
+                self.put_on_device(device, ways, &table, &layout(&table, &head, tensors))?
             {
                 return Ok(owner);
             }
@@ -162,7 +172,7 @@ impl Client {
             && size <= options.inline_limit
         {
             let mut bytes = vec![0; size];
-            staging::write_out(
+            buffered::write_out(
                 vec![&mut bytes],
                 Destination::Private,
                 &layout,
@@ -170,9 +180,19 @@ impl Client {
             )?;
             return Ok(Owner::new(Place::Inline(bytes.into()), None));
         }
-        let packed = Packed::new(table.segments.len());
+        let packed = Packed::new(&self.connection, table.segments.len());
         let lease = self.connection.write(packed.keys(), &table.segments, &layout)?;
         Ok(Owner::new(Place::Packed(packed), Some(lease)))
+    }
+
+    fn direct_ways(&self, device: Device, table: &Table, options: &PutOptions) -> Option<Ways> {
+        let bytes = table.payload_bytes();
+        let is_large = bytes >= DIRECT_FROM.max(options.inline_limit);
+        let ways = Ways {
+            ipc: options.readers_are_local.unwrap_or(is_large) && self.offers.can_export(),
+            hccl: is_large && self.device_clients.can_serve(device),
+        };
+        (!options.through_host && bytes > 0 && (ways.ipc || ways.hccl)).then_some(ways)
     }
 
     fn put_upstream(&self, names: Names, tensors: &[&Tensor]) -> Result<Owner> {
@@ -214,8 +234,7 @@ impl Connection {
         layout: &[Placed],
     ) -> Result<Vec<Unpublished>> {
         let mut buffers = self.create(keys, sizes)?;
-        let targets = buffers.iter_mut().map(AsMut::as_mut).collect();
-        staging::write_out(targets, Destination::Shared, layout, self.deadline)?;
+        registered::write_out(self, &mut buffers, layout)?;
         Ok(buffers)
     }
 }

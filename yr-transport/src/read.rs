@@ -10,7 +10,7 @@ use crate::format::{ALIGNMENT, malformed, upstream};
 use crate::handle::{Packed, Place};
 use crate::names::Names;
 use crate::store::{Buffer, Connection, FIRST_STEP_KEYS, STEP_BYTES, steps};
-use crate::{Client, Handle, Result, Tensors};
+use crate::{Client, Handle, Result, Tensors, spread};
 
 impl Client {
     /// The tensors that are `wanted`, or all.
@@ -44,7 +44,8 @@ impl<'a> Opened<'a> {
         wanted: Option<Names>,
     ) -> Result<Self> {
         // If every segment is wanted, ask for more than the table at once, to save a round trip.
-        let at_once = if wanted.is_none() && packed.npu.is_none() { FIRST_STEP_KEYS } else { 1 };
+        let is_at_hand = packed.npu.is_none() && !packed.is_remote(connection);
+        let at_once = if wanted.is_none() && is_at_hand { FIRST_STEP_KEYS } else { 1 };
         let at_once = at_once.min(packed.segments);
         Self::with_segments(packed, get_segments(connection, packed, 0..at_once)?, wanted)
     }
@@ -72,6 +73,12 @@ impl<'a> Opened<'a> {
         self.selected.iter().map(|&index| &self.table.entries[index])
     }
 
+    /// Where each of those starts, with the segments laid end to end.
+    pub(crate) fn positions(&self) -> impl Iterator<Item = usize> {
+        let all: Vec<_> = self.table.positions().collect();
+        self.selected.iter().map(move |&index| all[index])
+    }
+
     /// Gets the segments that hold the wanted tensors, and gives a view of each tensor.
     pub(crate) fn into_views(mut self, connection: &Connection) -> Result<Tensors> {
         let needed = self.entries().map(|entry| entry.segment);
@@ -81,6 +88,12 @@ impl<'a> Opened<'a> {
         lacking.dedup();
         if self.packed.npu.is_some() && !lacking.is_empty() {
             request_staging(connection, self.packed, &self.table)?;
+        }
+        if self.packed.is_remote(connection) {
+            for (index, segment) in spread::get(connection, self.packed, lacking)? {
+                self.segments[index] = Some(aligned(Tensor::from_owner(segment))?);
+            }
+            return self.cut();
         }
         let sizes: Vec<usize> = lacking.iter().map(|&index| self.table.segments[index]).collect();
         for count in steps(&sizes, STEP_BYTES) {
@@ -142,7 +155,7 @@ fn aligned(segment: Tensor) -> Result<Tensor> {
 }
 
 pub(crate) fn read_inline(bytes: &Arc<[u8]>, wanted: Option<Names>) -> Result<Tensors> {
-    let packed = Packed { id: uuid::Uuid::nil(), segments: 1, npu: None };
+    let packed = Packed { id: uuid::Uuid::nil(), segments: 1, npu: None, worker: None };
     let segment = aligned(Tensor::from_owner(Arc::clone(bytes)))?;
     Opened::with_segments(&packed, vec![segment], wanted)?.cut()
 }

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 ///
 /// For the store as a whole, see [`Client::store_stats`](crate::Client::store_stats).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Stats {
     /// Objects in the store whose [`Owner`](crate::Owner) is alive.
@@ -22,6 +23,14 @@ pub struct Stats {
     pub direct_gets: u64,
     /// Requests to the worker, apart from the renewal of leases.
     pub requests: u64,
+    /// The direct gets that went by device IPC. The others went by HCCL.
+    pub ipc_gets: u64,
+    /// The bytes that an NPU copied straight to or from the store's registered pages.
+    pub bytes_registered: u64,
+    /// Those among them whose put or get used CANN's batch call.
+    pub bytes_batched: u64,
+    /// The bytes that went between an NPU and the store through pinned buffers instead.
+    pub bytes_buffered: u64,
 }
 
 #[derive(Debug, Default)]
@@ -32,6 +41,10 @@ pub(crate) struct Counters {
     pub(crate) gets: Transfers,
     pub(crate) direct_gets: AtomicU64,
     pub(crate) requests: AtomicU64,
+    pub(crate) ipc_gets: AtomicU64,
+    pub(crate) bytes_registered: AtomicU64,
+    pub(crate) bytes_batched: AtomicU64,
+    pub(crate) bytes_buffered: AtomicU64,
 }
 
 #[derive(Debug, Default)]
@@ -59,6 +72,10 @@ impl Counters {
             bytes_got: read(&self.gets.bytes),
             direct_gets: read(&self.direct_gets),
             requests: read(&self.requests),
+            ipc_gets: read(&self.ipc_gets),
+            bytes_registered: read(&self.bytes_registered),
+            bytes_batched: read(&self.bytes_batched),
+            bytes_buffered: read(&self.bytes_buffered),
         }
     }
 }

@@ -2,14 +2,16 @@
 
 use ascend_tensor::{DType, Tensor};
 
-use crate::store::private::{PrivateMappings, SharedMapping};
+use crate::store::private::PrivateMappings;
+use crate::store::shared::SharedMapping;
 use crate::{Result, Tensors};
 
 /// Less than this is quicker to copy than to map.
 const MAPPED_FROM: usize = 256 << 10;
 
 pub(crate) fn make_writable(views: Tensors, mappings: &PrivateMappings) -> Result<Tensors> {
-    // The views' buffers must stay in place for as long as `shared` is used, so none is dropped yet.
+    // The views' buffers must stay in place for as long as `shared` is used, so none is dropped
+    // yet.
     let (mut tensors, mut shared) = (vec![None; views.len()], None);
     let mut all: Vec<_> = views.tensors.iter().enumerate().collect();
     all.sort_by_cached_key(|(_, view)| (view.allocation_id(), view.as_ptr()));

@@ -19,19 +19,28 @@ pub struct Host {
 /// Two new hosts, joined by a veth pair. This needs root, or the root of a user namespace, which
 /// `cargo xtask test` arranges.
 pub fn two_hosts() -> [Host; 2] {
-    let hosts = [1, 2].map(|number| Host::new(Ipv4Addr::new(10, 77, 0, number).into()));
-    let peer = format!("/proc/{}/fd/{}", std::process::id(), hosts[1].namespace.as_raw_fd());
-    hosts[0].configure(&format!("link add eth0 type veth peer name eth0 netns {peer}"));
-    for host in &hosts {
-        host.configure(&format!("address add {}/24 dev eth0", host.ip));
-        host.configure("link set lo up");
-        host.set_link(true);
+    let hosts = [1, 2].map(Host::numbered);
+    hosts[0]
+        .configure(&format!("link add eth0 type veth peer name eth0 netns {}", hosts[1].path()));
+    hosts.iter().for_each(Host::come_up);
+    hosts
+}
+
+/// Like [`two_hosts`], for more. The first one's `eth0` is the switch that joins them.
+pub fn hosts<const N: usize>() -> [Host; N] {
+    let hosts = std::array::from_fn(|index| Host::numbered(index as u8 + 1));
+    hosts[0].configure("link add eth0 type bridge");
+    for (port, host) in hosts.iter().enumerate().skip(1) {
+        let peer = host.path();
+        hosts[0].configure(&format!("link add port{port} type veth peer name eth0 netns {peer}"));
+        hosts[0].configure(&format!("link set port{port} master eth0 up"));
     }
+    hosts.iter().for_each(Host::come_up);
     hosts
 }
 
 impl Host {
-    fn new(ip: IpAddr) -> Self {
+    fn numbered(number: u8) -> Self {
         let namespace = on_own_thread(|| {
             // SAFETY: `unshare` touches no memory, and moves only this thread.
             check(unsafe { libc::unshare(libc::CLONE_NEWNET) })?;
@@ -39,7 +48,24 @@ impl Host {
         });
         let namespace =
             namespace.expect("no network namespace: run as root, or `cargo xtask test`");
-        Self { namespace: Arc::new(namespace), ip }
+        Self { namespace: Arc::new(namespace), ip: Ipv4Addr::new(10, 77, 0, number).into() }
+    }
+
+    fn path(&self) -> String {
+        format!("/proc/{}/fd/{}", std::process::id(), self.namespace.as_raw_fd())
+    }
+
+    fn come_up(&self) {
+        self.configure(&format!("address add {}/24 dev eth0", self.ip));
+        self.configure("link set lo up");
+        self.set_link(true);
+    }
+
+    /// What this host has sent through `eth0` so far, with the packets' headers.
+    pub fn bytes_sent(&self) -> u64 {
+        let table = self.run(|| std::fs::read_to_string("/proc/thread-self/net/dev")).unwrap();
+        let counters = table.lines().find_map(|line| line.trim().strip_prefix("eth0:")).unwrap();
+        counters.split_whitespace().nth(8).unwrap().parse().unwrap()
     }
 
     /// The same host, known by the address 10.77.0.`number`, which `eth0` gains.

@@ -19,7 +19,7 @@ pub use cluster::Cluster;
 pub use devices::with_npu_files;
 pub use fixtures::{assert_has, tree};
 pub use hidden::from_hidden_mount;
-pub use hosts::{Host, two_hosts};
+pub use hosts::{Host, hosts, two_hosts};
 pub use idle_cann::install_idle_cann;
 pub use process::{
     Process, Thread, freeze, hear, kill, role, say, signal, test_as, thaw, threads,

@@ -55,15 +55,16 @@ class Handle:
 Handle.__module__ = "ray_ascend"  # So that pickles name no private module.
 
 
-def put(value: Any, *, ttl: float | None = None) -> Handle:
+def put(value: Any, *, ttl: float | None = None, through_host: bool = False) -> Handle:
     """Stores a snapshot of a state dict, a list of tensors or one tensor.
 
     Containers may be nested, and whatever else is in them travels inside the handle. With a
     `ttl`, the object stays for that many seconds, whatever becomes of the handle and this process.
+    The snapshot of NPU tensors stays on their device, unless there is a `ttl` or `through_host`.
     """
     names, tensors, outline = _flatten(value)
     _shared.sweep()
-    owner, _ = _transfer.store(names, tensors)
+    owner, _ = _transfer.store(names, tensors, through_host=through_host or ttl is not None)
     handle = Handle(owner.handle, outline)
     if ttl is None:
         handle._owner = owner

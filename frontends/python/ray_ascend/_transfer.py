@@ -15,13 +15,15 @@ Library = Literal["torch", "numpy"]
 _KINDS = "python.kinds"
 
 
-def store(names: list[str] | None, tensors: list[Any]) -> tuple[_core.Owner, str]:
+def store(
+    names: list[str] | None, tensors: list[Any], *, through_host: bool = False
+) -> tuple[_core.Owner, str]:
     """Gives the object's owner, and its tensors' kinds."""
 
     def put(client: _core.Client) -> tuple[_core.Owner, str]:
         loan = Loan(tensors, names)
         kinds = "".join(loan.kinds if len(set(loan.kinds)) > 1 else loan.kinds[:1])
-        return client.put(names, loan.batch, {_KINDS: kinds}), kinds
+        return client.put(names, loan.batch, {_KINDS: kinds}, through_host), kinds
 
     return with_client(put)
 
@@ -50,6 +52,14 @@ def fetch(
     handle: str, *, kinds: str | None = None, library: Library | None = None, device: Any = None
 ) -> tuple[list[str], list[Any]]:
     """Gives names and tensors. `kinds` is for an object that Rust has put, which records none."""
+    # Getting an object that is still on an NPU would bring it through the host.
+    if described := with_client(lambda client: client.describe_on_npu(handle)):
+        layouts, metadata = described
+        if _arrives_as(metadata.get(_KINDS) or kinds or OTHER, library, device) == ON_NPU:
+            targets = [_empty(dtype, shape, device or "npu") for _, dtype, shape in layouts]
+            fetch_into(handle, None, targets)
+            return [name for name, _, _ in layouts], targets
+
     received = with_client(lambda client: client.get(handle))
     count = len(received.names)
     sent = received.metadata.get(_KINDS) or kinds or OTHER

@@ -49,9 +49,9 @@ impl Client {
         names: Option<Vec<PyBackedStr>>,
         mut batch: PyRefMut<'_, Batch>,
         metadata: BTreeMap<String, String>,
+        through_host: bool,
     ) -> PyResult<Owner> {
-        // A snapshot on the NPU would be fetched by HCCL: see `import::open`.
-        let options = PutOptions::new().mixed(true).through_host(true);
+        let options = PutOptions::new().mixed(true).through_host(through_host);
         let options =
             metadata.into_iter().fold(options, |all, (key, text)| all.metadata(key, text));
         let tensors = batch.take();
@@ -64,6 +64,12 @@ impl Client {
     fn get(&self, py: Python<'_>, handle: &str) -> PyResult<Received> {
         let handle = decode(handle)?;
         Received::new(py, on_store(py, || self.0.get_writable(&handle))?)
+    }
+
+    /// Each tensor's name, dtype and shape, and the metadata, if they are on an NPU of this host.
+    fn describe_on_npu(&self, py: Python<'_>, handle: &str) -> PyResult<Option<yr::Description>> {
+        let handle = decode(handle)?;
+        on_store(py, || self.0.describe_on_npu(&handle))
     }
 
     /// Without names, the batch has a target for each tensor, in order.

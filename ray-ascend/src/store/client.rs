@@ -49,6 +49,7 @@ fn cached_client() -> Result<Client> {
     }
     let address = local_worker()?;
     let client = address.map_or_else(Client::from_env, Client::connect)?;
+    client.map_in_background();
     let runs_functions = Context::current().is_some_and(|own| matches!(own.actor_id(), Ok(None)));
     if address.is_some() && runs_functions {
         let _ = thread::Builder::new().name("store-client".to_owned()).spawn(|| {

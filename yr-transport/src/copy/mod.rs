@@ -1,6 +1,6 @@
 //! Copies on the CPU, into and out of the store. Large ones use several threads and skip the cache.
 
-mod pages;
+pub(crate) mod pages;
 mod streaming;
 
 use std::num::NonZero;
@@ -8,6 +8,8 @@ use std::sync::LazyLock;
 use std::thread;
 
 use parking_lot::Mutex;
+
+pub use self::streaming::copy_past_cache;
 
 /// The bytes that a thread takes at a time: few enough that all threads finish together.
 const BLOCK: usize = 2 << 20;

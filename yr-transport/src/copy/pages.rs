@@ -19,14 +19,17 @@ pub(super) fn map_ahead(block: &[u8]) {
     if faults() == before {
         return;
     }
-    // SAFETY: `sysconf` has no preconditions.
-    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
-    let lead = block.as_ptr().addr() % page;
+    let lead = block.as_ptr().addr() % page_size();
     let first_page = block.as_ptr().wrapping_sub(lead).cast_mut().cast();
     // For shared memory, READ also makes the pages writable, and is faster than WRITE. A kernel
     // before 5.14 refuses either, and then the pages fault one by one.
     // SAFETY: the range is that of the block's pages, whose contents this doesn't change.
     unsafe { libc::madvise(first_page, lead + block.len(), libc::MADV_POPULATE_READ) };
+}
+
+pub(crate) fn page_size() -> usize {
+    // SAFETY: `sysconf` has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
 fn faults() -> libc::c_long {

@@ -26,7 +26,7 @@ pub(crate) struct DeviceClients {
 }
 
 impl DeviceClients {
-    /// Whether to try the direct route.
+    /// Whether to try the direct route by HCCL.
     pub(crate) fn can_serve(&self, device: Device) -> bool {
         !super::has_communicator(device)
             && self.failures.load(Ordering::Relaxed) < MOST_FAILURES

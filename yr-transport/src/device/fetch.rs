@@ -1,4 +1,4 @@
-//! The reader's side of the direct route. The [parent module](super) explains the protocol.
+//! The reader's side of the direct route by HCCL. The [parent module](super) explains the protocol.
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -10,10 +10,11 @@ use super::client::DeviceClient;
 use super::stream::{CopyStream, Span};
 use crate::format::packed::{Entry, Table};
 use crate::handle::{Npu, Packed};
+use crate::read::Opened;
 use crate::store::{Connection, STEP_BYTES, steps};
 use crate::{Client, ErrorKind, Result};
 
-const POLL: Duration = Duration::from_millis(5);
+pub(super) const POLL: Duration = Duration::from_millis(5);
 /// The longest timeout that the datasystem accepts for a fetch.
 const LONGEST_WAIT: Duration = Duration::from_secs(1800);
 /// Far longer than HCCL lets a send stay pending, but finite, so that a killed reader's flag does
@@ -27,7 +28,9 @@ impl Client {
     /// Whether `device` may fetch from the sender's.
     pub(crate) fn can_fetch(&self, packed: &Packed, device: Device) -> bool {
         // HCCL can't link a device to itself.
-        packed.npu.as_ref().is_some_and(|npu| *npu != Npu::of(&self.connection, device))
+        let is_elsewhere =
+            |npu: &Npu| !npu.is_beside(&self.connection) || npu.id != device.physical_id().0;
+        packed.npu.as_ref().is_some_and(|npu| !npu.ipc_only && is_elsewhere(npu))
             && self.device_clients.can_serve(device)
     }
 
@@ -35,11 +38,16 @@ impl Client {
     /// filled, if the caller should get the object through the host instead.
     pub(crate) fn fetch(
         &self,
-        packed: &Packed,
-        table: &Table,
+        opened: &Opened,
         device: Device,
-        mut targets: Vec<(&Entry, &mut Tensor)>,
+        targets: &mut [&mut Tensor],
     ) -> Result<bool> {
+        let Opened { packed, table, .. } = opened;
+        if !self.can_fetch(packed, device) {
+            return Ok(false);
+        }
+        let targets = targets.iter_mut().map(|target| &mut **target);
+        let mut targets: Vec<_> = opened.entries().zip(targets).collect();
         targets.retain(|(entry, _)| entry.length > 0);
         targets.sort_by_key(|(entry, _)| entry.segment);
         let mut by_segment: Vec<_> =
@@ -134,7 +142,7 @@ impl Client {
 
 /// Whether all the payloads are in the store. It fails if the table is not, since the object is
 /// then gone.
-fn is_staged(connection: &Connection, packed: &Packed) -> Result<bool> {
+pub(super) fn is_staged(connection: &Connection, packed: &Packed) -> Result<bool> {
     // Look for every segment: those that are published together appear in any order.
     let keys = packed.keys();
     match connection.exist(&keys)?.split_first() {

@@ -1,11 +1,13 @@
-//! NPU tensors. They are either *staged*, which copies them through pinned host memory into the
-//! store ([`staging`]), or take the *direct route* from the sender's NPU to the reader's.
+//! NPU tensors. They are either *staged*, which copies them into the store ([`registered`]), or
+//! take the *direct route* from the sender's NPU to the reader's.
 //!
 //! # The direct route
-//! A put copies the tensors into a *snapshot* on their own device, *offers* its addresses to the
-//! datasystem, and stores only the object's table ([`offer`]). A reader then *fetches* the
-//! snapshot's segments, which the datasystem sends by HCCL ([`fetch`]).
+//! A put copies the tensors into a [`snapshot`] on their own device, *offers* that to readers, and
+//! stores only the object's table ([`offer`]). A reader on the same host copies from it by [`ipc`],
+//! whose comment has that protocol. Any other *fetches* its segments, which the datasystem sends by
+//! HCCL ([`fetch`]), unless either device has a communicator.
 //!
+//! # By HCCL
 //! The datasystem never tells the sender that a send has ended, and a send cannot be cancelled. So
 //! to know when it may free the snapshot, the sender takes turns with its readers, through keys in
 //! the store that are set only if they are absent:
@@ -29,10 +31,10 @@
 //!
 //! A reader that gives up, or cannot use this route, sets the staging request. The sender's
 //! `yr-offers` thread then stages the snapshot, which makes it an ordinary object in the store. It
-//! does so unasked if a communicator is made on the sender's device. Only a reader whose own
-//! deadline has passed returns an error instead.
+//! does so unasked if a communicator is made on a device that offers by HCCL. Only a reader whose
+//! own deadline has passed returns an error instead.
 //!
-//! The sender *withdraws* the offer once the object is staged or its owner is gone:
+//! The sender *withdraws* the offer once the object is staged or deleted, or its owner is gone:
 //! 1. It takes the read lock, trying again later while a reader has it, and never unlocks.
 //! 2. It deletes the offer from the datasystem, so that no new fetch can find it.
 //! 3. It frees the snapshot if the sending flag is absent, and leaks it otherwise. It also leaks it
@@ -50,10 +52,13 @@
 //! never together. No other lock of this crate is held while either is taken. Before it takes the
 //! read lock, a reader locks its slot, and the sender its `state`.
 
+pub(crate) mod buffered;
 mod client;
 pub(crate) mod fetch;
+mod ipc;
 pub(crate) mod offer;
-pub(crate) mod staging;
+pub(crate) mod registered;
+mod snapshot;
 mod stream;
 
 use ascend_tensor::{Device, Tensor};
@@ -75,7 +80,7 @@ pub(crate) fn common<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Resul
     )))
 }
 
-/// Whether this process has a communicator on `device`, or is making one. The direct route must not
+/// Whether this process has a communicator on `device`, or is making one. No fetch may
 /// use such a device: the datasystem would call HCCL at the same time, which HCCL forbids.
 fn has_communicator(device: Device) -> bool {
     cann::HcclReservation::exists(device.index().0)

@@ -6,12 +6,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{fmt, mem, thread};
 
-use ascend_tensor::{DType, Device, Tensor};
+use ascend_tensor::ipc::Export;
+use ascend_tensor::{Device, Tensor};
 use parking_lot::Mutex;
 
+use super::buffered::Placed;
 use super::client::DeviceClient;
-use super::staging::{Placed, within};
-use super::stream::CopyStream;
+use super::ipc;
+use super::snapshot::Snapshot;
 use crate::format::packed::Table;
 use crate::handle::{Npu, Packed, Place};
 use crate::store::{Connection, Lease};
@@ -25,12 +27,24 @@ const WATCH_PERIOD: Duration = Duration::from_millis(10);
 ///
 /// The lock is held only to change or copy the list, and never with an offer's `state`.
 #[derive(Debug, Default)]
-pub(crate) struct Offers(Mutex<Vec<Arc<Offer>>>);
+pub(crate) struct Offers {
+    watched: Mutex<Vec<Arc<Offer>>>,
+    /// CANN has shown that it has no IPC, so no snapshot is taken for that again.
+    cannot_export: AtomicBool,
+}
+
+/// The ways in which a put may offer its snapshot.
+#[derive(Clone, Copy)]
+pub(crate) struct Ways {
+    pub(crate) ipc: bool,
+    pub(crate) hccl: bool,
+}
 
 #[derive(Debug)]
 struct Offer {
     connection: Connection,
-    device_client: Arc<DeviceClient>,
+    /// If it is offered by HCCL.
+    device_client: Option<Arc<DeviceClient>>,
     device: Device,
     packed: Packed,
     /// The [`Owner`] is gone. This is outside `state`, so that dropping an owner waits for no lock.
@@ -44,6 +58,8 @@ struct Offer {
 struct State {
     /// Every segment but the table's, until it is withdrawn.
     snapshot: Vec<Tensor>,
+    /// If it is offered by IPC.
+    export: Option<Export>,
     /// The payloads in the store, once they are staged and until the owner takes them.
     staged: Option<Lease>,
     /// Whether the put succeeded. If not, no reader has the handle, so the snapshot is never
@@ -59,9 +75,17 @@ struct State {
     has_read_lock: bool,
 }
 
+/// What the store says of an offer.
+#[derive(Clone, Copy, Default)]
+struct News {
+    is_requested: bool,
+    /// By any process, or with its worker. The owner may live on for long.
+    is_deleted: bool,
+}
+
 /// What a withdrawal finds.
 enum Readers {
-    /// One holds the read lock.
+    /// One holds the read lock or a lane, or may yet take a lane.
     Fetching,
     Finished,
     /// One left the sending flag: it gave up or died, so a send may be pending.
@@ -78,16 +102,23 @@ impl Client {
     pub(crate) fn put_on_device(
         &self,
         device: Device,
+        ways: Ways,
         table: &Table,
         layout: &[Placed],
     ) -> Result<Option<Owner>> {
-        let snapshot = match take_snapshot(&self.connection, device, table, layout) {
+        let snapshot = match Snapshot::take(&self.connection, device, table, layout) {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => return Ok(None),
             snapshot => snapshot?,
         };
-        let npu = Some(Npu::of(&self.connection, device));
-        let packed = Packed { npu, ..Packed::new(table.segments.len()) };
-        let offered = match self.offer(device, &packed, snapshot) {
+        let export = ways.ipc.then(|| self.offers.export(&snapshot.whole)).flatten();
+        let (ipc, ipc_only) = (export.as_ref().and_then(ipc::address_of), !ways.hccl);
+        if ipc_only && ipc.is_none() {
+            return Ok(None);
+        }
+        let npu = Some(Npu { ipc, ipc_only, ..Npu::of(&self.connection, device) });
+        let packed = Packed { npu, ..Packed::new(&self.connection, table.segments.len()) };
+        let state = State { snapshot: snapshot.segments, export, ..State::default() };
+        let offered = match self.offer(device, &packed, ways, state) {
             Err(error) if matches!(error.kind(), ErrorKind::Other | ErrorKind::InvalidInput) => {
                 self.device_clients.note_failure(&error);
                 return Ok(None);
@@ -101,19 +132,27 @@ impl Client {
         Ok(Some(Owner { offered: Some(offered), ..owner }))
     }
 
-    fn offer(&self, device: Device, packed: &Packed, snapshot: Vec<Tensor>) -> Result<OfferGuard> {
+    fn offer(
+        &self,
+        device: Device,
+        packed: &Packed,
+        ways: Ways,
+        state: State,
+    ) -> Result<OfferGuard> {
         let slot = self.device_clients.offering.slot(device);
-        let device_client = DeviceClient::reuse(&mut slot.lock(), &self.connection, device)?;
+        let connect = || DeviceClient::reuse(&mut slot.lock(), &self.connection, device);
+        let device_client = ways.hccl.then(connect).transpose()?;
 
-        let (keys, buffers) = (packed.device_keys(1..packed.segments), snapshot.clone());
+        let (keys, buffers) = (packed.device_keys(1..packed.segments), state.snapshot.clone());
         let offered = self.offers.add(Offer {
             connection: self.connection.without_deadline(),
-            device_client: Arc::clone(&device_client),
+            device_client: device_client.clone(),
             device,
             packed: packed.clone(),
             is_released: AtomicBool::new(false),
-            state: Mutex::new(State { snapshot, ..State::default() }),
+            state: Mutex::new(state),
         })?;
+        let Some(device_client) = device_client else { return Ok(offered) };
         // SAFETY: nothing writes the snapshot. `Offer::withdraw` frees it only if the offer is
         // deleted and no sending flag is there after that, or if no reader ever had the handle.
         let offer = move |_: &_| unsafe { device_client.offer(&keys, &buffers) };
@@ -122,26 +161,21 @@ impl Client {
     }
 }
 
-fn take_snapshot(
-    connection: &Connection,
-    device: Device,
-    table: &Table,
-    layout: &[Placed],
-) -> Result<Vec<Tensor>> {
-    let stream = CopyStream::new(device, connection.deadline)?;
-    let (mut snapshot, mut start) = (Vec::new(), table.segments[0]);
-    for &size in &table.segments[1..] {
-        let mut segment = device.empty(DType::U8, &[size])?;
-        stream.gather(&mut segment, within(layout, start..start + size).1)?;
-        snapshot.push(segment);
-        start += size;
-    }
-    stream.finish().map(|()| snapshot)
-}
-
 impl Offers {
+    pub(crate) fn can_export(&self) -> bool {
+        !self.cannot_export.load(Ordering::Relaxed)
+    }
+
+    fn export(&self, snapshot: &Tensor) -> Option<Export> {
+        let note = |error: &ascend_tensor::Error| {
+            tracing::debug!(%error, "an NPU object is not offered by IPC");
+            self.cannot_export.fetch_or(error.is_unsupported(), Ordering::Relaxed);
+        };
+        Export::new(snapshot).inspect_err(note).ok()
+    }
+
     fn add(self: &Arc<Self>, offer: Offer) -> Result<OfferGuard> {
-        let (mut offers, offer) = (self.0.lock(), Arc::new(offer));
+        let (mut offers, offer) = (self.watched.lock(), Arc::new(offer));
         if offers.is_empty() {
             let watched = Arc::clone(self);
             let watcher = thread::Builder::new().name("yr-offers".into());
@@ -155,19 +189,16 @@ impl Offers {
         let mut pause = WATCH_PERIOD;
         loop {
             thread::sleep(pause);
-            let (offers, start) = (self.0.lock().clone(), Instant::now());
-            let requests: Vec<String> =
-                offers.iter().map(|offer| offer.packed.request_key()).collect();
-            let requested =
-                offers[0].connection.exist(&requests).unwrap_or_else(|_| vec![false; offers.len()]);
+            let (offers, start) = (self.watched.lock().clone(), Instant::now());
+            let news = look(&offers);
             // Pause for ten times as long as looking took, so that many offers cannot load the
             // worker.
             pause = (start.elapsed() * 10).clamp(WATCH_PERIOD, WATCH_PERIOD * 50);
 
-            let (mut done, mut requested) = (offers, requested.into_iter());
-            done.retain(|offer| offer.update(requested.next() == Some(true)));
+            let (mut done, mut news) = (offers, news.into_iter());
+            done.retain(|offer| offer.update(news.next().unwrap_or_default()));
             let ended: HashSet<_> = done.iter().map(Arc::as_ptr).collect();
-            let mut watched = self.0.lock();
+            let mut watched = self.watched.lock();
             watched.retain(|offer| !ended.contains(&Arc::as_ptr(offer)));
             if watched.is_empty() {
                 return;
@@ -176,13 +207,28 @@ impl Offers {
     }
 }
 
+/// The news of each offer, or of none if the worker does not answer.
+fn look(offers: &[Arc<Offer>]) -> Vec<News> {
+    // First, since a table that is missing may also be one that is still to come.
+    let were_published: Vec<_> =
+        offers.iter().map(|offer| offer.state.lock().is_published).collect();
+    let keys = offers.iter().flat_map(|offer| [offer.packed.request_key(), offer.packed.key(0)]);
+    let exist = offers[0].connection.exist(&keys.collect::<Vec<_>>()).unwrap_or_default();
+    let news = |(&[is_requested, has_table], was_published): (&[bool; 2], bool)| News {
+        is_requested,
+        is_deleted: was_published && !has_table,
+    };
+    exist.as_chunks().0.iter().zip(were_published).map(news).collect()
+}
+
 impl Offer {
     /// Stages the offer or withdraws it, if either is due. Returns whether it needs no more
     /// watching.
-    fn update(&self, is_requested: bool) -> bool {
+    fn update(&self, News { is_requested, is_deleted }: News) -> bool {
         let (state, timeout) = (&mut *self.state.lock(), self.connection.timeout());
-        let is_released = self.is_released.load(Ordering::Relaxed);
-        let is_needed = is_requested || super::has_communicator(self.device);
+        let is_released = is_deleted || self.is_released.load(Ordering::Relaxed);
+        let is_needed =
+            is_requested || self.device_client.is_some() && super::has_communicator(self.device);
         if is_needed
             && !is_released
             && state.staging_last_failed.is_none_or(|then| then.elapsed() > timeout)
@@ -197,6 +243,9 @@ impl Offer {
     fn stage(&self, state: &mut State) -> Result<()> {
         if let Some(error) = &state.publishing_error {
             return Err(error.clone());
+        }
+        if state.staged.is_none() && state.snapshot.is_empty() {
+            return Err(self.connection.gone(&self.packed.key(0)));
         }
         if state.staged.is_none() {
             let sizes: Vec<usize> = state.snapshot.iter().map(Tensor::byte_len).collect();
@@ -215,29 +264,43 @@ impl Offer {
     fn withdraw(&self, state: &mut State) -> bool {
         let lock_time = self.connection.timeout() * 2;
         match self.end_offer(state, lock_time) {
-            Ok(Readers::Fetching) => return false,
-            Ok(Readers::Finished) => state.snapshot.clear(),
+            Ok(Readers::Fetching) => {
+                state.withdrawing_first_failed = None;
+                return false;
+            }
+            Ok(Readers::Finished) => (),
             Ok(Readers::Unfinished) => state.leak_snapshot("a reader did not finish its fetch"),
             Err(error) => {
                 let since = state.withdrawing_first_failed.get_or_insert_with(Instant::now);
                 if since.elapsed() < lock_time {
                     return false;
                 }
-                state.leak_snapshot(error);
+                // Closing an export ends its readers' access, but nothing ends a pending send.
+                if self.device_client.is_some() {
+                    state.leak_snapshot(error);
+                }
             }
         }
+        (state.export, state.snapshot) = (None, Vec::new());
         true
     }
 
-    /// Takes the read lock, deletes the offer from the datasystem, and looks for the sending flag.
+    /// Waits for the readers by IPC. Then takes the read lock, deletes the offer from the
+    /// datasystem, and looks for the sending flag.
     fn end_offer(&self, state: &mut State, lock_time: Duration) -> Result<Readers> {
+        if state.export.is_some() && state.is_published {
+            if !ipc::can_close(&self.connection, &self.packed)? {
+                return Ok(Readers::Fetching);
+            }
+            state.export = None;
+        }
+        let Some(device_client) = self.device_client.clone() else { return Ok(Readers::Finished) };
         state.has_read_lock =
             state.has_read_lock || self.connection.claim(self.packed.read_lock_key(), lock_time)?;
         if !state.has_read_lock {
             return Ok(Readers::Fetching);
         }
-        let (device_client, keys) =
-            (Arc::clone(&self.device_client), self.packed.device_keys(1..self.packed.segments));
+        let keys = self.packed.device_keys(1..self.packed.segments);
         self.connection.request_once("withdrawing", None, move |_| device_client.delete(&keys))?;
         // Look only after the deletion: a reader that sets the flag later finds nothing to fetch.
         let is_sending = self.connection.exist(&[self.packed.sending_flag_key()])?.contains(&true);

@@ -1,16 +1,12 @@
 //! Many small device copies as one piece of a stream's work.
 
 use std::ops::Range;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use ascend_tensor::{Device, Event, Stream, Submission, Tensor};
-use cann::CopyKind as Kind;
+use ascend_tensor::bulk::{self, Rows};
+use ascend_tensor::{Device, Event, Stream, Tensor};
 
 use crate::Result;
-
-/// For a caller with no deadline. It is this long because a copy may wait behind a collective,
-/// whose own deadline should be the one that counts.
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// Bytes that go between a tensor and a buffer.
 #[derive(Clone, Debug)]
@@ -27,17 +23,12 @@ impl Span {
         let length = place.end.min(window.end).saturating_sub(start);
         Self { in_tensor: start - place.start, in_buffer: start - window.start, length }
     }
-
-    fn fits(&self, tensor: &Tensor, buffer_bytes: usize) -> bool {
-        self.in_tensor + self.length <= tensor.byte_len()
-            && self.in_buffer + self.length <= buffer_bytes
-    }
 }
 
 /// A stream for the copies of one put or get.
 pub(super) struct CopyStream {
     stream: Stream,
-    deadline: Option<Instant>,
+    pub(super) deadline: Option<Instant>,
 }
 
 impl CopyStream {
@@ -51,20 +42,11 @@ impl CopyStream {
         buffer: &mut Tensor,
         sources: impl Iterator<Item = (&'a Tensor, Span)>,
     ) -> Result<Event> {
-        let kind = if buffer.is_cpu() {
-            Kind::ACL_MEMCPY_DEVICE_TO_HOST
-        } else {
-            Kind::ACL_MEMCPY_DEVICE_TO_DEVICE
+        let copy = |(index, (source, span)): (usize, (_, Span))| {
+            (source, Rows::one((index, span.in_tensor), (0, span.in_buffer), span.length))
         };
-        let (mut work, size, mut copies) = (self.begin()?, buffer.byte_len(), Vec::new());
-        let to = work.write(buffer)?;
-        for (source, span) in sources.filter(|(_, span)| span.length > 0) {
-            assert!(span.fits(source, size) && !source.is_cpu());
-            let from = work.read(source)?.wrapping_add(span.in_tensor);
-            copies.push((to.wrapping_add(span.in_buffer), from, span.length));
-        }
-        // SAFETY: each span fits both of its tensors, which `work` holds and `kind` describes.
-        unsafe { launch(work, &copies, kind) }
+        let (sources, copies): (Vec<_>, Vec<_>) = sources.enumerate().map(copy).unzip();
+        Ok(bulk::queue(&self.stream, &sources, &mut [buffer], &copies, self.deadline)?)
     }
 
     /// Queues copies from `buffer`, which is pinned or on the device, into device tensors.
@@ -73,45 +55,23 @@ impl CopyStream {
         buffer: &Tensor,
         targets: impl Iterator<Item = (&'a mut Tensor, Span)>,
     ) -> Result<Event> {
-        let kind = if buffer.is_cpu() {
-            Kind::ACL_MEMCPY_HOST_TO_DEVICE
-        } else {
-            Kind::ACL_MEMCPY_DEVICE_TO_DEVICE
+        let copy = |(index, (target, span)): (usize, (_, Span))| {
+            (target, Rows::one((0, span.in_buffer), (index, span.in_tensor), span.length))
         };
-        let (mut work, mut copies) = (self.begin()?, Vec::new());
-        let from = work.read(buffer)?;
-        for (target, span) in targets.filter(|(_, span)| span.length > 0) {
-            assert!(span.fits(target, buffer.byte_len()) && !target.is_cpu());
-            let to = work.write(target)?.wrapping_add(span.in_tensor);
-            copies.push((to, from.wrapping_add(span.in_buffer), span.length));
+        let (mut targets, copies): (Vec<_>, Vec<_>) = targets.enumerate().map(copy).unzip();
+        Ok(bulk::queue(&self.stream, &[buffer], &mut targets, &copies, self.deadline)?)
+    }
+
+    /// Waits for the queued work that uses `targets`, so that a copy into them will start at once.
+    pub(super) fn wait_for<'a>(&self, targets: impl Iterator<Item = &'a mut Tensor>) -> Result<()> {
+        let mut work = bulk::begin(&self.stream, self.deadline)?;
+        for target in targets {
+            work.write(target)?;
         }
-        // SAFETY: each span fits both of its tensors, which `work` holds and `kind` describes.
-        unsafe { launch(work, &copies, kind) }
+        Ok(work.wait_for_conflicts()?)
     }
 
     pub(super) fn finish(self) -> Result<()> {
         Ok(self.stream.synchronize()?)
     }
-
-    fn begin(&self) -> Result<Submission<'_>> {
-        let left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-        Ok(self.stream.begin("a transport's device copy", left.unwrap_or(DEFAULT_TIMEOUT))?)
-    }
-}
-
-/// # Safety
-/// Each `(to, from, length)` lies in tensors that `work` writes and reads, where `kind` says.
-unsafe fn launch(
-    mut work: Submission,
-    copies: &[(*mut u8, *const u8, usize)],
-    kind: Kind,
-) -> Result<Event> {
-    work.add_tasks(copies.len(), 0);
-    Ok(work.launch(|stream| {
-        for &(to, from, length) in copies {
-            // SAFETY: the caller's promise.
-            unsafe { cann::queue_copy(to, from, length, kind, stream) }?;
-        }
-        Ok::<_, ascend_tensor::Error>(())
-    })?)
 }

@@ -97,6 +97,11 @@ impl Table {
         &self.dimensions[entry.shape.clone()]
     }
 
+    /// The size of all the segments but the table's.
+    pub(crate) fn payload_bytes(&self) -> usize {
+        self.segments[1..].iter().sum()
+    }
+
     /// Where each payload starts, with the segments laid end to end.
     pub(crate) fn positions(&self) -> impl Iterator<Item = usize> {
         let starts = self.segments.iter().scan(0, |next, size| {

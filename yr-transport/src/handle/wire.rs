@@ -20,7 +20,7 @@ impl Serialize for Handle {
         let fields = match &self.0 {
             Place::Upstream { .. } => 1,
             Place::Inline(_) => 2,
-            Place::Packed(packed) => 3 + usize::from(packed.npu.is_some()),
+            Place::Packed(packed) => 3 + packed.npu.iter().len() + packed.worker.iter().len(),
         };
         let mut map = serializer.serialize_map(Some(fields))?;
         match &self.0 {
@@ -34,6 +34,10 @@ impl Serialize for Handle {
                 map.serialize_entry("id", &packed.id.simple().to_string())?;
                 map.serialize_entry("segments", &packed.segments)?;
                 packed.npu.iter().try_for_each(|npu| map.serialize_entry("npu", npu))?;
+                packed
+                    .worker
+                    .iter()
+                    .try_for_each(|worker| map.serialize_entry("worker", worker))?;
             }
         }
         map.end()
@@ -42,9 +46,13 @@ impl Serialize for Handle {
 
 impl Serialize for Npu {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut map = serializer.serialize_map(Some(2))?;
+        let mut map = serializer.serialize_map(Some(if self.ipc.is_some() { 4 } else { 2 }))?;
         map.serialize_entry("host", &self.host)?;
         map.serialize_entry("id", &self.id)?;
+        if let Some(ipc) = &self.ipc {
+            map.serialize_entry("ipc", ipc)?;
+            map.serialize_entry("ipc_only", &self.ipc_only)?;
+        }
         map.end()
     }
 }
@@ -57,6 +65,7 @@ struct Fields {
     id: Option<String>,
     segments: Option<usize>,
     npu: Option<Npu>,
+    worker: Option<String>,
     keys: Option<NamedKeys>,
 }
 
@@ -83,7 +92,7 @@ impl Fields {
             (Some(VERSION), None, Some((id, segments @ 1..=MOST_SEGMENTS)), None) => {
                 let id =
                     id.parse().map_err(|error| format!("the handle's id is wrong: {error}"))?;
-                Ok(Place::Packed(Packed { id, segments, npu: self.npu }))
+                Ok(Place::Packed(Packed { id, segments, npu: self.npu, worker: self.worker }))
             }
             (Some(version), ..) if version != VERSION => Err(format!(
                 "the handle has version {version}, and this build reads {VERSION}. Upgrade \

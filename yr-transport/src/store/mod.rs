@@ -11,6 +11,7 @@ pub(crate) mod native;
 pub(crate) mod options;
 pub(crate) mod private;
 mod requests;
+pub(crate) mod shared;
 mod values;
 
 pub(crate) use connection::{Connection, no_thread};

@@ -228,7 +228,7 @@ impl Drop for Buffer {
 pub(crate) struct Unpublished(Arc<Buffer>);
 
 impl Unpublished {
-    pub(super) fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.0.length
     }
 
@@ -239,8 +239,9 @@ impl Unpublished {
     /// A writable tensor over this memory, which also keeps `pin` alive.
     ///
     /// # Safety
-    /// After this, only that tensor may write there. Publishing lets the worker reuse the memory,
-    /// so from then on the tensor may only be read, and only if `pin` holds a get of that memory.
+    /// While that tensor lives, nothing else may use the memory. Publishing lets the worker reuse
+    /// it, so from then on the tensor may only be read, and only if `pin` holds a get of that
+    /// memory.
     pub(crate) unsafe fn lend(
         &mut self,
         pin: impl Send + Sync + 'static,

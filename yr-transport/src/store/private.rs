@@ -12,7 +12,6 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -25,6 +24,8 @@ use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 use parking_lot::Mutex;
 
 use super::local;
+use super::shared::SharedMapping;
+use crate::copy::pages::page_size;
 
 /// Each takes as much address space as the store. Further readers of the same pages get copies.
 const MOST_MAPPINGS: usize = 16;
@@ -60,39 +61,6 @@ pub(crate) struct Loan {
     pages: Range<usize>,
     /// Where the bytes that were asked for begin.
     offset: usize,
-}
-
-/// One of the datasystem's own mappings in this process.
-#[derive(Debug)]
-pub(crate) struct SharedMapping {
-    addresses: Range<usize>,
-    offset: usize,
-    inode: u64,
-}
-
-impl SharedMapping {
-    /// The one that holds `address`. It holds for as long as the caller keeps a buffer there.
-    pub(crate) fn at(address: usize) -> Option<Self> {
-        let lines = BufReader::new(File::open("/proc/self/maps").ok()?).split(b'\n');
-        let hex = |text: &str| usize::from_str_radix(text, 16).ok();
-        for line in lines {
-            let line = String::from_utf8_lossy(&line.ok()?).into_owned();
-            let mut words = line.split_whitespace();
-            let (start, end) = words.next()?.split_once('-')?;
-            let addresses = hex(start)?..hex(end)?;
-            if address < addresses.end {
-                let (offset, inode) = (hex(words.nth(1)?)?, words.nth(1)?.parse().ok()?);
-                let is_store = words.next()?.starts_with(local::STORE_FILE);
-                let found = Self { addresses, offset, inode };
-                return (is_store && found.holds(address)).then_some(found);
-            }
-        }
-        None
-    }
-
-    pub(crate) fn holds(&self, address: usize) -> bool {
-        self.addresses.contains(&address)
-    }
 }
 
 impl PrivateMappings {
@@ -233,9 +201,4 @@ fn has_ordinary_pages(file: &File) -> bool {
         let mut system: libc::statfs = mem::zeroed();
         libc::fstatfs(file.as_raw_fd(), &mut system) == 0 && system.f_type == libc::TMPFS_MAGIC
     }
-}
-
-fn page_size() -> usize {
-    // SAFETY: `sysconf` has no preconditions.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }

@@ -22,6 +22,11 @@ const MOST_CLIENTS: u32 = 10_000;
 /// Each client takes descriptors, and the usual limit of 1,024 would do for only a few hundred.
 const WITH_ALL_DESCRIPTORS: &str = r#"ulimit -Sn "$(ulimit -Hn)"; exec "$0" "$@""#;
 
+/// A worker receives another host's bytes into memory from jemalloc, which by default unmaps a
+/// large block as soon as it is freed. Faulting those pages in again costs a third of a transfer.
+/// With this they are reused, and a thread gives them back after ten idle seconds.
+const KEEP_LARGE_BLOCKS: &str = "oversize_threshold:0,background_thread:true";
+
 /// Flags that halve the worker's threads and its time for each request.
 const QUIET: [(&str, &str); 10] = [
     ("minloglevel", "2"),
@@ -79,8 +84,8 @@ impl Launch {
         set("log_monitor", &true);
         set("log_monitor_interval_ms", &2000);
         set("max_client_num", &MOST_CLIENTS);
-        // Leaves every thread's priority alone. Otherwise a few take a far higher one, and then spin
-        // on a lock whose holder they keep from running.
+        // Leaves every thread's priority alone. Otherwise a few take a far higher one, and then
+        // spin on a lock whose holder they keep from running.
         set("io_thread_nice", &0);
         let metastore = match &options.cluster {
             Cluster::Head { metastore_port } => {
@@ -128,6 +133,8 @@ impl Launch {
         let mut command = Command::new("/bin/sh");
         command.args(["-c", WITH_ALL_DESCRIPTORS]).arg(self.sdk.join("datasystem_worker"));
         command.env("LD_LIBRARY_PATH", self.library_path()).env("HOME", folder);
+        let own_options = sdk_loader::variable("MALLOC_CONF").map(|options| format!(",{options}"));
+        command.env("MALLOC_CONF", KEEP_LARGE_BLOCKS.to_owned() + &own_options.unwrap_or_default());
         let places =
             [("log_dir", "log"), ("unix_domain_socket_dir", "uds"), ("rocksdb_store_dir", "db")];
         for (name, place) in places.into_iter().filter(|(name, _)| !self.flags.contains_key(*name))

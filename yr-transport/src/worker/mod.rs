@@ -25,7 +25,7 @@ const WATCH_PERIOD: Duration = Duration::from_millis(100);
 const DOWNTIME: Duration = Duration::from_millis(750);
 /// Keeps a worker that can't start from spinning.
 const LEAST_BETWEEN_RESTARTS: Duration = Duration::from_secs(2);
-const MOST_PREFAULTED: usize = 512 << 20;
+pub(crate) const MOST_PREFAULTED: usize = 512 << 20;
 
 /// A running `datasystem_worker`, which holds one host's store.
 ///

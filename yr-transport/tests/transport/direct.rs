@@ -1,4 +1,5 @@
-//! NPU tensors that go from device to device, through the datasystem's own plugin on the simulator.
+//! NPU tensors that go from device to device by HCCL, through the datasystem's own plugin on the
+//! simulator.
 
 use std::fs;
 use std::path::Path;
@@ -8,8 +9,8 @@ use std::time::Duration;
 
 use ascend_sim::{calls, live};
 use ascend_sim_cdylib::{Installed, Layout, Toolkit};
-use testkit::{Process, two_hosts, wait_until, with_npu_files};
-use yr_transport::{Client, ClientOptions, ErrorKind, PutOptions, WorkerOptions};
+use testkit::{Host, Process, two_hosts, wait_until, with_npu_files};
+use yr_transport::{Client, ClientOptions, ErrorKind, PutOptions, Worker, WorkerOptions};
 
 use crate::peer::{Order, Peer, connect_to};
 use crate::staged::{npu, upload};
@@ -18,6 +19,9 @@ use crate::support::*;
 /// The plugin's own messages on each new link.
 const GREETING: u64 = 1;
 
+/// So that readers on the sender's host use HCCL too, as with an older CANN.
+const NO_IPC: &str = "aclrtIpcMemGetExportKey=missing";
+
 static CANN: LazyLock<Installed> = LazyLock::new(|| {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("transport-cann");
     Toolkit::new(Layout::Split).install(folder).unwrap()
@@ -25,6 +29,7 @@ static CANN: LazyLock<Installed> = LazyLock::new(|| {
 
 /// Gives `command` four simulated NPUs that the plugin can reach, and a file for their misuse.
 fn with_plugin(mut command: Command, misuse: &Path) -> Command {
+    command.env("RAY_ASCEND_SIM_FAULTS", NO_IPC);
     command.envs(CANN.variables()).env("RAY_ASCEND_SIM", "4").env("RAY_ASCEND_SIM_LOG", misuse);
     with_npu_files(&command, 4)
 }
@@ -186,7 +191,7 @@ fn a_sender_killed_mid_transfer_is_an_error_and_the_next_one_works() {
         let options = ClientOptions::from_env().unwrap().timeout(Duration::from_secs(8));
         let client = options.connect().unwrap();
         let mut doomed = Peer::command();
-        doomed.env("RAY_ASCEND_SIM_FAULTS", "HcclSend@2=die");
+        doomed.env("RAY_ASCEND_SIM_FAULTS", format!("{NO_IPC},HcclSend@2=die"));
         let mut doomed = Peer(Process::spawn(doomed));
         let handle = doomed.ask(Order::PutFromNpu(0, (6, 2, 33 * MIB))).unwrap().unwrap();
         let error = client.get_on(&handle, npu(1)).unwrap_err();
@@ -222,21 +227,26 @@ fn a_snapshot_stays_allocated_if_a_reader_died_while_fetching_it() {
 }
 
 #[test]
-fn the_first_devices_of_two_hosts_are_not_the_same_device() {
+fn one_snapshot_serves_its_own_host_by_ipc_and_the_first_device_of_another_by_hccl() {
     let (hosts, misuse) = (two_hosts(), tempfile::NamedTempFile::new().unwrap());
-    let start = |host: &testkit::Host, options: WorkerOptions| {
-        let worker = host.run(|| options.host(host.ip()).size_mb(64).start()).unwrap();
-        let command = with_plugin(connect_to(Peer::command(), worker.address()), misuse.path());
-        (Peer(Process::spawn(host.adopt(command))), worker)
+    let start = |host: &Host, options: WorkerOptions| {
+        host.run(|| options.host(host.ip()).size_mb(64).start()).unwrap()
     };
-    let (mut sender, head) = start(&hosts[0], WorkerOptions::new());
-    let (mut reader, _joiner) =
-        start(&hosts[1], WorkerOptions::new().join(head.metastore().unwrap()));
+    let peer = |host: &Host, worker: &Worker| {
+        let mut command = with_plugin(connect_to(Peer::command(), worker.address()), misuse.path());
+        command.env_remove("RAY_ASCEND_SIM_FAULTS");
+        Peer(Process::spawn(host.adopt(command)))
+    };
+    let head = start(&hosts[0], WorkerOptions::new());
+    let joiner = start(&hosts[1], WorkerOptions::new().join(head.metastore().unwrap()));
+    let [mut sender, mut neighbour] = [(); 2].map(|()| peer(&hosts[0], &head));
+    let (mut reader, contents) = (peer(&hosts[1], &joiner), (8, 5, MIB));
 
-    let handle = sender.ask(Order::PutFromNpu(0, (8, 5, MIB))).unwrap().unwrap();
+    let handle = sender.ask(Order::PutFromNpu(0, contents)).unwrap().unwrap();
     for _ in 0..2 {
-        reader.ask(Order::GetDirect(0, handle.clone(), (8, 5, MIB))).unwrap();
+        reader.ask(Order::GetDirect(0, handle.clone(), contents)).unwrap();
+        neighbour.ask(Order::GetByIpc(1, handle.clone(), contents)).unwrap();
     }
-    reader.get(&handle, (8, 5, MIB)).unwrap();
+    reader.get(&handle, contents).unwrap();
     assert_eq!(fs::read_to_string(&misuse).unwrap(), "");
 }

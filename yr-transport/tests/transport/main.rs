@@ -2,9 +2,12 @@
 
 mod direct;
 mod failures;
+mod fan_out;
+mod ipc;
 mod lifetimes;
 mod objects;
 mod peer;
+mod registered;
 mod staged;
 mod support;
 mod workers;

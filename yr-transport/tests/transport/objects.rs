@@ -244,3 +244,25 @@ fn threads_share_a_client_and_its_statistics() {
     assert_eq!((client.stats().objects_owned, client.stats().bytes_owned), (0, 0));
     client.health_check().unwrap();
 }
+
+#[test]
+fn mapping_ahead_takes_the_pages_that_exist_and_allocates_none() {
+    if testkit::role().is_none() {
+        return assert_passes(this_test());
+    }
+    let mapped = || {
+        let status = std::fs::read_to_string("/proc/self/status").unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix("RssShmem:")).unwrap();
+        line.trim().trim_end_matches(" kB").parse::<usize>().unwrap() << 10
+    };
+    let worker = worker(256);
+    testkit::wait_until("a quarter is allocated", || {
+        worker.stats().resident_bytes >= 64 * MIB as u64
+    });
+    let client = worker.connect().unwrap();
+    client.map_in_background();
+    testkit::wait_until("that is mapped", || mapped() >= 64 * MIB);
+    let is_mapping = || testkit::threads(std::process::id()).iter().any(|one| one.name == "yr-map");
+    testkit::wait_until("the thread has ended", || !is_mapping());
+    assert!(worker.stats().resident_bytes < 68 * MIB as u64);
+}

@@ -23,6 +23,10 @@ pub(crate) enum Order {
     PutFromNpu(u32, Contents),
     /// Gets the object onto an NPU by the direct route, checks it, and overwrites its own copy.
     GetDirect(u32, Handle, Contents),
+    /// The same by IPC, beside a communicator, and with no byte through the host.
+    GetByIpc(u32, Handle, Contents),
+    /// Answers once the client has looked after its offers a few times, or has none.
+    LookAfterOffers,
     /// Gets the object, keeps it, and checks it.
     Get(Handle, Contents),
     /// Allocates so many bytes in the store and keeps them unpublished.
@@ -75,6 +79,11 @@ pub(crate) fn connect_to(mut command: Command, address: std::net::SocketAddr) ->
     command
 }
 
+pub(crate) fn bytes_through_host() -> u64 {
+    let copied = ascend_sim::copied();
+    copied.to_device + copied.to_host
+}
+
 #[derive(Default)]
 struct Held {
     owners: Vec<Owner>,
@@ -84,7 +93,8 @@ struct Held {
 
 fn serve() {
     let options = ClientOptions::from_env();
-    let client = options.and_then(|options| options.lease(LEASE).timeout(TIMEOUT * 4).connect());
+    let timeout = if std::env::var_os("PEER_IS_HASTY").is_some() { TIMEOUT } else { TIMEOUT * 4 };
+    let client = options.and_then(|options| options.lease(LEASE).timeout(timeout).connect());
     let mut held = Held::default();
     while let Some(line) = testkit::hear() {
         let order = serde_json::from_str(&line).unwrap();
@@ -117,6 +127,20 @@ fn obey(client: &Client, order: Order, held: &mut Held) -> Result<Option<Handle>
             assert_eq!(client.stats().direct_gets, before + 1);
             assert_same(&received, &make(contents));
             received[0].write_bytes(&vec![0; contents.2])?;
+        }
+        Order::GetByIpc(device, handle, contents) => {
+            let _communicator = cann::HcclReservation::new(device);
+            let (gets, bytes) = (client.stats().ipc_gets, bytes_through_host());
+            let mut received = client.get_on(&handle, npu(device))?.into_vec();
+            assert_eq!((client.stats().ipc_gets, bytes_through_host()), (gets + 1, bytes));
+            assert_same(&received, &make(contents));
+            received[0].write_bytes(&vec![0; contents.2])?;
+        }
+        Order::LookAfterOffers => {
+            let enough = client.stats().requests + 10;
+            let has_looked =
+                || client.stats().requests > enough || ascend_sim::live().ipc_keys == 0;
+            testkit::wait_until("the offers are looked after", has_looked);
         }
         Order::Get(handle, contents) => {
             let received = client.get(&handle)?;

@@ -1,6 +1,6 @@
-//! NPU tensors that go through the host, on the linked-in simulator.
+//! NPU tensors that go through pinned buffers, as they do with an older CANN.
 
-use ascend_sim::{calls, inject, live, take_misuse};
+use ascend_sim::{calls, inject, live};
 use ascend_tensor::{DType, Device, DeviceIndex, Stream, Tensor};
 use std::time::{Duration, Instant};
 use yr_transport::{Client, ErrorKind, Format, PutOptions};
@@ -16,21 +16,33 @@ pub(crate) fn upload(device: Device, tensors: &[Tensor]) -> Vec<Tensor> {
     tensors.iter().map(|tensor| device.upload(tensor).unwrap()).collect()
 }
 
-/// Runs `body` in a process of its own that has two simulated NPUs.
-fn on_simulator(body: impl FnOnce(&Client)) {
-    if testkit::role().is_none() {
-        let mut command = connect_to(this_test(), SHARED.address());
-        command.env("RAY_ASCEND_SIM", "2");
-        // The files that make the datasystem load its plugin, which can't reach this simulator.
-        return assert_passes(testkit::with_npu_files(&command, 2));
+/// Runs `body` in a process of its own that has two NPUs of the linked-in simulator, as do the
+/// peers that it starts.
+pub(crate) fn on_simulator(variables: &[(&str, &str)], body: impl FnOnce(&Client)) {
+    if testkit::role().is_some() {
+        return body(&patient_from_env());
     }
-    body(&patient_from_env());
-    assert_eq!(take_misuse(), [""; 0]);
+    let misuse = tempfile::NamedTempFile::new().unwrap();
+    let mut command = connect_to(this_test(), SHARED.address());
+    command.env("RAY_ASCEND_SIM", "2").env("RAY_ASCEND_SIM_LOG", misuse.path());
+    command.envs(variables.iter().copied());
+    // The files that make the datasystem load its plugin, which can't reach this simulator.
+    assert_passes(testkit::with_npu_files(&command, 2));
+    assert_eq!(std::fs::read_to_string(misuse).unwrap(), "");
+}
+
+fn on_old_cann(body: impl FnOnce(&Client)) {
+    let missing = "aclrtIpcMemGetExportKey=missing,aclrtHostRegisterV2=missing";
+    on_simulator(&[("RAY_ASCEND_SIM_FAULTS", missing)], |client| {
+        // The first put finds out that there is no IPC, after it has made a snapshot.
+        client.put(&upload(npu(0), &patterns(0, 1, MIB))).unwrap().release().unwrap();
+        body(client);
+    });
 }
 
 #[test]
 fn every_kind_of_npu_tensor_travels_in_every_layout() {
-    on_simulator(|client| {
+    on_old_cann(|client| {
         let zoo: Vec<Tensor> = zoo().into_iter().map(|(_, tensor)| tensor).collect();
         for options in [PutOptions::new(), stored(), PutOptions::new().format(Format::Upstream)] {
             let owner = client.put_with(&upload(npu(1), &zoo), &options).unwrap();
@@ -50,7 +62,7 @@ fn every_kind_of_npu_tensor_travels_in_every_layout() {
 
 #[test]
 fn tensors_of_any_size_cross_two_small_pinned_buffers_by_queued_copies() {
-    on_simulator(|client| {
+    on_old_cann(|client| {
         let tensors =
             [patterns(1, 700, 33_001), patterns(2, 2, 35 * MIB + 5), patterns(3, 1, 1)].concat();
         let (sources, mut targets) = (upload(npu(0), &tensors), upload(npu(0), &tensors));
@@ -58,19 +70,21 @@ fn tensors_of_any_size_cross_two_small_pinned_buffers_by_queued_copies() {
             .iter_mut()
             .for_each(|target| target.write_bytes(&vec![0; target.byte_len()]).unwrap());
 
-        let blocking_copies = calls("aclrtMemcpy");
+        let (blocking_copies, before) = (calls("aclrtMemcpy"), client.stats());
         let owner = client.put(&sources).unwrap();
         client.get_into(owner.handle(), &mut targets).unwrap();
         assert_eq!((calls("aclrtMemcpy"), calls("Hccl*")), (blocking_copies, 0));
         assert!(live().pinned_bytes <= 32 << 20, "{:?}", live());
-        assert_eq!(client.stats().requests, 3);
+        let (stats, bytes) = (client.stats(), tensors.iter().map(Tensor::byte_len).sum::<usize>());
+        assert_eq!((stats.requests - before.requests, stats.bytes_registered), (3, 0));
+        assert_eq!(stats.bytes_buffered - before.bytes_buffered, 2 * bytes as u64);
         assert_same(&targets, &tensors);
     });
 }
 
 #[test]
 fn the_next_copy_is_queued_before_the_last_is_waited_for() {
-    on_simulator(|client| {
+    on_old_cann(|client| {
         let tensors = upload(npu(0), &patterns(6, 1, 40 * MIB));
         let before = calls("aclrtMemcpyAsync");
         inject("aclrtMemcpyAsync@1=stall").unwrap();
@@ -82,7 +96,7 @@ fn the_next_copy_is_queued_before_the_last_is_waited_for() {
 
 #[test]
 fn a_put_and_a_publish_wait_for_queued_writes() {
-    on_simulator(|client| {
+    on_old_cann(|client| {
         let (stream, expected) = (Stream::new(npu(0)).unwrap(), patterns(4, 1, MIB));
         let (source, mut tensor) =
             (npu(0).upload(&expected[0]).unwrap(), npu(0).empty(DType::U8, &[MIB]).unwrap());
@@ -99,7 +113,7 @@ fn a_put_and_a_publish_wait_for_queued_writes() {
 
 #[test]
 fn tensors_on_different_devices_are_refused() {
-    on_simulator(|client| {
+    on_old_cann(|client| {
         let words = "All tensors in an RDT object must have the same device type";
         let mut cpu = pattern(0, DType::U8, &[8]);
         let [mut first, second] = [0, 1].map(|index| npu(index).upload(&cpu).unwrap());
@@ -116,7 +130,7 @@ fn tensors_on_different_devices_are_refused() {
 
 #[test]
 fn a_failed_or_stalled_device_copy_is_an_error_and_publishes_nothing() {
-    on_simulator(|client| {
+    on_old_cann(|client| {
         let tensors = upload(npu(0), &patterns(5, 3, 9 * MIB));
         inject("aclrtMemcpyAsync@2=507899").unwrap();
         assert_fails(client.put(&tensors), ErrorKind::Device, "507899");
@@ -135,7 +149,7 @@ fn a_failed_or_stalled_device_copy_is_an_error_and_publishes_nothing() {
 
 #[test]
 fn more_tensors_than_a_stream_holds_behind_stalled_work_end_at_the_deadline() {
-    on_simulator(|client| {
+    on_old_cann(|client| {
         let (stream, mut tensors) =
             (Stream::new(npu(0)).unwrap(), upload(npu(0), &patterns(1, 3000, 64)));
         let source = tensors.pop().unwrap();

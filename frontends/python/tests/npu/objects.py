@@ -22,6 +22,11 @@ with serve_store(256):
         received = get(handle, device=device)
         assert (describe_all(received), devices(received)) == (describe_all(sent), [expected] * 3)
 
+    assert '"ipc"' in handle.to_json()
+    for staged in (put(on_npu, through_host=True), put(on_npu, ttl=60)):
+        assert '"npu"' not in staged.to_json()
+        assert describe_all(get(staged)) == describe_all(sent)
+
     mixed = put({**on_npu, "half": sent["half"]})
     assert devices(get(mixed)) == ["npu:0", "cpu", "npu:0"]
     assert describe_all(get(mixed)) == describe_all(sent)

@@ -1,5 +1,7 @@
 """Both of Ray's direct transports, and its collectives."""
 
+import ctypes
+
 import ray
 import ray.util.collective as collective
 import torch
@@ -12,6 +14,17 @@ from support import MIB, describe, pattern, run_ray
 
 def produce():
     return [pattern(1, 2 * MIB).pin_memory().to("npu", non_blocking=True), pattern(2, 10)]
+
+
+def ask_simulator(request):
+    reply = ctypes.create_string_buffer(2048)
+    ctypes.CDLL("libascendcl.so").ascendSimControl(request.encode(), reply, ctypes.c_size_t(2048))
+    return dict(pair.split("=") for pair in reply.value.decode().split())
+
+
+def bytes_by_direction():
+    torch.npu.synchronize()
+    return {name: int(count) for name, count in ask_simulator("copied").items()}
 
 
 def inspect(tensors):
@@ -35,6 +48,14 @@ with run_ray(resources={"NPU": 2}):
     for transport in ("YR", "HCCL"):
         ref = sender.call.options(tensor_transport=transport).remote(produce)
         assert ray.get(reader.call.remote(inspect, ref)) == expected, transport
+
+    # Beside that communicator, a result that is all on the NPU never comes to the host.
+    before = ray.get([one.call.remote(bytes_by_direction) for one in members])
+    ref = sender.call.options(tensor_transport="YR").remote(lambda: produce()[:1])
+    assert ray.get(reader.call.remote(inspect, ref)) == expected[:1]
+    after = ray.get([one.call.remote(bytes_by_direction) for one in members])
+    assert after[0]["to_host"] == before[0]["to_host"]
+    assert after[1]["to_device"] == before[1]["to_device"]
 
     ref = sender.call.options(tensor_transport="YR").remote(produce)
     targets = [torch.empty(size, dtype=torch.uint8, device="npu:1") for size in (2 * MIB, 10)]

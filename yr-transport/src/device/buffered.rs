@@ -1,4 +1,4 @@
-//! Copies between tensors on any device and host memory.
+//! Copies between tensors on any device and host memory that the device cannot reach.
 //!
 //! NPU tensors go through two pinned buffers: the device fills or drains one while the CPU works
 //! on the other.

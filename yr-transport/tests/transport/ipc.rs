@@ -1,0 +1,168 @@
+//! NPU tensors that go from device to device within one host, with no call to HCCL.
+
+use std::thread;
+use std::time::Duration;
+
+use ascend_sim::{calls, clear_faults, inject, live};
+use ascend_tensor::Tensor;
+use testkit::{Process, wait_until};
+use yr_transport::{Client, ClientOptions, ErrorKind, Handle, Result};
+
+use crate::peer::{Contents, Order, Peer, bytes_through_host};
+use crate::staged::{npu, on_simulator, upload};
+use crate::support::*;
+
+const CONTENTS: Contents = (1, 3, MIB + 1);
+
+fn expected() -> Vec<Tensor> {
+    patterns(CONTENTS.0, CONTENTS.1, CONTENTS.2)
+}
+
+fn sender() -> (Peer, Handle) {
+    let mut sender = Peer(Process::spawn(Peer::command()));
+    let handle = sender.ask(Order::PutFromNpu(0, CONTENTS)).unwrap().unwrap();
+    (sender, handle)
+}
+
+/// Gets the object, and runs `meanwhile` while its first copy is held up.
+fn get_slowly(
+    client: &Client,
+    handle: &Handle,
+    meanwhile: impl FnOnce(),
+) -> (Result<()>, Vec<Tensor>) {
+    let mut targets = upload(npu(1), &patterns(0, CONTENTS.1, CONTENTS.2));
+    inject("aclrtMemcpyAsync@1=stall").unwrap();
+    let outcome = thread::scope(|scope| {
+        let get = scope.spawn(|| client.get_into(handle, &mut targets));
+        wait_until("the copies are queued", || calls("aclrtMemcpyAsync") >= CONTENTS.1 as u64);
+        meanwhile();
+        clear_faults();
+        get.join().unwrap()
+    });
+    (outcome, targets)
+}
+
+#[test]
+fn no_byte_crosses_the_host_beside_a_communicator_on_one_device_or_two() {
+    on_simulator(&[], |client| {
+        let (_communicator, contents) = (cann::HcclReservation::new(0), (2, 3, 30 * MIB + 1));
+        let expected = patterns(contents.0, contents.1, contents.2);
+        let mut tensors = upload(npu(0), &expected);
+        let before = bytes_through_host();
+        let owner = client.put(&tensors).unwrap();
+        tensors[1].write_bytes(&vec![0; contents.2]).unwrap();
+
+        let mut readers = [0, 1, 1].map(|device| (device, Peer(Process::spawn(Peer::command()))));
+        thread::scope(|scope| {
+            for (device, reader) in &mut readers {
+                let order = || Order::GetByIpc(*device, owner.handle().clone(), contents);
+                let orders = [order(), order()];
+                scope.spawn(|| orders.map(|order| reader.ask(order).unwrap()));
+            }
+        });
+        client.get_into(owner.handle(), ["2", "0", "1"].into_iter().zip(&mut tensors)).unwrap();
+        assert_eq!(bytes_through_host() - before, contents.2 as u64, "only our own overwriting");
+        assert_eq!((client.stats().ipc_gets, calls("Hccl*")), (1, 0));
+        assert_same(&tensors, [2, 0, 1].map(|index| &expected[index]));
+
+        let handle = owner.handle().clone();
+        drop((tensors, owner));
+        wait_until("the snapshot is freed", || {
+            npu(0).release_cached_memory();
+            (live().ipc_keys, live().device_bytes) == (0, 0)
+        });
+        let late = readers[1].1.ask(Order::GetByIpc(1, handle, contents));
+        assert!(late.unwrap_err().starts_with("Expired"));
+    });
+}
+
+#[test]
+fn a_reader_that_cannot_import_has_the_sender_stage() {
+    on_simulator(&[], |client| {
+        let (mut sender, for_cpu) = sender();
+        assert_same(client.get(&for_cpu).unwrap().as_slice(), &expected());
+        assert_same(client.get_on(&for_cpu, npu(1)).unwrap().as_slice(), &expected());
+
+        let mut put = || sender.ask(Order::PutFromNpu(0, CONTENTS)).unwrap().unwrap();
+        let text = serde_json::to_string(&put()).unwrap();
+        let of_other_machine = serde_json::from_str(&text.replace(r#""ipc":""#, r#""ipc":"x"#));
+        let received = client.get_on(&of_other_machine.unwrap(), npu(1)).unwrap();
+        assert_same(received.as_slice(), &expected());
+        assert_eq!(calls("aclrtIpcMemImportByKey"), 0);
+
+        inject("aclrtIpcMemImportByKey=207000").unwrap();
+        assert_same(client.get_on(&put(), npu(1)).unwrap().as_slice(), &expected());
+        assert_eq!((client.stats().direct_gets, calls("aclrtIpcMemImportByKey")), (0, 1));
+    });
+}
+
+#[test]
+fn a_deletion_by_anyone_gives_the_snapshot_back_to_the_driver() {
+    on_simulator(&[], |client| {
+        let tensors = upload(npu(0), &expected());
+        let (before, owner) = (live().device_bytes, client.put(&tensors).unwrap());
+        assert!(live().device_bytes > before);
+        patient_from_env().delete(owner.handle()).unwrap();
+        wait_until("the snapshot is freed", || live().device_bytes == before);
+        assert_fails(owner.detach(Duration::MAX), ErrorKind::Expired, "was released");
+    });
+}
+
+#[test]
+fn a_release_leaves_the_snapshot_to_a_reader_that_is_copying() {
+    on_simulator(&[], |client| {
+        let (mut sender, handle) = sender();
+        let (outcome, targets) = get_slowly(client, &handle, || {
+            sender.ask(Order::Release).unwrap();
+            sender.ask(Order::LookAfterOffers).unwrap();
+        });
+        outcome.unwrap();
+        assert_same(&targets, &expected());
+    });
+}
+
+fn a_dead_senders_memory_is_never_read(_: &Client) {
+    let (mut sender, handle) = sender();
+    let options = ClientOptions::from_env().unwrap().timeout(Duration::from_secs(8));
+    let client = options.connect().unwrap();
+    let (outcome, targets) = get_slowly(&client, &handle, || testkit::kill(sender.0.id()));
+    let error = outcome.unwrap_err();
+    assert!([ErrorKind::Expired, ErrorKind::TimedOut].contains(&error.kind()), "{error:?}");
+    for target in &targets {
+        assert!(matches!(target.to_bytes(), Err(ascend_tensor::Error::Undefined)));
+    }
+    assert_eq!(live().ipc_keys, 0);
+
+    sender = Peer(Process::spawn(Peer::command()));
+    let (handle, mut targets) = (sender.ask(Order::PutFromNpu(0, CONTENTS)), targets);
+    client.get_into(&handle.unwrap().unwrap(), &mut targets).unwrap();
+    assert_same(&targets, &expected());
+}
+
+#[test]
+fn a_sender_that_dies_during_the_copy_is_an_error_and_the_next_one_works() {
+    on_simulator(&[], a_dead_senders_memory_is_never_read);
+}
+
+#[test]
+fn that_holds_even_if_the_device_does_not_notice() {
+    on_simulator(
+        &[("RAY_ASCEND_SIM_QUIRKS", "silent-ipc-loss")],
+        a_dead_senders_memory_is_never_read,
+    );
+}
+
+#[test]
+fn a_reader_that_dies_during_the_copy_keeps_the_snapshot_only_until_its_lane_expires() {
+    on_simulator(&[], |client| {
+        let owner = client.put(&upload(npu(0), &expected())).unwrap();
+        let mut doomed = Peer::command();
+        doomed.env("RAY_ASCEND_SIM_FAULTS", "aclrtMemcpyAsync=die").env("PEER_IS_HASTY", "1");
+        let mut doomed = Process::spawn(doomed);
+        let order = Order::GetByIpc(1, owner.handle().clone(), CONTENTS);
+        doomed.say(serde_json::to_string(&order).unwrap());
+        assert!(!doomed.finish().success());
+        owner.release().unwrap();
+        wait_until("the export is closed", || live().ipc_keys == 0);
+    });
+}
