@@ -31,7 +31,7 @@ impl Model {
         Ok(Tensors::new([&self.0.read()["w"].duplicate()?])?)
     }
 
-    /// Whether the tensor is that of `seed`, and how many gets have been direct.
+    /// Whether the tensor is that of `seed`, and how many gets have gone by HCCL.
     fn take(&self, tensors: Tensors, seed: u8) -> Result<(bool, u64)> {
         judge(&tensors.as_slice()[0], seed)
     }
@@ -42,7 +42,8 @@ impl Model {
 }
 
 fn judge(tensor: &Tensor, seed: u8) -> Result<(bool, u64)> {
-    Ok((tensor.to_bytes()? == bytes(seed), store_client()?.stats().direct_gets))
+    let stats = store_client()?.stats();
+    Ok((tensor.to_bytes()? == bytes(seed), stats.direct_gets - stats.ipc_gets))
 }
 
 #[test]
@@ -55,6 +56,8 @@ fn tensors_and_weights_go_from_device_to_device() {
             test_as("device_route::tensors_and_weights_go_from_device_to_device", "driver");
         driver.envs(cann.variables()).env("RAY_ASCEND_SIM", "2");
         driver.env("RAY_ASCEND_SIM_LOG", misuse.path()).env("RAY_ADDRESS", "local");
+        // As with an older CANN. These actors would otherwise use IPC.
+        driver.env("RAY_ASCEND_SIM_FAULTS", "aclrtIpcMemGetExportKey=missing");
         let output = with_npu_files(&driver, 2).output().unwrap();
         assert!(String::from_utf8_lossy(&output.stdout).contains(" 1 passed"), "{output:?}");
         return assert_eq!(fs::read_to_string(misuse).unwrap(), "");

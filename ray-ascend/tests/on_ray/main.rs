@@ -3,6 +3,7 @@
 mod device_route;
 mod full_store;
 mod groups;
+mod ipc;
 mod lifetimes;
 mod resharding;
 mod shared_clusters;

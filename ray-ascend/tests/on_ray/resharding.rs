@@ -14,12 +14,16 @@ use ray_ascend::{
 use serde::{Deserialize, Serialize};
 use testkit::{freeze, kill, thaw, wait_until};
 
-use crate::support::{assert_says, finish, inject, misuse, owned_objects, ray, value};
+use crate::support::{
+    assert_says, bytes_through_host, finish, inject, misuse, owned_objects, ray, value,
+};
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 enum Side {
     /// An FSDP2 rank in float32, and the number of ranks.
     Trainer(usize, usize),
+    /// The same in bfloat16.
+    NarrowTrainer(usize, usize),
     /// A vLLM rank in bfloat16, and the tensor-parallel size.
     Worker(usize, usize),
 }
@@ -91,6 +95,9 @@ impl Shard {
         (self.layout, self.dtype) = match side {
             Side::Trainer(rank, size) => {
                 (Layout::fsdp2(model.checkpoint(), rank, size)?, DType::F32)
+            }
+            Side::NarrowTrainer(rank, size) => {
+                (Layout::fsdp2(model.checkpoint(), rank, size)?, DType::BF16)
             }
             Side::Worker(rank, size) => (model.vllm(rank, size)?, DType::BF16),
         };
@@ -225,6 +232,25 @@ fn shards_reach_slices_and_replicas_on_any_device_by_either_route() {
         assert_eq!(value(misuse::remote().run_in(actor)), [""; 0]);
         wait_until("the buckets are freed", || value(owned_objects::remote().run_in(actor)) == 0);
     }
+}
+
+#[test]
+fn within_a_host_no_byte_leaves_the_npus_even_beside_a_communicator() {
+    let trainers = spawn([0, 1].map(|rank| Side::NarrowTrainer(rank, 2)), Some(true));
+    let workers = spawn(WORKERS, Some(true));
+    let all = || trainers.iter().chain(&workers);
+    let _group = Group::create(ray(), "beside", all()).unwrap();
+    let through_host =
+        || Vec::from_iter(all().map(|one| value(bytes_through_host::remote().run_in(one))));
+    train(&trainers, 1, seed(1));
+
+    let before = through_host();
+    WeightSync::new("model").bucket_bytes(30_000).send_from(ray(), &trainers, &workers).unwrap();
+    assert_eq!(through_host(), before);
+    assert_hold(&workers, 1, seed(1));
+    let (stats, held) = value(workers[0].stats());
+    assert!((held * 9 / 10..=stats.bytes_read).contains(&stats.bytes_by_device), "{stats:?}");
+    all().for_each(|actor| assert_eq!(value(misuse::remote().run_in(actor)), [""; 0]));
 }
 
 #[test]

@@ -162,6 +162,13 @@ pub(crate) fn misuse() -> Vec<String> {
     ascend_sim::take_misuse().iter().map(ToString::to_string).collect()
 }
 
+/// The bytes that have gone between the actor's NPU and its host.
+#[remote]
+pub(crate) fn bytes_through_host() -> u64 {
+    let copied = ascend_sim::copied();
+    copied.to_device + copied.to_host
+}
+
 #[remote]
 pub(crate) fn inject(fault: &str) {
     ascend_sim::inject(fault).unwrap();

@@ -39,6 +39,7 @@ mod packer;
 mod parallel;
 mod part;
 mod publish;
+mod routines;
 
 pub use part::Stats;
 pub use publish::{PublishOptions, Publisher, PullOptions, Puller, withdraw};
@@ -53,6 +54,7 @@ pub mod internals {
     pub use crate::packer::{ALIGNMENT, Packer, Tile};
     pub use crate::part::pause::without_pause;
     pub use crate::part::{Deltas, Part, Reader, Writer, Written};
+    pub use crate::routines::{Loop, ROUTINES};
 }
 
 fn invalid(problem: impl ToString) -> Error {

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use ray_actor::{ActorHandle, ObjectRef, remote};
 use ray_ascend_weights::internals::without_pause;
 use serde::{Deserialize, Serialize};
-use yr_transport::{ErrorKind, Handle, Owner};
+use yr_transport::{ErrorKind, Handle, Owner, PutOptions};
 
 use super::prepare::Prepared;
 use super::run::Run;
@@ -53,11 +53,14 @@ pub(super) fn run(run: &mut Run) -> Result<u64> {
 }
 
 fn rounds(run: &mut Run, prepared: &Prepared) -> Result<Outcome<()>> {
+    let node = &prepared.sources[0].node;
+    let is_local = prepared.sources.iter().all(|source| source.node == *node)
+        && prepared.targets.iter().all(|(_, target)| target.is_on_device && target.node == *node);
     let put_round = |run: &Run, round: usize| -> Vec<ObjectRef<_>> {
         let sources = run.sources.iter().enumerate().filter(|_| round < prepared.rounds);
         let step = |role| prepared.step(&run.sync.name, role, round);
         sources
-            .map(|(role, actor)| put::remote(step(role), run.sync.timeout).run_in(actor))
+            .map(|(role, actor)| put::remote(step(role), run.sync.timeout, is_local).run_in(actor))
             .collect()
     };
     let (mut puts, mut reads) = (put_round(run, 0), Vec::new());
@@ -92,9 +95,10 @@ impl Drop for Release<'_> {
     }
 }
 
-/// Gives no bucket if the source has none in this round.
+/// Gives no bucket if the source has none in this round. `is_local` says that every target has an
+/// NPU on this node.
 #[remote]
-fn put(step: Step, timeout: Duration) -> Result<Outcome<Option<Bucket>>> {
+fn put(step: Step, timeout: Duration, is_local: bool) -> Result<Outcome<Option<Bucket>>> {
     let (weights, schedule) = step.open()?;
     let segments = schedule.round(step.number);
     if segments.is_empty() {
@@ -109,7 +113,7 @@ fn put(step: Step, timeout: Duration) -> Result<Outcome<Option<Bucket>>> {
     if owners.len() == BUCKETS_IN_STORE {
         owners.pop_front().map_or(Ok(()), Owner::release)?;
     }
-    let written = write(&state, segments).map(|(owner, is_on_device)| {
+    let written = write(&state, segments, is_local).map(|(owner, is_on_device)| {
         let handle = owner.handle().clone();
         owners.push_back(owner);
         Some(Bucket { handle, is_on_device })
@@ -120,7 +124,7 @@ fn put(step: Step, timeout: Duration) -> Result<Outcome<Option<Bucket>>> {
 }
 
 /// The bucket is made on the NPU if no byte of it need pass through the host.
-fn write(state: &State, segments: &[Segment]) -> Result<(Owner, bool)> {
+fn write(state: &State, segments: &[Segment], is_local: bool) -> Result<(Owner, bool)> {
     let tensors = state.binding()?.sources(state.tensors.values());
     let mut jobs = segments.iter().flat_map(|segment| &segment.jobs).peekable();
     let device = jobs.peek().and_then(|job| tensors[job.from.0].device());
@@ -129,7 +133,8 @@ fn write(state: &State, segments: &[Segment]) -> Result<(Owner, bool)> {
     {
         let mut bucket = device.empty_all(segments.iter().map(|one| (DType::U8, [one.bytes])))?;
         state.pack(segments, &mut bucket)?;
-        return Ok((with_client(|client| client.put(&bucket))?, true));
+        let options = PutOptions::new().readers_are_local(is_local);
+        return Ok((with_client(|client| client.put_with(&bucket, &options))?, true));
     }
     let sizes = || segments.iter().map(|one| (one.number.to_string(), DType::U8, [one.bytes]));
     let mut draft = with_client(|client| client.allocate(sizes()))?;

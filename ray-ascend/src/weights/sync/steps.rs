@@ -99,6 +99,7 @@ impl Inbox {
     pub(in crate::weights) fn stats(&self) -> Stats {
         let mut stats = self.stats;
         stats.bytes_read += self.reader.0.stats.bytes_read;
+        stats.bytes_by_device += self.reader.0.stats.bytes_by_device;
         stats.plans += self.reader.0.stats.plans;
         stats
     }
@@ -200,7 +201,8 @@ impl State {
     pub(super) fn pack(&self, segments: &[Segment], bucket: &mut [Tensor]) -> Result<()> {
         let jobs: Vec<_> = segments.iter().flat_map(|segment| segment.jobs.clone()).collect();
         let tensors = self.binding()?.sources(self.tensors.values());
-        Ok(copy(&tensors, &mut bucket.iter_mut().collect::<Vec<_>>(), &jobs)?)
+        copy(&tensors, &mut bucket.iter_mut().collect::<Vec<_>>(), &jobs)?;
+        Ok(())
     }
 }
 
@@ -249,7 +251,8 @@ impl State {
         let binding = self.binding()?;
         self.begin_step(step);
         let mut targets = binding.targets(self.tensors.values_mut())?;
-        copy(&arrived.iter().collect::<Vec<_>>(), &mut targets.tensors, &jobs.collect::<Vec<_>>())?;
+        let (arrived, jobs) = (Vec::from_iter(arrived), Vec::from_iter(jobs));
+        self.inbox.stats.bytes_by_device += copy(&arrived, &mut targets.tensors, &jobs)?;
         self.inbox.stats.bytes_read += segments.iter().map(|one| one.bytes as u64).sum::<u64>();
         Ok(())
     }

@@ -1,5 +1,5 @@
-//! Copies to, from and on an NPU. One that is contiguous and has no cast is the device's own. Any
-//! other goes through the host, a window at a time.
+//! Copies to, from and on an NPU that are not [direct](super::direct). One that is contiguous and
+//! has no cast is a blocking copy. Any other goes through the host, a window at a time.
 
 use std::borrow::Cow;
 use std::ops::Range;

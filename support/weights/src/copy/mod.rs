@@ -1,8 +1,9 @@
 //! Strided copies between tensors on any devices, with a cast on the way.
 
 pub(crate) mod device;
+mod direct;
 mod host;
-mod kernel;
+pub(crate) mod kernel;
 
 use std::ops::Range;
 
@@ -37,16 +38,20 @@ pub fn check_cast(dtype: DType) -> Result<()> {
     }
 }
 
-/// Does the jobs, in any order. Nothing is written if one reaches outside its tensors.
-pub fn copy(sources: &[&Tensor], targets: &mut [&mut Tensor], jobs: &[Job]) -> Result<()> {
+/// Does the jobs, in any order, and gives how many of their bytes an NPU copied by itself. Nothing
+/// is written if one reaches outside its tensors.
+pub fn copy(sources: &[&Tensor], targets: &mut [&mut Tensor], jobs: &[Job]) -> Result<u64> {
     for job in jobs {
         job.check_bounds(
             sources.get(job.from.0).copied(),
             targets.get(job.to.0).map(|one| &**one),
         )?;
     }
+    let others = direct::copy(sources, targets, jobs)?;
+    let by_device = jobs.iter().map(Job::bytes_read).sum::<usize>()
+        - others.iter().copied().map(Job::bytes_read).sum::<usize>();
     let (mut writes, mut is_written) = (Vec::new(), vec![false; targets.len()]);
-    for job in jobs {
+    for job in others {
         let (source, target) = (sources[job.from.0], &mut *targets[job.to.0]);
         let kernel = Kernel::new(job.from.1, job.to.1)?;
         if !source.is_cpu() || !target.is_cpu() {
@@ -69,7 +74,7 @@ pub fn copy(sources: &[&Tensor], targets: &mut [&mut Tensor], jobs: &[Job]) -> R
     parallel::write(host_bytes(targets, &is_written)?, writes, |(source, block, kernel), bytes| {
         host::copy(source, bytes, block, *kernel);
     });
-    Ok(())
+    Ok(by_device as u64)
 }
 
 /// The bytes of the CPU tensors that are `wanted`, and none of the others.
@@ -94,11 +99,6 @@ impl Job {
     /// The bytes that it reads.
     pub fn bytes_read(&self) -> usize {
         self.block.elements() * self.from.1.size()
-    }
-
-    /// Whether it is one contiguous copy with no cast, which a device can do by itself.
-    pub fn is_plain(&self) -> bool {
-        self.from.1 == self.to.1 && self.block.in_writing_order().from.strides[..] == [1]
     }
 
     pub(crate) fn check_bounds(

@@ -9,6 +9,8 @@ use std::ops::Range;
 use reshard::Block;
 use twox_hash::XxHash3_64;
 
+use super::scan::{self, LINE, WORD};
+
 const STRETCH_BYTES: usize = 128 << 10;
 /// The table starts with its own length.
 const HEADER_BYTES: usize = 4;
@@ -16,8 +18,6 @@ const HEADER_BYTES: usize = 4;
 const ROW_BYTES: usize = 12;
 /// In a gap, this byte skips as many words, and is followed by more of the gap.
 const LONG_GAP: u8 = u8::MAX;
-const WORD: usize = 2;
-const LINE: usize = 64;
 
 /// Gives nothing if over a third of the words differ. The chunks have one length, in whole lines.
 pub(super) fn encode(old: &[u8], new: &[u8]) -> Vec<u8> {
@@ -31,7 +31,7 @@ pub(super) fn encode(old: &[u8], new: &[u8]) -> Vec<u8> {
         let (start, mut next) = (out.len(), 0);
         let lines = old.as_chunks::<LINE>().0.iter().zip(new.as_chunks::<LINE>().0);
         for (line, (old, new)) in lines.enumerate() {
-            let mut differences = differing_words(old, new);
+            let mut differences = scan::differing_words(old, new);
             while differences != 0 {
                 let at = differences.trailing_zeros() as usize;
                 differences &= differences - 1;
@@ -51,12 +51,6 @@ pub(super) fn encode(old: &[u8], new: &[u8]) -> Vec<u8> {
         }
     }
     out
-}
-
-/// A bit for each word. The compiler makes vector code of this.
-fn differing_words(old: &[u8; LINE], new: &[u8; LINE]) -> u32 {
-    let words = old.as_chunks::<WORD>().0.iter().zip(new.as_chunks::<WORD>().0).enumerate();
-    words.fold(0, |bits, (at, (old, new))| bits | u32::from(old != new) << at)
 }
 
 fn checksum(stretch: usize, changes: &[u8]) -> u64 {

@@ -9,6 +9,7 @@ mod changes;
 mod index;
 pub(crate) mod pause;
 mod read;
+pub(crate) mod scan;
 mod write;
 
 pub use read::{Reader, Stats};

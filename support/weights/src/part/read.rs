@@ -37,6 +37,9 @@ pub struct Stats {
     pub bytes_read: u64,
     /// How many plans that took. One serves until a layout changes.
     pub plans: u64,
+    /// The bytes that an NPU copied by itself, from device memory or the store's registered pages.
+    #[serde(default)]
+    pub bytes_by_device: u64,
 }
 
 /// Reads parts into one process's tensors, and remembers which those hold.
@@ -168,7 +171,8 @@ impl Reader {
 
         self.held = None;
         self.stats.writes += 1;
-        copy::copy(&chunks.iter().map(|chunk| &chunk.bytes).collect::<Vec<_>>(), targets, &jobs)?;
+        let chunks: Vec<_> = chunks.iter().map(|chunk| &chunk.bytes).collect();
+        self.stats.bytes_by_device += copy::copy(&chunks, targets, &jobs)?;
         patch(&patches, targets)?;
         self.stats.bytes_read += got.iter().map(|got| got.read as u64).sum::<u64>();
         let expects_changes = parts.iter().any(|part| part.deltas);

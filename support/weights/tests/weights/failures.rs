@@ -29,12 +29,12 @@ fn child(store: &Worker) -> Process {
     Process::spawn(test_as(thread::current().name().unwrap(), &store.address().to_string()))
 }
 
-/// Runs `work`, which hangs in its copy of this number until the parent says to go on.
-fn interrupted<T>(copy: u64, work: impl FnOnce() -> T) -> T {
-    let before = ascend_sim::calls("aclrtMemcpy");
-    ascend_sim::inject(&format!("aclrtMemcpy@{copy}=hang")).unwrap();
+/// Runs `work`, which hangs in this call of `function` until the parent says to go on.
+fn interrupted<T>(function: &'static str, copy: u64, work: impl FnOnce() -> T) -> T {
+    let before = ascend_sim::calls(function);
+    ascend_sim::inject(&format!("{function}@{copy}=hang")).unwrap();
     thread::spawn(move || {
-        wait_until("the copy hangs", || ascend_sim::calls("aclrtMemcpy") >= before + copy);
+        wait_until("the copy hangs", || ascend_sim::calls(function) >= before + copy);
         say("halfway");
         hear();
         ascend_sim::clear_faults();
@@ -48,7 +48,7 @@ fn act_as_trainer(address: &str, name: &str) {
     let mut trainer = Trainer { device: Some(npu()), ..trainer };
     trainer.publish(1, Values::new(1));
     // The first four copies upload its tensors.
-    say(format!("{:?}", interrupted(6, || trainer.try_publish(2, Values::new(20)))));
+    say(format!("{:?}", interrupted("aclrtMemcpy", 6, || trainer.try_publish(2, Values::new(20)))));
 }
 
 #[test]
@@ -103,7 +103,7 @@ fn a_version_outlasts_its_trainers_and_their_leases() {
 
 fn act_as_worker(address: &str, name: &str) {
     let mut reader = reader(&connect(address), name).on(Some(npu()));
-    let version = interrupted(2, || reader.pull()).unwrap();
+    let version = interrupted("aclrtMemcpyAsync", 1, || reader.pull()).unwrap();
     say(format!("{version} {}", reader.holds(Values::new(version))));
 }
 

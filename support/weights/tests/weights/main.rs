@@ -6,5 +6,6 @@ mod deltas;
 mod failures;
 mod format;
 mod layouts;
+mod on_device;
 mod support;
 mod versions;
