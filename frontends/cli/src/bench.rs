@@ -1,6 +1,7 @@
 //! The `bench` commands.
 
 mod collective;
+mod cpu;
 mod memory;
 mod sync;
 mod transport;
@@ -15,6 +16,8 @@ pub(crate) enum Command {
     Collective(collective::Arguments),
     /// Time and check a weight sync from FSDP2 trainers to tensor-parallel workers
     Sync(sync::Arguments),
+    /// Time and check the copy, the casts and the delta scan, beside their portable forms
+    Cpu(cpu::Arguments),
 }
 
 pub(crate) fn run(command: &Command) -> anyhow::Result<ExitCode> {
@@ -22,5 +25,6 @@ pub(crate) fn run(command: &Command) -> anyhow::Result<ExitCode> {
         Command::Transport(arguments) => transport::run(arguments),
         Command::Collective(arguments) => collective::run(arguments),
         Command::Sync(arguments) => sync::run(arguments),
+        Command::Cpu(arguments) => cpu::run(arguments),
     }
 }

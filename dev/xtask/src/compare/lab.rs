@@ -40,6 +40,7 @@ pub(super) struct Ours {
     pub(super) median_s: f64,
     pub(super) first_s: f64,
     pub(super) memcpy_s: f64,
+    pub(super) tcp_s: Option<f64>,
     pub(super) sender_extra_bytes: f64,
     pub(super) reader_extra_bytes: f64,
     pub(super) stored_bytes: f64,

@@ -10,6 +10,7 @@ use super::sync;
 
 const MANY: Workload = Workload(9216, 32 << 10);
 const LARGE: Workload = Workload(1, 256 << 20);
+const HUGE: Workload = Workload(1, 10 * LARGE.1);
 const TINY: Workload = Workload(1, 4 << 10);
 const MIB: f64 = (1 << 20) as f64;
 
@@ -76,43 +77,44 @@ impl Row {
             Self::Many => {
                 let ours = lab.ours(MANY, Mode::Default)?;
                 let memcpy = Seconds(ours.memcpy_s);
-                check(MANY.to_string(), Seconds(ours.median_s), 1.5, "memcpy", memcpy);
+                check(MANY.to_string(), Seconds(ours.median_s), 1.1, "memcpy", memcpy);
             }
             Self::Large => {
                 let ours = lab.ours(LARGE, Mode::Default)?;
                 let (time, numpy) =
                     (Seconds(ours.median_s), lab.peer(Peer::Numpy, LARGE, Mode::Default)?);
-                check(LARGE.to_string(), time, 1.25, "memcpy", Seconds(ours.memcpy_s));
+                check(LARGE.to_string(), time, 0.95, "memcpy", Seconds(ours.memcpy_s));
                 check(LARGE.to_string(), time, 1.0, "Ray with numpy", Seconds(numpy));
             }
             Self::Tiny => {
                 let time = Seconds(lab.ours(TINY, Mode::Default)?.median_s);
-                let mut ray = |peer| lab.peer(peer, TINY, Mode::Default);
-                let best = ray(Peer::Numpy)?.min(ray(Peer::Torch)?);
-                check(TINY.to_string(), time, 0.6, "Ray's best", Seconds(best));
+                let numpy = Seconds(lab.peer(Peer::Numpy, TINY, Mode::Default)?);
+                check(TINY.to_string(), time, 0.35, "Ray with numpy", numpy);
             }
             Self::InPlace => {
                 for workload in [MANY, LARGE] {
                     let ours = lab.ours(workload, Mode::InPlace)?;
                     let case = format!("{workload}, in place");
-                    check(case, Seconds(ours.median_s), 0.4, "memcpy", Seconds(ours.memcpy_s));
+                    check(case, Seconds(ours.median_s), 0.33, "memcpy", Seconds(ours.memcpy_s));
                 }
             }
             Self::First => {
-                for workload in [MANY, LARGE] {
+                for workload in [MANY, LARGE, HUGE] {
                     let ours = lab.ours(workload, Mode::Default)?;
                     let case = format!("{workload}, first transfer");
-                    check(case, Seconds(ours.first_s), 5.0, "memcpy", Seconds(ours.memcpy_s));
+                    check(case, Seconds(ours.first_s), 2.5, "memcpy", Seconds(ours.memcpy_s));
                 }
             }
             Self::TwoHosts => {
-                let time = Seconds(lab.ours(MANY, Mode::TwoHosts)?.median_s);
+                let ours = lab.ours(MANY, Mode::TwoHosts)?;
+                let (time, tcp) = (Seconds(ours.median_s), Seconds(ours.tcp_s.unwrap_or(f64::NAN)));
+                check(format!("{MANY}, two hosts"), time, 1.5, "one TCP stream", tcp);
                 let upstream = Seconds(lab.peer(Peer::Upstream, MANY, Mode::TwoHosts)?);
                 check(format!("{MANY}, two hosts"), time, 0.2, "Python ray-ascend", upstream);
             }
             Self::Scaling => {
                 let more = (MANY, Workload(10 * MANY.0, MANY.1));
-                for (base, tenfold) in [more, (LARGE, Workload(LARGE.0, 10 * LARGE.1))] {
+                for (base, tenfold) in [more, (LARGE, HUGE)] {
                     let mut time = |workload| lab.ours(workload, Mode::Default);
                     let [before, after] = [time(base)?, time(tenfold)?].map(|ours| ours.median_s);
                     let name = base.to_string();

@@ -2,17 +2,18 @@
 
 mod actors;
 mod workload;
+mod yardstick;
 
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
-use std::{fmt, hint, thread};
+use std::{fmt, thread};
 
 use anyhow::{Context, Result};
 use ray_ascend::Store;
 use ray_ascend::ray::{ObjectRef, Ray, Value};
 use serde::Serialize;
 
-use self::actors::{Consumer, ConsumerHandle, Producer, ProducerHandle, mark, page_sum};
+use self::actors::{Consumer, ConsumerHandle, Producer, ProducerHandle};
 use self::workload::Workload;
 
 const WARM_UPS: usize = 3;
@@ -42,6 +43,9 @@ struct Row {
     median_s: f64,
     first_s: f64,
     memcpy_s: f64,
+    /// One plain TCP stream's time, between nodes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tcp_s: Option<f64>,
     correct: bool,
     /// The peak of private memory, less the sender's own tensors.
     sender_extra_bytes: usize,
@@ -61,7 +65,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     let _store = Store::start(&ray)?;
     let mut all_correct = true;
     for &workload in &arguments.workload {
-        let row = Actors::spawn(&ray, workload, arguments)?.measure()?;
+        let row = Actors::spawn(&ray, workload, arguments)?.measure(arguments.across_nodes)?;
         all_correct &= row.correct;
         if arguments.json {
             println!("{}", serde_json::to_string(&row)?);
@@ -86,15 +90,28 @@ impl Actors {
         Ok(Self { workload, producer, consumers: consumers.collect::<Result<_, _>>()? })
     }
 
-    fn measure(self) -> Result<Row> {
+    fn measure(self, across_nodes: bool) -> Result<Row> {
         let runs = match self.workload.total() {
             ..=0x10_0000 => 201,
             0x10_0001..=0x4000_0000 => 11,
             _ => 5,
         };
         self.ask_consumers(|consumer| consumer.ready())?;
-        let transfers = (0..WARM_UPS + runs).map(|run| self.transfer(run));
-        let (times, verdicts): (Vec<_>, Vec<_>) = transfers.collect::<Result<_>>()?;
+        if across_nodes {
+            self.consumers[0].connect(self.producer.listen().get()?).get()?;
+        }
+        // The yardsticks take turns with the transfers, since the machine's speed drifts.
+        let (mut transfers, mut memcpys, mut streams) = (Vec::new(), Vec::new(), Vec::new());
+        for run in 0..WARM_UPS + runs {
+            transfers.push(self.transfer(run)?);
+            memcpys.push(self.producer.time_memcpy(run).get()?);
+            if across_nodes {
+                let sent = self.producer.send_by_tcp();
+                streams.push(self.consumers[0].time_tcp(self.workload.total()).get()?);
+                sent.get()?;
+            }
+        }
+        let (times, verdicts): (Vec<_>, Vec<_>) = transfers.into_iter().unzip();
 
         // Watching memory takes time, so it has a transfer of its own.
         let stored_before = self.producer.bytes_put().get()?;
@@ -107,7 +124,8 @@ impl Actors {
             workload: self.workload.to_string(),
             first_s: times[0].as_secs_f64(),
             median_s: median(times),
-            memcpy_s: time_memcpy(self.workload, runs),
+            memcpy_s: median(memcpys),
+            tcp_s: across_nodes.then(|| median(streams)),
             correct: is_last_correct && !verdicts.contains(&false),
             sender_extra_bytes,
             reader_extra_bytes: readers.into_iter().fold(0, usize::max),
@@ -139,20 +157,6 @@ impl Actors {
     }
 }
 
-/// One thread's copy of as many bytes, between two resident buffers.
-fn time_memcpy(workload: Workload, runs: usize) -> f64 {
-    let mut source = vec![1u8; workload.total()];
-    let mut target = source.clone();
-    let time = |run| {
-        source.fill(mark(run, 0));
-        let start = Instant::now();
-        target.copy_from_slice(hint::black_box(&source));
-        hint::black_box(page_sum(&target));
-        start.elapsed()
-    };
-    median((0..WARM_UPS + runs).map(time).collect())
-}
-
 fn median(mut times: Vec<Duration>) -> f64 {
     let times = &mut times[WARM_UPS..];
     times.sort();
@@ -164,10 +168,12 @@ impl fmt::Display for Row {
         let [median, first, memcpy] =
             [self.median_s, self.first_s, self.memcpy_s].map(|seconds| seconds * 1e3);
         let verdict = if self.correct { "correct" } else { "WRONG BYTES" };
+        let tcp = self.tcp_s.map(|seconds| format!(", one TCP stream {:.2} ms", seconds * 1e3));
+        let tcp = tcp.unwrap_or_default();
         write!(
             f,
             "{:<12} median {median:8.2} ms ({:.2} x memcpy), first {first:8.2} ms, memcpy \
-             {memcpy:8.3} ms, {verdict}",
+             {memcpy:8.3} ms{tcp}, {verdict}",
             self.workload,
             median / memcpy
         )

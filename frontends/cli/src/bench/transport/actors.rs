@@ -1,24 +1,20 @@
 //! The two ends of a timed transfer.
 
 use std::mem;
+use std::net::SocketAddr;
+use std::time::Duration;
 
 use anyhow::Result;
 use ray_ascend::yr::Draft;
 use ray_ascend::{DType, Tensor, Tensors, actor, store_client};
 
 use super::workload::Workload;
+use super::yardstick::{PAGE, Yardstick, page_sum};
 use crate::bench::memory::Gauge;
 
-/// The reader takes one byte in every this many, whatever the machine's page size.
-const PAGE: usize = 4096;
-
 /// The byte that fills a tensor in a run, so that stale or missing data is noticed.
-pub(super) fn mark(run: usize, index: usize) -> u8 {
+fn mark(run: usize, index: usize) -> u8 {
     1 + ((run + index) % 255) as u8
-}
-
-pub(super) fn page_sum(bytes: &[u8]) -> usize {
-    bytes.iter().step_by(PAGE).map(|&byte| usize::from(byte)).sum()
 }
 
 pub(super) struct Producer {
@@ -27,6 +23,7 @@ pub(super) struct Producer {
     tensors: Vec<Tensor>,
     draft: Option<Draft>,
     memory: Gauge,
+    yardstick: Yardstick,
 }
 
 #[actor]
@@ -36,7 +33,13 @@ impl Producer {
         store_client()?;
         let own = if in_place { 0 } else { workload.count };
         let tensors = (0..own).map(|_| Tensor::zeros(DType::U8, &[workload.bytes]));
-        Ok(Self { workload, tensors: tensors.collect::<Result<_, _>>()?, draft: None, memory })
+        Ok(Self {
+            workload,
+            tensors: tensors.collect::<Result<_, _>>()?,
+            draft: None,
+            memory,
+            yardstick: Yardstick::default(),
+        })
     }
 
     pub(super) fn stamp(&mut self, run: usize) -> Result<()> {
@@ -56,11 +59,24 @@ impl Producer {
         Ok(self.draft.take().map_or_else(|| Tensors::new(&self.tensors), Tensors::publish)?)
     }
 
+    pub(super) fn time_memcpy(&mut self, run: usize) -> Duration {
+        self.yardstick.time_memcpy(self.workload.total(), mark(run, 0))
+    }
+
+    pub(super) fn listen(&mut self) -> Result<SocketAddr> {
+        self.yardstick.listen()
+    }
+
+    pub(super) fn send_by_tcp(&mut self) -> Result<()> {
+        self.yardstick.send()
+    }
+
     pub(super) fn bytes_put(&self) -> Result<u64> {
         Ok(store_client()?.stats().bytes_put)
     }
 
     pub(super) fn watch_memory(&mut self) {
+        self.yardstick = Yardstick::default();
         self.memory.watch();
     }
 
@@ -74,6 +90,7 @@ pub(super) struct Consumer {
     tensors: Vec<Tensor>,
     page_sums: Vec<usize>,
     memory: Gauge,
+    yardstick: Yardstick,
 }
 
 #[actor]
@@ -81,7 +98,12 @@ impl Consumer {
     pub(super) fn new() -> Result<Self> {
         let memory = Gauge::new()?;
         store_client()?;
-        Ok(Self { tensors: Vec::new(), page_sums: Vec::new(), memory })
+        Ok(Self {
+            tensors: Vec::new(),
+            page_sums: Vec::new(),
+            memory,
+            yardstick: Yardstick::default(),
+        })
     }
 
     pub(super) fn consume(&mut self, tensors: Tensors) -> Result<()> {
@@ -90,6 +112,14 @@ impl Consumer {
             self.page_sums.push(page_sum(tensor.as_bytes()?));
         }
         Ok(())
+    }
+
+    pub(super) fn connect(&mut self, sender: SocketAddr) -> Result<()> {
+        self.yardstick.connect(sender)
+    }
+
+    pub(super) fn time_tcp(&mut self, bytes: usize) -> Result<Duration> {
+        self.yardstick.time_receiving(bytes)
     }
 
     /// Checks what was read inside the span, and then every byte.
@@ -107,6 +137,7 @@ impl Consumer {
     }
 
     pub(super) fn watch_memory(&mut self) {
+        self.yardstick = Yardstick::default();
         self.memory.watch();
     }
 
