@@ -22,8 +22,9 @@ pub(crate) fn run() -> Result<()> {
     for words in [
         "check --workspace --all-targets --all-features",
         // Without candle, which is slow to build and has none of our code for this processor.
+        // The model checker takes minutes under QEMU, and finds the same there.
         "test -p ascend-tensor -p yr-transport -p ray-ascend-weights --lib --test tensor \
-         --features ascend-tensor/ndarray,ascend-tensor/serde,yr-transport/sim",
+         --features ascend-tensor/ndarray,ascend-tensor/serde,yr-transport/sim -- --skip ::model::",
     ] {
         shell::run(&mut cargo(&toolchain, words)?)?;
     }
@@ -67,7 +68,8 @@ fn cargo(toolchain: &Path, words: &str) -> Result<Command> {
     let path = env::join_paths(iter::once(toolchain.join("bin")).chain(env::split_paths(&path)))?;
     let runner = format!("env CC={CC} qemu-aarch64 -L /usr/aarch64-linux-gnu");
     let mut cargo = Command::new(toolchain.join("bin/cargo"));
-    cargo.args(words.split(' ')).args(["--target", TARGET, "--target-dir=target/aarch64"]);
+    cargo.args(words.split(' '));
+    cargo.env("CARGO_BUILD_TARGET", TARGET).env("CARGO_TARGET_DIR", "target/aarch64");
     cargo.env("PATH", path).env("CARGO_PROFILE_DEV_DEBUG", "false").env("CARGO_INCREMENTAL", "0");
     cargo.env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", CC);
     cargo.env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER", runner);

@@ -29,9 +29,12 @@ fn python_example() -> Result<()> {
 
 fn demo() -> Result<()> {
     let model = download("distilbert/distilgpt2", "model.safetensors")?;
-    shell::run(&mut cargo("run --release -- setup"))?;
-    let mut demo = cargo("run --offline --release -- demo --json --weights");
-    demo.arg(&model);
+    // With the flags of `cargo xtask test`, so that its build is reused.
+    shell::run(&mut cargo("build --quiet --workspace --all-features --bin ray-ascend"))?;
+    let program = || shell::target().map(|target| Command::new(target.join("debug/ray-ascend")));
+    shell::run(program()?.arg("setup"))?;
+    let mut demo = program()?;
+    demo.args(["demo", "--json", "--weights"]).arg(&model);
     let report = shell::output(&mut isolated(demo))?;
     println!("{report}");
 

@@ -17,10 +17,13 @@ const LEFT_OUT: &[&str] = &[
     "::model::",
     // It measures the process's memory, and the sanitizer holds freed memory back.
     "a_thousand_groups",
-    // They run the compiler, or start a cluster each, which takes minutes.
+    // They run the compiler, start clusters or repeat what others do once, which takes minutes.
     "compile_errors::",
     "drivers::",
+    "fan_out::",
+    "killed_clients_leave_room_",
     "shared_clusters::",
+    "ten_thousand_cycles_",
 ];
 
 /// Stable Rust ships the sanitizer, but its flag is unstable. The simulator's shared library takes

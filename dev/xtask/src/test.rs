@@ -8,8 +8,28 @@ use anyhow::Result;
 use crate::shell::{self, cargo, isolated};
 use crate::{bindings, tools};
 
-/// Modules whose tests each start a cluster, or a store with devices. They take a third of the time.
-const SLOW: [&str; 4] = ["direct::", "drivers::", "shared_clusters::", "two_nodes::"];
+/// Parts of the names of the slowest tests, which together take half of the time.
+const SLOW: [&str; 17] = [
+    // Each starts a cluster, several stores, or a store with devices.
+    "direct::",
+    "drivers::",
+    "fan_out::",
+    "full_store::",
+    "shared_clusters::",
+    "two_nodes::",
+    "_reach_another_node",
+    "a_cluster_that_cannot_run_it_",
+    "a_folder_of_shards_arrives_",
+    "a_hidden_program_runs_",
+    "an_existing_cluster_and_store_",
+    "it_runs_on_every_supported_ray",
+    "nothing_outlives_",
+    // Each repeats something many times, or fills gigabytes.
+    "a_tensor_over_4_gib_",
+    "killed_clients_leave_room_",
+    "no_fault_hangs_a_sync_",
+    "ten_thousand_cycles_",
+];
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -32,7 +52,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         installing.join().unwrap_or_else(|panic| panic::resume_unwind(panic))
     })?;
     run_isolated(without_slow("--workspace"))?;
-    eprintln!("That left out {}. Run them with `cargo xtask slow-tests`", SLOW.join(", "));
+    eprintln!("That left out the slowest tests. Run them with `cargo xtask slow-tests`");
     Ok(())
 }
 
