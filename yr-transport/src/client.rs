@@ -3,7 +3,7 @@ use std::time::Instant;
 
 use crate::copy;
 use crate::device::DeviceClients;
-use crate::device::offer::Offers;
+use crate::device::offers::Offers;
 use crate::handle::{Packed, Place};
 use crate::store::local::LocalWorker;
 use crate::store::private::PrivateMappings;

@@ -53,6 +53,9 @@ pub use client::Client;
 /// For the command line. Not a stable API.
 #[doc(hidden)]
 pub use copy::copy_past_cache;
+/// For the Python package. Not a stable API.
+#[doc(hidden)]
+pub use device::offers::freeze_offers;
 pub use draft::Draft;
 pub use error::{Error, ErrorKind, Result};
 /// For the Python package. Not a stable API.

@@ -155,7 +155,7 @@ impl Client {
         let layouts = tensors.iter().map(|tensor| (tensor.dtype(), tensor.shape()));
         let table = Table::plan(names, layouts, options.metadata.clone())?;
         if let Some(device) = device
-            && let Some(ways) = self.direct_ways(device, &table, options)
+            && let Some(ways) = self.direct_ways(device, &table, options)?
         {
             let head = Tensor::from_owner(table.encode());
             if let Some(owner) =
@@ -185,14 +185,26 @@ impl Client {
         Ok(Owner::new(Place::Packed(packed), Some(lease)))
     }
 
-    fn direct_ways(&self, device: Device, table: &Table, options: &PutOptions) -> Option<Ways> {
+    fn direct_ways(
+        &self,
+        device: Device,
+        table: &Table,
+        options: &PutOptions,
+    ) -> Result<Option<Ways>> {
         let bytes = table.payload_bytes();
         let is_large = bytes >= DIRECT_FROM.max(options.inline_limit);
         let ways = Ways {
             ipc: options.readers_are_local.unwrap_or(is_large) && self.offers.can_export(),
             hccl: is_large && self.device_clients.can_serve(device),
         };
-        (!options.through_host && bytes > 0 && (ways.ipc || ways.hccl)).then_some(ways)
+        if options.through_host || bytes == 0 || !(ways.ipc || ways.hccl) {
+            return Ok(None);
+        }
+        // A caller that knows its readers also bounds what it has under way.
+        let has_room = ways.hccl
+            || options.readers_are_local.is_some()
+            || self.offers.make_room(&self.connection, device, bytes)?;
+        Ok(has_room.then_some(ways))
     }
 
     fn put_upstream(&self, names: Names, tensors: &[&Tensor]) -> Result<Owner> {

@@ -90,7 +90,9 @@ impl<'a> Opened<'a> {
             request_staging(connection, self.packed, &self.table)?;
         }
         if self.packed.is_remote(connection) {
-            for (index, segment) in spread::get(connection, self.packed, lacking)? {
+            for (index, segment) in
+                spread::get(connection, self.packed, &self.table.segments, lacking)?
+            {
                 self.segments[index] = Some(aligned(Tensor::from_owner(segment))?);
             }
             return self.cut();

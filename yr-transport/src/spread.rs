@@ -11,7 +11,7 @@ use uuid::Uuid;
 
 use crate::Result;
 use crate::handle::Packed;
-use crate::store::{Buffer, Connection};
+use crate::store::{Buffer, Connection, STEP_BYTES};
 
 /// One request's round trips and page faults pass while the other's bytes cross the link.
 const AT_ONCE: usize = 2;
@@ -20,10 +20,13 @@ const AT_ONCE: usize = 2;
 pub(crate) fn get(
     connection: &Connection,
     packed: &Packed,
+    sizes: &[usize],
     mut indices: Vec<usize>,
 ) -> Result<Vec<(usize, Buffer)>> {
     indices.sort_by_cached_key(|_| Uuid::new_v4());
-    let threads = AT_ONCE.min(indices.len());
+    // Each request has one timeout, in which it shares the link with the others.
+    let largest = indices.iter().map(|&index| sizes[index]).max().unwrap_or(0);
+    let threads = (STEP_BYTES / largest.max(1)).clamp(1, AT_ONCE).min(indices.len());
     let (waiting, outcomes) = (Mutex::new(indices), Mutex::new(Vec::new()));
     let next = || waiting.lock().pop();
     let drain = || {

@@ -67,7 +67,8 @@ class RustActor:
         with contextlib.redirect_stdout(io.StringIO()):  # Ray prints a line for debugging.
             rust_class = ray.cross_language.cpp_actor_class(f"{name}::new", name)
         self._kept: list[Any] = []  # For a restart too.
-        self._handle = rust_class.options(**options).remote(*_arguments(arguments, self._kept))
+        encoded = _arguments(arguments, self._kept, is_kept_long=True)
+        self._handle = rust_class.options(**options).remote(*encoded)
         if any(self._kept):  # Even if this object goes before the constructor has run.
             RustRef(self._handle.__ray_ready__.remote(), list(self._kept))
 
@@ -112,7 +113,7 @@ def rust_callable(method: Method) -> Method:
     """
 
     def reply(value: Any) -> Any:
-        encoded, owner = _encode(value)
+        encoded, owner = _encode(value, is_kept_long=True)
         if owner is not None:
             owner.detach(_HANDOVER_SECONDS)
         return encoded
@@ -128,7 +129,9 @@ def rust_callable(method: Method) -> Method:
     return cast(Method, asynchronous if inspect.iscoroutinefunction(method) else plain)
 
 
-def _arguments(arguments: tuple[Any, ...], kept: list[Any]) -> list[Any]:
+def _arguments(
+    arguments: tuple[Any, ...], kept: list[Any], *, is_kept_long: bool = False
+) -> list[Any]:
     """Adds to `kept` what must outlast the call."""
     import ray
 
@@ -138,9 +141,9 @@ def _arguments(arguments: tuple[Any, ...], kept: list[Any]) -> list[Any]:
             value, keeper = argument.object_ref, cast(Any, argument)
         elif isinstance(argument, ray.ObjectRef):
             # Rust can't read what Python has pickled, or take part in Ray's direct transport.
-            value, keeper = _encode(ray.get(argument))
+            value, keeper = _encode(ray.get(argument), is_kept_long)
         else:
-            value, keeper = _encode(argument)
+            value, keeper = _encode(argument, is_kept_long)
         encoded.append(value)
         kept.append(keeper)
     return encoded
@@ -156,12 +159,13 @@ def _finish(owners: list[Any], arguments: list[Any], result: "Future[Any]") -> N
         logging.getLogger("ray_ascend").warning("a result lasts only ten minutes: %s", error)
 
 
-def _encode(value: Any) -> tuple[Any, _core.Owner | None]:
+def _encode(value: Any, is_kept_long: bool) -> tuple[Any, _core.Owner | None]:
     tensors: list[Any] = []
     outline = _nested.take_apart(_nested.as_dicts_and_lists(value), tensors)
     if not tensors:
         return outline, None
-    owner, kinds = _transfer.store(list(value) if _nested.is_state_dict(value) else None, tensors)
+    names = list(value) if _nested.is_state_dict(value) else None
+    owner, kinds = _transfer.store(names, tensors, through_host=is_kept_long)
     on_npu = [kind == ON_NPU for kind in kinds]
     places = "Npu" if all(on_npu) else {"Mixed": on_npu} if any(on_npu) else "Cpu"
     stored = {"handle": json.loads(owner.handle), "is_shared": False, "sent_from": places}

@@ -1,5 +1,7 @@
 """A list of tensors into the store, and out of it as what they were."""
 
+import atexit
+import functools
 import importlib
 import importlib.util
 from typing import Any, Literal
@@ -23,9 +25,17 @@ def store(
     def put(client: _core.Client) -> tuple[_core.Owner, str]:
         loan = Loan(tensors, names)
         kinds = "".join(loan.kinds if len(set(loan.kinds)) > 1 else loan.kinds[:1])
+        if ON_NPU in kinds:
+            _leave_snapshots_alone_at_exit()
         return client.put(names, loan.batch, {_KINDS: kinds}, through_host), kinds
 
     return with_client(put)
+
+
+@functools.cache
+def _leave_snapshots_alone_at_exit() -> None:
+    """torch_npu finalizes ACL in a handler that it registered earlier, and so runs after this."""
+    atexit.register(_core.Client.freeze_offers)
 
 
 def fetch_into(handle: str, names: list[str] | None, targets: list[Any]) -> None:

@@ -39,6 +39,12 @@ impl Client {
         abandonable(py, || options()?.connect()).map(Self)
     }
 
+    /// For `atexit`, ahead of torch_npu's own handler.
+    #[staticmethod]
+    fn freeze_offers(py: Python<'_>) {
+        py.detach(yr::freeze_offers);
+    }
+
     fn health_check(&self, py: Python<'_>) -> PyResult<()> {
         on_store(py, || self.0.health_check())
     }

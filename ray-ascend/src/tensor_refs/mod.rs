@@ -55,7 +55,7 @@ use crate::{Error, Result, job};
 #[non_exhaustive]
 pub enum Transport {
     /// Through the datasystem, which needs a [`Store`](crate::Store). It takes CPU or NPU tensors,
-    /// and the sender is not involved in a read.
+    /// and a read does not wait for the sender's calls.
     #[default]
     Yr,
     /// By HCCL, between two actors of one [group](crate::collective) that run one call at a time.

@@ -57,6 +57,7 @@ mod client;
 pub(crate) mod fetch;
 mod ipc;
 pub(crate) mod offer;
+pub(crate) mod offers;
 pub(crate) mod registered;
 mod snapshot;
 mod stream;

@@ -1,10 +1,9 @@
 //! The sender's side of the direct route. The [parent module](super) explains the protocol.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
-use std::{fmt, mem, thread};
+use std::{fmt, mem};
 
 use ascend_tensor::ipc::Export;
 use ascend_tensor::{Device, Tensor};
@@ -19,20 +18,6 @@ use crate::handle::{Npu, Packed, Place};
 use crate::store::{Connection, Lease};
 use crate::{Client, Error, ErrorKind, Owner, Result};
 
-/// How soon a request for staging is noticed.
-const WATCH_PERIOD: Duration = Duration::from_millis(10);
-
-/// A client's offers that still hold a snapshot. The `yr-offers` thread runs exactly while there
-/// are any.
-///
-/// The lock is held only to change or copy the list, and never with an offer's `state`.
-#[derive(Debug, Default)]
-pub(crate) struct Offers {
-    watched: Mutex<Vec<Arc<Offer>>>,
-    /// CANN has shown that it has no IPC, so no snapshot is taken for that again.
-    cannot_export: AtomicBool,
-}
-
 /// The ways in which a put may offer its snapshot.
 #[derive(Clone, Copy)]
 pub(crate) struct Ways {
@@ -41,12 +26,12 @@ pub(crate) struct Ways {
 }
 
 #[derive(Debug)]
-struct Offer {
-    connection: Connection,
+pub(super) struct Offer {
+    pub(super) connection: Connection,
     /// If it is offered by HCCL.
-    device_client: Option<Arc<DeviceClient>>,
-    device: Device,
-    packed: Packed,
+    pub(super) device_client: Option<Arc<DeviceClient>>,
+    pub(super) device: Device,
+    pub(super) packed: Packed,
     /// The [`Owner`] is gone. This is outside `state`, so that dropping an owner waits for no lock.
     is_released: AtomicBool,
     /// Held for the whole of a staging or a withdrawal, so that the snapshot is not freed while it
@@ -76,11 +61,11 @@ struct State {
 }
 
 /// What the store says of an offer.
-#[derive(Clone, Copy, Default)]
-struct News {
-    is_requested: bool,
+#[derive(Clone, Copy)]
+pub(super) struct News {
+    pub(super) is_requested: bool,
     /// By any process, or with its worker. The owner may live on for long.
-    is_deleted: bool,
+    pub(super) is_deleted: bool,
 }
 
 /// What a withdrawal finds.
@@ -94,7 +79,7 @@ enum Readers {
 
 /// Kept by an [`Owner`]. Dropping it tells the `yr-offers` thread to withdraw the offer.
 #[derive(Debug)]
-pub(crate) struct OfferGuard(Arc<Offer>);
+pub(crate) struct OfferGuard(pub(super) Arc<Offer>);
 
 impl Client {
     /// Puts by the direct route, or gives `None` if the caller should stage the tensors instead.
@@ -161,70 +146,33 @@ impl Client {
     }
 }
 
-impl Offers {
-    pub(crate) fn can_export(&self) -> bool {
-        !self.cannot_export.load(Ordering::Relaxed)
-    }
-
-    fn export(&self, snapshot: &Tensor) -> Option<Export> {
-        let note = |error: &ascend_tensor::Error| {
-            tracing::debug!(%error, "an NPU object is not offered by IPC");
-            self.cannot_export.fetch_or(error.is_unsupported(), Ordering::Relaxed);
-        };
-        Export::new(snapshot).inspect_err(note).ok()
-    }
-
-    fn add(self: &Arc<Self>, offer: Offer) -> Result<OfferGuard> {
-        let (mut offers, offer) = (self.watched.lock(), Arc::new(offer));
-        if offers.is_empty() {
-            let watched = Arc::clone(self);
-            let watcher = thread::Builder::new().name("yr-offers".into());
-            watcher.spawn(move || watched.watch()).map_err(crate::store::no_thread)?;
-        }
-        offers.push(Arc::clone(&offer));
-        Ok(OfferGuard(offer))
-    }
-
-    fn watch(&self) {
-        let mut pause = WATCH_PERIOD;
-        loop {
-            thread::sleep(pause);
-            let (offers, start) = (self.watched.lock().clone(), Instant::now());
-            let news = look(&offers);
-            // Pause for ten times as long as looking took, so that many offers cannot load the
-            // worker.
-            pause = (start.elapsed() * 10).clamp(WATCH_PERIOD, WATCH_PERIOD * 50);
-
-            let (mut done, mut news) = (offers, news.into_iter());
-            done.retain(|offer| offer.update(news.next().unwrap_or_default()));
-            let ended: HashSet<_> = done.iter().map(Arc::as_ptr).collect();
-            let mut watched = self.watched.lock();
-            watched.retain(|offer| !ended.contains(&Arc::as_ptr(offer)));
-            if watched.is_empty() {
-                return;
-            }
-        }
-    }
-}
-
-/// The news of each offer, or of none if the worker does not answer.
-fn look(offers: &[Arc<Offer>]) -> Vec<News> {
-    // First, since a table that is missing may also be one that is still to come.
-    let were_published: Vec<_> =
-        offers.iter().map(|offer| offer.state.lock().is_published).collect();
-    let keys = offers.iter().flat_map(|offer| [offer.packed.request_key(), offer.packed.key(0)]);
-    let exist = offers[0].connection.exist(&keys.collect::<Vec<_>>()).unwrap_or_default();
-    let news = |(&[is_requested, has_table], was_published): (&[bool; 2], bool)| News {
-        is_requested,
-        is_deleted: was_published && !has_table,
-    };
-    exist.as_chunks().0.iter().zip(were_published).map(news).collect()
-}
-
 impl Offer {
+    pub(super) fn is_published(&self) -> bool {
+        self.state.lock().is_published
+    }
+
+    /// The size of its snapshot, if that is still the only place of a live object's payloads.
+    pub(super) fn waiting_bytes(&self) -> usize {
+        let state = self.state.lock();
+        if self.is_waiting(&state) { state.snapshot.iter().map(Tensor::byte_len).sum() } else { 0 }
+    }
+
+    pub(super) fn stage_if_waiting(&self, connection: &Connection) -> Result<()> {
+        let state = &mut *self.state.lock();
+        if self.is_waiting(state) { self.stage(connection, state) } else { Ok(()) }
+    }
+
+    fn is_waiting(&self, state: &State) -> bool {
+        state.is_published
+            && !self.is_released.load(Ordering::Relaxed)
+            && !state.snapshot.is_empty()
+            && state.staged.is_none()
+            && state.publishing_error.is_none()
+    }
+
     /// Stages the offer or withdraws it, if either is due. Returns whether it needs no more
     /// watching.
-    fn update(&self, News { is_requested, is_deleted }: News) -> bool {
+    pub(super) fn update(&self, News { is_requested, is_deleted }: News) -> bool {
         let (state, timeout) = (&mut *self.state.lock(), self.connection.timeout());
         let is_released = is_deleted || self.is_released.load(Ordering::Relaxed);
         let is_needed =
@@ -232,7 +180,7 @@ impl Offer {
         if is_needed
             && !is_released
             && state.staging_last_failed.is_none_or(|then| then.elapsed() > timeout)
-            && let Err(error) = self.stage(state)
+            && let Err(error) = self.stage(&self.connection, state)
         {
             tracing::warn!(%error, "an NPU object could not be staged");
             state.staging_last_failed = Some(Instant::now());
@@ -240,7 +188,7 @@ impl Offer {
         (is_released || state.staged.is_some()) && self.withdraw(state)
     }
 
-    fn stage(&self, state: &mut State) -> Result<()> {
+    fn stage(&self, connection: &Connection, state: &mut State) -> Result<()> {
         if let Some(error) = &state.publishing_error {
             return Err(error.clone());
         }
@@ -251,7 +199,8 @@ impl Offer {
             let sizes: Vec<usize> = state.snapshot.iter().map(Tensor::byte_len).collect();
             let layout = Placed::in_a_row(&state.snapshot, 1);
             let keys = self.packed.keys()[1..].into();
-            let buffers = self.connection.create_filled(&keys, &sizes, &layout)?;
+            let buffers = connection.create_filled(&keys, &sizes, &layout)?;
+            // Without the caller's deadline, since a failure here is for good.
             let lease = self.connection.publish(keys, buffers);
             let lease = lease.inspect_err(|error| state.publishing_error = Some(error.clone()))?;
             state.staged = Some(lease.into_part());
@@ -329,7 +278,7 @@ impl OfferGuard {
 
     /// Puts the segments in the store, unless they are there.
     pub(crate) fn stage(&self) -> Result<()> {
-        self.0.stage(&mut self.0.state.lock())
+        self.0.stage(&self.0.connection, &mut self.0.state.lock())
     }
 }
 

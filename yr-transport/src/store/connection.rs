@@ -94,6 +94,10 @@ impl Connection {
         self.options().timeout
     }
 
+    pub(crate) fn lease(&self) -> Duration {
+        self.options().lease
+    }
+
     /// The deadline for a job of this many requests: a timeout for each, or the caller's deadline
     /// if that is sooner.
     pub(crate) fn give_up_at(&self, requests: usize) -> Instant {

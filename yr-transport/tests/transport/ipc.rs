@@ -4,7 +4,7 @@ use std::thread;
 use std::time::Duration;
 
 use ascend_sim::{calls, clear_faults, inject, live};
-use ascend_tensor::Tensor;
+use ascend_tensor::{DType, Tensor};
 use testkit::{Process, wait_until};
 use yr_transport::{Client, ClientOptions, ErrorKind, Handle, Result};
 
@@ -105,6 +105,41 @@ fn a_deletion_by_anyone_gives_the_snapshot_back_to_the_driver() {
         patient_from_env().delete(owner.handle()).unwrap();
         wait_until("the snapshot is freed", || live().device_bytes == before);
         assert_fails(owner.detach(Duration::MAX), ErrorKind::Expired, "was released");
+    });
+}
+
+#[test]
+fn a_sender_that_is_ahead_fills_the_store_in_order_and_not_its_device() {
+    on_simulator(&[], |_| {
+        let (worker, expected) = (worker(64), patterns(3, 1, 12 * MIB));
+        let (client, tensors) = (hasty(&worker), upload(npu(0), &expected));
+        let mut owners = Vec::new();
+        let error = loop {
+            match client.put(&tensors) {
+                Ok(owner) if owners.len() < 8 => owners.push(owner),
+                outcome => break outcome.unwrap_err(),
+            }
+        };
+        assert_eq!(error.kind(), ErrorKind::StoreFull);
+        for owner in owners {
+            assert_same(client.get(owner.handle()).unwrap().as_slice(), &expected);
+            owner.release().unwrap();
+        }
+        let too_large = client.put([&npu(0).empty(DType::U8, &[65 * MIB]).unwrap()]);
+        assert!(too_large.unwrap_err().exceeds_store());
+    });
+}
+
+#[test]
+fn a_snapshot_is_freed_once_its_store_is_gone_for_good() {
+    on_simulator(&[], |_| {
+        let worker = worker(64);
+        let options = ClientOptions::new(worker.address()).lease(Duration::from_secs(3));
+        let client = options.timeout(Duration::from_secs(4)).connect().unwrap();
+        let _owner = client.put(&upload(npu(0), &expected())).unwrap();
+        assert_eq!(live().ipc_keys, 1);
+        drop(worker);
+        wait_until("the export is closed", || live().ipc_keys == 0);
     });
 }
 
