@@ -1,7 +1,7 @@
 //! Many copies as one piece of a stream's work, in as few calls to ACL as it allows.
 //!
-//! [`plan`] checks the copies and joins neighbours, [`registration`] pins ordinary host memory for
-//! the time of a copy, and [`calls`] chooses among ACL's plain, strided and batched copies.
+//! `plan` checks the copies and joins neighbours, `registration` pins ordinary host memory for
+//! the time of a copy, and `calls` chooses among ACL's plain, strided and batched copies.
 //!
 //! For the crates of this project. Not a stable API.
 
