@@ -1,6 +1,6 @@
 //! All that this crate keeps for the whole process, which is one actor or one driver.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, LazyLock, OnceLock, Weak};
 
@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use uuid::Uuid;
 
 use crate::Device;
-use crate::collective::Joined;
+use crate::collective::{Ending, Joined};
 use crate::store::{CachedClient, StoreThread};
 use crate::tensor_refs::held::Held;
 use crate::tensor_refs::kept;
@@ -19,6 +19,7 @@ pub(crate) static PROCESS: Process = Process {
     device: OnceLock::new(),
     train_context: OnceLock::new(),
     groups: Mutex::new(BTreeMap::new()),
+    endings: Mutex::new(VecDeque::new()),
     submission_order: Mutex::new(()),
     kept: Mutex::new(BTreeMap::new()),
     held: LazyLock::new(Mutex::default),
@@ -36,6 +37,8 @@ pub(crate) struct Process {
     pub(crate) train_context: OnceLock<TrainContext>,
     /// The groups that this actor is in, by name.
     pub(crate) groups: Mutex<BTreeMap<String, Arc<Joined>>>,
+    /// The groups that this process has ended lately, newest first.
+    pub(crate) endings: Mutex<VecDeque<Ending>>,
     /// Held while the steps of one transfer or sync by HCCL are submitted. Every actor then gets
     /// the transfers in the same order, so no send waits for a receive that is queued behind
     /// another send.

@@ -6,6 +6,7 @@ use std::time::Duration;
 use ray_actor::{ActorHandle, ObjectRef, Ray, TypedHandle, extension, remote};
 use uuid::Uuid;
 
+use super::ending::Ending;
 use super::rendezvous::{MeetingPoint, MeetingPointHandle};
 use super::{GroupOptions, member};
 use crate::{Error, Result, calls};
@@ -48,8 +49,10 @@ impl Group {
 
         let world_size = group.members.len();
         let point = MeetingPoint::remote(world_size).spawn(ray)?;
+        let earlier = Ending::all_named(name);
         let joins = group.members.iter().enumerate().map(|(rank, actor)| {
-            enter::remote(name, rank, world_size, options, &point, group.incarnation).run_in(actor)
+            enter::remote(name, rank, world_size, options, &point, group.incarnation, &earlier)
+                .run_in(actor)
         });
         // Wait longer than the members do, since their own timeouts say which ranks were missing.
         let outcome = calls::all(ray, joins.collect(), group.timeout.saturating_mul(4));
@@ -76,8 +79,9 @@ impl Group {
     ///
     /// It returns at once. A member that can't be reached directly is told in turn with its calls.
     pub fn abort(&self, reason: &str) {
+        let ending = Ending::record(&self.name, self.incarnation, Some(reason));
         for member in &self.members {
-            extension::run_soon(abort::remote(&self.name, self.incarnation, reason), member);
+            extension::run_soon(abort::remote(&ending), member);
         }
     }
 
@@ -100,8 +104,9 @@ impl Group {
     }
 
     fn ask_to_leave(&mut self) -> Vec<ObjectRef<()>> {
+        let ending = Ending::record(&self.name, self.incarnation, None);
         let members = std::mem::take(&mut self.members).into_iter();
-        members.map(|actor| leave::remote(&self.name, self.incarnation).run_in(&actor)).collect()
+        members.map(|actor| leave::remote(&ending).run_in(&actor)).collect()
     }
 }
 
@@ -162,17 +167,20 @@ fn enter(
     options: &GroupOptions,
     point: MeetingPointHandle,
     incarnation: Uuid,
+    earlier: Vec<Ending>,
 ) -> Result<()> {
-    let entered = member::enter(name, rank, world_size, options, Some(point), incarnation);
+    let left = earlier.iter().try_for_each(Ending::leave);
+    let entered = left
+        .and_then(|()| member::enter(name, rank, world_size, options, Some(point), incarnation));
     entered.map(drop).map_err(|error| error.so(format!("rank {rank} could not join")))
 }
 
 #[remote]
-fn leave(name: &str, incarnation: Uuid) -> Result<()> {
-    member::leave(name, incarnation)
+fn leave(ending: Ending) -> Result<()> {
+    ending.leave()
 }
 
 #[remote]
-fn abort(name: &str, incarnation: Uuid, reason: &str) {
-    member::abort(name, incarnation, &format!("the group was aborted: {reason}"));
+fn abort(ending: Ending) {
+    ending.abort();
 }

@@ -6,6 +6,7 @@
 //! When a member dies, the others' operations fail within seconds. The group can then be made
 //! again under the same name.
 
+mod ending;
 mod group;
 mod member;
 mod rendezvous;
@@ -13,6 +14,7 @@ mod watch;
 
 use std::time::Duration;
 
+pub(crate) use ending::Ending;
 pub use group::Group;
 pub(crate) use group::{check_distinct, untyped};
 pub use hccl::{Communicator, ReduceOp};

@@ -1,9 +1,10 @@
 use std::fs;
+use std::sync::Once;
 use std::time::Duration;
 
-use ray_ascend::Group;
 use ray_ascend::collective::GroupOptions;
-use ray_ascend::ray::ActorHandle;
+use ray_ascend::ray::{ActorHandle, TypedHandle, extension};
+use ray_ascend::{Group, Result, collective, remote};
 use testkit::{PATIENCE, wait_until};
 
 use crate::support::{
@@ -162,4 +163,52 @@ fn a_group_made_by_the_driver_names_a_busy_member() {
     value(busy);
     let _group = Group::create(ray(), "busy", &peers).unwrap();
     assert_eq!(sums(&peers, "busy"), [3; 2]);
+}
+
+static LINE_IS_OPEN: Once = Once::new();
+
+#[remote]
+fn block_the_line() {
+    LINE_IS_OPEN.wait();
+}
+
+#[remote]
+fn open_the_line() {
+    LINE_IS_OPEN.call_once(|| ());
+}
+
+#[remote]
+fn queue_a_barrier(group: &str) -> Result<()> {
+    Ok(collective::get(group)?.queued().barrier().map(drop)?)
+}
+
+/// The abort reaches `slow` only after the calls that follow it.
+fn abort_late(group: &Group, slow: &PeerHandle) {
+    extension::run_soon(block_the_line::remote(), slow.untyped());
+    group.abort("a test");
+}
+
+#[test]
+fn a_group_is_made_again_before_its_abort_has_arrived() {
+    let peers @ [_, slow] = &on_npus();
+    let first = Group::create(ray(), "overtaken", peers).unwrap();
+    abort_late(&first, slow);
+    let _second = Group::create(ray(), "overtaken", peers).unwrap();
+    value(open_the_line::remote().run_in(slow));
+    assert_eq!(sums(peers, "overtaken"), [3, 3]);
+}
+
+#[test]
+fn a_destroy_that_overtakes_an_abort_does_not_wait_for_queued_work() {
+    let peers @ [_, slow] = &on_npus();
+    let options = GroupOptions::new().timeout(PATIENCE);
+    let group = Group::create_with(ray(), "unfinished", peers, &options).unwrap();
+    // Only an operation that has run before can be queued without its peer.
+    finish(peers.each_ref().map(|peer| queue_a_barrier::remote("unfinished").run_in(peer)));
+    assert_eq!(sums(peers, "unfinished"), [3, 3]);
+    value(queue_a_barrier::remote("unfinished").run_in(slow));
+    abort_late(&group, slow);
+    group.destroy().unwrap();
+    assert_says(failure(slow.sum("unfinished")), "no group named");
+    value(open_the_line::remote().run_in(slow));
 }

@@ -45,8 +45,8 @@ pub fn run_at_once<T: Value>(function: Remote<ObjectRef<T>>, actor: &ActorHandle
     T::unpack(encoded).map_err(|cause| ErrorKind::Other.because(cause.to_string()))
 }
 
-/// Like [`run_at_once`], but does not wait. If the actor is out of reach, the function takes its
-/// turn among the actor's calls instead.
+/// Like [`run_at_once`], but does not wait, so later calls may run first. If the actor is out of
+/// reach, the function takes its turn among the actor's calls instead.
 pub fn run_soon(function: Remote<ObjectRef<()>>, actor: &ActorHandle) {
     let (name, Ok(arguments)) = (function.call.callee.function.clone(), sealed(&function.call))
     else {

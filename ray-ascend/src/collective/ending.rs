@@ -1,0 +1,54 @@
+//! The groups that this process has aborted or dropped, which their members may not know yet.
+//!
+//! An abort travels out of turn, and an actor that runs several calls at once keeps no order. So a
+//! call that depends on a group's end carries that end with it.
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use super::member;
+use crate::Result;
+use crate::process::PROCESS;
+
+/// Only news that is still on its way matters, so older endings are forgotten.
+const REMEMBERED: usize = 256;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Ending {
+    name: String,
+    incarnation: Uuid,
+    abort_reason: Option<String>,
+}
+
+impl Ending {
+    /// A group ends once: a second call for it gives the first ending.
+    pub(super) fn record(name: &str, incarnation: Uuid, abort_reason: Option<&str>) -> Self {
+        let mut endings = PROCESS.endings.lock();
+        if let Some(first) = endings.iter().find(|ending| ending.incarnation == incarnation) {
+            return first.clone();
+        }
+        let abort_reason = abort_reason.map(str::to_owned);
+        let ending = Self { name: name.to_owned(), incarnation, abort_reason };
+        endings.push_front(ending.clone());
+        endings.truncate(REMEMBERED);
+        ending
+    }
+
+    pub(super) fn all_named(name: &str) -> Vec<Self> {
+        PROCESS.endings.lock().iter().filter(|ending| ending.name == name).cloned().collect()
+    }
+
+    /// In a member: fails the group's operations, if it was aborted.
+    pub(super) fn abort(&self) {
+        if let Some(reason) = &self.abort_reason {
+            let reason = format!("the group was aborted: {reason}");
+            member::abort(&self.name, self.incarnation, &reason);
+        }
+    }
+
+    /// In a member: leaves the group, unless it has already.
+    pub(super) fn leave(&self) -> Result<()> {
+        self.abort();
+        member::leave(&self.name, self.incarnation)
+    }
+}
