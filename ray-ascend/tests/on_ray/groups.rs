@@ -1,5 +1,5 @@
 use std::fs;
-use std::sync::Once;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use ray_ascend::collective::GroupOptions;
@@ -165,16 +165,9 @@ fn a_group_made_by_the_driver_names_a_busy_member() {
     assert_eq!(sums(&peers, "busy"), [3; 2]);
 }
 
-static LINE_IS_OPEN: Once = Once::new();
-
 #[remote]
-fn block_the_line() {
-    LINE_IS_OPEN.wait();
-}
-
-#[remote]
-fn open_the_line() {
-    LINE_IS_OPEN.call_once(|| ());
+fn remove_file(path: PathBuf) {
+    fs::remove_file(path).unwrap();
 }
 
 #[remote]
@@ -182,19 +175,26 @@ fn queue_a_barrier(group: &str) -> Result<()> {
     Ok(collective::get(group)?.queued().barrier().map(drop)?)
 }
 
-/// The abort reaches `slow` only after the calls that follow it.
-fn abort_late(group: &Group, slow: &PeerHandle) {
-    extension::run_soon(block_the_line::remote(), slow.untyped());
+/// The abort is held up on its way to `slow`. The returned function lets it arrive.
+fn abort_late(group: &Group, slow: &PeerHandle) -> impl FnOnce() + use<> {
+    let folder = tempfile::tempdir().unwrap();
+    let go = folder.path().join("go");
+    extension::run_soon(wait_for_file::remote(&go), slow.untyped());
     group.abort("a test");
+    extension::run_soon(remove_file::remote(&go), slow.untyped());
+    move || {
+        fs::write(folder.path().join("go"), "").unwrap();
+        wait_until("the abort has arrived", || !go.exists());
+    }
 }
 
 #[test]
 fn a_group_is_made_again_before_its_abort_has_arrived() {
     let peers @ [_, slow] = &on_npus();
     let first = Group::create(ray(), "overtaken", peers).unwrap();
-    abort_late(&first, slow);
+    let deliver_abort = abort_late(&first, slow);
     let _second = Group::create(ray(), "overtaken", peers).unwrap();
-    value(open_the_line::remote().run_in(slow));
+    deliver_abort();
     assert_eq!(sums(peers, "overtaken"), [3, 3]);
 }
 
@@ -207,8 +207,8 @@ fn a_destroy_that_overtakes_an_abort_does_not_wait_for_queued_work() {
     finish(peers.each_ref().map(|peer| queue_a_barrier::remote("unfinished").run_in(peer)));
     assert_eq!(sums(peers, "unfinished"), [3, 3]);
     value(queue_a_barrier::remote("unfinished").run_in(slow));
-    abort_late(&group, slow);
+    let deliver_abort = abort_late(&group, slow);
     group.destroy().unwrap();
+    deliver_abort();
     assert_says(failure(slow.sum("unfinished")), "no group named");
-    value(open_the_line::remote().run_in(slow));
 }

@@ -82,11 +82,11 @@ fn a_type_that_does_not_fit_is_named() {
         (actor_with("fn f(&self, x: u8) {}") + call, "pass a `u8`, a borrowed one, or an `Obj"),
         ("#[actor] impl A { fn new() -> u8 { 0 } }".into(), "expected `A`, found `u8`"),
         (
-            "struct B(std::rc::Rc<u8>); #[actor] impl B { fn new() -> B { todo!() } }".into(),
+            "struct B(std::rc::Rc<u8>); #[actor] impl B { fn new() -> B { B(0.into()) } }".into(),
             "`Rc<u8>` cannot be sent between threads",
         ),
         (
-            format!("{shared} impl B {{ fn new() -> B {{ todo!() }} }}"),
+            format!("{shared} impl B {{ fn new() -> B {{ B(0.into()) }} }}"),
             "`Cell<u8>` cannot be shared between threads",
         ),
     ] {
