@@ -36,6 +36,7 @@ pub const BRIDGE: Bridge = Bridge {
         ("guard.h", include_str!("../bridge/guard.h")),
         ("bridge.cc", include_str!("../bridge/bridge.cc")),
         ("mend.cc", include_str!("../bridge/mend.cc")),
+        ("events.cc", include_str!("../bridge/events.cc")),
     ],
     include_dir: "include",
     lib_dir: "lib",

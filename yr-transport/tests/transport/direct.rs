@@ -122,6 +122,28 @@ fn every_reader_gets_the_snapshot_whatever_the_sender_and_other_readers_write() 
 }
 
 #[test]
+fn an_object_is_fetched_again_after_its_sender_was_late_to_see_sends_end() {
+    on_plugin(|client| {
+        let contents = (2, 6, 33 * MIB);
+        let owner = client.put(&upload(npu(0), &patterns(2, 6, 33 * MIB))).unwrap();
+        let [mut first, mut second] = [(); 2].map(|()| peer());
+        let get_on = |device| Order::GetDirect(device, owner.handle().clone(), contents);
+
+        let events = live().events;
+        ascend_sim::inject("aclrtQueryEventStatus@1=hang").unwrap();
+        first.ask(get_on(1)).unwrap();
+        second.ask(get_on(2)).unwrap();
+        assert!(live().events > events);
+        ascend_sim::clear_faults();
+        wait_until("the sender has seen its sends end", || live().events == events);
+
+        first.ask(get_on(1)).unwrap();
+        owner.release().unwrap();
+        wait_until_device_is_empty();
+    });
+}
+
+#[test]
 fn some_tensors_come_directly_into_the_callers_own() {
     on_plugin(|client| {
         let (mut sender, expected) = (peer(), patterns(3, 4, 40 * MIB));
