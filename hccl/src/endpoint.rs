@@ -256,8 +256,8 @@ impl Endpoint {
     }
 }
 
-/// How long HCCL lets an operation run before it gives up. The operation's event then fires as if
-/// it had succeeded, so our own deadline must come no later.
+/// How long HCCL lets an operation run before it gives up. That is a failed task, which can stop
+/// the whole device, so our own deadline must come no later.
 fn hccl_exec_timeout(chip: Chip, variable: impl Fn(&str) -> Option<String>) -> Duration {
     let set = variable("HCCL_EXEC_TIMEOUT").and_then(|seconds| seconds.trim().parse().ok());
     let mut seconds: f64 = set.unwrap_or(1836.0);

@@ -32,6 +32,9 @@ impl Work {
     }
 
     /// Blocks until the operation is done, or fails at the deadline that it was queued with.
+    ///
+    /// One that was queued behind seven or more unfinished ones may be reported only together with
+    /// later operations, and then waits for those too.
     pub fn wait(&self) -> Result<()> {
         if self.wait_timeout(UNLISTED)? {
             return Ok(());

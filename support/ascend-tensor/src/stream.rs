@@ -4,6 +4,7 @@
 //! and [`event`] lets callers watch that. Read `queue`'s comment first.
 
 mod event;
+mod lanes;
 mod launch;
 #[cfg(test)]
 mod model;
@@ -21,6 +22,7 @@ use cann::CopyKind as Kind;
 
 pub use event::Event;
 pub use launch::{Launched, RawLaunch};
+use queue::HealthCheck;
 pub(crate) use queue::Queue;
 use record::RawEvent;
 pub use submission::Submission;
@@ -34,6 +36,11 @@ use crate::{Device, Error, Result, Tensor};
 /// The time given to a stream's own work, which may be queued behind a collective. It is above
 /// HCCL's default limit, so that the collective's own deadline is the one that counts.
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(3600);
+
+/// The most raw streams behind a stream of copies: enough to fill one buffer while another is used.
+const COPY_LANES: usize = 2;
+/// The same for a library's work. A device has one or two thousand streams in all.
+const LIBRARY_LANES: usize = 8;
 
 /// ACL cuts a copy to or from the host into tasks of this size.
 pub(crate) const COPY_TASK_BYTES: usize = 64 << 20;
@@ -54,23 +61,30 @@ pub struct Stream {
 
 impl Stream {
     /// A new stream on `device`.
+    ///
+    /// Two unfinished pieces of work are reported one by one. Any that is queued behind those may
+    /// be done, or fail, only together with its neighbours.
     pub fn new(device: Device) -> Result<Self> {
-        Self::for_library(device, Duration::ZERO, || Ok(()))
+        Self::with_lanes(device, COPY_LANES, None)
     }
 
-    /// A new stream for the work of a library that detects failures and timeouts by itself.
+    /// A new stream for the work of a library that detects some failures by itself. It reports
+    /// eight unfinished pieces of work one by one.
     ///
-    /// ACL reports a failure only once the stream is empty. While later work keeps it busy, work
-    /// that has ended counts as a success if `check` passes, and if the library cannot yet have
-    /// given up on it. The library promises not to do that within `library_timeout`.
+    /// `check` is asked when work has ended and more is queued, which a failure would leave waiting.
+    /// It returns the reason to abort the stream, and must not use the stream.
     ///
-    /// `check` returns the reason to abort the stream. It must not use the stream.
+    /// `_library_timeout` has no effect: work that the library gave up on fails like any other.
     pub fn for_library(
         device: Device,
-        library_timeout: Duration,
+        _library_timeout: Duration,
         check: impl Fn() -> Result<(), String> + Send + 'static,
     ) -> Result<Self> {
-        let queue = Arc::new(Queue::new(device, library_timeout, Box::new(check))?);
+        Self::with_lanes(device, LIBRARY_LANES, Some(Box::new(check)))
+    }
+
+    fn with_lanes(device: Device, most: usize, check: Option<HealthCheck>) -> Result<Self> {
+        let queue = Arc::new(Queue::new(device, most, check)?);
         device.add_queue(&queue);
         Ok(Self { queue, scratch: Mutex::new(None) })
     }
@@ -78,7 +92,7 @@ impl Stream {
     /// Names what stops a library that runs parts of the work elsewhere than on this stream.
     ///
     /// If the stream fails with work in it, `stop` runs once, before anyone is told. It is given a
-    /// function that aborts the raw stream again, and must not use the stream otherwise. It returns
+    /// function that aborts the raw streams again, and must not use the stream otherwise. It returns
     /// whether the work, and any launch that is under way, is sure to touch no more memory.
     #[doc(hidden)]
     #[must_use]
@@ -177,7 +191,7 @@ impl Stream {
     /// Like [`abort`](Self::abort), for when foreign code may still queue or run the unfinished
     /// work, as a library call that never returned may.
     ///
-    /// That work's memory and the raw stream are [leaked](crate::MemoryInfo::leaked), so that such
+    /// That work's memory and the raw streams are [leaked](crate::MemoryInfo::leaked), so that such
     /// code cannot touch anything that has been reused.
     pub fn abandon(&self, reason: &str) {
         self.queue.abandon(Error::Aborted(reason.to_owned()));

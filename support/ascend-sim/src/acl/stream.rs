@@ -124,7 +124,10 @@ fn synchronize_all(state: &mut Guard, streams: &[OpaqueId], timeout_ms: i32) -> 
     }
     for end in &ends {
         let is_done = queue::wait(state, end, deadline)?;
-        state.take_failure(end.position.stream)?;
+        // ACL looks for a stream's failure only after it has seen the stream empty.
+        if is_done {
+            state.take_failure(end.position.stream)?;
+        }
         state.check_running(end.position.stream)?;
         if !is_done {
             return Err(failure!(acl::STREAM_TIMEOUT, "EE1002: still busy after {timeout_ms} ms"));

@@ -81,6 +81,22 @@ fn a_failure_that_acl_reports_once_reaches_every_thread() {
 }
 
 #[test]
+fn failed_work_is_never_done_whatever_is_queued_around_it() {
+    check(|| {
+        with_device(|device| {
+            let stream = Stream::new(device).unwrap();
+            let [(mut early, one), (mut failed, two), (mut late, three)] =
+                [(); 3].map(|()| acl::tensor(device));
+            queue(&stream, &mut early, None, Task::Write(one, 1)).unwrap();
+            queue(&stream, &mut failed, None, Task::Fail).unwrap();
+            let reader = thread::spawn(move || read(&failed, two));
+            let _ = queue(&stream, &mut late, None, Task::Write(three, 3));
+            assert_eq!((read(&early, one), reader.join().unwrap()), (Some(1), None));
+        });
+    });
+}
+
+#[test]
 fn no_thread_synchronises_a_stream_that_another_is_launching_into() {
     check(|| {
         with_device(|device| {

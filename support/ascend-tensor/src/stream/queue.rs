@@ -12,21 +12,18 @@
 //!    an event that is awaited, or for a stream that was dropped with work in it. A record goes
 //!    once its event has fired, the work that it waited for is done, and it is known to have
 //!    succeeded. Its memory is then idle, and returns to its owner unless a tensor holds it.
-//! 3. **Fail.** The first error, missed deadline or abort fails the queue for good. The raw stream
-//!    is aborted, and the bytes that unfinished work was to write are marked as undefined.
-//! 4. **Stop.** An abort empties one stream, but a library may run the work on others. So whoever
+//! 3. **Fail.** The first error, missed deadline or abort fails the queue for good. The raw streams
+//!    are aborted, and the bytes that unfinished work was to write are marked as undefined.
+//! 4. **Stop.** An abort empties our streams, but a library may run the work on others. So whoever
 //!    meets the failure calls [`Queue::stop`] before reporting it, and until that ends, the work
 //!    counts as unfinished. Its records keep their memory until [`Queue::close`]. If the abort or
 //!    the stop fails, or the stream is abandoned, the work may still run, so its memory is leaked:
 //!    never written or freed again.
 //!
-//! A fired event proves that work has ended, but not that it succeeded. A stream runs on after a
-//! failure, and ACL reports that only once, to a synchronisation that has emptied the stream. So we
-//! synchronise whenever the newest event has fired, since that cannot block. While later work keeps
-//! the stream busy, we believe the event alone on two conditions: the stream's health check passes,
-//! and the work was begun so recently that the library which runs it cannot have timed out on it
-//! (see [`Stream::for_library`](super::Stream::for_library)). Older work is retired only once the
-//! stream is empty.
+//! A fired event proves that work has ended, but not that it succeeded. A raw stream runs on after
+//! a failure, and ACL reports that only once, to a synchronisation that has emptied the stream. So
+//! nothing else counts as success. We synchronise a raw stream once its last event has fired, since
+//! that cannot block, and [`lanes`](super::lanes) keeps later work from holding that up.
 //!
 //! # Invariants
 //! - Work is done in order: all up to number `done` has succeeded, and `unfinished` is the rest.
@@ -39,13 +36,14 @@
 //! `stream/model.rs` checks all this under many schedules.
 
 use std::collections::VecDeque;
+use std::mem;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
-use std::{mem, ptr};
 
 use ascend_acl_sys as sys;
 
+use super::lanes::Lanes;
 use super::record::{RawEvent, Tasks, WorkRecord};
 use crate::runtime::call;
 use crate::sync::{AtomicBool, AtomicU64, Mutex, thread};
@@ -59,11 +57,8 @@ const FEW_TASKS: usize = 4;
 /// The part of a [`Stream`](super::Stream) that its events share, and that may outlive it.
 pub(crate) struct Queue {
     pub(super) device: Device,
-    pub(super) stream: sys::aclrtStream,
     /// Held during the raw calls of one piece of work, so that those of two are never interleaved.
     pub(super) launch_lock: Mutex<()>,
-    /// See [`Stream::for_library`](super::Stream::for_library).
-    library_timeout: Duration,
     state: Mutex<State>,
     /// The number of the last work that is done. It changes only under `state`.
     done: AtomicU64,
@@ -85,13 +80,14 @@ unsafe impl Sync for Queue {}
 struct State {
     /// The work after number `done`, in order. Failed work stays until the stream is closed.
     unfinished: VecDeque<WorkRecord>,
+    lanes: Lanes,
     /// Its records' counts, added up.
     tasks: Tasks,
     /// Emptied records, kept with their ACL events so that queuing more work allocates nothing.
     spare: Vec<WorkRecord>,
     /// A synchronisation has shown that all work up to this number succeeded.
     succeeded: u64,
-    /// A thread is making raw calls whose work is not yet in `unfinished`. So the stream may be
+    /// A thread is making raw calls whose work is not yet in `unfinished`. So its lane may be
     /// busy even though every event that we know of has fired.
     launching: bool,
     /// Failed work could not be stopped: it may still be running, or may yet be queued.
@@ -100,7 +96,7 @@ struct State {
     health_check: Option<HealthCheck>,
 }
 
-type HealthCheck = Box<dyn Fn() -> Result<(), String> + Send>;
+pub(super) type HealthCheck = Box<dyn Fn() -> Result<(), String> + Send>;
 type Stop = Box<dyn FnOnce(&dyn Fn()) -> bool + Send>;
 
 /// The unfinished work of a stream.
@@ -114,19 +110,15 @@ pub(super) struct Backlog {
 impl Queue {
     pub(super) fn new(
         device: Device,
-        library_timeout: Duration,
-        check: HealthCheck,
+        most_lanes: usize,
+        health_check: Option<HealthCheck>,
     ) -> Result<Self> {
         let _context = device.bind()?;
-        let mut stream = ptr::null_mut();
-        // SAFETY: the pointer is to a live variable.
-        unsafe { call!(device.acl(), aclrtCreateStream(&mut stream)) }?;
+        let lanes = Lanes::new(device, most_lanes)?;
         Ok(Self {
             device,
-            stream,
             launch_lock: Mutex::new(()),
-            library_timeout,
-            state: Mutex::new(State { health_check: Some(check), ..State::default() }),
+            state: Mutex::new(State { lanes, health_check, ..State::default() }),
             done: AtomicU64::new(0),
             failure: OnceLock::new(),
             stop: Mutex::new(None),
@@ -168,7 +160,7 @@ impl Queue {
         operation: &'static str,
         timeout: Duration,
     ) -> Result<WorkRecord> {
-        let (begun, deadline) = (Instant::now(), deadline::after(timeout));
+        let deadline = deadline::after(timeout);
         let spare = self.state.lock().spare.pop();
         let (event, accesses, after) = match spare {
             Some(work) => (work.event, work.accesses, work.after),
@@ -178,7 +170,6 @@ impl Queue {
             event,
             operation,
             timeout,
-            begun,
             deadline,
             tasks: Tasks { sure: FEW_TASKS, doubtful: 0 },
             accesses,
@@ -195,11 +186,16 @@ impl Queue {
     }
 
     /// The holder of `launch_lock` calls this before its first raw call, and then `finish_launch`.
-    pub(super) fn start_launch(&self) -> Result<()> {
+    /// It has bound the device's context.
+    ///
+    /// Gives the raw stream for the calls, and the number of any work that it must be held back for.
+    pub(super) fn start_launch(&self) -> Result<(sys::aclrtStream, Option<u64>)> {
         let mut state = self.state.lock();
         self.check()?;
         state.launching = true;
-        Ok(())
+        let previous = self.done() + state.unfinished.len() as u64;
+        let (stream, must_wait) = state.lanes.assign(self.device, previous + 1);
+        Ok((stream, must_wait.then_some(previous)))
     }
 
     /// Takes over the record of queued work. A `failure` means that only a part of it may be
@@ -232,7 +228,7 @@ impl Queue {
         }
     }
 
-    /// Makes later work on another `stream` wait for our work `number`.
+    /// Makes later work on another raw `stream` wait for our work `number`.
     ///
     /// # Safety
     /// `stream` is a live stream of the current context, which is this device's.
@@ -298,9 +294,7 @@ impl Queue {
     /// Takes the oldest record out, if its work is proven to have succeeded.
     fn retire_oldest(&self) -> Result<Option<WorkRecord>> {
         let mut state = self.state.lock();
-        let (Some(oldest), Some(newest), None) =
-            (state.unfinished.front(), state.unfinished.back(), self.failure.get())
-        else {
+        let (Some(oldest), None) = (state.unfinished.front(), self.failure.get()) else {
             return Ok(None);
         };
         let _context = self.device.bind()?;
@@ -315,33 +309,42 @@ impl Queue {
             return if earlier.is_done()? { self.retire_oldest() } else { Ok(None) };
         }
         let number = self.done() + 1;
+        if state.succeeded < number
+            && let Err(failure) = self.judge_oldest_lane(&mut state)
+        {
+            // Keep the lock: ACL reports a failure only once, so another thread that synchronised
+            // now would be told that all is well.
+            self.fail_locked(&mut state, failure);
+        }
         if state.succeeded < number {
-            let is_stream_empty =
-                !state.launching && (state.unfinished.len() == 1 || newest.event.has_fired()?);
-            if is_stream_empty {
-                // SAFETY: the stream lives while it has unfinished work.
-                let verdict = unsafe {
-                    call!(
-                        self.device.acl(),
-                        aclrtSynchronizeStreamWithTimeout(self.stream, EMPTY_SYNC_TIMEOUT_MS)
-                    )
-                };
-                if let Err(failure) = verdict {
-                    // Keep the lock: ACL reports a failure only once, so another thread that
-                    // synchronised now would be told that all is well.
-                    self.fail_locked(&mut state, failure);
-                    return Ok(None);
-                }
-                state.succeeded = self.done() + state.unfinished.len() as u64;
-            } else if oldest.begun.elapsed() >= oldest.timeout.max(self.library_timeout) {
-                // The event may have fired only because the library gave up on the work.
-                return Ok(None);
-            } else if let Some(check) = &state.health_check {
-                check().map_err(Error::Aborted)?;
-            }
+            return Ok(None);
         }
         self.done.store(number, Ordering::Release);
         Ok(state.unfinished.pop_front().inspect(|work| state.tasks = state.tasks - work.tasks))
+    }
+
+    /// Raises `succeeded` if all the work on the oldest lane has ended well. The caller has seen the
+    /// oldest work's event fire.
+    fn judge_oldest_lane(&self, state: &mut State) -> Result<()> {
+        let Some(lane) = state.lanes.oldest() else { return Ok(()) };
+        if let Some(check) = state.health_check.as_ref().filter(|_| state.unfinished.len() > 1) {
+            check().map_err(Error::Aborted)?;
+        }
+        let index = (lane.last - self.done() - 1) as usize;
+        // Work that is still in its launch has no record here yet.
+        let Some(last) = state.unfinished.get(index) else { return Ok(()) };
+        if index == 0 || last.event.has_fired()? {
+            // SAFETY: the stream lives while it has unfinished work.
+            unsafe {
+                call!(
+                    self.device.acl(),
+                    aclrtSynchronizeStreamWithTimeout(lane.stream, EMPTY_SYNC_TIMEOUT_MS)
+                )
+            }?;
+            state.succeeded = lane.last;
+            state.lanes.release_oldest();
+        }
+        Ok(())
     }
 
     /// Fails if some work is overdue, or is stuck behind another stream's failed work.
@@ -386,7 +389,7 @@ impl Queue {
         let is_idle = self.state.lock().is_idle();
         if let Some(stop) = stop.take()
             && !is_idle
-            && !stop(&|| drop(self.abort_raw()))
+            && !stop(&|| drop(self.abort_raw(&self.state.lock())))
         {
             self.leak_all(&mut self.state.lock());
         }
@@ -400,13 +403,13 @@ impl Queue {
         });
     }
 
-    /// Aborts the raw stream, and marks as undefined what the unfinished work from index `first` on
-    /// was going to write.
+    /// Aborts the raw streams, and marks as undefined what the unfinished work from index `first`
+    /// on was going to write.
     fn discard(&self, state: &mut State, first: usize) {
         if state.is_idle() {
             return;
         }
-        state.may_still_run |= self.abort_raw().is_err();
+        state.may_still_run |= self.abort_raw(state).is_err();
         for access in state.unfinished.range(first..).flat_map(|work| &work.accesses) {
             if access.writes {
                 access.memory.usage.make_undefined(access.addresses.clone());
@@ -417,10 +420,9 @@ impl Queue {
         }
     }
 
-    fn abort_raw(&self) -> Result<()> {
+    fn abort_raw(&self, state: &State) -> Result<()> {
         let _context = self.device.bind()?;
-        // SAFETY: the stream lives while it has unfinished work, and until that is stopped.
-        unsafe { call!(self.device.acl(), aclrtStreamAbort(self.stream)) }
+        state.lanes.abort(self.device)
     }
 
     /// Keeps the memory of the unfinished work, and of any that is being launched, from ever being
@@ -434,7 +436,7 @@ impl Queue {
         }
     }
 
-    /// Destroys the raw stream, and lets go of the memory of failed work. The caller has seen all
+    /// Destroys the raw streams, and lets go of the memory of failed work. The caller has seen all
     /// work end or stop, and no more can be queued.
     pub(super) fn close(&self) {
         self.stop();
@@ -445,8 +447,8 @@ impl Queue {
             return state.unfinished.drain(..).for_each(|work| mem::forget(work.event));
         }
         let Ok(_context) = self.device.bind() else { return };
-        // SAFETY: the stream is ours, and is empty or has been aborted.
-        let _ = unsafe { self.device.acl().aclrtDestroyStreamForce(self.stream) };
+        // SAFETY: all work has ended or has been aborted, and no more can be queued.
+        unsafe { mem::take(&mut state.lanes).destroy(self.device) };
     }
 }
 

@@ -17,7 +17,6 @@ pub(super) struct WorkRecord {
     pub(super) event: RawEvent,
     pub(super) operation: &'static str,
     pub(super) timeout: Duration,
-    pub(super) begun: Instant,
     pub(super) deadline: Instant,
     pub(super) tasks: Tasks,
     pub(super) accesses: Vec<Access>,

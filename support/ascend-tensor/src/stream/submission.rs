@@ -122,7 +122,8 @@ impl<'a> Submission<'a> {
         earlier.iter().try_for_each(|event| self.wait_in_time(event))
     }
 
-    /// Calls `enqueue` with the raw `aclrtStream`, on this thread and in the device's context.
+    /// Calls `enqueue` with a raw `aclrtStream`, on this thread and in the device's context. That
+    /// stream is for this call only: the next may get another.
     ///
     /// The work runs after all conflicting work on other streams. If `enqueue` fails, some of the
     /// work may have been queued, so the stream is aborted.
@@ -168,16 +169,18 @@ impl<'a> Submission<'a> {
             // The calls will block until the stream moves, so nothing may be holding it up.
             self.work.after.iter().try_for_each(|event| self.wait_in_time(event))?;
         }
-        queue.report(queue.start_launch())?;
+        let (stream, previous) = queue.report(queue.start_launch())?;
         // SAFETY: `self` is never used or dropped again.
         let work = unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).work) };
 
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
-            for event in &work.after {
+            let own = previous.map(|number| (queue, number));
+            let others = work.after.iter().map(|event| (&event.queue, event.number));
+            for (earlier, number) in own.into_iter().chain(others) {
                 // SAFETY: our stream is live, and shares the current context with the event.
-                unsafe { event.queue.hold_back(queue.stream, event.number) }?;
+                unsafe { earlier.hold_back(stream, number) }?;
             }
-            let (device, stream, event) = (queue.device, queue.stream, work.event.raw);
+            let (device, event) = (queue.device, work.event.raw);
             enqueue(RawLaunch { device, stream, event, may_block })
         }));
         let failure = match &outcome {

@@ -64,6 +64,30 @@ fn a_failure_among_several_ended_pieces_is_found_after_any_successes() {
 }
 
 #[test]
+fn a_copy_is_judged_while_a_later_one_is_stuck() {
+    simulated(|device| {
+        for fails in [false, true] {
+            let (stream, source) = (Stream::new(device).unwrap(), filled(device, 1));
+            let [mut first, mut second] = [0, 0].map(|byte| filled(device, byte));
+            ascend_sim::inject("aclrtMemcpyAsync@2=stall").unwrap();
+            if fails {
+                ascend_sim::inject("aclrtMemcpyAsync@1=fail").unwrap();
+            }
+            // Begun first, since beginning looks at the stream while it still has only one piece.
+            let mut later = stream.begin("later", PATIENCE).unwrap();
+            let early = stream.copy(&mut first, &source).unwrap();
+            let (to, from) = (later.write(&mut second).unwrap(), later.read(&source).unwrap());
+            let later = copies(later, to, from, 1).unwrap();
+            assert_eq!(first.to_bytes().ok(), (!fails).then(|| vec![1; 256]));
+            assert_eq!(early.wait().is_err(), fails);
+            assert_eq!(later.is_done().ok(), (!fails).then_some(false));
+            ascend_sim::clear_faults();
+            assert_eq!(second.to_bytes().ok(), (!fails).then(|| vec![1; 256]));
+        }
+    });
+}
+
+#[test]
 fn work_that_would_block_in_acl_times_out_first() {
     // By the number of pieces, by their tasks, and by one piece's tasks behind another stream.
     for (name, pieces, tasks) in [("pieces", 256, 1), ("tasks", 2, 900), ("alone", 0, 3000)] {

@@ -69,7 +69,8 @@ pub(super) fn with_device(scenario: impl FnOnce(Device)) {
     WORLD.take();
     let device = thread::spawn(|| {
         while !world(|world| world.is_over) {
-            (0..2).for_each(|stream| world(|world| world.step(stream)));
+            let streams = world(|world| world.streams.len());
+            (0..streams).for_each(|stream| world(|world| world.step(stream)));
             thread::yield_now();
         }
     });
