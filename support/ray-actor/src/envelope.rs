@@ -1,7 +1,7 @@
 //! How values travel between Rust processes, and to and from Python.
 //!
-//! Ray hands over its own error texts as if they were values, and an empty value kills the
-//! receiver. So every value of ours starts with a mark.
+//! An empty value kills the receiver, and a failed argument arrives in a value's place. So every
+//! value of ours starts with a mark.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -115,11 +115,16 @@ pub(crate) fn open(bytes: &[u8]) -> Result<Encoded> {
     with_cargo.ok_or_else(|| failure::read(ErrorKind::ActorDied, bytes))
 }
 
-/// Python's values have no mark, so Ray's errors can be told from them only by their content.
+/// Python's values have no mark, but are msgpack, which the record of a failed object is not.
 pub(crate) fn open_bare(bytes: &[u8]) -> Result<&[u8]> {
     let mut rest = bytes;
     match rmp_serde::from_read(&mut rest) {
-        Ok(IgnoredAny) if rest.is_empty() => failure::among_values(bytes).map_or(Ok(bytes), Err),
-        _ => Err(failure::read(ErrorKind::Failed, bytes)),
+        Ok(IgnoredAny) if rest.is_empty() => Ok(bytes),
+        _ => Err(failure::of_object(bytes).unwrap_or_else(|| {
+            ErrorKind::InvalidInput.because(
+                "Python pickled this value, which Rust cannot read. Pass only what msgpack holds: \
+                 None, numbers, text, bytes, lists and dicts",
+            )
+        })),
     }
 }

@@ -20,6 +20,11 @@ struct ExceptionRecord {
     traceback: String,
 }
 
+/// Starts the bridge's record of a failed object. No value does, since it is not msgpack.
+const FAILED_OBJECT: &[u8] = b"\xc1rs1!";
+/// The number of `TASK_EXECUTION_EXCEPTION` in Ray's `ErrorType`.
+const EXCEPTION: u8 = 3;
+
 /// Stands between an exception's readable text and the whole error as JSON, which has no tab.
 pub(crate) const DETAILS: &str = "\tFor the caller: ";
 
@@ -35,35 +40,51 @@ fn read_ours(bytes: &[u8]) -> Option<Error> {
     serde_json::Deserializer::from_str(text.rsplit_once(DETAILS)?.1).into_iter().next()?.ok()
 }
 
-/// An error from what Ray says: plain text, or a nine-byte header and a protobuf inside msgpack.
+/// An error from what Ray says. It is of this `kind`, unless it is a failed object or one of ours.
 pub(crate) fn read(kind: ErrorKind, bytes: &[u8]) -> Error {
-    if let Some(ours) = read_ours(bytes) {
-        return ours;
-    }
-    let record =
-        bytes.get(9..).and_then(|rest| rmp_serde::from_slice::<&serde_bytes::Bytes>(rest).ok());
-    let text = record.and_then(|record| match kind {
-        ErrorKind::Failed => Some(ExceptionRecord::decode(&**record).ok()?.traceback),
-        _ => Some(ErrorRecord::decode(&**record).ok()?.message),
-    });
-    let printable = |c: char| c != char::REPLACEMENT_CHARACTER && (c == '\n' || !c.is_control());
-    let text = text.filter(|text| !text.is_empty());
-    let text =
-        text.unwrap_or_else(|| String::from_utf8_lossy(bytes).replace(|c| !printable(c), ""));
-    kind.because(text.trim())
+    of_object(bytes).or_else(|| read_ours(bytes)).unwrap_or_else(|| kind.because(printable(bytes)))
 }
 
-/// The error that a Python caller passed on as if it were a value, which Ray sends as bytes.
-pub(crate) fn among_values(bytes: &[u8]) -> Option<Error> {
-    const PICKLE: u8 = 0x80;
-    let record = &**rmp_serde::from_slice::<&serde_bytes::Bytes>(bytes).ok()?;
-    let exception = ExceptionRecord::decode(record).unwrap_or_default();
-    let death = ErrorRecord::decode(record).unwrap_or_default().message;
-    if let Some((_, from_rust)) = exception.traceback.split_once("RayException: ") {
-        Some(ErrorKind::Failed.because(from_rust))
-    } else if exception.pickle.starts_with(&[PICKLE]) && !exception.traceback.is_empty() {
-        Some(ErrorKind::Failed.because(exception.traceback.trim()))
-    } else {
-        death.starts_with("The actor ").then(|| ErrorKind::ActorDied.because(death))
+/// The error in `bytes`, if they are the bridge's record of a failed object.
+pub(crate) fn of_object(bytes: &[u8]) -> Option<Error> {
+    let (&error_type, data) = bytes.strip_prefix(FAILED_OBJECT)?.split_first()?;
+    if let Some(ours) = read_ours(data) {
+        return Some(ours);
     }
+    let (kind, summary) = describe(error_type);
+    let details = details(error_type, data).unwrap_or_else(|| printable(data));
+    Some(kind.because(match details.trim() {
+        "" => format!("{summary} (Ray's error type {error_type})"),
+        details => details.to_owned(),
+    }))
+}
+
+/// The kind of a number of Ray's `ErrorType`, and a text for when Ray gives none.
+fn describe(error_type: u8) -> (ErrorKind, &'static str) {
+    match error_type {
+        EXCEPTION => (ErrorKind::Failed, "the call raised an exception. Look in its worker's log"),
+        5 => (ErrorKind::Cancelled, "the call was cancelled"),
+        9 => (ErrorKind::Other, "the owner of the ref died. Keep it alive while the ref is in use"),
+        2 | 8 | 10 | 12..=14 | 21 | 26..=32 => {
+            (ErrorKind::Other, "the value was lost or freed. Make it again")
+        }
+        _ => (ErrorKind::ActorDied, "the call's process died or never started. Look in Ray's logs"),
+    }
+}
+
+/// The text in `data`, if that is a nine-byte header and a protobuf inside msgpack.
+fn details(error_type: u8, data: &[u8]) -> Option<String> {
+    let record = &**rmp_serde::from_slice::<&serde_bytes::Bytes>(data.get(9..)?).ok()?;
+    if error_type != EXCEPTION {
+        return Some(ErrorRecord::decode(record).ok()?.message);
+    }
+    let ExceptionRecord { pickle, traceback } = ExceptionRecord::decode(record).ok()?;
+    // Only Python pickles an exception. Ray puts words of its own ahead of one from Rust.
+    let from_rust = traceback.split_once("RayException: ").filter(|_| pickle.is_empty());
+    Some(from_rust.map_or(&*traceback, |(_, text)| text).to_owned())
+}
+
+fn printable(bytes: &[u8]) -> String {
+    let is_noise = |c: char| c == char::REPLACEMENT_CHARACTER || c != '\n' && c.is_control();
+    String::from_utf8_lossy(bytes).replace(is_noise, "").trim().to_owned()
 }

@@ -307,8 +307,6 @@ pub(crate) fn collect(call: impl FnOnce(rb_sink) -> rb_status) -> Result<Vec<Vec
     let kind = match call(rb_sink { context: ptr::from_mut(&mut items).cast(), push: Some(push) }) {
         rb_status::RB_OK => return Ok(items),
         rb_status::RB_TIMEOUT => ErrorKind::TimedOut,
-        rb_status::RB_ACTOR_DIED => ErrorKind::ActorDied,
-        rb_status::RB_TASK_FAILED => ErrorKind::Failed,
         _ => ErrorKind::Other,
     };
     Err(failure::read(kind, &only(items)))

@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "failures.h"
 #include "overrides.h"
 #include "unpublished.h"
 
@@ -34,12 +35,8 @@ rb_status guarded(rb_sink out, Work work) {
     return RB_OK;
   } catch (const RayTimeoutException &error) {
     return fail(RB_TIMEOUT, error.msg_);
-  } catch (const RayActorException &error) {
-    return fail(RB_ACTOR_DIED, error.msg_);
-  } catch (const RayWorkerException &error) {
-    return fail(RB_ACTOR_DIED, error.msg_);
-  } catch (const RayTaskException &error) {
-    return fail(RB_TASK_FAILED, error.msg_);
+  } catch (const FailedObject &object) {
+    return fail(RB_FAILED, object.record);
   } catch (const RayException &error) {
     return fail(RB_FAILED, error.msg_);
   } catch (const std::exception &error) {
@@ -83,6 +80,9 @@ Options placed(const rb_options &from) {
 msgpack::sbuffer invoke(rb_handler handler, const void *context, const ArgsBufferList &buffers) {
   std::vector<rb_bytes> arguments;
   for (const auto &argument : buffers) arguments.push_back({argument.data(), argument.size()});
+  for (const auto &[position, record] : failed_arguments()) {
+    arguments.insert(arguments.begin() + std::min(position, arguments.size()), {record.data(), record.size()});
+  }
   msgpack::sbuffer reply;
   auto append = [](void *reply, rb_bytes item) {
     static_cast<msgpack::sbuffer *>(reply)->write(item.data, item.length);

@@ -3,6 +3,9 @@
 // No function throws. Each pushes its results to `out`, or on failure one error text. Inputs are
 // only borrowed. All but `rb_register` and `rb_init` need a successful `rb_init` and no
 // `rb_shutdown`, and ids must be ones that this bridge gave out: Ray ends the process otherwise.
+//
+// A failed object is never given as a value. A handler's argument, or the error text of `rb_get`, is
+// then a record: the five bytes "\xc1rs1!", one with Ray's `ErrorType`, and the object's data if any.
 #pragma once
 
 #include <stdbool.h>
@@ -22,7 +25,7 @@ typedef struct rb_sink {
   void (*push)(void *context, rb_bytes item);
 } rb_sink;
 
-typedef enum rb_status { RB_OK, RB_TIMEOUT, RB_ACTOR_DIED, RB_TASK_FAILED, RB_FAILED } rb_status;
+typedef enum rb_status { RB_OK, RB_TIMEOUT, RB_FAILED } rb_status;
 
 // An object's id, or a value that must not be empty. Only Python reads `metadata`.
 typedef struct rb_argument {

@@ -2,7 +2,6 @@
 // functions arrive here. Each makes one change, and then calls the original.
 #include "overrides.h"
 
-#include <dlfcn.h>
 #include <link.h>
 
 #include <stdexcept>
@@ -14,16 +13,12 @@ namespace {
 constexpr auto INITIALIZE = "_ZN3ray4core17CoreWorkerProcess10InitializeERKNS0_17CoreWorkerOptionsE";
 constexpr auto COMPUTE_RESOURCES = "_ZN3ray17TaskSpecification16ComputeResourcesEv";
 constexpr auto CONSTRUCT_BUNDLES = "_ZN3ray27PlacementGroupSpecification16ConstructBundlesEv";
+constexpr auto CHECK_EXCEPTION = "_ZN3ray8internal17NativeObjectStore14CheckExceptionERKSsRKSt10shared_ptrINS_6BufferEE";
 
 // Protobuf's only exported parser takes an `absl::Cord`, whose name holds abseil's version.
 constexpr const char *ABSEIL_VERSIONS[] = {"20230802", "20240722"};
 
 thread_local std::string_view extra_fields;
-
-template <typename Function>
-Function *in_ray(const std::string &symbol) {
-  return reinterpret_cast<Function *>(dlsym(RTLD_NEXT, symbol.c_str()));
-}
 
 struct Protobuf {
   // All zeros is an empty one.
@@ -89,7 +84,7 @@ bool is_overridden(const char *symbol) {
 
 void check_overrides() {
   Protobuf::get();
-  for (const char *symbol : {INITIALIZE, COMPUTE_RESOURCES, CONSTRUCT_BUNDLES}) {
+  for (const char *symbol : {INITIALIZE, COMPUTE_RESOURCES, CONSTRUCT_BUNDLES, GET_ARGUMENTS, CHECK_EXCEPTION}) {
     if (!is_overridden(symbol)) throw std::runtime_error(std::string("it does not let us replace ") + symbol);
   }
 }

@@ -4,6 +4,8 @@
 
 #include <ray/api.h>
 
+#include <utility>
+
 namespace ray {
 
 void RunTaskExecutionLoop();
@@ -21,7 +23,36 @@ class ObjectID {
   char bytes[28];
 };
 
-class RayObject;
+// Only its first two virtual functions.
+class Buffer {
+ public:
+  virtual uint8_t *Data() const = 0;
+  virtual size_t Size() const = 0;
+};
+
+namespace rpc {
+enum ErrorType : int;
+class ObjectReference;
+}  // namespace rpc
+
+class RayObject {
+ public:
+  bool IsException(rpc::ErrorType *type) const;
+  std::shared_ptr<Buffer> GetData() const;
+};
+
+// Ray's `Status`, which is one owning pointer that we only pass on. The destructor has it returned in
+// the same way. Under Ray's own name, these members would replace Ray's.
+class OpaqueStatus {
+ public:
+  OpaqueStatus(OpaqueStatus &&other) : state_(std::exchange(other.state_, nullptr)) {}
+  ~OpaqueStatus() {}
+
+ private:
+  void *state_;
+};
+
+struct TaskSpecification;
 
 class PlacementGroupID {
  public:
@@ -47,7 +78,11 @@ class GlobalStateAccessor {
 namespace core {
 class CoreWorker {
  public:
+  using Objects = std::vector<std::shared_ptr<RayObject>>;
+
   void RunTaskExecutionLoop();
+  OpaqueStatus GetAndPinArgsForExecutor(const TaskSpecification &task, Objects *arguments,
+                                        std::vector<rpc::ObjectReference> *references, std::vector<ObjectID> *borrowed);
   std::unordered_map<std::string, std::vector<std::pair<int64_t, double>>> GetResourceIDs() const;
   void GetAsync(const ObjectID &object, std::function<void(std::shared_ptr<RayObject>, ObjectID, void *)> ready,
                 void *context);

@@ -31,9 +31,7 @@ const _: () = {
 impl rb_status {
     pub const RB_OK: rb_status = rb_status(0);
     pub const RB_TIMEOUT: rb_status = rb_status(1);
-    pub const RB_ACTOR_DIED: rb_status = rb_status(2);
-    pub const RB_TASK_FAILED: rb_status = rb_status(3);
-    pub const RB_FAILED: rb_status = rb_status(4);
+    pub const RB_FAILED: rb_status = rb_status(2);
 }
 #[repr(transparent)]
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]

@@ -35,6 +35,8 @@ pub const BRIDGE: Bridge = Bridge {
         ("unpublished.h", include_str!("../bridge/unpublished.h")),
         ("overrides.h", include_str!("../bridge/overrides.h")),
         ("overrides.cc", include_str!("../bridge/overrides.cc")),
+        ("failures.h", include_str!("../bridge/failures.h")),
+        ("failures.cc", include_str!("../bridge/failures.cc")),
         ("bridge.cc", include_str!("../bridge/bridge.cc")),
     ],
     include_dir: "cpp/include",

@@ -8,5 +8,6 @@ mod drivers;
 mod failures;
 mod lifetimes;
 mod placement;
+mod python;
 mod shared_clusters;
 mod support;
