@@ -5,11 +5,10 @@ use std::ffi::CString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::{Arc, Once};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fmt, fs, ptr};
 
 use ascend_tensor::Device;
-use cann::HcclReservation;
 use hccl_sys::{Functions, HcclComm};
 
 use crate::background::BackgroundCall;
@@ -262,20 +261,17 @@ fn create<T: Send + 'static>(
     let (hccl, deadline, first) = (library::load()?, deadline::after(timeout), devices[0]);
     // Always lock devices in the same order, so that two calls cannot deadlock.
     devices.sort_by_key(|device| device.index());
+    let reserve = |&device| library::reserve(device, deadline);
+    let reservations = devices.iter().map(reserve).collect::<Result<Vec<_>>>()?;
     // Beforehand, because a root info works once, so we cannot retry after running out.
     devices.iter().copied().for_each(library::make_room);
     let mut call = BackgroundCall::start(first, move || {
-        let held = devices.iter().map(|&device| {
-            Ok((
-                DeviceLocks::of(device).lock_creating(deadline)?,
-                HcclReservation::new(device.index().0),
-            ))
-        });
-        let _held = held.collect::<Result<Vec<_>>>()?;
+        let lock = |&device| DeviceLocks::of(device).lock_creating(deadline);
+        let _held = (devices.iter().map(lock).collect::<Result<Vec<_>>>()?, reservations);
         static GUARD: Once = Once::new();
         init(hccl).inspect(|_| GUARD.call_once(cann::guard_exit))
     })?;
-    call.wait(timeout).unwrap_or_else(|| {
+    call.wait(deadline.saturating_duration_since(Instant::now())).unwrap_or_else(|| {
         let message = format!(
             "HCCL was still waiting for the other ranks after {timeout:?}: one is dead, late \
              or out of reach"

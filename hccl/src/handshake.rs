@@ -39,7 +39,10 @@ pub(crate) fn join(
     let (rank, world_size, timeout) = (rendezvous.rank(), rendezvous.world_size(), options.timeout);
     check_rank(rank, world_size)?;
 
-    check_presences(&share(rendezvous, Round::Presence, presence(device, options), timeout)?)?;
+    // Before the ranks meet, so that no peer waits inside HCCL for this rank's transfers.
+    let reservation = library::reserve(device, deadline::after(timeout));
+    let own = reservation.as_ref().map_err(Error::clone).and_then(|_| presence(device, options));
+    check_presences(&share(rendezvous, Round::Presence, own, timeout)?)?;
 
     let root = if rank == 0 {
         RootInfo::generate_within(device, timeout).map(|root| root.as_bytes().to_vec())

@@ -5,11 +5,11 @@ use std::sync::OnceLock;
 use std::time::Instant;
 
 use ascend_tensor::{Device, DeviceIndex};
-use cann::Cann;
+use cann::{Cann, HcclReservation};
 use hccl_sys::Functions;
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 static FUNCTIONS: OnceLock<Functions> = OnceLock::new();
 static LOCKS: Mutex<BTreeMap<DeviceIndex, &DeviceLocks>> = Mutex::new(BTreeMap::new());
@@ -31,6 +31,19 @@ pub(crate) fn make_room(device: Device) {
     if device.memory_info().is_ok_and(|memory| memory.free < AMPLE_MEMORY) {
         device.release_cached_memory();
     }
+}
+
+/// Keeps the transport from calling HCCL on `device`, and waits for its transfers to end.
+pub(crate) fn reserve(device: Device, deadline: Instant) -> Result<HcclReservation> {
+    let reservation = HcclReservation::new(device.index().0);
+    if reservation.wait_for_uses(deadline) {
+        return Ok(reservation);
+    }
+    let message = format!(
+        "the transport still had a transfer by HCCL under way on {device} at the deadline. Try \
+         again with a longer timeout, or make groups before you put and get"
+    );
+    Err(Error::new(ErrorKind::TimedOut, message))
 }
 
 /// HCCL wants one thread at a time on a device, across all communicators.

@@ -30,8 +30,10 @@ impl RootInfo {
 
     pub(crate) fn generate_within(device: Device, timeout: Duration) -> Result<Self> {
         let hccl = library::load()?;
+        let reservation = library::reserve(device, deadline::after(timeout))?;
         // On another thread, since the call also changes which device HCCL takes its thread to use.
         let mut call = BackgroundCall::start(device, move || {
+            let _reservation = reservation;
             let mut bytes = Box::new([0u8; BYTES]);
             // SAFETY: the struct is an array of this many bytes.
             unsafe { call!(hccl, HcclGetRootInfo(bytes.as_mut_ptr().cast())) }?;

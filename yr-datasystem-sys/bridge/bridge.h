@@ -106,6 +106,28 @@ yr_status yr_device_fetch(yr_device_client *client, int32_t device, const yr_tex
                           const yr_span *memory, size_t count, int32_t timeout_ms);
 yr_status yr_device_delete(yr_device_client *client, const yr_text *keys, size_t count);
 
+// The datasystem makes an HCCL communicator, or link, for each peer, and calls HCCL from threads of
+// its own. These hooks stand in for those calls. One link's come from one thread at a time.
+typedef struct yr_hccl_hooks {
+    // Whether HCCL may now be called to set a link up. After a yes, `end_setup` follows on the same
+    // thread. If that call made a communicator, it takes that over and gives a name for the link.
+    bool (*begin_setup)(int32_t device);
+    void *(*end_setup)(void *communicator);
+    // Sends or receives, and says whether that succeeded. `memory` is as yr_device_offer or
+    // yr_device_fetch got it, which only pass it on, or else the byte that greets a new peer.
+    bool (*transfer)(void *link, bool is_send, uint32_t peer, yr_span memory);
+    void (*close)(void *link);
+} yr_hccl_hooks;
+
+// Call before any device client. The hooks must stay valid for good. Returns false if the datasystem
+// would not call them, because something else loaded it before the bridge.
+bool yr_hook_hccl(const yr_hccl_hooks *hooks);
+// HCCL's own calls, for the hooks. Each gives the text of its failure or an empty one, which is
+// valid until this thread's next call.
+yr_text yr_hccl_transfer(void *communicator, bool is_send, uint32_t peer, yr_span memory,
+                         void *stream);
+yr_text yr_hccl_destroy(void *communicator);
+
 #ifdef __cplusplus
 }
 #endif

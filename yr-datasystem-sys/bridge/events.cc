@@ -6,35 +6,15 @@
 //
 // So what the datasystem holds as an event is a list here, which any thread can make. Each record
 // adds a real event to it, and it is complete when all of them are.
-#include <dlfcn.h>
-
-#include <cstdint>
 #include <mutex>
 #include <vector>
 
-#include "datasystem/utils/status.h"
+#include "device_manager.h"
 
 namespace datasystem::acl {
 
-class AclDeviceManager {
-public:
-    Status CreateEvent(void **list);
-    Status RecordEvent(void *list, void *stream);
-    Status QueryEventStatus(void *list);
-    Status SynchronizeEvent(void *list);
-    Status SynchronizeEventWithTimeout(void *list, int32_t timeout_ms);
-    Status DestroyEvent(void *list);
-};
-
 namespace {
 
-// The datasystem's own method of this mangled name.
-template <typename... Arguments>
-auto original(const char *name) {
-    return reinterpret_cast<Status (*)(AclDeviceManager *, Arguments...)>(dlsym(RTLD_NEXT, name));
-}
-
-#define METHOD(name) "_ZN10datasystem3acl16AclDeviceManager" name
 const auto create = original<void **>(METHOD("11CreateEventEPPv"));
 const auto record = original<void *, void *>(METHOD("11RecordEventEPvS2_"));
 const auto query = original<void *>(METHOD("16QueryEventStatusEPv"));

@@ -101,6 +101,36 @@ const _: () = {
     ["Offset of field: yr_connect_options::tenant_id"]
         [::core::mem::offset_of!(yr_connect_options, tenant_id) - 120usize];
 };
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct yr_hccl_hooks {
+    pub begin_setup: ::core::option::Option<unsafe extern "C" fn(device: i32) -> bool>,
+    pub end_setup: ::core::option::Option<
+        unsafe extern "C" fn(communicator: *mut ::core::ffi::c_void) -> *mut ::core::ffi::c_void,
+    >,
+    pub transfer: ::core::option::Option<
+        unsafe extern "C" fn(
+            link: *mut ::core::ffi::c_void,
+            is_send: bool,
+            peer: u32,
+            memory: yr_span,
+        ) -> bool,
+    >,
+    pub close: ::core::option::Option<unsafe extern "C" fn(link: *mut ::core::ffi::c_void)>,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of yr_hccl_hooks"][::core::mem::size_of::<yr_hccl_hooks>() - 32usize];
+    ["Alignment of yr_hccl_hooks"][::core::mem::align_of::<yr_hccl_hooks>() - 8usize];
+    ["Offset of field: yr_hccl_hooks::begin_setup"]
+        [::core::mem::offset_of!(yr_hccl_hooks, begin_setup) - 0usize];
+    ["Offset of field: yr_hccl_hooks::end_setup"]
+        [::core::mem::offset_of!(yr_hccl_hooks, end_setup) - 8usize];
+    ["Offset of field: yr_hccl_hooks::transfer"]
+        [::core::mem::offset_of!(yr_hccl_hooks, transfer) - 16usize];
+    ["Offset of field: yr_hccl_hooks::close"]
+        [::core::mem::offset_of!(yr_hccl_hooks, close) - 24usize];
+};
 sdk_loader::function_table! {
     pub fn yr_last_error() -> yr_text;
     pub fn yr_configure(folder: yr_text);
@@ -175,4 +205,13 @@ sdk_loader::function_table! {
         keys: *const yr_text,
         count: usize,
     ) -> yr_status;
+    pub fn yr_hook_hccl(hooks: *const yr_hccl_hooks) -> bool;
+    pub fn yr_hccl_transfer(
+        communicator: *mut ::core::ffi::c_void,
+        is_send: bool,
+        peer: u32,
+        memory: yr_span,
+        stream: *mut ::core::ffi::c_void,
+    ) -> yr_text;
+    pub fn yr_hccl_destroy(communicator: *mut ::core::ffi::c_void) -> yr_text;
 }

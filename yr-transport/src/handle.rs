@@ -85,13 +85,9 @@ impl Packed {
         segments.map(|segment| self.key(format_args!("npu{segment}"))).collect()
     }
 
-    /// This and the next three are the direct route's keys, which [`crate::device`] explains.
+    /// This and the next two are the direct route's keys, which [`crate::device`] explains.
     pub(crate) fn read_lock_key(&self) -> String {
         self.key("turn")
-    }
-
-    pub(crate) fn sending_flag_key(&self) -> String {
-        self.key("sending")
     }
 
     pub(crate) fn lane_key(&self, lane: u32) -> String {

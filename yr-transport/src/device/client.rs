@@ -3,18 +3,23 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::{fs, mem, ptr};
+use std::time::Duration;
+use std::{fs, ptr};
 
 use ascend_tensor::{Device, DeviceIndex, Tensor};
 use parking_lot::Mutex;
-use yr_datasystem_sys::{Functions, yr_device_client, yr_span, yr_status};
+use yr_datasystem_sys::{Functions, yr_device_client, yr_status};
 
+use super::link;
+use super::loan::{Loan, Ticket};
 use crate::store::Connection;
 use crate::store::native::{BridgePtr, Failure, Outcome, check, close_in_background, texts};
 use crate::{Error, Result};
 
-/// A failed transfer leaks its buffers, so a client gives the direct route up after this many.
+/// A failed transfer can cost a whole timeout, so a client gives the route up after this many.
 const MOST_FAILURES: usize = 3;
+/// The longest timeout that the datasystem accepts for a fetch.
+const LONGEST_WAIT: Duration = Duration::from_secs(1800);
 
 /// The device clients of one [`Client`](crate::Client). Offers and fetches have separate ones,
 /// because a failed fetch closes its client, and that must not end the offers.
@@ -32,6 +37,7 @@ impl DeviceClients {
             && self.failures.load(Ordering::Relaxed) < MOST_FAILURES
             && cann::Cann::get().is_ok_and(|cann| cann.libraries.is_shared())
             && has_device_files()
+            && link::hook()
     }
 
     pub(super) fn note_failure(&self, error: &Error) {
@@ -93,48 +99,36 @@ impl DeviceClient {
         })
     }
 
-    /// Lets readers fetch `buffers`, which are idle and on this device.
-    ///
-    /// # Safety
-    /// They must stay alive and unchanged for as long as a reader may fetch them.
-    pub(super) unsafe fn offer(&self, keys: &[String], buffers: &[Tensor]) -> Outcome<()> {
-        assert_eq!(keys.len(), buffers.len());
-        let span = |buffer: &Tensor| yr_span {
-            data: buffer.as_ptr().cast_mut().cast(),
-            length: buffer.byte_len(),
-        };
-        let (keys, memory) = (texts(keys), buffers.iter().map(span).collect::<Vec<_>>());
-        // SAFETY: the client is open, both arrays have the length given, and the caller's promise.
+    /// Lets readers fetch the tensors of these tickets, for as long as their loans last.
+    pub(super) fn offer(&self, keys: &[String], tickets: &[Ticket]) -> Outcome<()> {
+        assert_eq!(keys.len(), tickets.len());
+        let (keys, memory) = (texts(keys), Vec::from_iter(tickets.iter().map(|one| one.to_span())));
+        // SAFETY: the client is open, both arrays have the length given, and only our hooks use a
+        // ticket.
         self.call(|client, device| unsafe {
             self.api.yr_device_offer(client, device, keys.as_ptr(), memory.as_ptr(), keys.len())
         })
     }
 
-    /// Fills `buffers`, which are writable and on this device. A failure leaks them, since the
-    /// datasystem may yet write to them.
+    /// Fills `buffers`, which are writable and on this device.
     pub(super) fn fetch(
         &self,
         keys: &[String],
-        mut buffers: Vec<Tensor>,
-        wait_ms: i32,
+        buffers: Vec<Tensor>,
+        timeout: Duration,
     ) -> Outcome<Vec<Tensor>> {
         assert_eq!(keys.len(), buffers.len());
-        let (keys, mut memory) = (texts(keys), Vec::new());
-        for buffer in &mut buffers {
-            let data = buffer.ptr_for_writing().map_err(device_failure)?.cast();
-            memory.push(yr_span { data, length: buffer.byte_len() });
-        }
-        // SAFETY: the client is open, and both arrays have the length given. After a success the
-        // datasystem has let go of the buffers, and otherwise they are never freed.
-        let fetched = self.call(|client, device| unsafe {
+        let loans = Vec::from_iter(buffers.into_iter().map(|buffer| Loan::new(buffer, timeout)));
+        let memory = Vec::from_iter(loans.iter().map(|loan| loan.ticket().to_span()));
+        let (keys, wait_ms) = (texts(keys), timeout.min(LONGEST_WAIT).as_millis() as i32);
+        // SAFETY: the client is open, both arrays have the length given, and only our hooks use a
+        // ticket.
+        self.call(|client, device| unsafe {
             let (count, keys, memory) = (keys.len(), keys.as_ptr(), memory.as_ptr());
             self.api.yr_device_fetch(client, device, keys, memory, count, wait_ms)
-        });
-        if let Err(failure) = fetched {
-            mem::forget(buffers);
-            return Err(failure);
-        }
-        Ok(buffers)
+        })?;
+        let filled = loans.into_iter().map(Loan::end).collect::<Option<_>>();
+        filled.ok_or_else(|| device_failure("a fetch ended before its transfers"))
     }
 
     pub(super) fn delete(&self, keys: &[String]) -> Outcome<()> {
@@ -162,6 +156,6 @@ impl Drop for DeviceClient {
     }
 }
 
-fn device_failure(error: ascend_tensor::Error) -> Failure {
+fn device_failure(error: impl ToString) -> Failure {
     Failure { status: yr_status::YR_RUNTIME_ERROR, text: error.to_string() }
 }

@@ -4,7 +4,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use ascend_tensor::{DType, Device, Tensor};
-use uuid::Uuid;
+use cann::HcclUse;
 
 use super::client::DeviceClient;
 use super::stream::{CopyStream, Span};
@@ -15,11 +15,6 @@ use crate::store::{Connection, STEP_BYTES, steps};
 use crate::{Client, ErrorKind, Result};
 
 pub(super) const POLL: Duration = Duration::from_millis(5);
-/// The longest timeout that the datasystem accepts for a fetch.
-const LONGEST_WAIT: Duration = Duration::from_secs(1800);
-/// Far longer than HCCL lets a send stay pending, but finite, so that a killed reader's flag does
-/// not stay in the store for good.
-const SENDING_FLAG_SECONDS: u32 = 7 * 24 * 3600;
 /// The most that one fetch brings, unless one tensor is larger. A get needs this much device memory
 /// beyond its targets.
 const FETCH_BYTES: usize = 320 << 20;
@@ -74,7 +69,7 @@ impl Client {
         Ok(true)
     }
 
-    /// The reader's four steps. Gives a device buffer for each segment, or `None` if it gave up.
+    /// The reader's steps. Gives a device buffer for each segment, or `None` if it gave up.
     fn fetch_segments(
         &self,
         packed: &Packed,
@@ -91,23 +86,19 @@ impl Client {
         };
         let device_client = DeviceClient::reuse(&mut slot, &self.connection, device)?;
         let Some(lock_expires) = self.take_read_lock(packed, device)? else { return Ok(None) };
+        let read_lock = [packed.read_lock_key()];
+        let Some(in_use) = HcclUse::begin(device.index().0) else {
+            return self.connection.delete(&read_lock.into()).map(|()| None);
+        };
 
-        let (keys, read_lock) =
-            (packed.device_keys(segments.iter().copied()), [packed.read_lock_key()]);
-        let (sending_flag, mine) = (packed.sending_flag_key(), Uuid::new_v4().to_string());
-        let wait_ms = self.connection.timeout().min(LONGEST_WAIT).as_millis() as i32;
+        let (keys, timeout) =
+            (packed.device_keys(segments.iter().copied()), self.connection.timeout());
         let fetched =
             self.connection.request_once("fetching", Some(&packed.key('*')), move |host| {
-                if !host.claim(&sending_flag, &mine, SENDING_FLAG_SECONDS)? {
-                    // An earlier fetch never finished. Leave its flag, so that the sender sees it.
-                    return host.delete(&read_lock).map(|()| None);
-                }
-                let buffers = device_client.fetch(&keys, buffers, wait_ms)?;
-                host.delete(&[sending_flag])?;
-                // If our read lock has expired, only the flag protected the snapshot, and the flag
-                // is lost if a worker dies. The sender may then have freed its buffers during the
-                // copy, so discard what arrived. The lock may be someone else's by now, so leave
-                // it.
+                let buffers = device_client.fetch(&keys, buffers, timeout)?;
+                drop(in_use);
+                // A lock that has expired may be someone else's by now, so leave it. And a sender
+                // of release 0.1 may have freed its snapshot by then, so discard what arrived.
                 let is_in_time = Instant::now() < lock_expires;
                 if is_in_time {
                     host.delete(&read_lock)?;
@@ -115,7 +106,7 @@ impl Client {
                 Ok(is_in_time.then_some(buffers))
             });
         fetched.or_else(|error| {
-            // Stop using this device client: its next receive could pair with the send that failed.
+            // Stop using this device client, which would go on with the link that failed.
             *slot = None;
             self.device_clients.note_failure(&error);
             if error.kind() == ErrorKind::TimedOut { Err(error) } else { Ok(None) }

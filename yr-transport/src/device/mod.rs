@@ -8,44 +8,40 @@
 //! HCCL ([`fetch`]), unless either device has a communicator.
 //!
 //! # By HCCL
-//! The datasystem never tells the sender that a send has ended, and a send cannot be cancelled. So
-//! to know when it may free the snapshot, the sender takes turns with its readers, through keys in
-//! the store that are set only if they are absent:
+//! The datasystem brings the two sides together, but we make its HCCL calls ([`link`]), on memory
+//! that it knows only by a ticket ([`loan`]). So each process knows by itself when its memory is
+//! idle, and no key in the store has to survive for that. Two keys, which are set only if they are
+//! absent, let the sender and its readers take turns:
 //!
 //! | Key | Suffix | Means | Ends |
 //! |---|---|---|---|
 //! | Read lock | `turn` | Someone is using the offer now | When deleted, or after twice the timeout |
-//! | Sending flag | `sending` | A fetch has begun and not finished | When deleted, or after a week |
 //! | Staging request | `stage` | A reader needs the object in the store | After the timeout |
 //!
 //! The timeout is that of one request. The lock expires so that a dead reader cannot hold others up
-//! for long. But that reader's send may still be pending then, and the flag is what records this.
+//! for long.
 //!
 //! A reader, for each batch of segments:
 //! 1. Takes the read lock. If the object has been staged, or the lock stays taken, it gives up.
-//! 2. Sets the sending flag. If that is already set, an earlier fetch never finished, so it unlocks
-//!    and gives up.
-//! 3. Fetches into new buffers. If that fails, it leaks them, leaves both keys, and gives up.
-//! 4. Deletes the flag. If its lock has not expired, it unlocks and copies the buffers into the
-//!    caller's tensors. Otherwise it discards them and gives up.
+//! 2. Fetches into new buffers. If that fails, it leaves the lock to expire, and gives up.
+//! 3. If its lock has not expired, it unlocks and copies the buffers into the caller's tensors.
+//!    Otherwise it discards them and gives up.
 //!
 //! A reader that gives up, or cannot use this route, sets the staging request. The sender's
-//! `yr-offers` thread then stages the snapshot, which makes it an ordinary object in the store. It
-//! does so unasked if a communicator is made on a device that offers by HCCL. Only a reader whose
-//! own deadline has passed returns an error instead.
+//! `yr-offers` thread then stages the snapshot, which makes it an ordinary object in the store.
 //!
 //! The sender *withdraws* the offer once the object is staged or deleted, or its owner is gone:
-//! 1. It takes the read lock, trying again later while a reader has it, and never unlocks.
+//! 1. It takes the read lock, trying again for a while if a reader has it, and never unlocks.
 //! 2. It deletes the offer from the datasystem, so that no new fetch can find it.
-//! 3. It frees the snapshot if the sending flag is absent, and leaks it otherwise. It also leaks it
-//!    if these requests keep failing.
+//! 3. Even if those failed, it ends its loans. The snapshot is freed when its last send is over.
+//!
+//! An offer and a fetch each hold a [`cann::HcclUse`], for which a new communicator on their device
+//! waits. The sender then withdraws its offers by HCCL at once, and stages them afterwards.
 //!
 //! # Invariants
-//! - Nothing writes a snapshot. Once a put has returned its handle, only step 3 frees it.
-//! - The reader sets the flag before it fetches, and the sender deletes the offer before it looks
-//!   for the flag. So either the sender sees the flag, or the reader finds nothing to fetch.
-//!   A worker's death can lose the flag, which is why step 4 also checks the read lock.
-//! - The caller's tensors get only bytes that arrived while the reader held the read lock.
+//! - Nothing writes a snapshot, and a transfer's memory is freed only once it is proven idle.
+//! - The caller's tensors get only bytes whose receive is known to have succeeded.
+//! - No link is made or used on a device while a communicator is made or lives there.
 //!
 //! # Locks in this process
 //! A [`Slot`](client::Slot) and an offer's `state` are each held across requests to the worker, and
@@ -56,6 +52,8 @@ pub(crate) mod buffered;
 mod client;
 pub(crate) mod fetch;
 mod ipc;
+mod link;
+mod loan;
 pub(crate) mod offer;
 pub(crate) mod offers;
 pub(crate) mod registered;
@@ -81,8 +79,7 @@ pub(crate) fn common<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Resul
     )))
 }
 
-/// Whether this process has a communicator on `device`, or is making one. No fetch may
-/// use such a device: the datasystem would call HCCL at the same time, which HCCL forbids.
+/// Whether this process has a communicator on `device`, or is about to make one.
 fn has_communicator(device: Device) -> bool {
     cann::HcclReservation::exists(device.index().0)
 }

@@ -2,16 +2,18 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
-use std::{fmt, mem};
+use std::time::Instant;
 
 use ascend_tensor::ipc::Export;
 use ascend_tensor::{Device, Tensor};
+use cann::HcclUse;
 use parking_lot::Mutex;
 
 use super::buffered::Placed;
 use super::client::DeviceClient;
+use super::fetch::is_staged;
 use super::ipc;
+use super::loan::Loan;
 use super::snapshot::Snapshot;
 use crate::format::packed::Table;
 use crate::handle::{Npu, Packed, Place};
@@ -28,8 +30,6 @@ pub(crate) struct Ways {
 #[derive(Debug)]
 pub(super) struct Offer {
     pub(super) connection: Connection,
-    /// If it is offered by HCCL.
-    pub(super) device_client: Option<Arc<DeviceClient>>,
     pub(super) device: Device,
     pub(super) packed: Packed,
     /// The [`Owner`] is gone. This is outside `state`, so that dropping an owner waits for no lock.
@@ -45,19 +45,30 @@ struct State {
     snapshot: Vec<Tensor>,
     /// If it is offered by IPC.
     export: Option<Export>,
+    /// While it is offered by HCCL.
+    by_hccl: Option<ByHccl>,
     /// The payloads in the store, once they are staged and until the owner takes them.
     staged: Option<Lease>,
-    /// Whether the put succeeded. If not, no reader has the handle, so the snapshot is never
-    /// leaked.
+    /// Whether the put succeeded. If not, no reader has the handle.
     is_published: bool,
-    /// Set if staging failed while it published. It is never tried again, because the failed
-    /// attempt deletes its keys at some later time, which would delete a new attempt's too.
+    /// Set once staging has failed while it published. That attempt deletes its keys at some later
+    /// time, even if they are a new attempt's by then. So the snapshot stays, to be staged again.
     publishing_error: Option<Error>,
-    /// Any other failure is tried again after one timeout.
+    /// A failure is tried again after one timeout.
     staging_last_failed: Option<Instant>,
-    /// The snapshot is leaked if withdrawing still fails twice the timeout after this.
-    withdrawing_first_failed: Option<Instant>,
-    has_read_lock: bool,
+    /// The export is closed anyway if looking for its readers still fails twice the timeout later.
+    closing_first_failed: Option<Instant>,
+}
+
+/// Dropping it ends the offer by HCCL, whatever the datasystem still believes.
+#[derive(Debug)]
+struct ByHccl {
+    client: Arc<DeviceClient>,
+    /// One for each segment of the snapshot.
+    _loans: Vec<Loan>,
+    /// When it first had to wait for a reader.
+    waiting_since: Option<Instant>,
+    _in_use: HcclUse,
 }
 
 /// What the store says of an offer.
@@ -66,15 +77,8 @@ pub(super) struct News {
     pub(super) is_requested: bool,
     /// By any process, or with its worker. The owner may live on for long.
     pub(super) is_deleted: bool,
-}
-
-/// What a withdrawal finds.
-enum Readers {
-    /// One holds the read lock or a lane, or may yet take a lane.
-    Fetching,
-    Finished,
-    /// One left the sending flag: it gave up or died, so a send may be pending.
-    Unfinished,
+    /// The worker did not answer, so asking it anything more would only cost a timeout.
+    pub(super) is_silent: bool,
 }
 
 /// Kept by an [`Owner`]. Dropping it tells the `yr-offers` thread to withdraw the offer.
@@ -96,14 +100,15 @@ impl Client {
             snapshot => snapshot?,
         };
         let export = ways.ipc.then(|| self.offers.export(&snapshot.whole)).flatten();
-        let (ipc, ipc_only) = (export.as_ref().and_then(ipc::address_of), !ways.hccl);
+        let in_use = ways.hccl.then(|| HcclUse::begin(device.index().0)).flatten();
+        let (ipc, ipc_only) = (export.as_ref().and_then(ipc::address_of), in_use.is_none());
         if ipc_only && ipc.is_none() {
             return Ok(None);
         }
         let npu = Some(Npu { ipc, ipc_only, ..Npu::of(&self.connection, device) });
         let packed = Packed { npu, ..Packed::new(&self.connection, table.segments.len()) };
         let state = State { snapshot: snapshot.segments, export, ..State::default() };
-        let offered = match self.offer(device, &packed, ways, state) {
+        let offered = match self.offer(device, &packed, in_use, state) {
             Err(error) if matches!(error.kind(), ErrorKind::Other | ErrorKind::InvalidInput) => {
                 self.device_clients.note_failure(&error);
                 return Ok(None);
@@ -117,30 +122,34 @@ impl Client {
         Ok(Some(Owner { offered: Some(offered), ..owner }))
     }
 
+    /// Offers by HCCL too if it is given a use of that.
     fn offer(
         &self,
         device: Device,
         packed: &Packed,
-        ways: Ways,
-        state: State,
+        in_use: Option<HcclUse>,
+        mut state: State,
     ) -> Result<OfferGuard> {
+        let add = |state| {
+            self.offers.add(Offer {
+                connection: self.connection.without_deadline(),
+                device,
+                packed: packed.clone(),
+                is_released: AtomicBool::new(false),
+                state: Mutex::new(state),
+            })
+        };
+        let Some(_in_use) = in_use else { return add(state) };
         let slot = self.device_clients.offering.slot(device);
-        let connect = || DeviceClient::reuse(&mut slot.lock(), &self.connection, device);
-        let device_client = ways.hccl.then(connect).transpose()?;
+        let client = DeviceClient::reuse(&mut slot.lock(), &self.connection, device)?;
+        let lend = |segment: &Tensor| Loan::new(segment.clone(), self.connection.timeout());
+        let loans = Vec::from_iter(state.snapshot.iter().map(lend));
 
-        let (keys, buffers) = (packed.device_keys(1..packed.segments), state.snapshot.clone());
-        let offered = self.offers.add(Offer {
-            connection: self.connection.without_deadline(),
-            device_client: device_client.clone(),
-            device,
-            packed: packed.clone(),
-            is_released: AtomicBool::new(false),
-            state: Mutex::new(state),
-        })?;
-        let Some(device_client) = device_client else { return Ok(offered) };
-        // SAFETY: nothing writes the snapshot. `Offer::withdraw` frees it only if the offer is
-        // deleted and no sending flag is there after that, or if no reader ever had the handle.
-        let offer = move |_: &_| unsafe { device_client.offer(&keys, &buffers) };
+        let tickets = Vec::from_iter(loans.iter().map(Loan::ticket));
+        let (keys, offering) = (packed.device_keys(1..packed.segments), Arc::clone(&client));
+        state.by_hccl = Some(ByHccl { client, _loans: loans, waiting_since: None, _in_use });
+        let offered = add(state)?;
+        let offer = move |_: &_| offering.offer(&keys, &tickets);
         let outcome = self.connection.request_once("offering", Some(&packed.key('*')), offer);
         outcome.map(|()| offered).inspect_err(|_| *slot.lock() = None)
     }
@@ -149,6 +158,10 @@ impl Client {
 impl Offer {
     pub(super) fn is_published(&self) -> bool {
         self.state.lock().is_published
+    }
+
+    pub(super) fn is_offered_by_hccl(&self) -> bool {
+        self.packed.npu.as_ref().is_some_and(|npu| !npu.ipc_only)
     }
 
     /// The size of its snapshot, if that is still the only place of a live object's payloads.
@@ -170,37 +183,55 @@ impl Offer {
             && state.publishing_error.is_none()
     }
 
+    /// Ends the offer by HCCL if a communicator is waiting for that.
+    pub(super) fn make_way(&self, news: News) {
+        if self.is_offered_by_hccl() && super::has_communicator(self.device) {
+            let state = &mut *self.state.lock();
+            // Until the put has returned, the datasystem may not have the offer yet.
+            if state.is_published {
+                self.end_by_hccl(state, news);
+            }
+        }
+    }
+
     /// Stages the offer or withdraws it, if either is due. Returns whether it needs no more
     /// watching.
-    pub(super) fn update(&self, News { is_requested, is_deleted }: News) -> bool {
+    pub(super) fn update(&self, news: News) -> bool {
         let (state, timeout) = (&mut *self.state.lock(), self.connection.timeout());
-        let is_released = is_deleted || self.is_released.load(Ordering::Relaxed);
-        let is_needed =
-            is_requested || self.device_client.is_some() && super::has_communicator(self.device);
-        if is_needed
+        let is_released = news.is_deleted || self.is_released.load(Ordering::Relaxed);
+        let has_made_way = self.is_offered_by_hccl() && state.by_hccl.is_none();
+        if (news.is_requested || has_made_way && state.staged.is_none())
             && !is_released
+            && !news.is_silent
             && state.staging_last_failed.is_none_or(|then| then.elapsed() > timeout)
             && let Err(error) = self.stage(&self.connection, state)
         {
             tracing::warn!(%error, "an NPU object could not be staged");
             state.staging_last_failed = Some(Instant::now());
         }
-        (is_released || state.staged.is_some()) && self.withdraw(state)
+        let is_safely_staged = state.staged.is_some() && state.publishing_error.is_none();
+        (is_released || is_safely_staged) && self.withdraw(state, news)
     }
 
     fn stage(&self, connection: &Connection, state: &mut State) -> Result<()> {
+        let keys = &self.packed.keys()[1..];
         if let Some(error) = &state.publishing_error {
-            return Err(error.clone());
+            if state.staged.is_some() && !is_staged(connection, &self.packed)? {
+                state.staged.take().into_iter().for_each(Lease::abandon);
+            }
+            // The failed attempt has not even ended while it holds its lease.
+            if state.staged.is_none() && keys.iter().any(|key| connection.renews(key)) {
+                return Err(error.clone());
+            }
         }
         if state.staged.is_none() && state.snapshot.is_empty() {
             return Err(self.connection.gone(&self.packed.key(0)));
         }
         if state.staged.is_none() {
             let sizes: Vec<usize> = state.snapshot.iter().map(Tensor::byte_len).collect();
-            let layout = Placed::in_a_row(&state.snapshot, 1);
-            let keys = self.packed.keys()[1..].into();
+            let (layout, keys) = (Placed::in_a_row(&state.snapshot, 1), keys.into());
             let buffers = connection.create_filled(&keys, &sizes, &layout)?;
-            // Without the caller's deadline, since a failure here is for good.
+            // Without the caller's deadline, since a failure here makes the snapshot stay.
             let lease = self.connection.publish(keys, buffers);
             let lease = lease.inspect_err(|error| state.publishing_error = Some(error.clone()))?;
             state.staged = Some(lease.into_part());
@@ -208,62 +239,61 @@ impl Offer {
         Ok(())
     }
 
-    /// Frees the snapshot, or leaks it if a reader may still fetch it. Returns `false` if it has
-    /// done neither, and must be called again.
-    fn withdraw(&self, state: &mut State) -> bool {
+    /// Lets go of the snapshot. Returns `false` if it must be called again, because of a reader.
+    fn withdraw(&self, state: &mut State, news: News) -> bool {
+        self.end_by_hccl(state, news);
+        self.end_by_ipc(state);
+        let has_ended = state.by_hccl.is_none() && state.export.is_none();
+        if has_ended {
+            state.snapshot.clear();
+        }
+        has_ended
+    }
+
+    /// Ends the offer by HCCL, unless a reader has the read lock and may still finish in time.
+    ///
+    /// The requests only spare readers a failed fetch. It is safe to go on if they fail, since a
+    /// send holds its own memory, and none can begin once the loans have ended.
+    fn end_by_hccl(&self, state: &mut State, news: News) {
+        let Some(offer) = &mut state.by_hccl else { return };
         let lock_time = self.connection.timeout() * 2;
-        match self.end_offer(state, lock_time) {
-            Ok(Readers::Fetching) => {
-                state.withdrawing_first_failed = None;
-                return false;
+        if !news.is_silent {
+            let locked = self.connection.claim(self.packed.read_lock_key(), lock_time);
+            if matches!(locked, Ok(false))
+                && offer.waiting_since.get_or_insert_with(Instant::now).elapsed() < lock_time
+            {
+                return;
             }
-            Ok(Readers::Finished) => (),
-            Ok(Readers::Unfinished) => state.leak_snapshot("a reader did not finish its fetch"),
-            Err(error) => {
-                let since = state.withdrawing_first_failed.get_or_insert_with(Instant::now);
-                if since.elapsed() < lock_time {
-                    return false;
-                }
-                // Closing an export ends its readers' access, but nothing ends a pending send.
-                if self.device_client.is_some() {
-                    state.leak_snapshot(error);
-                }
+            let (client, keys) =
+                (Arc::clone(&offer.client), self.packed.device_keys(1..self.packed.segments));
+            let delete = move |_: &_| client.delete(&keys);
+            if let Err(error) =
+                locked.and_then(|_| self.connection.request_once("withdrawing", None, delete))
+            {
+                tracing::debug!(%error, "the datasystem keeps an offer that has ended");
             }
         }
-        (state.export, state.snapshot) = (None, Vec::new());
-        true
+        state.by_hccl = None;
     }
 
-    /// Waits for the readers by IPC. Then takes the read lock, deletes the offer from the
-    /// datasystem, and looks for the sending flag.
-    fn end_offer(&self, state: &mut State, lock_time: Duration) -> Result<Readers> {
+    /// Closes the export, unless a reader is copying from it or may yet begin to.
+    fn end_by_ipc(&self, state: &mut State) {
         if state.export.is_some() && state.is_published {
-            if !ipc::can_close(&self.connection, &self.packed)? {
-                return Ok(Readers::Fetching);
+            match ipc::can_close(&self.connection, &self.packed) {
+                Ok(true) => (),
+                Ok(false) => {
+                    state.closing_first_failed = None;
+                    return;
+                }
+                Err(_) => {
+                    let since = state.closing_first_failed.get_or_insert_with(Instant::now);
+                    if since.elapsed() < self.connection.timeout() * 2 {
+                        return;
+                    }
+                }
             }
-            state.export = None;
         }
-        let Some(device_client) = self.device_client.clone() else { return Ok(Readers::Finished) };
-        state.has_read_lock =
-            state.has_read_lock || self.connection.claim(self.packed.read_lock_key(), lock_time)?;
-        if !state.has_read_lock {
-            return Ok(Readers::Fetching);
-        }
-        let keys = self.packed.device_keys(1..self.packed.segments);
-        self.connection.request_once("withdrawing", None, move |_| device_client.delete(&keys))?;
-        // Look only after the deletion: a reader that sets the flag later finds nothing to fetch.
-        let is_sending = self.connection.exist(&[self.packed.sending_flag_key()])?.contains(&true);
-        Ok(if is_sending { Readers::Unfinished } else { Readers::Finished })
-    }
-}
-
-impl State {
-    fn leak_snapshot(&mut self, cause: impl fmt::Display) {
-        let snapshot = mem::take(&mut self.snapshot);
-        if self.is_published {
-            tracing::warn!(%cause, "an NPU object's snapshot may still be read, so it is leaked");
-            mem::forget(snapshot);
-        }
+        state.export = None;
     }
 }
 
@@ -276,9 +306,14 @@ impl OfferGuard {
         state.staged.take()
     }
 
-    /// Puts the segments in the store, unless they are there.
+    /// Puts the segments in the store for good, unless they are there.
     pub(crate) fn stage(&self) -> Result<()> {
-        self.0.stage(&self.0.connection, &mut self.0.state.lock())
+        let state = &mut *self.0.state.lock();
+        match &state.publishing_error {
+            // They could still be deleted, with nobody left to stage them again.
+            Some(error) => Err(error.clone()),
+            None => self.0.stage(&self.0.connection, state),
+        }
     }
 }
 

@@ -56,7 +56,7 @@ impl Offers {
         let in_store = connection.capacity_bytes().map_or(usize::MAX, |bytes| bytes as usize / 2);
         let most = in_store.min(device.memory_info()?.total / 4);
         let mut older = self.watched.lock().clone();
-        older.retain(|offer| offer.device == device && offer.device_client.is_none());
+        older.retain(|offer| offer.device == device && !offer.is_offered_by_hccl());
         if older.iter().map(|offer| offer.waiting_bytes()).sum::<usize>() + bytes > most {
             older.iter().try_for_each(|offer| offer.stage_if_waiting(connection))?;
         }
@@ -86,11 +86,14 @@ impl Offers {
             // worker.
             pause = (start.elapsed() * 10).clamp(WATCH_PERIOD, WATCH_PERIOD * 50);
 
-            let (mut done, mut news) = (offers, news.into_iter().flatten());
-            let (updating, silence) = (UPDATING.read(), News { is_requested: false, is_deleted });
-            done.retain(|offer| offer.update(news.next().unwrap_or(silence)));
+            let silence = News { is_requested: false, is_deleted, is_silent: true };
+            let news = news.unwrap_or_else(|_| vec![silence; offers.len()]);
+            let updating = UPDATING.read();
+            // All of them first, so that a communicator does not wait for any staging.
+            offers.iter().zip(&news).for_each(|(offer, &news)| offer.make_way(news));
+            let done = offers.iter().zip(news).filter(|(offer, news)| offer.update(*news));
+            let ended: HashSet<_> = done.map(|(offer, _)| Arc::as_ptr(offer)).collect();
             drop(updating);
-            let ended: HashSet<_> = done.iter().map(Arc::as_ptr).collect();
             let mut watched = self.watched.lock();
             watched.retain(|offer| !ended.contains(&Arc::as_ptr(offer)));
             if watched.is_empty() {
@@ -109,6 +112,7 @@ fn look(offers: &[Arc<Offer>]) -> Result<Vec<News>> {
     let news = |(&[is_requested, has_table], was_published): (&[bool; 2], bool)| News {
         is_requested,
         is_deleted: was_published && !has_table,
+        is_silent: false,
     };
     Ok(exist.as_chunks().0.iter().zip(were_published).map(news).collect())
 }

@@ -1,11 +1,11 @@
 //! NPU tensors that go from device to device by HCCL, through the datasystem's own plugin on the
 //! simulator.
 
-use std::fs;
 use std::path::Path;
 use std::process::Command;
 use std::sync::LazyLock;
 use std::time::Duration;
+use std::{fs, thread};
 
 use ascend_sim::{calls, live};
 use ascend_sim_cdylib::{Installed, Layout, Toolkit};
@@ -46,6 +46,14 @@ fn on_plugin(body: impl FnOnce(&Client)) {
 
 fn peer() -> Peer {
     Peer(Process::spawn(Peer::command()))
+}
+
+fn hasty_from_env() -> Client {
+    ClientOptions::from_env().unwrap().timeout(TIMEOUT).connect().unwrap()
+}
+
+fn communicator(device: u32, timeout: Duration) -> hccl::Result<Vec<hccl::Communicator>> {
+    hccl::Communicator::for_devices(&[npu(device)], &hccl::Options::new().timeout(timeout))
 }
 
 fn wait_until_device_is_empty() {
@@ -103,7 +111,7 @@ fn every_reader_gets_the_snapshot_whatever_the_sender_and_other_readers_write() 
         tensors[1].write_bytes(&vec![0; 30 * MIB + 1]).unwrap();
 
         let mut readers = [(); 3].map(|()| peer());
-        std::thread::scope(|scope| {
+        thread::scope(|scope| {
             for (device, reader) in (1..).zip(&mut readers) {
                 let order = || Order::GetDirect(device, owner.handle().clone(), contents);
                 let orders = [order(), order()];
@@ -130,12 +138,14 @@ fn an_object_is_fetched_again_after_its_sender_was_late_to_see_sends_end() {
         let get_on = |device| Order::GetDirect(device, owner.handle().clone(), contents);
 
         let events = live().events;
-        ascend_sim::inject("aclrtQueryEventStatus@1=hang").unwrap();
+        // The datasystem's first event comes after those of our greeting and our first send.
+        ascend_sim::inject("aclrtRecordEvent@3=stall").unwrap();
         first.ask(get_on(1)).unwrap();
         second.ask(get_on(2)).unwrap();
-        assert!(live().events > events);
+        // Each of the two links keeps one event of ours.
+        assert!(live().events > events + 2);
         ascend_sim::clear_faults();
-        wait_until("the sender has seen its sends end", || live().events == events);
+        wait_until("the sender has seen its sends end", || live().events == events + 2);
 
         first.ask(get_on(1)).unwrap();
         owner.release().unwrap();
@@ -227,24 +237,137 @@ fn a_sender_killed_mid_transfer_is_an_error_and_the_next_one_works() {
 }
 
 #[test]
-fn a_snapshot_stays_allocated_if_a_reader_died_while_fetching_it() {
-    let is_watching = || {
-        let mut threads = fs::read_dir("/proc/self/task").unwrap().flatten();
-        threads.any(|task| fs::read(task.path().join("comm")).is_ok_and(|is| is == b"yr-offers\n"))
-    };
-    on_plugin(|client| {
+fn a_snapshot_is_freed_though_a_reader_died_while_fetching_it() {
+    on_plugin(|_| {
+        let (client, contents) = (hasty_from_env(), (9, 2, 4 * MIB));
         let owner = client.put(&upload(npu(0), &patterns(9, 2, 4 * MIB))).unwrap();
         let mut doomed = Peer::command();
         doomed.env("RAY_ASCEND_SIM_FAULTS", "HcclRecv@2=die");
         let mut doomed = Process::spawn(doomed);
-        let order = Order::GetDirect(1, owner.handle().clone(), (9, 2, 4 * MIB));
+        let order = Order::GetDirect(1, owner.handle().clone(), contents);
         doomed.say(serde_json::to_string(&order).unwrap());
-        assert!(!doomed.finish().success() && is_watching());
+        assert!(!doomed.finish().success());
 
         owner.release().unwrap();
-        wait_until("the offer is withdrawn", || !is_watching());
-        npu(0).release_cached_memory();
-        assert!(live().device_bytes >= 8 * MIB as u64);
+        wait_until_device_is_empty();
+    });
+}
+
+#[test]
+fn a_pending_send_keeps_its_snapshot_though_the_readers_store_is_lost() {
+    on_plugin(|_| {
+        let (worker, contents) = (worker(64), (10, 2, 4 * MIB));
+        let client = ClientOptions::new(worker.address()).timeout(4 * TIMEOUT).connect().unwrap();
+        let owner = client.put(&upload(npu(0), &patterns(10, 2, 4 * MIB))).unwrap();
+        ascend_sim::inject("HcclSend@2=stall").unwrap();
+        let mut reader = Peer::start(worker.address());
+        let order = Order::GetDirect(1, owner.handle().clone(), contents);
+        reader.0.say(serde_json::to_string(&order).unwrap());
+        wait_until("the send is pending", || calls("HcclSend") > GREETING);
+        drop(reader);
+        testkit::kill(worker.stats().pid.unwrap());
+        wait_for_restart(&worker, 1);
+
+        // To free it any sooner than the send is stopped would be misuse.
+        drop(owner);
+        wait_until_device_is_empty();
+    });
+}
+
+#[test]
+fn a_snapshot_is_freed_though_its_worker_is_gone() {
+    on_plugin(|_| {
+        let worker = worker(64);
+        let owner = hasty(&worker).put(&upload(npu(0), &patterns(11, 2, 4 * MIB))).unwrap();
+        drop(worker);
+        drop(owner);
+        wait_until_device_is_empty();
+    });
+}
+
+#[test]
+fn a_receive_that_fails_or_stalls_gives_the_right_bytes_and_leaks_nothing() {
+    on_plugin(|_| {
+        let (client, mut sender) = (hasty_from_env(), peer());
+        for fault in ["HcclRecv@2=fail", "HcclRecv@2=stall"] {
+            let handle = sender.ask(Order::PutFromNpu(2, (12, 2, 4 * MIB))).unwrap().unwrap();
+            ascend_sim::inject(fault).unwrap();
+            let received = client.get_on(&handle, npu(0)).unwrap();
+            assert_same(received.as_slice(), &patterns(12, 2, 4 * MIB));
+            assert_eq!(client.stats().direct_gets, 0);
+            drop(received);
+            wait_until_device_is_empty();
+        }
+    });
+}
+
+/// Holds up the second call of `function`, which `transfer` makes, while a communicator is wanted.
+fn assert_a_communicator_waits(function: &str, transfer: impl FnOnce() + Send) {
+    ascend_sim::inject(&format!("{function}@2=stall")).unwrap();
+    thread::scope(|scope| {
+        scope.spawn(transfer);
+        wait_until("the transfer is under way", || calls(function) > GREETING);
+        let early = communicator(0, Duration::from_millis(500));
+        let calls_made = calls("HcclCommInitAll");
+        let patient = scope.spawn(|| communicator(0, testkit::PATIENCE));
+        ascend_sim::clear_faults();
+        let error = early.unwrap_err();
+        assert!(error.to_string().contains("transfer"), "{error}");
+        assert_eq!((error.kind(), calls_made), (hccl::ErrorKind::TimedOut, 0));
+        patient.join().unwrap().unwrap();
+    });
+}
+
+#[test]
+fn a_communicator_waits_for_a_send_and_the_object_stays_readable() {
+    on_plugin(|client| {
+        let (mut reader, contents) = (peer(), (13, 2, 4 * MIB));
+        let owner = client.put(&upload(npu(0), &patterns(13, 2, 4 * MIB))).unwrap();
+        let order = Order::GetDirect(1, owner.handle().clone(), contents);
+        assert_a_communicator_waits("HcclSend", || drop(reader.ask(order).unwrap()));
+        let again = client.get_on(owner.handle(), npu(1)).unwrap();
+        assert_same(again.as_slice(), &patterns(13, 2, 4 * MIB));
+    });
+}
+
+#[test]
+fn a_communicator_waits_for_a_receive() {
+    on_plugin(|client| {
+        let mut sender = peer();
+        let handle = sender.ask(Order::PutFromNpu(1, (14, 2, 4 * MIB))).unwrap().unwrap();
+        assert_a_communicator_waits("HcclRecv", || {
+            let received = client.get_on(&handle, npu(0)).unwrap();
+            assert_same(received.as_slice(), &patterns(14, 2, 4 * MIB));
+            assert_eq!(client.stats().direct_gets, 1);
+        });
+    });
+}
+
+#[test]
+fn staging_is_tried_again_after_the_worker_froze_while_publishing() {
+    on_plugin(|_| {
+        let (worker, expected) = (worker(64), patterns(15, 2, 4 * MIB));
+        let (sender, reader, pid) = (hasty(&worker), hasty(&worker), worker.stats().pid.unwrap());
+        let owner = sender.put(&upload(npu(0), &expected)).unwrap();
+        let copies = calls("aclrtMemcpyAsync");
+        ascend_sim::inject("aclrtMemcpyAsync=stall").unwrap();
+        thread::scope(|scope| {
+            scope.spawn(|| reader.get(owner.handle()).unwrap_err());
+            wait_until("the staging has its room", || calls("aclrtMemcpyAsync") > copies);
+            testkit::freeze(pid);
+            let publishing = sender.stats().requests + 1;
+            ascend_sim::clear_faults();
+            wait_until("the sender has given up", || sender.stats().requests > publishing);
+        });
+        testkit::thaw(pid);
+        wait_until("the object can be read", || {
+            reader.get(owner.handle()).is_ok_and(|received| {
+                assert_same(received.as_slice(), &expected);
+                true
+            })
+        });
+        owner.release().unwrap();
+        wait_until_device_is_empty();
     });
 }
 
