@@ -75,8 +75,8 @@ impl Communicator {
     ///
     /// The tensors may be used or dropped at once: whatever touches them next waits for the work.
     /// The first call with a given operation, dtype and size may still block until the peers make
-    /// theirs, because HCCL sets up its links then. So may any
-    /// [`all_to_all_v`](Self::all_to_all_v), and a call that finds the device's queue full.
+    /// theirs, because HCCL sets up its links then. So may a call that finds the device's queue
+    /// full. A [checked](Options::check) call always waits for the peers, and for earlier work.
     ///
     /// ```no_run
     /// # fn step(communicator: &hccl::Communicator, mut gradients: ascend_tensor::Tensor) -> hccl::Result<()> {

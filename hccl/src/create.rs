@@ -16,7 +16,6 @@ use crate::chip::Chip;
 use crate::endpoint::Identity;
 use crate::error::{STOPPED, call};
 use crate::library::{self, DeviceLocks};
-use crate::program::Function;
 use crate::raw::RawCommunicator;
 use crate::{Communicator, Error, ErrorKind, Options, Rendezvous, Result, RootInfo, handshake};
 
@@ -61,7 +60,6 @@ impl Communicator {
         options: &Options,
     ) -> Result<Self> {
         check_rank(rank, world_size)?;
-        check_options(device, options)?;
         let (root, config, rank, size) =
             (root.raw(), options.config(), rank as u32, world_size as u32);
         // SAFETY: the pointers are to live values, and a call that succeeds makes a communicator.
@@ -87,7 +85,6 @@ impl Communicator {
     ) -> Result<Self> {
         let table = table.as_ref();
         let join = || {
-            check_options(device, options)?;
             let unreadable = |cause: &dyn fmt::Display| {
                 Error::invalid(format!("cannot read it: {cause}. Check the path"))
             };
@@ -129,7 +126,6 @@ impl Communicator {
             if devices.is_empty() || BTreeSet::from_iter(&indices).len() < devices.len() {
                 return Err(Error::invalid("list at least one device, and each device once"));
             }
-            check_options(devices[0], options)?;
             if options.config().is_some() {
                 return Err(Error::invalid(
                     "HCCL takes no buffer, determinism or RDMA options here: set its variables instead",
@@ -239,17 +235,6 @@ pub(crate) fn check_rank(rank: usize, world_size: usize) -> Result<()> {
     Err(Error::invalid(format!(
         "rank {rank} is not in a world of size {world_size}: ranks go from 0 to one less than the size"
     )))
-}
-
-pub(crate) fn check_options(device: Device, options: &Options) -> Result<()> {
-    if options.check && !Chip::of(device).has(Function::BatchSendRecv) {
-        let message = format!(
-            "unsupported: check mode needs transfers between ranks, which {} lacks. Turn it off",
-            device.chip_name()
-        );
-        return Err(Error::new(ErrorKind::Unsupported, message));
-    }
-    Ok(())
 }
 
 /// Runs `init`, which blocks until all ranks have called it, in the first device's context.

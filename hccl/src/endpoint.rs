@@ -10,7 +10,7 @@
 //! # Poisoning
 //! The communicator is poisoned exactly when its stream is aborted; there is no other flag. The
 //! stream is aborted by whoever polls it and finds that work has failed or missed its deadline. We
-//! abort it when ranks disagree in check mode, when a call cannot be queued in time, and when the
+//! abort it when ranks disagree about a call, when a call cannot be queued in time, and when the
 //! user calls `poison`. A call that is refused while it is planned has queued nothing, and poisons
 //! nothing.
 //!
@@ -43,6 +43,7 @@ use deadline::waits;
 use parking_lot::Mutex;
 
 use crate::background::{BackgroundCall, POLL};
+use crate::check::Wire;
 use crate::chip::Chip;
 use crate::plan::Plan;
 use crate::program::Program;
@@ -167,7 +168,10 @@ impl Endpoint {
             return Err(self.poison_with(Error::new(ErrorKind::TimedOut, message)));
         };
         let Programs { program, warm, has_begun } = &mut *programs;
-        let mut plan = Plan::new(self, submission, program, operation, self.is_checked);
+        let mut plan = Plan::new(self, submission, program, operation);
+        if self.is_checked {
+            plan.check_with_peers();
+        }
         build(&mut plan)?;
         if !*has_begun {
             // CANN 8.5 takes a communicator's memory at its first call.
@@ -175,9 +179,10 @@ impl Endpoint {
             *has_begun = plan.program.functions().next().is_some();
         }
         if let Some(description) = plan.description.take() {
-            description
-                .compare(self, warm, operation, deadline)
-                .map_err(|error| self.poison_with(error))?;
+            // Once the peers have been told of the call, it is too late to refuse it.
+            plan.submission.check_tensors()?;
+            let wire = Wire { endpoint: self, warm, operation, deadline };
+            description.compare(wire).map_err(|error| self.poison_with(error))?;
         }
         self.launch(plan, warm)
     }

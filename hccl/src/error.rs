@@ -41,7 +41,7 @@ pub enum ErrorKind {
     Rendezvous,
     /// The deadline passed: a peer is dead, late, or in another operation.
     TimedOut,
-    /// In [check mode](crate::Options::check), two ranks disagree about the call.
+    /// Two ranks disagree about a [checked](crate::Options::check) call. No tensor was written.
     Mismatch,
     /// The communicator has failed earlier, was [poisoned](crate::Communicator::poison), or was
     /// destroyed.

@@ -13,23 +13,27 @@ use std::time::Duration;
 
 use ascend_tensor::Device;
 
-use crate::create::{check_options, check_rank};
+use crate::create::check_rank;
 use crate::library::{self, DeviceLocks};
 use crate::{Communicator, Error, ErrorKind, Options, Rendezvous, Result, RootInfo};
 
 /// How long a rank whose init has failed tries to tell the others, who may be stuck in theirs.
 const FAILURE_REPORT_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// The first byte of a message. A change to a round's content takes a new number.
+/// The first byte of a message. A change to a round's content takes a new number, and a change
+/// to what an operation sends takes a new one for `Presence`.
 #[derive(Clone, Copy)]
 enum Round {
-    Presence = 1,
+    Presence = 4,
     RootInfo = 2,
     Outcome = 3,
 }
 
 const SUCCEEDED: u8 = 0;
 const FAILED: u8 = 1;
+
+/// In place of 0 or 1 for check mode: this rank does as the others do.
+const PREFERS_CHECK: u8 = 2;
 
 pub(crate) fn join(
     device: Device,
@@ -42,7 +46,9 @@ pub(crate) fn join(
     // Before the ranks meet, so that no peer waits inside HCCL for this rank's transfers.
     let reservation = library::reserve(device, deadline::after(timeout));
     let own = reservation.as_ref().map_err(Error::clone).and_then(|_| presence(device, options));
-    check_presences(&share(rendezvous, Round::Presence, own, timeout)?)?;
+    let presences = share(rendezvous, Round::Presence, own, timeout)?;
+    let options = &options.clone().check(agree_on_check_mode(&presences)?);
+    check_devices(&presences)?;
 
     let root = if rank == 0 {
         RootInfo::generate_within(device, timeout).map(|root| root.as_bytes().to_vec())
@@ -62,7 +68,6 @@ pub(crate) fn join(
 /// text that identifies its device.
 fn presence(device: Device, options: &Options) -> Result<Vec<u8>> {
     library::load()?;
-    check_options(device, options)?;
     // Fails if an abandoned init is still blocking this device.
     drop(DeviceLocks::of(device).lock_creating(deadline::after(options.timeout))?);
     // Containers may number one machine's devices differently, so only ranks in the same
@@ -73,17 +78,24 @@ fn presence(device: Device, options: &Options) -> Result<Vec<u8>> {
             ["mnt", "net"].map(|kind| fs::read_link(format!("/proc/thread-self/ns/{kind}")).ok());
         Some(format!("{boot} {:?} {:?} {}", mounts?, network?, device.physical_id()))
     };
-    Ok([&[u8::from(options.check)], machine().unwrap_or_default().as_bytes()].concat())
+    let mode =
+        if options.prefers_check && !options.check { PREFERS_CHECK } else { options.check.into() };
+    Ok([&[mode], machine().unwrap_or_default().as_bytes()].concat())
 }
 
-fn check_presences(presences: &[Vec<u8>]) -> Result<()> {
+fn agree_on_check_mode(presences: &[Vec<u8>]) -> Result<bool> {
+    let first_with = |mode| presences.iter().position(|presence| presence.first() == Some(&mode));
+    match (first_with(0), first_with(1)) {
+        (Some(off), Some(on)) => Err(Error::invalid(format!(
+            "rank {on} is in check mode, but rank {off} is not: give every rank the same options"
+        ))),
+        (off, _) => Ok(off.is_none()),
+    }
+}
+
+fn check_devices(presences: &[Vec<u8>]) -> Result<()> {
     let mut users = HashMap::new();
     for (rank, presence) in presences.iter().enumerate() {
-        if presence.first() != presences[0].first() {
-            return Err(Error::invalid(format!(
-                "only one of ranks 0 and {rank} is in check mode: give every rank the same options"
-            )));
-        }
         if let Some(device @ [_, ..]) = presence.get(1..)
             && let Some(other) = users.insert(device, rank)
         {

@@ -12,6 +12,7 @@ pub struct Options {
     pub(crate) name: String,
     pub(crate) timeout: Duration,
     pub(crate) check: bool,
+    pub(crate) prefers_check: bool,
     buffer_size_mb: Option<u32>,
     deterministic: Option<bool>,
 }
@@ -29,6 +30,7 @@ impl Options {
             name: "default".to_owned(),
             timeout: Duration::from_secs(300),
             check: false,
+            prefers_check: false,
             buffer_size_mb: None,
             deterministic: None,
         }
@@ -53,10 +55,18 @@ impl Options {
 
     /// Check mode: before each call, the ranks compare its operation, dtypes, counts and root.
     ///
-    /// HCCL compares these only the first time, and later gives wrong data or hangs. The comparison
-    /// makes queued calls block until the peers arrive, so it is for debugging.
+    /// HCCL compares these only the first time, and later gives wrong data or hangs. The `_many`
+    /// forms and `all_to_all_v` are checked in any case. A check costs one small exchange, and
+    /// makes a queued call block until the peers arrive. Turn this on if you can afford that.
     pub fn check(self, check: bool) -> Self {
         Self { check, ..self }
+    }
+
+    /// Turns check mode on, unless a rank at the rendezvous has it off. This is for a frontend
+    /// that never queues, but whose peers may.
+    #[doc(hidden)]
+    pub fn prefer_check(self) -> Self {
+        Self { prefers_check: true, ..self }
     }
 
     /// Replaces `HCCL_BUFFSIZE`. The communicator takes twice this much device memory.

@@ -46,7 +46,7 @@ pub(crate) struct Plan<'a, 'p> {
     pub(crate) world_size: usize,
     pub(crate) submission: Submission<'a>,
     pub(crate) program: &'p mut Program,
-    /// In check mode, what the ranks will compare before the program runs.
+    /// For a checked call, what the ranks will compare before the program runs.
     pub(crate) description: Option<Description>,
     pub(crate) operation: &'static str,
     /// For tracing: the size of its tensors, and its root or last peer.
@@ -60,7 +60,6 @@ impl<'a, 'p> Plan<'a, 'p> {
         submission: Submission<'a>,
         program: &'p mut Program,
         operation: &'static str,
-        is_checked: bool,
     ) -> Self {
         program.clear();
         let (rank, world_size) = (endpoint.identity.rank, endpoint.identity.world_size);
@@ -70,7 +69,7 @@ impl<'a, 'p> Plan<'a, 'p> {
             world_size,
             submission,
             program,
-            description: is_checked.then(|| Description::new(operation)),
+            description: None,
             operation,
             bytes: Cell::new(0),
             peer: Cell::new(None),
@@ -149,7 +148,21 @@ impl<'a, 'p> Plan<'a, 'p> {
         )))
     }
 
-    /// In check mode, notes something that all ranks must agree on.
+    /// Makes the ranks compare this call before it runs. Call it before anything is described.
+    pub(crate) fn check_with_peers(&mut self) {
+        if self.world_size > 1 {
+            self.description = Some(Description::new(self.operation));
+        }
+    }
+
+    /// For a checked call, notes the tensor at `index` of a list that all ranks must agree on.
+    pub(crate) fn must_list(&mut self, index: usize, tensor: &Tensor) {
+        if let Some(description) = &mut self.description {
+            description.with_listed(index, tensor);
+        }
+    }
+
+    /// For a checked call, notes something that all ranks must agree on.
     pub(crate) fn must_agree(&mut self, fact: impl fmt::Display) {
         if let Some(description) = &mut self.description {
             description.with_all(fact);

@@ -100,12 +100,13 @@ typedef struct {
   uint64_t buffer_size_mb;
   // If not 0, a reduction gives the same bits on every run.
   uint64_t deterministic;
-  // If not 0, the ranks compare each call before they make it. This is for debugging.
+  // If not 0, the ranks compare every call, not only the `_many` forms and `all_to_all_v`.
   uint64_t check;
 } ray_ascend_group_options;
 
 // NULL makes an operation block until it is done. With an `aclrtStream` in the default context of
 // the group's device it is queued instead: after that stream's earlier work, before its later.
+// A call that the ranks compare (see `check`) still waits for the peers, and for earlier work.
 typedef void *ray_ascend_stream;
 
 // A reduction: `RAY_ASCEND_SUM` and its neighbours.

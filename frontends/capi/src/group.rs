@@ -15,6 +15,7 @@ pub struct ray_ascend_group(Communicator<Queued>);
 
 /// NULL makes an operation block until it is done. With an `aclrtStream` in the default context of
 /// the group's device it is queued instead: after that stream's earlier work, before its later.
+/// A call that the ranks compare (see `check`) still waits for the peers, and for earlier work.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub struct ray_ascend_stream(*mut c_void);
@@ -38,7 +39,7 @@ pub struct ray_ascend_group_options<'a> {
     buffer_size_mb: u64,
     /// If not 0, a reduction gives the same bits on every run.
     deterministic: u64,
-    /// If not 0, the ranks compare each call before they make it. This is for debugging.
+    /// If not 0, the ranks compare every call, not only the `_many` forms and `all_to_all_v`.
     check: u64,
 }
 

@@ -18,6 +18,9 @@ class Communicator:
     All ranks must call the same collectives in the same order. Each returns when it is done. A CPU
     tensor is copied to the NPU and back. After any failure but a refused argument, and after
     Ctrl-C, every rank must make a new communicator.
+
+    The ranks compare each call first, and raise `GroupFailedError` if they disagree. They cannot
+    tell two tensors of one dtype and shape apart, so build a list in the same order on every rank.
     """
 
     def __init__(

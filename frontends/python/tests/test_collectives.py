@@ -78,6 +78,33 @@ def test_every_operation_without_ray(meet):
     assert [output_of(rank) for rank in ranks] == ["done False"] * 2
 
 
+def test_ranks_that_disagree_are_told_how_and_keep_their_values():
+    ranks = start_ranks("""
+        import numpy as np, pytest, ray_ascend
+
+        def transfer(group, tensor):
+            (group.recv if group.rank else group.send)(tensor, 1 - group.rank)
+
+        # Each call's matching form is given 0 on both ranks, and the other is given the rank.
+        for call, words in (
+            (lambda g, t, r: g.broadcast([t[r], t[1 - r]]), "x 1 as tensor 0 .* x 3 as tensor 0"),
+            (lambda g, t, r: g.all_reduce([t[r], t[1 - r]]), "x 1 as tensor 0 .* x 3 as tensor 0"),
+            (lambda g, t, r: g.all_reduce(t[0], ["sum", "max"][r]), "the sum of .* the max of"),
+            (lambda g, t, r: g.broadcast(t[0], r), "root 0 where rank 1 has root 1"),
+            (lambda g, t, r: transfer(g, t[r]), "float32 x 3 from rank 0 to rank 1"),
+        ):
+            with ray_ascend.Communicator(timeout=60) as group:
+                own = [[group.rank + 1], [group.rank + 5] * 3]
+                call(group, [np.float32(values) for values in own], 0)
+                tensors = [np.float32(values) for values in own]
+                with pytest.raises(ray_ascend.GroupFailedError, match=words):
+                    call(group, tensors, group.rank)
+                assert [tensor.tolist() for tensor in tensors] == own
+        print("done")
+    """)
+    assert [output_of(rank) for rank in ranks] == ["done"] * 2
+
+
 def test_ctrl_c_ends_a_wait_for_a_peer():
     waiting, absent = start_ranks("""
         import os, signal, threading, time, numpy as np, pytest, ray_ascend

@@ -1,6 +1,7 @@
 //! Collectives over many tensors, packed into a reused bucket so that they take few HCCL calls.
 //!
-//! The calls depend only on the tensors' dtypes and lengths, so all ranks plan the same ones.
+//! The calls depend only on the tensors' dtypes and lengths, so all ranks plan the same ones. HCCL
+//! sees only a bucket's size, and so cannot tell if their lists differ. We always compare those.
 
 use std::mem;
 
@@ -94,18 +95,23 @@ impl<M: Mode> Communicator<M> {
     ///
     /// Every rank passes the same dtypes and lengths in the same order, as the values of a
     /// `BTreeMap` are. If one tensor is refused, none is touched.
+    ///
+    /// The ranks first compare their lists, so even a queued call waits for the peers. If those
+    /// differ, all fail with [`Mismatch`](crate::ErrorKind::Mismatch). Tensors have no names, so
+    /// nothing can tell if two of one dtype and shape have changed places.
     pub fn broadcast_many<'t>(
         &self,
         tensors: impl IntoIterator<Item = &'t mut Tensor>,
         root: usize,
     ) -> Result<M::Output> {
         self.run("broadcast_many", move |plan| {
+            plan.check_with_peers();
             let is_root = plan.is_root(root)?;
             let mut located = Vec::new();
             for tensor in tensors {
+                plan.must_list(located.len(), tensor);
                 let allocation = tensor.allocation_id();
                 let buffer = if is_root { plan.read(tensor)? } else { plan.write(tensor)? };
-                plan.must_agree(format_args!("{buffer} as tensor {}", located.len()));
                 located.push((buffer, allocation));
             }
             Packer::new(Function::Broadcast, Parameters::peer(root), is_root, !is_root)
@@ -121,12 +127,13 @@ impl<M: Mode> Communicator<M> {
         op: ReduceOp,
     ) -> Result<M::Output> {
         self.run("all_reduce_many", move |plan| {
+            plan.check_with_peers();
             plan.must_agree(format_args!("the {op}"));
             let mut located = Vec::new();
             for tensor in tensors {
+                plan.must_list(located.len(), tensor);
                 let allocation = tensor.allocation_id();
                 let buffer = plan.update(tensor)?;
-                plan.must_agree(format_args!("{buffer} as tensor {}", located.len()));
                 located.push((buffer, allocation));
             }
             located.sort_by_key(|(buffer, _)| buffer.dtype());

@@ -38,7 +38,7 @@ fn add<'a>(
         Transfer::Recv(tensor, peer) => (RECV, plan.write(tensor)?, plan.member("source", peer)?),
     };
     if let Some(description) = &mut plan.description {
-        description.with_peer(peer, direction, buffer);
+        description.with_peer(plan.rank, peer, direction, buffer);
     }
     Ok((direction, buffer, peer))
 }

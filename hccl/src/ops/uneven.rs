@@ -93,6 +93,8 @@ impl<M: Mode> Communicator<M> {
 
     /// Like [`all_to_all`](Self::all_to_all), sending `input_counts[r]` elements to rank `r` and
     /// receiving `output_counts[r]` from it.
+    ///
+    /// The ranks first compare their counts, so even a queued call waits for the peers.
     pub fn all_to_all_v(
         &self,
         input: &Tensor,
@@ -101,6 +103,7 @@ impl<M: Mode> Communicator<M> {
         output_counts: &[usize],
     ) -> Result<M::Output> {
         self.run("all_to_all_v", move |plan| {
+            plan.check_with_peers();
             let (input, output) = (plan.read(input)?, plan.write(output)?);
             add_table(plan, "input", input, input.dtype(), input_counts)?;
             add_table(plan, "output", output, input.dtype(), output_counts)?;
@@ -115,8 +118,8 @@ impl<M: Mode> Communicator<M> {
                 description.with_all(input.dtype());
                 for (peer, (&sent, &received)) in input_counts.iter().zip(output_counts).enumerate()
                 {
-                    description.with_peer(peer, SEND, input.part(0, sent));
-                    description.with_peer(peer, RECV, output.part(0, received));
+                    description.with_peer(plan.rank, peer, SEND, input.part(0, sent));
+                    description.with_peer(plan.rank, peer, RECV, output.part(0, received));
                 }
             }
             add_call(plan, Function::AllToAllV, [input, output], 0, None)

@@ -3,6 +3,7 @@
 //! `conformance` also runs on real NPUs: see `docs/collectives.md`. The rest needs the simulator.
 
 mod conformance;
+mod disagreement;
 mod failure;
 mod field_cases;
 mod job;

@@ -85,18 +85,19 @@ fn a_failed_task_that_stops_the_device_is_answered_with_a_restart() {
 
 #[test]
 fn a_repeated_all_to_all_v_between_hosts_keeps_its_deadline() {
-    Job::simulated(2).on_a_host_each().run_on_each_chip(|rank| {
+    Job::simulated(2).on_a_host_each().losing(1).run_on_each_chip(|rank| {
         let (group, input) = (rank.join(), rank.upload(&[10 + rank.rank as i32; 2]));
         let mut output = rank.upload(&[0; 2]);
         group.all_to_all_v(&input, &[1, 1], &mut output, &[1, 1]).unwrap();
         assert_eq!(output.to_vec::<i32>().unwrap(), [10, 11]);
-        if rank.rank == 0 {
-            let alone =
-                group.with_timeout(SHORT).all_to_all_v(&input, &[1, 1], &mut output, &[1, 1]);
-            assert_fails(alone, TimedOut, &["all_to_all_v", "make a new one"]);
-            assert_eq!(leaked(rank), 0);
+        if rank.rank == 1 {
+            // It dies after the ranks have compared their counts, so rank 0 waits inside HCCL.
+            ascend_sim::inject("HcclAlltoAllV=die").unwrap();
         }
-        rank.meet();
+        let hasty = group.with_timeout(10 * SHORT);
+        let alone = hasty.all_to_all_v(&input, &[1, 1], &mut output, &[1, 1]);
+        assert_fails(alone, TimedOut, &["all_to_all_v", "make a new one"]);
+        assert_eq!((ascend_sim::calls("HcclAlltoAllV"), leaked(rank)), (2, 0));
     });
 }
 

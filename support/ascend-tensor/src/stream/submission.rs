@@ -113,6 +113,13 @@ impl<'a> Submission<'a> {
         self.work.tasks.doubtful += doubtful.min(MAX_TASKS);
     }
 
+    /// Refuses now the tensors that a launch would refuse.
+    #[doc(hidden)]
+    pub fn check_tensors(&mut self) -> Result<()> {
+        self.check_overlap()?;
+        self.find_conflicts()
+    }
+
     /// Blocks until no queued work conflicts with this, so that it may use blocking calls too.
     #[doc(hidden)]
     pub fn wait_for_conflicts(&mut self) -> Result<()> {
