@@ -11,7 +11,7 @@ use safetensors::tensor::TensorInfo;
 
 use super::header::{self, Header};
 use super::json::{MOST_BYTES, MOST_ENTRIES, over_limit};
-use super::{Cause, Contents, Error, dtypes, index, quoted};
+use super::{Cause, Contents, Error, dtypes, folder, index, quoted};
 use crate::{DType, Tensor};
 
 /// A process may often have only 1,024 open files, so further shards are opened for each read.
@@ -42,7 +42,7 @@ impl Checkpoint {
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
         let mut path = path.as_ref().to_owned();
         if path.is_dir() {
-            path = index::find_in(&path).map_err(|cause| Error::reading(&path, cause))?;
+            path = folder::find_in(&path).map_err(|cause| Error::reading(&path, cause))?;
         }
         Self::open_file(&path).map_err(|cause| Error::reading(&path, cause))
     }
@@ -222,7 +222,7 @@ fn version_of(file: &File) -> io::Result<Version> {
     file.metadata().map(|stat| (stat.ino(), stat.len(), stat.mtime(), stat.mtime_nsec()))
 }
 
-fn open_regular(path: &Path) -> io::Result<File> {
+pub(super) fn open_regular(path: &Path) -> io::Result<File> {
     // Asked before opening, since opening a pipe would wait.
     if !fs::metadata(path)?.is_file() {
         return Err(io::Error::other("it is not a regular file"));

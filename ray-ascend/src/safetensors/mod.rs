@@ -23,6 +23,7 @@
 
 mod checkpoint;
 mod dtypes;
+mod folder;
 mod header;
 mod index;
 mod json;

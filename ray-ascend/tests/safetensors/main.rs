@@ -1,6 +1,7 @@
 //! Checkpoints as people have them: their dtypes, shards and sizes, and the places they are saved to.
 
 mod dtypes;
+mod folders;
 mod large;
 mod saving;
 mod shards;

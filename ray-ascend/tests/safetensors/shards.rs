@@ -32,7 +32,6 @@ fn model() -> TempDir {
 #[test]
 fn a_folder_and_its_index_give_exactly_what_the_index_names() {
     let model = model();
-    write_bytes(&model.path().join("model.safetensors"), &[("older", &[0])]);
     assert_loads(model.path(), &NAMED);
     assert_loads(&model.path().join(INDEX), &NAMED);
     assert_loads(&model.path().join(SECOND), &NAMED[1..2]);
