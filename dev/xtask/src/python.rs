@@ -22,6 +22,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let mut pytest = unoptimized(&environment()?)?;
     pytest.args(["-m", "pytest", "-p", "no:cacheprovider"]).args(&options.only);
     pytest.env("TESTS_BUILT", target()?.join("debug")).env("TESTS_TORCH_NPU", torch_npu()?);
+    pytest.env("TESTS_TENSORDICT", tensordict()?);
     pytest.env("TESTS_SDKS", sdk_loader::home()?.join("sdk"));
     shell::run(&mut isolated(pytest))
 }
@@ -48,6 +49,21 @@ fn torch_npu() -> Result<PathBuf> {
     let pins = ["torch-npu==2.7.1", "--no-deps"];
     let env = PythonEnv::install("torch-npu-2.7.1", &pins, Wheels::Runnable, &tools::progress)?;
     env.package("").context("torch-npu's environment has no packages")
+}
+
+/// A folder of its own, with what it needs beyond `environment`, whose torch it uses.
+fn tensordict() -> Result<PathBuf> {
+    let pins = [
+        "tensordict==0.10.0",
+        "cloudpickle==3.1.1",
+        "importlib-metadata==8.7.0",
+        "orjson==3.11.3",
+        "pyvers==0.1.0",
+        "zipp==3.23.0",
+        "--no-deps",
+    ];
+    let env = PythonEnv::install("tensordict", &pins, Wheels::Runnable, &tools::progress)?;
+    env.package("").context("tensordict's environment has no packages")
 }
 
 /// Builds the package, and gives the Python of `environment` that imports it.
