@@ -1,83 +1,117 @@
-"""Takes the tensors out of a value, and puts them back.
+"""A value as dicts and lists with `{"$tensor": place}` for each tensor, which is how Rust has it.
 
-What is left is an *outline*: the same containers, with `{"$tensor": place}` for each tensor.
-Rust writes a value whose tensors travel apart from it in the same way.
+Handles that the first release pickled hold the same marks, also inside tuples and dataclasses.
 """
 
 import copy
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
-from typing import Any
+import enum
+from collections import UserList, deque
+from collections.abc import Mapping, Set
+from types import NoneType, SimpleNamespace
+from typing import Any, NoReturn
 
-from ._lending import is_tensor_type
+from . import _fields, _tensordict, _tensors
 from .errors import InvalidInputError
 
 _PLACE = "$tensor"
+_MSGPACK_SCALARS = (NoneType, bool, int, float, str, bytes)
 
 
-def are_tensors(items: Collection[Any]) -> bool:
-    return all(map(is_tensor_type, set(map(type, items))))
+def mark(place: int) -> dict[str, int]:
+    return {_PLACE: place}
 
 
-def is_state_dict(value: Any) -> bool:
-    is_named = isinstance(value, Mapping) and set(map(type, value)) <= {str}
-    return is_named and are_tensors(value.values())
+def is_mark(value: Any) -> bool:
+    return type(value) is dict and len(value) == 1 and _PLACE in value
 
 
-def take_apart(value: Any, tensors: list[Any]) -> Any:
-    """Gives the value's outline, and adds its tensors to `tensors`."""
-    if not is_tensor_type(type(value)):
-        return _rebuild(value, lambda item: take_apart(item, tensors))
-    tensors.append(value)
-    return {_PLACE: len(tensors) - 1}
+def take_apart(value: Any, root: str) -> tuple[Any, list[Any], list[str]]:
+    """Gives the value as msgpack can write it, its tensors, and their paths from `root`."""
+    tensors: list[Any] = []
+    paths: list[str] = []
+    enclosing: set[int] = set()
+
+    def convert(part: Any, path: str) -> Any:
+        if type(part) in _MSGPACK_SCALARS:
+            return part
+        if _tensors.is_tensor(part):
+            tensors.append(part)
+            paths.append(path)
+            return mark(len(tensors) - 1)
+        if id(part) in enclosing:
+            _refuse(path, "it contains itself")
+        enclosing.add(id(part))
+        plain = _as_plain(part, path)
+        if is_mark(plain):
+            _refuse(path, f"its only key is {_PLACE!r}, which marks a tensor", "Rename the key")
+        if type(plain) is dict:
+            plain = {
+                convert_key(key, path): convert(item, f"{path}[{key!r}]")
+                for key, item in plain.items()
+            }
+        elif type(plain) is list:
+            if not set(map(type, plain)).issubset(_MSGPACK_SCALARS):
+                plain = [convert(item, f"{path}[{index}]") for index, item in enumerate(plain)]
+        else:
+            plain = convert(plain, path)
+        enclosing.remove(id(part))
+        return plain
+
+    def convert_key(key: Any, path: str) -> Any:
+        plain = convert(key, f"a key of {path}")
+        if type(plain) not in _MSGPACK_SCALARS:
+            _refuse(path, f"it has a {type(key).__name__} as a key", "Use strings or numbers")
+        return plain
+
+    return convert(value, root), tensors, paths
 
 
-def put_together(outline: Any, tensors: list[Any]) -> Any:
-    if _is_place(outline):
-        return tensors[outline[_PLACE]]
-    return _rebuild(outline, lambda item: put_together(item, tensors))
-
-
-def at_places(outline: Any, value: Any) -> list[Any]:
-    """What `value` has where `outline` has its tensors, in their order."""
-    if _is_place(outline):
-        return [value]
-    wanted, given = _items(outline), _items(value)
-    if missing := [key for key in wanted if key not in given]:
-        raise InvalidInputError(f"`into` lacks {missing[0]!r}. Give the same form as was put")
-    return [one for key, item in wanted.items() for one in at_places(item, given[key])]
-
-
-def as_dicts_and_lists(value: Any) -> Any:
-    """The value with only the containers that msgpack has."""
-    items = {key: as_dicts_and_lists(item) for key, item in _items(value).items()}
-    if isinstance(value, list | tuple):
-        return list(items.values())
-    return items if isinstance(value, Mapping) or dataclasses.is_dataclass(type(value)) else value
-
-
-def _is_place(outline: Any) -> bool:
-    return type(outline) is dict and len(outline) == 1 and _PLACE in outline
-
-
-def _items(value: Any) -> Mapping[Any, Any]:
-    if dataclasses.is_dataclass(type(value)):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, list | tuple):
-        return dict(enumerate(value))
-    return value if isinstance(value, Mapping) else {}
-
-
-def _rebuild(value: Any, change: Callable[[Any], Any]) -> Any:
-    """A container like `value` of its changed items. Anything else is given back."""
-    items = {key: change(item) for key, item in _items(value).items()}
-    if dataclasses.is_dataclass(type(value)):
-        value = copy.copy(value)
-        for name, item in items.items():
-            object.__setattr__(value, name, item)  # It may be frozen.
+def put_together(marked: Any, tensors: list[Any]) -> Any:
+    if is_mark(marked):
+        return tensors[marked[_PLACE]]
+    if dataclasses.is_dataclass(type(marked)):
+        value = copy.copy(marked)
+        for field in dataclasses.fields(value):
+            part = put_together(getattr(marked, field.name), tensors)
+            object.__setattr__(value, field.name, part)  # It may be frozen.
         return value
-    if isinstance(value, tuple):
-        return getattr(value, "_make", tuple)(items.values())
-    if isinstance(value, list):
-        return list(items.values())
-    return items if isinstance(value, Mapping) else value
+    if isinstance(marked, dict):
+        return {key: put_together(item, tensors) for key, item in marked.items()}
+    if isinstance(marked, list | tuple):
+        items = [put_together(item, tensors) for item in marked]
+        return items if isinstance(marked, list) else getattr(marked, "_make", tuple)(items)
+    return marked
+
+
+def _as_plain(value: Any, path: str) -> Any:
+    """One step towards msgpack's types. What the result holds may need more."""
+    if type(value) in (dict, list):
+        return value
+    if _tensordict.is_collection(value):
+        return _tensordict.as_plain(value)
+    if dataclasses.is_dataclass(type(value)):
+        declared = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        # Python itself sets such attributes as `__orig_class__`.
+        added = {key: one for key, one in _fields.attributes(value).items() if key[:2] != "__"}
+        return {**declared, **added, **declared}
+    if isinstance(value, Mapping):
+        return dict(value.items())
+    if isinstance(value, SimpleNamespace):
+        return vars(value)
+    if isinstance(value, list | tuple | deque | UserList | Set | range):
+        return list(value)
+    if isinstance(value, enum.Enum):
+        return value.value
+    if isinstance(value, bytearray):
+        return bytes(value)
+    is_numpy = isinstance(value, _tensors.loaded("numpy.ndarray", "numpy.generic"))
+    if is_numpy and value.dtype.kind in "biufOSUT" and value.dtype.char != "g":
+        return value.tolist()
+    _refuse(path, f"it is a {type(value).__name__}")
+
+
+def _refuse(
+    path: str, problem: str, fix: str = "Give tensors, numbers and strings in dicts and lists"
+) -> NoReturn:
+    raise InvalidInputError(f"Rust cannot be given {path}: {problem}. {fix}")

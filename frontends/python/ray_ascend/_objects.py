@@ -1,16 +1,42 @@
 """`put` and `get`."""
 
 import base64
+import copy
+import dataclasses
+import functools
 import json
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
-from . import _core, _nested, _transfer
+from . import _core, _fields, _into, _nested, _tensors, _transfer
+from ._outline import Outline
 from ._store import with_client
 from .errors import InvalidInputError
 
 # The outlines that stand for the two common values, whose own would grow with their length.
 _STATE_DICT, _LIST = "state dict", "list"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Ordered:
+    """The outline of an OrderedDict of plain tensors, as a module's `state_dict()` is."""
+
+    attributes: Outline
+
+
+@dataclasses.dataclass(frozen=True)
+class _Named:
+    """The outline of any other mapping of tensors. The store has them under its keys."""
+
+    whole: Outline
+    class_name: str
+    length: int
+
+    def is_part(self, into: Any) -> bool:
+        """Whether `into` is a state dict that asks only for tensors, and not for the whole."""
+        is_whole = type(into).__name__ == self.class_name and len(into) == self.length
+        return type(into) in (dict, OrderedDict) and not is_whole
 
 
 class Handle:
@@ -56,15 +82,21 @@ Handle.__module__ = "ray_ascend"  # So that pickles name no private module.
 
 
 def put(value: Any, *, ttl: float | None = None, through_host: bool = False) -> Handle:
-    """Stores a snapshot of a state dict, a list of tensors or one tensor.
+    """Stores a snapshot of a tensor, or of any value that holds tensors and can be pickled.
 
-    Containers may be nested, and whatever else is in them travels inside the handle. With a
-    `ttl`, the object stays for that many seconds, whatever becomes of the handle and this process.
-    The snapshot of NPU tensors stays on their device, unless there is a `ttl` or `through_host`.
+    All that is no tensor travels inside the handle. With a `ttl`, the object stays for that many
+    seconds, whatever becomes of the handle and this process. The snapshot of NPU tensors stays on
+    their device, unless there is a `ttl` or `through_host`.
     """
     names, tensors, outline = _flatten(value)
     _shared.sweep()
-    owner, _ = _transfer.store(names, tensors, through_host=through_host or ttl is not None)
+    try:
+        owner, _ = _transfer.store(names, tensors, through_host=through_host or ttl is not None)
+    except InvalidInputError:
+        if names is None:
+            paths = _fields.paths(value, "value")
+            _transfer.blame(tensors, [paths.get(id(one), "inside the value") for one in tensors])
+        raise
     handle = Handle(owner.handle, outline)
     if ttl is None:
         handle._owner = owner
@@ -82,20 +114,25 @@ def get(
 ) -> Any:
     """Gives what was put. CPU tensors share the store's memory until they are written.
 
-    Each tensor arrives as what it was, unless `library` or `device` says otherwise. With `into`, a
-    value of the same form or part of a state dict, its tensors are overwritten and it is returned.
+    Each tensor arrives as what it was, unless `library` or `device` says otherwise. `into` is a
+    value with tensors in the same places, or part of a state dict. Its tensors are overwritten, its
+    other fields are replaced, and it is returned. If that cannot be done, nothing is written.
     """
     if isinstance(handle, Mapping):
         handle = Handle(handle_text(handle))
     if not isinstance(handle, Handle):
         raise InvalidInputError(f"a {type(handle).__name__} is no handle. Give what `put` returned")
     if into is not None:
-        _transfer.fetch_into(handle._text, *_targets(handle._outline, into))
+        _fill(handle._text, handle._outline, into)
         return into
     names, tensors = _transfer.fetch(handle._text, library=library, device=device)
     if handle._outline == _STATE_DICT:
         return dict(zip(names, tensors, strict=True))
-    return tensors if handle._outline == _LIST else _nested.put_together(handle._outline, tensors)
+    if isinstance(handle._outline, _Ordered):
+        ordered = OrderedDict(zip(names, tensors, strict=True))
+        vars(ordered).update(handle._outline.attributes.build([])[0])
+        return ordered
+    return tensors if handle._outline == _LIST else _build(handle._outline, tensors)[0]
 
 
 def handle_text(fields: Mapping[str, Any]) -> str:
@@ -104,26 +141,58 @@ def handle_text(fields: Mapping[str, Any]) -> str:
 
 
 def _flatten(value: Any) -> tuple[list[str] | None, list[Any], Any]:
-    if _nested.is_state_dict(value):
-        return list(value), list(value.values()), _STATE_DICT
-    if type(value) is list and _nested.are_tensors(value):
-        return None, value, _LIST
-    tensors: list[Any] = []
-    outline = _nested.take_apart(value, tensors)
-    if outline is value and not isinstance(value, tuple):
+    """Gives the tensors' names if they have any, the tensors, and the outline."""
+    if type(value) in _fields.SCALARS:
         kind = type(value).__name__
         raise InvalidInputError(f"a {kind} is no tensor. Give tensors, or a dict or list of them")
-    return None, tensors, outline
+    if _tensors.has_names(value):
+        names, tensors = list(value), list(value.values())
+        if type(value) in (dict, OrderedDict) and _tensors.are_plain_and_distinct(tensors):
+            if type(value) is dict:
+                return names, tensors, _STATE_DICT
+            hidden: list[Any] = []
+            attributes = Outline.of(vars(value), hidden, whole=value)
+            if not hidden:
+                return names, tensors, _Ordered(attributes)
+        if _tensors.are_tensors(tensors):
+            outline = _Named(Outline.of(value, tensors), type(value).__name__, len(names))
+            names += [f"${place}" for place in range(len(names), len(tensors))]
+            return names, tensors, outline
+    elif type(value) is list:
+        if _tensors.are_plain_and_distinct(value):
+            return None, value, _LIST
+    elif _tensors.are_plain_and_distinct([value]):
+        return None, [value], _nested.mark(0)
+    # Rust and C find a sequence's tensors by position, so one that is there twice is stored twice.
+    tensors = list(value) if type(value) in (list, tuple) and _tensors.are_tensors(value) else []
+    return None, tensors, Outline.of(value, tensors)
 
 
-def _targets(outline: Any, into: Any) -> tuple[list[str] | None, list[Any]]:
-    if outline == _STATE_DICT and isinstance(into, Mapping):
-        return list(into), list(into.values())
-    if outline == _LIST and isinstance(into, list | tuple):
-        return None, list(into)
-    if isinstance(outline, str):
-        raise InvalidInputError(f"`into` is no {outline}. Give the same form as was put")
-    return None, _nested.at_places(outline, into)
+def _build(outline: Any, tensors: list[Any]) -> tuple[Any, dict[int, Any]]:
+    if isinstance(outline, _Named):
+        outline = outline.whole
+    if isinstance(outline, Outline):
+        return outline.build(tensors)
+    # It is one tensor's mark, or was pickled by the first release.
+    return _nested.put_together(copy.deepcopy(outline), tensors), dict(enumerate(tensors))
+
+
+def _fill(handle: str, outline: Any, into: Any) -> None:
+    is_state_dict = outline == _STATE_DICT or isinstance(outline, _Ordered)
+    if is_state_dict or (isinstance(outline, _Named) and outline.is_part(into)):
+        if not isinstance(into, Mapping):
+            raise InvalidInputError("`into` is no state dict. Give the same form as was put")
+        _transfer.fetch_into(handle, list(into.keys()), list(into.values()))
+        if isinstance(outline, _Ordered) and type(into) is OrderedDict:
+            into.__dict__ = outline.attributes.build([])[0]
+    elif outline == _LIST:
+        if not isinstance(into, list | tuple):
+            raise InvalidInputError("`into` is no list. Give the same form as was put")
+        _transfer.fetch_into(handle, None, list(into))
+    elif _nested.is_mark(outline):
+        _transfer.fetch_into(handle, None, [into], ["into"])
+    else:
+        _into.fill(handle, functools.partial(_build, outline), into)
 
 
 class _Shared:

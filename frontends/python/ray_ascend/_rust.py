@@ -15,7 +15,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar, cast
 
-from . import _core, _nested, _transfer
+from . import _core, _nested, _tensors, _transfer
 from ._lending import ON_NPU, OTHER
 from ._objects import handle_text
 from ._store import with_client
@@ -113,7 +113,7 @@ def rust_callable(method: Method) -> Method:
     """
 
     def reply(value: Any) -> Any:
-        encoded, owner = _encode(value, is_kept_long=True)
+        encoded, owner = _encode(value, "result", is_kept_long=True)
         if owner is not None:
             owner.detach(_HANDOVER_SECONDS)
         return encoded
@@ -136,14 +136,15 @@ def _arguments(
     import ray
 
     encoded = [_CALL]
-    for argument in arguments:
+    for index, argument in enumerate(arguments):
+        path = f"arguments[{index}]"
         if isinstance(argument, RustRef):
             value, keeper = argument.object_ref, cast(Any, argument)
         elif isinstance(argument, ray.ObjectRef):
             # Rust can't read what Python has pickled, or take part in Ray's direct transport.
-            value, keeper = _encode(ray.get(argument), is_kept_long)
+            value, keeper = _encode(ray.get(argument), path, is_kept_long)
         else:
-            value, keeper = _encode(argument, is_kept_long)
+            value, keeper = _encode(argument, path, is_kept_long)
         encoded.append(value)
         kept.append(keeper)
     return encoded
@@ -159,22 +160,35 @@ def _finish(owners: list[Any], arguments: list[Any], result: "Future[Any]") -> N
         logging.getLogger("ray_ascend").warning("a result lasts only ten minutes: %s", error)
 
 
-def _encode(value: Any, is_kept_long: bool) -> tuple[Any, _core.Owner | None]:
-    tensors: list[Any] = []
-    outline = _nested.take_apart(_nested.as_dicts_and_lists(value), tensors)
+def _encode(value: Any, path: str, is_kept_long: bool) -> tuple[Any, _core.Owner | None]:
+    outline, tensors, paths = _nested.take_apart(value, path)
     if not tensors:
+        if _has_tensors(outline):
+            raise InvalidInputError(
+                f"{path} starts with {_WITH_TENSORS!r}, which marks tensors. Put it in a dict"
+            )
         return outline, None
-    names = list(value) if _nested.is_state_dict(value) else None
-    owner, kinds = _transfer.store(names, tensors, through_host=is_kept_long)
+    is_flat = _tensors.has_names(outline) and all(map(_nested.is_mark, outline.values()))
+    try:
+        owner, kinds = _transfer.store(
+            list(outline) if is_flat else None, tensors, through_host=is_kept_long
+        )
+    except InvalidInputError:
+        _transfer.blame(tensors, paths)
+        raise
     on_npu = [kind == ON_NPU for kind in kinds]
     places = "Npu" if all(on_npu) else {"Mixed": on_npu} if any(on_npu) else "Cpu"
     stored = {"handle": json.loads(owner.handle), "is_shared": False, "sent_from": places}
     return [_WITH_TENSORS, {"Stored": stored}, outline], owner
 
 
+def _has_tensors(value: Any) -> bool:
+    is_triple = type(value) is list and len(value) == 3 and type(value[0]) is str
+    return is_triple and value[0] == _WITH_TENSORS
+
+
 def _stored(value: Any) -> Any:
-    has_tensors = type(value) is list and len(value) == 3 and type(value[0]) is str
-    return value[1]["Stored"] if has_tensors and value[0] == _WITH_TENSORS else None
+    return value[1]["Stored"] if _has_tensors(value) else None
 
 
 def _decode(value: Any) -> Any:

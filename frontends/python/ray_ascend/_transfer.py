@@ -1,12 +1,13 @@
 """A list of tensors into the store, and out of it as what they were."""
 
 import atexit
+import collections
 import functools
 import importlib
 import importlib.util
 from typing import Any, Literal
 
-from . import _core, _npu
+from . import _core, _npu, _targets
 from ._lending import NUMPY, ON_NPU, OTHER, TORCH, Loan
 from ._store import with_client
 from .errors import InvalidInputError
@@ -38,24 +39,80 @@ def _leave_snapshots_alone_at_exit() -> None:
     atexit.register(_core.Client.freeze_offers)
 
 
-def fetch_into(handle: str, names: list[str] | None, targets: list[Any]) -> None:
+def blame(tensors: list[Any], paths: list[str]) -> None:
+    """Refuses the tensor that cannot be stored, by its path. Call it when `store` has refused."""
+    try:
+        Loan(tensors, paths)
+    except InvalidInputError as error:
+        raise error from None
+
+
+def fetch_into(
+    handle: str, names: list[str] | None, targets: list[Any], paths: list[str] | None = None
+) -> None:
+    """Fills every target, or writes nothing. With `paths` for its errors, a name may repeat."""
+    loan = Loan(targets, paths or names, inputs=0)
+    overlaps = _targets.overlaps(targets)
+    is_mixed = 0 < loan.kinds.count(ON_NPU) < len(targets)
+    if not (overlaps or is_mixed or (paths and names and len(set(names)) < len(names))):
+        return _fetch_in_one_request(handle, names, targets, loan)
+
+    # One request fills tensors of one device that lie apart, each name once. So check all first.
+    stored_names, previews = preview(handle)
+    sources = dict(zip(stored_names, previews, strict=True))
+    names = stored_names if names is None else names
+    if len(names) != len(targets):
+        raise InvalidInputError(f"the object has {len(names)} tensors. Give a target for each")
+    paths = paths or [f"the target of {name!r}" for name in names]
+    for name, target, path in zip(names, targets, paths, strict=True):
+        if name not in sources:
+            raise InvalidInputError(f"the object has no tensor {name!r}. Leave its target out")
+        _targets.check_layout(sources[name], target, path)
+    for first, second, offset in overlaps:
+        pair = (_read(handle, names[i], sources[names[i]]) for i in (first, second))
+        if offset is None or not _targets.agree(next(pair), next(pair), offset):
+            raise InvalidInputError(
+                f"{paths[first]} and {paths[second]} share memory, so they cannot both hold what "
+                "was put. Give each a tensor of its own"
+            )
+
+    turns: dict[tuple[bool, int], list[int]] = collections.defaultdict(list)
+    named, apart = set(), {overlap.second for overlap in overlaps}
+    for index, name in enumerate(names):
+        is_alone = index in apart or name in named
+        turns[loan.kinds[index] == ON_NPU, index if is_alone else -1].append(index)
+        named.add(name)
+    for turn in turns.values():
+        _fetch_in_one_request(handle, [names[i] for i in turn], [targets[i] for i in turn])
+
+
+def _fetch_in_one_request(
+    handle: str, names: list[str] | None, targets: list[Any], loan: Loan | None = None
+) -> None:
+    unused = [] if loan is None else [loan]
+
     def get(client: _core.Client) -> None:
-        loan = Loan(targets, names, inputs=0)
-        places = [i for i, kind in enumerate(loan.kinds) if kind == ON_NPU]
-        if 0 < len(places) < len(targets):
-            return _fetch_into_both(handle, names or client.get(handle).names, targets, places)
-        with loan:
-            client.get_into(handle, names, loan.batch)
+        # A request uses its loan up, and `with_client` may try again.
+        with unused.pop() if unused else Loan(targets, names, inputs=0) as lent:
+            client.get_into(handle, names, lent.batch)
 
     with_client(get)
 
 
-def _fetch_into_both(handle: str, names: list[str], targets: list[Any], on_npu: list[int]) -> None:
-    """One request fills only tensors of one device."""
-    if len(names) != len(targets):
-        raise InvalidInputError(f"the object has {len(names)} tensors. Give a target for each")
-    for places in (on_npu, sorted(set(range(len(targets))).difference(on_npu))):
-        fetch_into(handle, [names[i] for i in places], [targets[i] for i in places])
+def preview(handle: str) -> tuple[list[str], list[Any]]:
+    """Gives names and tensors with no copy. Those that are still on an NPU come empty, on meta."""
+    if described := with_client(lambda client: client.describe_on_npu(handle)):
+        layouts, _ = described
+        return [one[0] for one in layouts], [_empty(*one[1:], "meta") for one in layouts]
+    return fetch(handle, device="cpu")
+
+
+def _read(handle: str, name: str, previewed: Any) -> Any:
+    if not getattr(previewed, "is_meta", False):
+        return previewed
+    tensor = previewed.new_empty(previewed.shape, device="npu")
+    _fetch_in_one_request(handle, [name], [tensor])
+    return tensor.cpu()
 
 
 def fetch(
@@ -67,7 +124,7 @@ def fetch(
         layouts, metadata = described
         if _arrives_as(metadata.get(_KINDS) or kinds or OTHER, library, device) == ON_NPU:
             targets = [_empty(dtype, shape, device or "npu") for _, dtype, shape in layouts]
-            fetch_into(handle, None, targets)
+            _fetch_in_one_request(handle, None, targets)
             return [name for name, _, _ in layouts], targets
 
     received = with_client(lambda client: client.get(handle))
@@ -84,7 +141,7 @@ def fetch(
             taken = _take(received, kind, places)
         else:
             taken = [_empty(*received.layout(index), device or "npu") for index in places]
-            fetch_into(handle, [received.names[index] for index in places], taken)
+            _fetch_in_one_request(handle, [received.names[index] for index in places], taken)
         tensors.update(zip(places, taken, strict=True))
     return received.names, [tensors[index] for index in range(count)]
 

@@ -186,8 +186,6 @@ def freed():
         (lambda: torch.nested.nested_tensor([torch.ones(2)]), "nested"),
         (lambda: torch.quantize_per_tensor(torch.ones(3), 1, 0, torch.qint8), "quantized"),
         (freed, "freed"),
-        (lambda: np.array(["text"]), "str"),
-        (lambda: np.array([object()]), "object"),
         (lambda: np.ma.array([1], mask=[True]), "mask"),
         (lambda: Foreign(np.ones((2, 2)).T), "contiguous"),
     ],

@@ -2,10 +2,13 @@
 
 import pickle
 import subprocess
+import types
 
+import numpy as np
 import pytest
 import ray
 import torch
+from values import Plain, Sample, batch, with_attributes
 
 import ray_ascend
 from ray_ascend import RustActor
@@ -67,6 +70,40 @@ def test_a_struct_is_a_dict(peer):
         describe(torch.eye(2)),
         describe(pattern(1, MIB)),
     ]
+
+
+def test_any_container_reaches_rust_with_all_its_fields(peer):
+    tokens = [torch.eye(2)]
+    for value in (
+        types.SimpleNamespace(step=np.int64(1), tokens=tokens),
+        with_attributes(Sample(tokens), step=1),
+    ):
+        got = peer.next_step.remote(value).get()
+        assert (got["step"], describe(got["tokens"][0])) == (2, describe(tokens[0]))
+
+    # Rust's `Tensors` must not take it for a flat dict, and lose its strings.
+    with pytest.raises(ray.exceptions.RayError, match="more than a flat dict"):
+        peer.echo.remote(batch(1).select("ids", "prompt")).get()
+    assert list(peer.echo.remote(batch(1).select("ids")).get()) == ["ids"]
+    # What `rust_callable` returns is what Rust reads, and it decodes that as Rust's arguments.
+    reply = ray_ascend.rust_callable(batch)(1)
+    got = ray_ascend.rust_callable(lambda got: [got["prompt"], got["more"]["step"]])(reply)
+    assert got == [["1 0", "1 1"], [1, 1]]
+
+
+def test_what_rust_would_misread_is_refused_by_name(peer):
+    cyclic = []
+    cyclic.append(cyclic)
+    for odd, words in (
+        ({"$tensor": 0}, "marks a tensor"),
+        (Plain(hidden=torch.ones(1)), "it is a Plain"),
+        (cyclic, "contains itself"),
+        (torch.ones(1).to_sparse(), "sparse"),
+    ):
+        with pytest.raises(ray_ascend.InvalidInputError, match=rf"\[0\]\['odd'\].*{words}"):
+            peer.echo.remote({"fine": torch.ones(1), "step": 1, "odd": odd})
+    with pytest.raises(ray_ascend.InvalidInputError, match="marks tensors"):
+        peer.echo.remote(["ray-ascend/1", {}, None])
 
 
 def test_rusts_tensors_refuse_a_value_that_they_could_hold_only_in_part(peer):
