@@ -104,6 +104,12 @@ impl Checkpoint {
         views.collect()
     }
 
+    /// Fails if a file has been written into since it was opened. Reads check that by themselves,
+    /// so call it after you have copied what [`map`](Self::map) gave.
+    pub fn check_unchanged(&self) -> Result<(), Error> {
+        self.shards.iter().try_for_each(|shard| shard.with(|_| Ok(())))
+    }
+
     pub(super) fn read_all(self) -> Result<Contents, Error> {
         // A disk is quickest when each file is read from its start to its end.
         let mut in_file_order = Vec::from_iter(&self.tensors);
@@ -156,6 +162,7 @@ impl Checkpoint {
         file: File,
         names: Option<Vec<String>>,
     ) -> Result<(), Cause> {
+        let version = version_of(&file)?;
         let Header { mut tensors, metadata, data_start } = header::read(&file)?;
         for name in names.unwrap_or_else(|| tensors.keys().cloned().collect()) {
             let refuse = |problem: &str| format!("tensor {} {problem}", quoted(&name));
@@ -178,7 +185,6 @@ impl Checkpoint {
         if self.metadata.len() > MOST_ENTRIES || self.metadata_bytes as u64 > MOST_BYTES {
             return Err(over_limit(MOST_ENTRIES, "keys or 100 MB of metadata in all").into());
         }
-        let version = version_of(&file)?;
         let file = (self.shards.len() < MOST_OPEN_FILES).then_some(file);
         self.shards.push(Shard { path, version, file });
         Ok(())
@@ -200,16 +206,19 @@ struct Shard {
 }
 
 impl Shard {
-    /// Runs `read` on the file whose header we know, never on one that has taken its name since.
+    /// Runs `read` on the file whose header we know, never on one that has taken its name since. It
+    /// fails if the file has been written into, since its bytes may then be of two saves.
     fn with<T>(&self, read: impl FnOnce(&File) -> io::Result<T>) -> Result<T, Error> {
-        let result = match &self.file {
-            Some(file) => read(file),
-            None => {
-                open_regular(&self.path).and_then(|file| match version_of(&file)? == self.version {
-                    true => read(&file),
-                    false => Err(io::Error::other("it has changed. Open the checkpoint again")),
-                })
+        let checked = |file: &File| {
+            let outcome = read(file);
+            match version_of(file)? == self.version {
+                true => outcome,
+                false => Err(io::Error::other("it has changed. Open the checkpoint again")),
             }
+        };
+        let result = match &self.file {
+            Some(file) => checked(file),
+            None => open_regular(&self.path).and_then(|file| checked(&file)),
         };
         result.map_err(|error| Error::reading(&self.path, error))
     }

@@ -168,3 +168,18 @@ fn shards_pool_their_metadata_and_a_replaced_one_is_never_mixed_in() {
     assert_eq!(checkpoint.read("298").unwrap().as_bytes().unwrap(), b"298");
     assert!(checkpoint.read("299").unwrap_err().to_string().contains("has changed"));
 }
+
+#[test]
+fn a_file_that_is_written_into_is_not_read_as_a_mixture() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("model.safetensors");
+    crate::write_bytes(&path, &[("a", &[1]), ("b", &[1])]);
+    let long_ago = std::time::SystemTime::UNIX_EPOCH;
+    fs::File::options().write(true).open(&path).unwrap().set_modified(long_ago).unwrap();
+    let checkpoint = ray_ascend::safetensors::Checkpoint::open(&path).unwrap();
+    assert_eq!(checkpoint.read("a").unwrap().as_bytes().unwrap(), [1]);
+    crate::write_bytes(&path, &[("a", &[2]), ("b", &[2])]);
+    for error in [checkpoint.read("b").unwrap_err(), checkpoint.check_unchanged().unwrap_err()] {
+        assert!(error.to_string().contains("it has changed"), "{error}");
+    }
+}
