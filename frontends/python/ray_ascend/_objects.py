@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
-from . import _core, _fields, _into, _nested, _tensors, _transfer
+from . import _core, _fields, _into, _nested, _shared, _tensors, _transfer
 from ._outline import Outline
 from ._store import with_client
 from .errors import InvalidInputError
@@ -193,33 +193,3 @@ def _fill(handle: str, outline: Any, into: Any) -> None:
         _transfer.fetch_into(handle, None, [into], ["into"])
     else:
         _into.fill(handle, functools.partial(_build, outline), into)
-
-
-class _Shared:
-    """The owners of objects whose handles have left this process."""
-
-    _FEWEST_TO_SWEEP = 64
-
-    def __init__(self) -> None:
-        self._owners: dict[str, _core.Owner] = {}
-        self._sweep_at = self._FEWEST_TO_SWEEP
-
-    def keep(self, owner: _core.Owner) -> None:
-        self._owners[owner.handle] = owner
-
-    def forget(self, handle: str) -> None:
-        self._owners.pop(handle, None)
-
-    def sweep(self) -> None:
-        """Forgets the objects that others have released, whenever their number has doubled."""
-        if len(self._owners) < self._sweep_at:
-            return
-        handles = list(self._owners)
-        stored = with_client(lambda client: client.still_stored(handles))
-        for handle, is_stored in zip(handles, stored, strict=True):
-            if not is_stored:
-                self.forget(handle)
-        self._sweep_at = max(self._FEWEST_TO_SWEEP, 2 * len(self._owners))
-
-
-_shared = _Shared()

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import socket
+import time
 from pathlib import Path
 
 import numpy as np
@@ -58,6 +59,21 @@ def test_a_store_outlives_the_actor_that_started_it_and_ends_with_the_job(two_no
     assert sorted(address.split(":")[0] for address in stores()) == ["127.0.0.1", "127.0.0.2"]
     ray.shutdown()
     wait_until(lambda: not workers())
+
+
+def test_a_tasks_process_stays_until_what_it_has_put_is_released():
+    @ray.remote(max_calls=1)
+    def produce():
+        return os.getpid(), ray_ascend.put([SENT])
+
+    with run_ray():
+        ray_ascend.start_store()
+        process, handle = ray.get(produce.remote())
+        time.sleep(7)
+        assert Path(f"/proc/{process}").exists()
+        assert np.array_equal(ray_ascend.get(handle)[0], SENT)
+        handle.release()
+        wait_until(lambda: not Path(f"/proc/{process}").exists(), 60)
 
 
 def test_a_node_has_a_worker_only_while_it_needs_one(two_nodes):
