@@ -30,8 +30,8 @@ class Trainer:
         for module in (*self.model.model.layers, self.model):
             fully_shard(module, mesh=dist.init_device_mesh("cpu", (TRAINERS,)))
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01)
-        # Its tensors are DTensors, which say which rows this rank holds.
-        self.weights = ray_ascend.Weights("policy", self.model.state_dict())
+        # Its parameters are DTensors, which say which rows this rank holds.
+        self.weights = ray_ascend.Weights("policy", self.model)
 
     def step(self, tokens: torch.Tensor, version: int) -> None:
         self.model(tokens, labels=tokens).loss.backward()
@@ -56,8 +56,8 @@ class Worker:
         self.weights = ray_ascend.Weights("policy", tensors, layout)
         self.model = TensorParallelLlama(config, tensors)
 
-    def logits(self, tokens: torch.Tensor, version: int) -> torch.Tensor:
-        self.weights.pull(version)
+    def logits(self, tokens: torch.Tensor) -> torch.Tensor:
+        self.weights.pull(team="engine")  # The newest version, and the same in every worker.
         return self.model.logits(tokens)
 
 
@@ -77,7 +77,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
         before = ray.get([one.logits.remote(tokens) for one in trainers])[0]
         ray.get([one.step.remote(tokens, 1) for one in trainers])
         trained = ray.get([one.logits.remote(tokens) for one in trainers])[0]
-        served = ray.get([one.logits.remote(tokens, 1) for one in workers])[0]
+        served = ray.get([one.logits.remote(tokens) for one in workers])[0]
 
     print(f"The step moved the logits by up to {(trained - before).abs().max():.1f}.")
     print(f"The workers' logits are within {(served - trained).abs().max():.0e} of the trainers'.")

@@ -211,19 +211,34 @@ yr_status yr_delete(yr_client *client, const yr_text *keys, size_t count) {
                          [&](const Keys &all, Keys &failed) { return client->Del(all, failed); });
 }
 
-yr_status yr_claim(yr_client *client, yr_text key, yr_text value, uint32_t ttl_seconds, bool *won) {
+yr_status yr_set(yr_client *client, yr_text key, yr_text value, uint32_t ttl_seconds) {
     return guarded([&] {
         ds::SetParam param;
         param.ttlSecond = ttl_seconds;
+        return client->Set(to_string(key), {value.data, value.length}, param);
+    });
+}
+
+// Only a transaction has one winner across hosts. A plain Set with NX tells both that they won.
+yr_status yr_claim(yr_client *client, yr_text key, yr_text value, uint32_t ttl_seconds, bool *won) {
+    return guarded([&] {
+        ds::MSetParam param;
+        param.ttlSecond = ttl_seconds;
         param.existence = ds::ExistenceOpt::NX;
+        Status status = client->MSetTx({to_string(key)}, {{value.data, value.length}}, param);
+        *won = status.IsOk();
+        if (status.GetCode() != ds::K_OC_KEY_ALREADY_EXIST) return status;
+
+        // An earlier try of the same claim may have won, or another's claim may have ended since.
         std::string stored;
-        Status status = client->Set(to_string(key), to_string(value), param);
-        if (status.IsOk()) status = client->Get(to_string(key), stored);
+        status = client->Get(to_string(key), stored);
         *won = status.IsOk() && stored == to_string(value);
-        // An earlier claim can end between the two calls.
         return status.GetCode() == ds::K_NOT_FOUND ? Status::OK() : status;
     });
 }
+
+// No call tells this, so the bridge is compiled without access control.
+bool yr_buffer_is_in_store(const yr_buffer *buffer) { return buffer->created->isShm_; }
 
 yr_span yr_buffer_bytes(const yr_buffer *buffer) { return buffer->bytes; }
 

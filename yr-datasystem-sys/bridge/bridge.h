@@ -22,6 +22,7 @@ typedef enum yr_status {
     YR_OUT_OF_MEMORY = 6,
     YR_NOT_READY = 8,
     YR_NOT_AUTHORIZED = 9,
+    YR_TRY_AGAIN = 19,
     YR_SHUTTING_DOWN = 21,
     YR_WORKER_ABNORMAL = 22,
     YR_DISCONNECTED = 23,
@@ -78,7 +79,7 @@ yr_status yr_health_check(yr_client *client);
 // Makes all the buffers or none. They are not zeroed, and nobody sees them until yr_publish.
 yr_status yr_create(yr_client *client, const yr_text *keys, const uint64_t *sizes, size_t count,
                     uint32_t ttl_seconds, yr_buffer **buffers);
-// Takes the buffers of one yr_create. Afterwards they may only be freed.
+// Takes the buffers of one yr_create. Afterwards only their keys hold their memory.
 yr_status yr_publish(yr_client *client, yr_buffer *const *buffers, size_t count);
 // A key that is missing after `wait_ms` gives a null buffer, not a failure.
 yr_status yr_get(yr_client *client, const yr_text *keys, size_t count, int32_t wait_ms,
@@ -88,9 +89,13 @@ yr_status yr_exist(yr_client *client, const yr_text *keys, size_t count, bool *e
 yr_status yr_expire(yr_client *client, const yr_text *keys, size_t count, uint32_t ttl_seconds);
 yr_status yr_delete(yr_client *client, const yr_text *keys, size_t count);
 
+// A time to live of 0 is for ever.
+yr_status yr_set(yr_client *client, yr_text key, yr_text value, uint32_t ttl_seconds);
 // Stores `value` unless the key exists, and says whether the key now has that value.
 yr_status yr_claim(yr_client *client, yr_text key, yr_text value, uint32_t ttl_seconds, bool *won);
 
+// Takes a buffer of yr_create. Small ones are private memory, which yr_publish copies.
+bool yr_buffer_is_in_store(const yr_buffer *buffer);
 yr_span yr_buffer_bytes(const yr_buffer *buffer);
 void yr_buffer_free(yr_buffer *buffer);
 

@@ -8,6 +8,7 @@ impl yr_status {
     pub const YR_OUT_OF_MEMORY: yr_status = yr_status(6);
     pub const YR_NOT_READY: yr_status = yr_status(8);
     pub const YR_NOT_AUTHORIZED: yr_status = yr_status(9);
+    pub const YR_TRY_AGAIN: yr_status = yr_status(19);
     pub const YR_SHUTTING_DOWN: yr_status = yr_status(21);
     pub const YR_WORKER_ABNORMAL: yr_status = yr_status(22);
     pub const YR_DISCONNECTED: yr_status = yr_status(23);
@@ -171,6 +172,12 @@ sdk_loader::function_table! {
         ttl_seconds: u32,
     ) -> yr_status;
     pub fn yr_delete(client: *mut yr_client, keys: *const yr_text, count: usize) -> yr_status;
+    pub fn yr_set(
+        client: *mut yr_client,
+        key: yr_text,
+        value: yr_text,
+        ttl_seconds: u32,
+    ) -> yr_status;
     pub fn yr_claim(
         client: *mut yr_client,
         key: yr_text,
@@ -178,6 +185,7 @@ sdk_loader::function_table! {
         ttl_seconds: u32,
         won: *mut bool,
     ) -> yr_status;
+    pub fn yr_buffer_is_in_store(buffer: *const yr_buffer) -> bool;
     pub fn yr_buffer_bytes(buffer: *const yr_buffer) -> yr_span;
     pub fn yr_buffer_free(buffer: *mut yr_buffer);
     pub fn yr_device_connect(

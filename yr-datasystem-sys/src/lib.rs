@@ -42,7 +42,21 @@ pub const BRIDGE: Bridge = Bridge {
     ],
     include_dir: "include",
     lib_dir: "lib",
-    flags: &["-D_GLIBCXX_USE_CXX11_ABI=1", "-ldatasystem", "-ldl", "-pthread"],
+    flags: &[
+        "-D_GLIBCXX_USE_CXX11_ABI=1",
+        "-fno-access-control",
+        "-ldatasystem",
+        "-ldl",
+        "-pthread",
+    ],
+};
+
+/// Mends of [`SDK`]'s worker program, which are preloaded into it.
+pub const WORKER_MENDS: Bridge = Bridge {
+    name: "datasystem-worker",
+    files: &[("worker.cc", include_str!("../bridge/worker.cc"))],
+    flags: &["-ldl"],
+    ..BRIDGE
 };
 
 /// Installs the datasystem unless it is there, and builds the bridge. Safe to repeat.
@@ -52,6 +66,7 @@ pub fn setup(progress: Progress) -> Result<Installed> {
         progress(&format!("Building the bridge to datasystem {}", sdk.version));
     }
     BRIDGE.build(&sdk)?;
+    WORKER_MENDS.build(&sdk)?;
     Ok(sdk)
 }
 

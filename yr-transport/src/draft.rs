@@ -32,10 +32,6 @@ pub struct Draft {
 
 impl Client {
     /// Allocates tensors of these names, dtypes and shapes inside the store.
-    ///
-    /// The worker reuses the memory of a process that is frozen (by a debugger, or `SIGSTOP`) for
-    /// longer than its `client_dead_timeout_s`. If that process then goes on writing to a draft,
-    /// or with a put, it can overwrite other objects. End such a process instead of resuming it.
     pub fn allocate(
         &self,
         tensors: impl IntoIterator<Item = (impl AsRef<str>, DType, impl AsRef<[usize]>)>,

@@ -11,7 +11,7 @@ pub struct Error {
 }
 
 /// The sorts of [`Error`] that callers treat differently.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// The datasystem is not installed, or a setting is missing or wrong.

@@ -26,9 +26,9 @@ impl Client {
     /// Gives an object's tensors as read-only views of the store's shared memory.
     ///
     /// They stay valid and unchanged for as long as they are held: after the object's release,
-    /// after this client is dropped, and after the worker dies. As with any shared mapping, two
-    /// things are beyond this crate. Another client may write to the memory, as Python's can. And
-    /// the worker reuses the memory of a process that is frozen (by a debugger, or `SIGSTOP`) for
+    /// after this client is dropped, after the worker dies, and while this process is frozen. As
+    /// with any shared mapping, another client may write to the memory, as Python's can. And a
+    /// worker that this crate did not start reuses the memory of a process that is frozen for
     /// longer than its `client_dead_timeout_s`. Where either can happen, use [`Client::get_copy`].
     pub fn get(&self, handle: &Handle) -> Result<Tensors> {
         self.counted(handle, || self.read(handle, None), Tensors::byte_len)
@@ -54,13 +54,10 @@ impl Client {
     /// use them.
     pub fn get_writable(&self, handle: &Handle) -> Result<Tensors> {
         let get = || make_writable(self.read(handle, None)?, &self.private_mappings);
-        self.counted(handle, get, Tensors::byte_len)
+        self.copying(handle, get, Tensors::byte_len)
     }
 
     /// Gives writable copies of an object's tensors, which hold nothing in the store.
-    ///
-    /// They are safe from what [`Client::get`] names only once this has returned: a write or a long
-    /// freeze during the call can give wrong bytes, with no error.
     pub fn get_copy(&self, handle: &Handle) -> Result<Tensors> {
         let get = || {
             let found = self.find(handle, None, None)?;
@@ -68,7 +65,7 @@ impl Client {
             let copies = copies.collect::<Result<_, _>>()?;
             self.fill_new(found, copies)
         };
-        self.counted(handle, get, Tensors::byte_len)
+        self.copying(handle, get, Tensors::byte_len)
     }
 
     /// Gives writable copies of an object's tensors on an NPU, in one allocation.
@@ -78,7 +75,7 @@ impl Client {
             let copies = device.empty_all(found.layouts())?;
             self.fill_new(found, copies)
         };
-        self.counted(handle, get, Tensors::byte_len)
+        self.copying(handle, get, Tensors::byte_len)
     }
 
     /// Overwrites the caller's tensors, which are all on the CPU or on one NPU, with an object's.
@@ -91,18 +88,18 @@ impl Client {
         handle: &Handle,
         targets: impl IntoIterator<Item: Target<'a>>,
     ) -> Result<()> {
-        let (names, targets): (Vec<_>, Vec<_>) =
+        let (names, mut targets): (Vec<_>, Vec<_>) =
             targets.into_iter().map(Target::into_target).unzip();
         let device = device::common(targets.iter().map(|target| &**target))?;
         let is_named = names.iter().any(Option::is_some);
         let wanted = is_named.then(|| Names::unique(names.into_iter())).transpose()?;
         let bytes = targets.iter().map(|target| target.byte_len()).sum();
         let get = || {
-            let found = self.find(handle, wanted, device)?;
+            let found = self.find(handle, wanted.clone(), device)?;
             found.check(&targets)?;
-            self.fill(found, targets).map(drop)
+            self.fill(found, targets.iter_mut().map(|target| &mut **target).collect()).map(drop)
         };
-        self.counted(handle, get, |()| bytes)
+        self.copying(handle, get, |()| bytes)
     }
 
     /// What a caller needs to make targets for an object that is on an NPU of this host, which
@@ -119,6 +116,17 @@ impl Client {
             (name.to_owned(), entry.dtype.name(), table.shape(entry).to_vec())
         });
         Ok(Some((tensors.collect(), table.metadata)))
+    }
+
+    /// Like [`Client::counted`], for a get that copies out of the store.
+    fn copying<T>(
+        &self,
+        handle: &Handle,
+        mut get: impl FnMut() -> Result<T>,
+        bytes: impl Fn(&T) -> usize,
+    ) -> Result<T> {
+        let is_inline = matches!(handle.0, Place::Inline(_));
+        self.counted(handle, || if is_inline { get() } else { self.without_pause(get) }, bytes)
     }
 
     /// Traces a get, and adds it to the client's statistics.

@@ -85,7 +85,7 @@ impl Packed {
         segments.map(|segment| self.key(format_args!("npu{segment}"))).collect()
     }
 
-    /// This and the next two are the direct route's keys, which [`crate::device`] explains.
+    /// This and the next three are the direct route's keys, which [`crate::device`] explains.
     pub(crate) fn read_lock_key(&self) -> String {
         self.key("turn")
     }
@@ -96,6 +96,10 @@ impl Packed {
 
     pub(crate) fn request_key(&self) -> String {
         self.key("stage")
+    }
+
+    pub(crate) fn filling_key(&self) -> String {
+        self.key("filling")
     }
 }
 

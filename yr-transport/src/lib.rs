@@ -65,6 +65,9 @@ pub use handle::Handle;
 pub use owner::Owner;
 pub use put::{Format, PutOptions};
 pub use stats::Stats;
+/// For the weights' crate. Not a stable API.
+#[doc(hidden)]
+pub use store::LeasedValue;
 pub use store::local::StoreStats;
 pub use store::options::ClientOptions;
 /// For the Python package. Not a stable API.

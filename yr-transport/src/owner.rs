@@ -42,7 +42,7 @@ impl Owner {
     /// or its lease. For the crates of this project; not a stable API.
     #[doc(hidden)]
     pub fn abandon(self) {
-        self.lease.into_iter().for_each(Lease::abandon);
+        drop(self.lease.map(Lease::abandon));
     }
 
     /// Leaves the object in the store for `ttl` from now, rounded up to whole seconds, whatever

@@ -3,6 +3,7 @@
 mod cluster;
 mod devices;
 mod fixtures;
+mod foreign_worker;
 mod hidden;
 mod hosts;
 mod idle_cann;
@@ -18,6 +19,7 @@ use std::time::{Duration, Instant};
 pub use cluster::Cluster;
 pub use devices::with_npu_files;
 pub use fixtures::{assert_has, tree};
+pub use foreign_worker::ForeignWorker;
 pub use hidden::from_hidden_mount;
 pub use hosts::{Host, hosts, two_hosts};
 pub use idle_cann::install_idle_cann;

@@ -34,6 +34,7 @@ pub(crate) fn run() -> Result<()> {
     sdk_loader::set_variable("CXX", CXX);
     sdk_loader::set_variable("CXXFLAGS", "-Wl,--no-undefined,--copy-dt-needed-entries");
     link_bridge(&yr_datasystem_sys::SDK, &yr_datasystem_sys::BRIDGE)?;
+    link_bridge(&yr_datasystem_sys::SDK, &yr_datasystem_sys::WORKER_MENDS)?;
     link_bridge(&ray_sys::SDK, &ray_sys::BRIDGE)
 }
 

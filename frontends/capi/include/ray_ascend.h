@@ -176,13 +176,16 @@ typedef struct {
   int64_t cast;
   // If not 0, a worker that holds the last version reads only what has changed since.
   uint64_t deltas;
-  // Which run of the job this is, from 1. Only ranks that give the same number make a version
-  // together. By default a rank that has restarted, or publishes a number again, starts a new
-  // attempt, and the others follow when they next publish.
+  // If not 0, vouches that the ranks which give this number are one run of the job, so that none
+  // waits for the others. Raise it whenever the job goes back to a checkpoint.
   uint64_t attempt;
   // The names of the local tensors that are left out of the cast.
   const char *const *keep_float32;
   size_t keep_float32_count;
+  // How long to wait for the other ranks to come, and again to finish. Ten minutes by default.
+  uint64_t wait_ms;
+  // Any text that this job's ranks share and no other job has, or NULL.
+  const char *job;
 } ray_ascend_publish_options;
 
 // The options of `ray_ascend_weights_pull`.
@@ -191,12 +194,20 @@ typedef struct {
   // If not 0, only `version` will do. By default it is the newest whole one.
   uint64_t has_version;
   uint64_t version;
-  // How long to wait for it to be whole. Ten minutes by default.
+  // How long to wait for it and for the team. Ten minutes by default.
   uint64_t wait_ms;
   // RAY_ASCEND_BFLOAT16 or RAY_ASCEND_FLOAT16, to let published float32 go into such tensors.
   int64_t cast;
-  // Set it if you have written the tensors since the last pull, so that all of them are read.
+  // If not 0, all the weights are read even where their changes would do.
   uint64_t forget;
+  // The name of this worker's engine, or NULL. A team's workers all pull at the same time, and
+  // take one version or all fail. One that holds only a part of the model needs this or a version.
+  const char *team;
+  // This worker's number in the team, and how many it has.
+  size_t rank;
+  size_t world_size;
+  // For a team, as in ray_ascend_publish_options.
+  const char *job;
 } ray_ascend_pull_options;
 
 // What `ray_ascend_weights_describe` fills in.
@@ -233,7 +244,7 @@ typedef struct {
 // The ranks did not all meet.
 #define RAY_ASCEND_ERROR_RENDEZVOUS 7
 
-// In check mode, two ranks disagree about a call.
+// Two ranks disagree about a call.
 #define RAY_ASCEND_ERROR_MISMATCH 8
 
 // The group failed earlier, or a `ray_ascend_tensor_` call found that failed work was writing its
@@ -669,7 +680,10 @@ ray_ascend_status ray_ascend_weights_new(const char *name,
                                          size_t count,
                                          ray_ascend_weights **out);
 
-// Stores a snapshot of the tensors as one rank's share of `version`, and waits for nobody.
+// Stores a snapshot of the tensors as one rank's share of `version`.
+//
+// Every rank makes this call at the same time, and it returns once the version is whole. If it fails
+// in one rank, it fails in all. With an `attempt`, no rank waits.
 //
 // The store must have room for two versions. The newest whole one outlasts its trainers.
 ray_ascend_status ray_ascend_weights_publish(const ray_ascend_weights *weights,
@@ -677,8 +691,7 @@ ray_ascend_status ray_ascend_weights_publish(const ray_ascend_weights *weights,
                                              uint64_t version,
                                              const ray_ascend_publish_options *options);
 
-// Overwrites the tensors with a whole version, and gives its number. If they hold that one
-// already, nothing is read.
+// Overwrites the tensors with a whole version, and gives its number.
 //
 // It fails with RAY_ASCEND_ERROR_TIMEOUT if the wait ends, and with RAY_ASCEND_ERROR_EXPIRED if
 // the version has been freed.

@@ -24,7 +24,7 @@ pub const RAY_ASCEND_ERROR_RUNTIME: ray_ascend_status = 5;
 pub const RAY_ASCEND_ERROR_INTERNAL: ray_ascend_status = 6;
 /// The ranks did not all meet.
 pub const RAY_ASCEND_ERROR_RENDEZVOUS: ray_ascend_status = 7;
-/// In check mode, two ranks disagree about a call.
+/// Two ranks disagree about a call.
 pub const RAY_ASCEND_ERROR_MISMATCH: ray_ascend_status = 8;
 /// The group failed earlier, or a `ray_ascend_tensor_` call found that failed work was writing its
 /// tensor.
@@ -66,6 +66,10 @@ impl Error {
 
     pub(crate) fn invalid(text: impl Display) -> Self {
         Self::new(RAY_ASCEND_ERROR_INVALID_ARGUMENT, text)
+    }
+
+    pub(crate) fn text(&self) -> &str {
+        &self.text
     }
 
     fn from_panic(payload: Box<dyn Any + Send>) -> Self {

@@ -26,7 +26,7 @@ pub struct ray_ascend_weights {
 
 /// The options of `ray_ascend_weights_publish`.
 #[repr(C)]
-pub struct ray_ascend_publish_options {
+pub struct ray_ascend_publish_options<'a> {
     size: usize,
     /// This trainer's number, and how many must publish a version for it to be whole: 1 by default.
     rank: usize,
@@ -35,37 +35,48 @@ pub struct ray_ascend_publish_options {
     cast: i64,
     /// If not 0, a worker that holds the last version reads only what has changed since.
     deltas: u64,
-    /// Which run of the job this is, from 1. Only ranks that give the same number make a version
-    /// together. By default a rank that has restarted, or publishes a number again, starts a new
-    /// attempt, and the others follow when they next publish.
+    /// If not 0, vouches that the ranks which give this number are one run of the job, so that none
+    /// waits for the others. Raise it whenever the job goes back to a checkpoint.
     attempt: u64,
     /// The names of the local tensors that are left out of the cast.
     keep_float32: *const *const c_char,
     keep_float32_count: usize,
+    /// How long to wait for the other ranks to come, and again to finish. Ten minutes by default.
+    wait_ms: u64,
+    /// Any text that this job's ranks share and no other job has, or NULL.
+    job: Text<'a>,
 }
 
-// SAFETY: it is a size, integers and a raw pointer, without padding.
-unsafe impl Extensible for ray_ascend_publish_options {
+// SAFETY: it is a size, integers and raw pointers, without padding.
+unsafe impl Extensible for ray_ascend_publish_options<'_> {
     const FIRST_SIZE: usize = 64;
 }
 
 /// The options of `ray_ascend_weights_pull`.
 #[repr(C)]
-pub struct ray_ascend_pull_options {
+pub struct ray_ascend_pull_options<'a> {
     size: usize,
     /// If not 0, only `version` will do. By default it is the newest whole one.
     has_version: u64,
     version: u64,
-    /// How long to wait for it to be whole. Ten minutes by default.
+    /// How long to wait for it and for the team. Ten minutes by default.
     wait_ms: u64,
     /// RAY_ASCEND_BFLOAT16 or RAY_ASCEND_FLOAT16, to let published float32 go into such tensors.
     cast: i64,
-    /// Set it if you have written the tensors since the last pull, so that all of them are read.
+    /// If not 0, all the weights are read even where their changes would do.
     forget: u64,
+    /// The name of this worker's engine, or NULL. A team's workers all pull at the same time, and
+    /// take one version or all fail. One that holds only a part of the model needs this or a version.
+    team: Text<'a>,
+    /// This worker's number in the team, and how many it has.
+    rank: usize,
+    world_size: usize,
+    /// For a team, as in ray_ascend_publish_options.
+    job: Text<'a>,
 }
 
-// SAFETY: it is a size and more integers, without padding.
-unsafe impl Extensible for ray_ascend_pull_options {
+// SAFETY: it is a size, integers and raw pointers, without padding.
+unsafe impl Extensible for ray_ascend_pull_options<'_> {
     const FIRST_SIZE: usize = 48;
 }
 
@@ -135,7 +146,10 @@ pub unsafe extern "C" fn ray_ascend_weights_new(
     })
 }
 
-/// Stores a snapshot of the tensors as one rank's share of `version`, and waits for nobody.
+/// Stores a snapshot of the tensors as one rank's share of `version`.
+///
+/// Every rank makes this call at the same time, and it returns once the version is whole. If it fails
+/// in one rank, it fails in all. With an `attempt`, no rank waits.
 ///
 /// The store must have room for two versions. The newest whole one outlasts its trainers.
 #[unsafe(no_mangle)]
@@ -147,27 +161,42 @@ pub unsafe extern "C" fn ray_ascend_weights_publish(
 ) -> ray_ascend_status {
     guard(|| {
         let (weights, client) = (required("weights", weights)?, &required("client", client)?.0);
-        // SAFETY: C's promises about sized structs and arrays.
-        let (given, uncast) = unsafe {
-            let given = read_options(options)?;
-            let uncast = read_names(given.keep_float32, given.keep_float32_count)?;
-            (given, uncast.unwrap_or_default())
-        };
-        let options = PublishOptions::new(given.rank, given.world_size.max(1));
-        let options = options.deltas(given.deltas != 0).keep_float32(uncast);
-        let options = read_cast(given.cast)?.into_iter().fold(options, PublishOptions::cast);
-        let options = if given.attempt != 0 { options.attempt(given.attempt) } else { options };
+        // SAFETY: C's promise about sized structs.
+        let given = unsafe { read_options(options) }?;
+        let mut options = PublishOptions::new(given.rank, given.world_size.max(1));
+        if given.attempt != 0 {
+            options = options.attempt(given.attempt);
+        }
+        if let Some(wait) = milliseconds(given.wait_ms) {
+            options = options.wait(wait);
+        }
+        if let Some(job) = given.job.optional("job")? {
+            options = options.job(job);
+        }
 
-        let locked = weights.tensors.iter().map(|(name, tensor)| read(name, Some(tensor)));
-        let locked = locked.collect::<Result<Vec<_>>>()?;
+        let prepare = || {
+            // SAFETY: C's promise about arrays.
+            let uncast = unsafe { read_names(given.keep_float32, given.keep_float32_count) }?;
+            let mut options = options.clone().deltas(given.deltas != 0);
+            if let Some(dtype) = read_cast(given.cast)? {
+                options = options.cast(dtype);
+            }
+            let locked = weights.tensors.iter().map(|(name, tensor)| read(name, Some(tensor)));
+            Result::Ok((
+                options.keep_float32(uncast.unwrap_or_default()),
+                locked.collect::<Result<Vec<_>>>()?,
+            ))
+        };
+        let publisher = &mut weights.sides()?.0;
+        let (options, locked) = prepare()
+            .inspect_err(|error| publisher.refuse(client, Some(version), error.text(), &options))?;
         let tensors = locked.iter().chain(weights.aliases.iter().map(|(_, place)| &locked[*place]));
         let named = weights.names().zip(tensors.map(|tensor| &**tensor));
-        Ok(weights.sides()?.0.publish(client, version, named, &options)?)
+        Ok(publisher.publish(client, version, named, &options)?)
     })
 }
 
-/// Overwrites the tensors with a whole version, and gives its number. If they hold that one
-/// already, nothing is read.
+/// Overwrites the tensors with a whole version, and gives its number.
 ///
 /// It fails with RAY_ASCEND_ERROR_TIMEOUT if the wait ends, and with RAY_ASCEND_ERROR_EXPIRED if
 /// the version has been freed.
@@ -182,21 +211,42 @@ pub unsafe extern "C" fn ray_ascend_weights_pull(
         let (weights, client) = (required("weights", weights)?, &required("client", client)?.0);
         // SAFETY: C's promise about sized structs.
         let given = unsafe { read_options(options) }?;
-        let options =
-            milliseconds(given.wait_ms).into_iter().fold(PullOptions::new(), PullOptions::wait);
-        let options = read_cast(given.cast)?.into_iter().fold(options, PullOptions::cast);
-        let options = if given.has_version != 0 { options.version(given.version) } else { options };
+        let mut options = PullOptions::new();
+        if given.has_version != 0 {
+            options = options.version(given.version);
+        }
+        if let Some(wait) = milliseconds(given.wait_ms) {
+            options = options.wait(wait);
+        }
+        match given.team.optional("team")? {
+            Some(team) => options = options.team(team, given.rank, given.world_size),
+            None if given.rank != 0 || given.world_size != 0 => {
+                return Err(Error::invalid("`rank` and `world_size` are a team's: set `team` too"));
+            }
+            None => (),
+        }
+        if let Some(job) = given.job.optional("job")? {
+            options = options.job(job);
+        }
 
+        let prepare = || {
+            let locked =
+                weights.tensors.iter().map(|(name, tensor)| Target(Some(tensor)).write(name));
+            Result::Ok((read_cast(given.cast)?, locked.collect::<Result<Vec<_>>>()?))
+        };
         let puller = &mut weights.sides()?.1;
-        let locked = weights.tensors.iter().map(|(name, tensor)| Target(Some(tensor)).write(name));
-        let mut locked = locked.collect::<Result<Vec<_>>>()?;
+        let (cast, mut locked) =
+            prepare().inspect_err(|error| puller.refuse(client, error.text(), &options))?;
+        if let Some(dtype) = cast {
+            options = options.cast(dtype);
+        }
         let mut clones: Vec<_> =
             weights.aliases.iter().map(|(_, place)| locked[*place].clone()).collect();
         if given.forget != 0 {
             puller.forget();
         }
         let tensors = locked.iter_mut().map(|tensor| &mut **tensor).chain(&mut clones);
-        Ok(puller.pull(client, weights.names().zip(tensors), &options.same_tensors(true))?)
+        Ok(puller.pull(client, weights.names().zip(tensors), &options)?)
     })
 }
 

@@ -81,7 +81,11 @@ pub(crate) fn run(command: Command) -> Result<ExitCode> {
         Command::Put { file, format, ttl } => put(&file, format, ttl)?,
         Command::Get { handle, output } => {
             let handle = handle.read()?;
-            let tensors = Client::from_env()?.get(&handle)?;
+            let client = Client::from_env()?;
+            let tensors = match client.views_outlast_a_freeze() {
+                true => client.get(&handle)?,
+                false => client.get_copy(&handle)?,
+            };
             safetensors::save(output, tensors.iter(), tensors.metadata())?;
         }
         Command::Delete(handle) => {
@@ -131,7 +135,9 @@ fn put(file: &Path, format: Format, ttl: Option<u32>) -> Result<()> {
         }
     };
     let ttl = ttl.map_or(Duration::MAX, |seconds| Duration::from_secs(seconds.into()));
-    let handle = client.put_with(&tensors, &options)?.detach(ttl)?;
+    let owner = client.put_with(&tensors, &options)?;
+    checkpoint.check_unchanged()?;
+    let handle = owner.detach(ttl)?;
     if let Err(error) = writeln!(io::stdout(), "{}", serde_json::to_string(&handle)?) {
         client.delete(&handle)?;
         return Err(error).context("cannot print the handle, so the object was deleted");

@@ -79,7 +79,7 @@ class Loan:
             raise InvalidInputError(obstacle)
         npu = None if tensor.is_cpu else tensor.device.index
         if npu is not None:
-            _npu.check_format(tensor)
+            _npu.check_format(tensor, is_written)
             self._npus.add(npu)
         if tensor.numel() and not tensor.untyped_storage().data_ptr():
             raise InvalidInputError("its storage has been freed. Give a tensor that holds values")
@@ -98,7 +98,9 @@ class Loan:
                 "it has a mask, which would be lost. Give its data and its mask"
             )
         if is_written and not array.flags.writeable:
-            raise InvalidInputError("it is read-only. Give a copy")
+            raise InvalidInputError(
+                "it is read-only. Make the array that you compute with writable"
+            )
         plain = array
         if not (array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative):
             plain = array.astype(array.dtype.newbyteorder("="), order="C")
@@ -118,10 +120,12 @@ def obstacle_to_lending(tensor: Any) -> str | None:
     if tensor.is_nested or tensor.is_quantized or tensor.layout is not torch.strided:
         return "it is sparse, nested or quantized. Give the dense tensors that it is made of"
     if tensor.device.type not in ("cpu", "npu"):
-        return f"it is on {tensor.device}. Move it to the CPU or an NPU"
+        return f"it is on {tensor.device}. Keep it on the CPU or an NPU"
     return None
 
 
 def _check_not_broadcast(shape: Sequence[int], strides: Sequence[int]) -> None:
     if any(size > 1 and stride == 0 for size, stride in zip(shape, strides, strict=True)):
-        raise InvalidInputError("it is expanded, so its elements share memory. Give a clone")
+        raise InvalidInputError(
+            "it is expanded, so its elements share memory. Compute with a contiguous tensor instead"
+        )

@@ -10,6 +10,7 @@ import socket
 import sys
 import time
 import uuid
+import weakref
 from collections.abc import Iterator
 from typing import Protocol
 
@@ -20,6 +21,7 @@ _PAUSE = 0.02
 
 # A rank can be done with a meeting, and at the next of that name, before rank 0 is.
 _attended: set[bytes] = set()
+_jobs = weakref.WeakKeyDictionary[object, str]()
 
 
 class SharedKey(Protocol):
@@ -75,6 +77,16 @@ def torch_ranks() -> tuple[int, int] | None:
     if distributed is None or not (distributed.is_available() and distributed.is_initialized()):
         return None
     return distributed.get_rank(), distributed.get_world_size()
+
+
+def torch_job() -> str:
+    """Text that the ranks of torch.distributed share, and no other job has."""
+    distributed = sys.modules["torch.distributed"]
+    world = distributed.group.WORLD
+    if world not in _jobs:
+        store = distributed.distributed_c10d._get_default_store()
+        _jobs[world] = bytes(store.compare_set("ray-ascend/job", "", uuid.uuid4().hex)).decode()
+    return _jobs[world]
 
 
 @contextlib.contextmanager

@@ -10,6 +10,12 @@ from .errors import InvalidInputError
 # The formats in which elements lie in row-major order: NCHW, ND and NCDHW.
 _PLAIN_FORMATS = {0, 2, 30}
 _FRACTAL_NZ = 29
+_FOR_SOURCES = "Give a copy that `torch_npu.npu_format_cast(tensor, 2)` has made for this call"
+# Converting gives a copy, and writing that would leave the model as it was.
+_FOR_TARGETS = (
+    "Have the model keep it in the format ND: set `torch.npu.config.allow_internal_format = False` "
+    "before it is loaded, or in vllm-ascend `weight_nz_mode=0`"
+)
 
 
 def is_available() -> bool:
@@ -25,13 +31,14 @@ def current_device() -> int | None:
     return None if torch_npu is None else int(torch_npu.npu.current_device())
 
 
-def check_format(tensor: Any) -> None:
+def check_format(tensor: Any, is_written: bool) -> None:
     number = int(sys.modules["torch_npu"].get_npu_format(tensor))
     if number not in _PLAIN_FORMATS:
         name = "FRACTAL_NZ" if number == _FRACTAL_NZ else f"number {number}"
+        advice = _FOR_TARGETS if is_written else _FOR_SOURCES
         raise InvalidInputError(
             f"it is in the NPU's internal format {name}, whose bytes are not in row-major order. "
-            "Convert it with `torch_npu.npu_format_cast(tensor, 2)`"
+            f"{advice}"
         )
 
 

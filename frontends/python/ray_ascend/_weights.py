@@ -1,39 +1,42 @@
 """Publishing and pulling a model's weights."""
 
+import contextlib
+import functools
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from . import _core, _dtensor, _meeting
-from ._layout import Layout
+from . import _core, _dtensor, _meeting, _model
+from ._following import DictTensors
+from ._layout import Entry, Layout
 from ._lending import Loan
 from ._store import with_client
-from .errors import InvalidInputError
+from .errors import Error, InvalidInputError
 
 
 class Weights:
     """One process's share of the weights that a job knows by `name`.
 
-    The tensors are kept, and not copied: `publish` reads them and `pull` overwrites them. A tensor
+    `tensors` is a torch module, whose parameters and persistent buffers are looked up at each call,
+    or a dict of tensors. Nothing is copied: `publish` reads them and `pull` overwrites them. One
     that `layout` lacks is the whole of its own name, or for a DTensor what its placements say.
     """
 
-    def __init__(
-        self,
-        name: str,
-        tensors: Mapping[str, Any] | Iterable[tuple[str, Any]],
-        layout: Layout | None = None,
-    ) -> None:
+    def __init__(self, name: str, tensors: Any, layout: Layout | None = None) -> None:
         self.name = name
-        self._tensors = dict(tensors)
-        entries = {} if layout is None else dict(layout._entries)
-        for key, tensor in self._tensors.items():
-            if key not in entries and _dtensor.is_dtensor(tensor):
-                entries[key] = _dtensor.entry(key, tensor)
-        self._native = _core.Weights(name, _core.Layout(list(entries.values())))
+        self._given_layout = {} if layout is None else dict(layout._entries)
+        self._native = _core.Weights(name, _core.Layout(list(self._given_layout.values())))
+        # How each DTensor was placed when the native half last got its layout.
+        self._placed: dict[str, Any] = {}
         self._version: int | None = None
         self._bytes_read = 0
         self._turn = threading.Lock()
+        self._source: _model.ModuleTensors | DictTensors
+        if _model.is_module(tensors):
+            self._source = _model.ModuleTensors(tensors)
+        else:
+            self._source = DictTensors(tensors)
+            self._lay_out(self._source.given)
 
     @property
     def version(self) -> int | None:
@@ -55,37 +58,62 @@ class Weights:
         keep_float32: Iterable[str] = (),
         deltas: bool = False,
         attempt: int | None = None,
+        timeout: float = 600,
     ) -> None:
-        """Stores a snapshot as this rank's share of `version`. It waits for no other process.
+        """Stores a snapshot as this rank's share of `version`.
+
+        Every rank makes this call, which returns once the version is whole, or fails in all. It
+        waits up to `timeout` seconds for the others. Ranks that give one `attempt` don't wait.
 
         The ranks are by default those of torch.distributed, or just this one. `dtype` casts the
         float32 tensors but for `keep_float32`, and `deltas` lets workers read only what changed.
         """
-        rank, world_size = _ranks(rank, world_size)
-        how = _whole_numbers(version=version, rank=rank, world_size=world_size, attempt=attempt)
-        how.update(dtype=_name_of(dtype), keep_float32=list(keep_float32), deltas=deltas)
-        names = list(self._tensors)
+        who = _who(rank, world_size) or {"rank": 0, "world_size": 1, "job": None}
+        who.update(_whole_numbers(attempt=attempt), timeout=timeout)
+
+        def publish(client: _core.Client) -> None:
+            refuse = functools.partial(self._native.refuse_publish, client, who)
+            with _told_to_others(functools.partial(refuse, None)):
+                _whole_numbers(version=version)
+                call = _core.Publishing(version, _dtype(dtype), list(keep_float32), deltas)
+            with _told_to_others(functools.partial(refuse, version)):
+                tensors = self._current(to_write=False)
+                loan = _lend(tensors, inputs=None)
+            self._native.publish(client, who, call, list(tensors), loan.batch)
+
         with self._turn:
-            with_client(lambda client: self._native.publish(client, names, self._lend().batch, how))
+            with_client(publish)
             self._native.forget()
             self._version = version
 
-    def pull(self, version: int | None = None, *, timeout: float = 600, dtype: Any = None) -> int:
+    def pull(
+        self,
+        version: int | None = None,
+        *,
+        team: str | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        timeout: float = 600,
+        dtype: Any = None,
+    ) -> int:
         """Overwrites the tensors with the newest whole version, or that one, and gives its number.
 
-        It waits up to `timeout` seconds for it. `dtype` lets float32 go into tensors of that dtype.
+        Workers that each hold a part of the model name the version, or all give one `team`. A team
+        takes one version or fails as a whole, and its ranks are by default torch.distributed's.
+
+        It waits up to `timeout` seconds. `dtype` lets float32 go into tensors of that dtype.
         """
-        how = _whole_numbers(version=version)
-        how.update(timeout=timeout, dtype=_name_of(dtype))
+        who = {**_who_in(team, rank, world_size), "team": team, "timeout": timeout}
 
         def pull(client: _core.Client) -> int:
-            with self._lend(inputs=0) as loan:
-                return self._native.pull(client, list(self._tensors), loan.batch, how)
-
-        with self._turn:
+            with _told_to_others(functools.partial(self._native.refuse_pull, client, who)):
+                call = _core.Pulling(**_whole_numbers(version=version), dtype=_dtype(dtype))
+                tensors = self._current(to_write=True)
+                loan = _lend(tensors, inputs=0)
             writes = self._native.writes()
             try:
-                self._version = pulled = with_client(pull)
+                with loan:
+                    return self._native.pull(client, who, call, list(tensors), loan.batch)
             except BaseException:
                 if self._native.writes() != writes:
                     self._native.forget()
@@ -93,23 +121,70 @@ class Weights:
                 raise
             finally:
                 self._bytes_read = self._native.bytes_read()
+                if self._native.writes() != writes:
+                    _model.note_written(tensors.values())
+
+        with self._turn:
+            self._version = pulled = with_client(pull)
         return pulled
 
     def withdraw(self) -> None:
         """Deletes every version of this name. They otherwise outlast their trainers."""
         with_client(lambda client: _core.Weights.withdraw(client, self.name))
 
-    def _lend(self, inputs: int | None = None) -> Loan:
-        tensors = list(map(_dtensor.local, self._tensors.values()))
-        return Loan(tensors, list(self._tensors), inputs)
+    def _current(self, *, to_write: bool) -> dict[str, Any]:
+        tensors = self._source.current(to_write=to_write)
+        self._lay_out(tensors)
+        return tensors
+
+    def _lay_out(self, tensors: dict[str, Any]) -> None:
+        """Gives the native half the pieces of the DTensors, if they are not placed as before."""
+        placed = {
+            name: (tensor.shape, tensor.placements, tensor.device_mesh)
+            for name, tensor in tensors.items()
+            if name not in self._given_layout and _dtensor.is_dtensor(tensor)
+        }
+        if placed != self._placed:
+            entries: list[Entry] = [_dtensor.entry(name, tensors[name]) for name in placed]
+            self._native.set_layout(_core.Layout([*self._given_layout.values(), *entries]))
+            self._placed = placed
 
 
-def _ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    if rank is not None and world_size is not None:
-        return rank, world_size
-    if rank is not None or world_size is not None:
+def _lend(tensors: dict[str, Any], inputs: int | None) -> Loan:
+    return Loan(list(map(_dtensor.local, tensors.values())), list(tensors), inputs)
+
+
+@contextlib.contextmanager
+def _told_to_others(refuse: Callable[[str], None]) -> Iterator[None]:
+    """Passes a failure on to the other ranks, which would otherwise wait for this one."""
+    try:
+        yield
+    except Exception as error:
+        refuse(str(error) if isinstance(error, Error) else repr(error))
+        raise
+
+
+def _who(rank: int | None, world_size: int | None) -> dict[str, Any] | None:
+    """The ranks that are given, or else torch.distributed's, if there are any."""
+    if (rank is None) != (world_size is None):
         raise InvalidInputError("only one of `rank` and `world_size` is given. Give both")
-    return _meeting.torch_ranks() or (0, 1)
+    own = _meeting.torch_ranks()
+    if rank is None and own is None:
+        return None
+    if rank is None and own is not None:
+        rank, world_size = own
+    is_whole_job = own is not None and 1 < own[1] == world_size
+    job = _meeting.torch_job() if is_whole_job else None
+    return {**_whole_numbers(rank=rank, world_size=world_size), "job": job}
+
+
+def _who_in(team: str | None, rank: int | None, world_size: int | None) -> dict[str, Any]:
+    if team is None and (rank is not None or world_size is not None):
+        raise InvalidInputError("`rank` and `world_size` are a team's. Give `team` too")
+    who = {"rank": 0, "world_size": 1, "job": None} if team is None else _who(rank, world_size)
+    if who is None:
+        raise InvalidInputError("torch.distributed gives no ranks. Give `rank` and `world_size`")
+    return who
 
 
 def _whole_numbers(**numbers: int | None) -> dict[str, Any]:
@@ -119,6 +194,6 @@ def _whole_numbers(**numbers: int | None) -> dict[str, Any]:
     return numbers
 
 
-def _name_of(dtype: Any) -> str | None:
+def _dtype(dtype: Any) -> str | None:
     """Takes torch's dtype, numpy's, or a name."""
     return None if dtype is None else str(getattr(dtype, "__name__", dtype))

@@ -42,7 +42,7 @@ impl Piece {
         Self(self.0.clone().renamed(name))
     }
 
-    /// The same piece under a second name, whose values you know to be the same.
+    /// The same piece under a second name, whose values must be the same.
     fn tied(&self, name: String) -> Self {
         Self(self.0.clone().tied(name))
     }

@@ -27,7 +27,7 @@ mod _core {
         import::Batch,
         layout::{Layout, Piece},
         store::{Client, Owner},
-        weights::Weights,
+        weights::{Publishing, Pulling, Weights},
         worker::Worker,
     };
 

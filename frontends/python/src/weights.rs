@@ -18,30 +18,85 @@ pub(crate) struct Weights {
     puller: Puller,
 }
 
-/// The choices of a publish, as a dict.
+/// A rank among those that make a call together, as a dict.
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
-struct Publishing {
-    version: u64,
+struct Who {
     rank: usize,
     world_size: usize,
-    dtype: Option<String>,
+    job: Option<String>,
+    timeout: f64,
+    #[pyo3(default)]
+    attempt: Option<u64>,
+    #[pyo3(default)]
+    team: Option<String>,
+}
+
+/// The other choices of a publish. They are read apart, so that a bad one can be told to the others.
+#[pyclass(frozen)]
+#[derive(Debug)]
+pub(crate) struct Publishing {
+    version: u64,
+    dtype: Option<DType>,
     keep_float32: Vec<String>,
     deltas: bool,
-    attempt: Option<u64>,
 }
 
-/// The choices of a pull, as a dict.
-#[derive(FromPyObject)]
-#[pyo3(from_item_all)]
-struct Pulling {
+/// The same for a pull.
+#[pyclass(frozen)]
+#[derive(Debug)]
+pub(crate) struct Pulling {
     version: Option<u64>,
-    timeout: f64,
-    dtype: Option<String>,
+    dtype: Option<DType>,
 }
 
-fn parse(dtype: Option<String>) -> PyResult<Option<DType>> {
-    dtype.as_deref().map(str::parse::<DType>).transpose().or_raise()
+#[pymethods]
+impl Publishing {
+    #[new]
+    fn new(
+        version: u64,
+        dtype: Option<&str>,
+        keep_float32: Vec<String>,
+        deltas: bool,
+    ) -> PyResult<Self> {
+        Ok(Self { version, dtype: parse(dtype)?, keep_float32, deltas })
+    }
+}
+
+#[pymethods]
+impl Pulling {
+    #[new]
+    fn new(version: Option<u64>, dtype: Option<&str>) -> PyResult<Self> {
+        Ok(Self { version, dtype: parse(dtype)? })
+    }
+}
+
+fn parse(dtype: Option<&str>) -> PyResult<Option<DType>> {
+    dtype.map(str::parse::<DType>).transpose().or_raise()
+}
+
+impl Who {
+    fn publishes(self) -> PyResult<PublishOptions> {
+        let mut options = PublishOptions::new(self.rank, self.world_size);
+        if let Some(attempt) = self.attempt {
+            options = options.attempt(attempt);
+        }
+        if let Some(job) = self.job {
+            options = options.job(job);
+        }
+        Ok(options.wait(seconds("timeout", self.timeout)?))
+    }
+
+    fn pulls(self) -> PyResult<PullOptions> {
+        let mut options = PullOptions::new();
+        if let Some(team) = self.team {
+            options = options.team(team, self.rank, self.world_size);
+        }
+        if let Some(job) = self.job {
+            options = options.job(job);
+        }
+        Ok(options.wait(seconds("timeout", self.timeout)?))
+    }
 }
 
 #[pymethods]
@@ -52,35 +107,71 @@ impl Weights {
         Self { publisher, puller: Puller::new(name, layout.0.clone()) }
     }
 
+    fn set_layout(&mut self, layout: &Layout) {
+        self.publisher.set_layout(layout.0.clone());
+        self.puller.set_layout(layout.0.clone());
+    }
+
     fn publish(
         &mut self,
         client: &Client,
+        who: Who,
+        call: &Publishing,
         names: Vec<PyBackedStr>,
         mut batch: PyRefMut<'_, Batch>,
-        how: Publishing,
     ) -> PyResult<()> {
-        let mut options = PublishOptions::new(how.rank, how.world_size);
-        options = options.keep_float32(how.keep_float32).deltas(how.deltas);
-        options = parse(how.dtype)?.into_iter().fold(options, PublishOptions::cast);
-        options = how.attempt.into_iter().fold(options, PublishOptions::attempt);
+        let mut options = who.publishes()?.keep_float32(&call.keep_float32).deltas(call.deltas);
+        if let Some(dtype) = call.dtype {
+            options = options.cast(dtype);
+        }
         let tensors = batch.take();
         let named = names.iter().zip(&tensors);
-        on_store(batch.py(), || self.publisher.publish(&client.0, how.version, named, &options))
+        on_store(batch.py(), || self.publisher.publish(&client.0, call.version, named, &options))
+    }
+
+    fn refuse_publish(
+        &mut self,
+        py: Python<'_>,
+        client: &Client,
+        who: Who,
+        version: Option<u64>,
+        why: &str,
+    ) -> PyResult<()> {
+        let options = who.publishes()?;
+        py.detach(|| self.publisher.refuse(&client.0, version, why, &options));
+        Ok(())
     }
 
     fn pull(
         &mut self,
         client: &Client,
+        who: Who,
+        call: &Pulling,
         names: Vec<PyBackedStr>,
         mut batch: PyRefMut<'_, Batch>,
-        how: Pulling,
     ) -> PyResult<u64> {
-        let mut options = PullOptions::new().wait(seconds("timeout", how.timeout)?);
-        options = how.version.into_iter().fold(options, PullOptions::version);
-        options = parse(how.dtype)?.into_iter().fold(options, PullOptions::cast);
+        let mut options = who.pulls()?;
+        if let Some(version) = call.version {
+            options = options.version(version);
+        }
+        if let Some(dtype) = call.dtype {
+            options = options.cast(dtype);
+        }
         let mut tensors = batch.take();
         let named = names.iter().zip(&mut tensors);
         on_store(batch.py(), || self.puller.pull(&client.0, named, &options))
+    }
+
+    fn refuse_pull(
+        &mut self,
+        py: Python<'_>,
+        client: &Client,
+        who: Who,
+        why: &str,
+    ) -> PyResult<()> {
+        let options = who.pulls()?;
+        py.detach(|| self.puller.refuse(&client.0, why, &options));
+        Ok(())
     }
 
     /// How many pulls have begun to write the tensors.

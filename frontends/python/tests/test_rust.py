@@ -145,6 +145,6 @@ def test_a_python_trainers_weights_reach_a_rust_worker(peer):
     for rank, rows in enumerate(whole.chunk(2)):
         layout = ray_ascend.Layout.fsdp2({"w": whole.shape}, rank, 2)
         weights = ray_ascend.Weights("policy", {"w": rows}, layout)
-        weights.publish(7, rank=rank, world_size=2, dtype=torch.bfloat16)
+        weights.publish(7, rank=rank, world_size=2, dtype=torch.bfloat16, attempt=0)
     version, columns = peer.pull_columns.remote("policy").get()
     assert (version, describe(columns)) == (7, describe(whole[:, 2:4].bfloat16()))

@@ -31,7 +31,7 @@ def test_shards_are_cast_and_pulled_in_place_as_pieces():
     whole = torch.randn(5, 6)
     for rank, rows in enumerate(whole.chunk(2)):
         trainer = Weights("policy", {"w": rows}, Layout.fsdp2({"w": whole.shape}, rank, 2))
-        trainer.publish(7, rank=rank, world_size=2, dtype=torch.bfloat16)
+        trainer.publish(7, rank=rank, world_size=2, dtype=torch.bfloat16, attempt=0)
         assert trainer.version == 7
 
     layout = Layout()
@@ -63,6 +63,22 @@ def test_a_tied_model_follows_its_trainer_by_deltas():
         assert describe_all(served.state_dict()) == describe_all(trained.state_dict())
         read.append(worker.bytes_read)
     assert read[2] - read[1] < read[0] / 20
+
+
+def test_a_head_that_the_config_ties_must_equal_the_embedding():
+    layout = Layout.vllm({**CONFIG, "tie_word_embeddings": True, "vocab_size": 64}, 0, 1)
+    for name in [name for name in layout.shapes() if "embed_tokens" not in name]:
+        layout.remove(name)
+    embedding, held = torch.randn(64, 16), torch.zeros(64, 16)
+    head = embedding.clone()
+    trainer = Weights("policy", {"model.embed_tokens.weight": embedding, "lm_head.weight": head})
+    worker = Weights("policy", {"model.embed_tokens.weight": held}, layout)
+    trainer.publish(1)
+    assert worker.pull() == 1
+    embedding[3, 5] += 1
+    trainer.publish(2)
+    pytest.raises(InvalidInputError, worker.pull).match("lm_head.weight.*tie_word_embeddings")
+    assert (worker.version, describe(held)) == (1, describe(head))
 
 
 def test_numpy_pulls_what_torch_has_published():
@@ -156,7 +172,7 @@ def test_dtensors_give_their_own_pieces(tmp_path):
         ray_ascend.Weights("policy", sent).publish(1)
         whole = {name: torch.zeros(one.shape) for name, one in sent.items()}
         for target in (whole, received):
-            ray_ascend.Weights("policy", target).pull(timeout=100)
+            ray_ascend.Weights("policy", target).pull(team="all", timeout=100)
         for name, one in sent.items():
             assert torch.equal(whole[name], one.full_tensor()), name
             assert torch.equal(received[name].to_local(), one.to_local()), name

@@ -121,13 +121,16 @@ impl Weights {
     /// Stores the tensors as one rank's share of their version. See [`Publisher::publish`].
     pub fn publish(&self, client: &Client, options: &PublishOptions) -> Result<()> {
         let weights = self.read();
-        let unversioned = "the weights have no version to publish. Give them one with `update`";
-        let version = weights.version().ok_or_else(|| Error::invalid(unversioned))?;
-        Ok(self.0.publisher.lock().publish(client, version, &*weights, options)?)
+        let mut publisher = self.0.publisher.lock();
+        let Some(version) = weights.version() else {
+            let unversioned = "the weights have no version to publish. Give them one with `update`";
+            publisher.refuse(client, None, unversioned, options);
+            return Err(Error::invalid(unversioned));
+        };
+        Ok(publisher.publish(client, version, &*weights, options)?)
     }
 
-    /// Overwrites the tensors with a published version, and gives its number. If they hold that one
-    /// already, nothing is read. See [`Puller::pull`].
+    /// Overwrites the tensors with a published version, and gives its number. See [`Puller::pull`].
     pub fn pull(&mut self, client: &Client, options: &PullOptions) -> Result<u64> {
         let state = &mut *self.0.state.write();
         let (puller, last_edit) = &mut state.puller;
@@ -135,7 +138,7 @@ impl Weights {
             puller.forget();
         }
         let writes = puller.stats().writes;
-        let pulled = puller.pull(client, &mut state.tensors, &options.clone().same_tensors(true));
+        let pulled = puller.pull(client, &mut state.tensors, options);
         if puller.stats().writes != writes {
             state.begin_edit();
             (state.version, state.puller.1) = (state.puller.0.version(), state.edits);

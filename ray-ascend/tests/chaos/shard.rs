@@ -69,7 +69,7 @@ impl Shard {
 
     /// Takes the newest version that is whole now.
     fn pull(&mut self) -> Result<u64> {
-        let options = PullOptions::new().wait(Duration::ZERO);
+        let options = PullOptions::new().team("alone", 0, 1).wait(Duration::ZERO);
         Ok(self.weights.as_mut().context("no weights")?.pull(&store_client()?, &options)?)
     }
 

@@ -121,6 +121,19 @@ impl Shard {
         })
     }
 
+    /// Holds the head apart from the embedding, and adds `change` to its last element.
+    fn part_head(&mut self, version: u64, change: f32) -> Result<()> {
+        let mut tensors = self.weights.take().unwrap().read().clone();
+        let embedding = self.layout.get("model.embed_tokens.weight").unwrap();
+        let mut head = tensors[embedding.name()].duplicate()?;
+        *head.as_slice_mut::<f32>()?.last_mut().unwrap() += change;
+        tensors.insert("lm_head.weight".into(), head);
+        let (mut layout, piece) = (self.layout.clone(), embedding.pieces()[0].clone());
+        layout.insert("lm_head.weight", embedding.shape(), [piece.renamed("lm_head.weight")])?;
+        let weights = self.weights.insert(Weights::register_with("model", layout, tensors)?);
+        weights.update(version, |_| Ok(()))
+    }
+
     /// The version, and whether every byte is that of `values`.
     fn holds(&self, values: Values) -> Result<(Option<u64>, bool)> {
         let (weights, mut is_right) = (self.weights.as_ref().unwrap().read(), true);
@@ -148,8 +161,9 @@ impl Shard {
         Ok(self.weights.as_ref().unwrap().publish(&store_client()?, &options)?)
     }
 
-    fn pull(&mut self) -> Result<u64> {
-        Ok(self.weights.as_mut().unwrap().pull(&store_client()?, &PullOptions::new())?)
+    fn pull(&mut self, rank: usize, size: usize) -> Result<u64> {
+        let options = PullOptions::new().team("engine", rank, size);
+        Ok(self.weights.as_mut().unwrap().pull(&store_client()?, &options)?)
     }
 
     fn pid(&self) -> u32 {
@@ -283,6 +297,25 @@ fn bad_input_is_refused_before_any_target_is_written() {
 }
 
 #[test]
+fn a_tied_head_that_was_trained_apart_or_shards_without_a_layout_are_refused() {
+    let (trainers, workers) = (spawn(TRAINERS, None), spawn(WORKERS, None));
+    train(&trainers, 1, seed(1));
+    finish(trainers.each_ref().map(|trainer| trainer.part_head(1, 0.0)));
+    sync().send_from(ray(), &trainers, &workers).unwrap();
+    finish([trainers[0].part_head(2, 0.0), trainers[1].part_head(2, 5000.0)]);
+    for sync in [sync(), sync().deltas(true)] {
+        let error = sync.send_from(ray(), &trainers, &workers).unwrap_err();
+        assert!(error.to_string().contains(r#""lm_head.weight" is tied to"#), "{error}");
+    }
+
+    register(&trainers, [Side::Trainer(0, 1); 2], false);
+    finish([trainers[0].train(3, seed(3)), trainers[1].train(3, seed(4))]);
+    let error = sync().send_from(ray(), &trainers, &workers).unwrap_err();
+    assert!(error.to_string().contains("but with different values"), "{error}");
+    assert_hold(&workers, 1, seed(1));
+}
+
+#[test]
 fn deltas_reach_a_target_that_has_the_base_whether_sent_or_pulled() {
     let (trainers, workers) = (spawn(TRAINERS, None), spawn([Side::Worker(0, 1); 2], None));
     let (values, sync) = (|step| Values { seed: 1, step }, sync().deltas(true));
@@ -313,7 +346,7 @@ fn deltas_reach_a_target_that_has_the_base_whether_sent_or_pulled() {
             trainers[1].publish(1, 2),
             workers[1].train(0, seed(9)),
         ]);
-        assert_eq!(workers.each_ref().map(|worker| value(worker.pull())), [step as u64; 2]);
+        assert_eq!([0, 1].map(|rank| workers[rank].pull(rank, 2)).map(value), [step as u64; 2]);
         assert_hold(&workers, step as u64, values(step));
         assert_eq!(were_sparse(), sparse, "{step}");
     }

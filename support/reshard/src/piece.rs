@@ -80,8 +80,9 @@ impl Piece {
         Self { name: name.into(), ..self }
     }
 
-    /// The same piece under a second name, whose values you know to be the same. A target that has
-    /// both is filled from the first that the sources have, even if they hold the two apart.
+    /// The same piece under a second name, whose values should be the same. A target that has both
+    /// is filled from the first that the sources have. If they hold the two apart, their values are
+    /// compared in each sync, and a difference is refused.
     pub fn tied(self, name: impl Into<String>) -> Self {
         Self { is_stated_tie: true, ..self.renamed(name) }
     }

@@ -30,7 +30,7 @@ pub struct Move {
     pub block: Block,
 }
 
-/// Which source to read when several hold the same piece.
+/// Which source to read when several hold the same piece. A vector always comes from the first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Replicas {
@@ -103,7 +103,7 @@ impl<'a> Planner<'a> {
     pub fn plan(&mut self, target: &[LocalTensor], replicas: Replicas) -> Result<Vec<Move>> {
         let mut moves = Vec::new();
         for (to_tensor, tensor) in target.iter().enumerate() {
-            for index in self.pieces_to_fill(tensor)? {
+            for index in self.pieces_to_fill(tensor, |_, _| ())? {
                 let piece = &tensor.pieces()[index];
                 let (wanted, to) = (piece.region(), piece.view(tensor.shape()));
                 let Some(cells) = self.cells_for(tensor, piece)?.filter(|_| wanted.len() > 0)
@@ -114,6 +114,8 @@ impl<'a> Planner<'a> {
                 let mut found = 0;
                 for (shared, holders) in cells.overlapping(&wanted) {
                     let holder = match replicas {
+                        // Statistics may differ between ranks, and all targets should agree.
+                        _ if piece.shape().len() < 2 => &holders[0],
                         Replicas::Nth(number) => &holders[number % holders.len()],
                         Replicas::Balanced => {
                             let idlest = holders.iter().min_by_key(|one| self.loads[one.source]);
@@ -145,6 +147,26 @@ impl<'a> Planner<'a> {
         Ok(moves)
     }
 
+    /// The [stated ties](Piece::tied) whose two names the sources hold apart. A plan reads only one
+    /// name, so the caller must compare their values. Each is the tensor's place in the target, and
+    /// the tensor with only the piece that is read, and with only the other.
+    pub fn ties_held_apart(
+        &self,
+        target: &[LocalTensor],
+    ) -> Result<Vec<(usize, [LocalTensor; 2])>> {
+        let mut ties = Vec::new();
+        for (place, tensor) in target.iter().enumerate() {
+            let mut pairs = Vec::new();
+            self.pieces_to_fill(tensor, |taken, dropped| pairs.push((taken, dropped)))?;
+            let only =
+                |piece: &Piece| LocalTensor::new(tensor.name(), tensor.shape(), [piece.clone()]);
+            for (taken, dropped) in pairs {
+                ties.push((place, [only(taken)?, only(dropped)?]));
+            }
+        }
+        Ok(ties)
+    }
+
     /// The name under which the piece's cells are indexed. Only an empty piece may have none.
     fn cells_for(&self, tensor: &LocalTensor, piece: &Piece) -> Result<Option<&'a str>> {
         let (local, name, shape) = (tensor.name(), piece.name(), piece.shape());
@@ -162,35 +184,27 @@ impl<'a> Planner<'a> {
         }
     }
 
-    /// Two pieces in one place may also be a mistake, which would silently lose one of them. So the
-    /// tie must be stated, or the sources must have it too, or have only one of the names.
-    fn check_tie(&self, tensor: &LocalTensor, taken: &Piece, dropped: &Piece) -> Result<()> {
+    /// Whether the sources have both names, and none of them has the two tied.
+    fn holds_apart(&self, taken: &Piece, dropped: &Piece) -> bool {
         let [Some(first), Some(second)] =
             [taken, dropped].map(|one| self.checkpoint.get(one.name()))
         else {
-            return Ok(());
+            return false;
         };
         let has_both = |holder: &Holder| {
             let mut own = holder.tensor.pieces().iter().filter(|one| one.name() == dropped.name());
             own.any(|one| one.is_tied_to(holder.piece, holder.tensor.shape()))
         };
-        if taken.is_stated_tie
-            || dropped.is_stated_tie
-            || second.holders.is_empty()
-            || first.holders.iter().any(has_both)
-        {
-            return Ok(());
-        }
-        refuse!(
-            "{:?} would be written by both {taken} and {dropped}, which the sources hold apart. \
-             Give each its own position or its own tensor, not a clone. If their values are always \
-             equal, say so with `Piece::tied`",
-            tensor.name()
-        );
+        !second.holders.is_empty() && !first.holders.iter().any(has_both)
     }
 
-    /// The places of the tensor's pieces, less those that are tied to one that is taken.
-    fn pieces_to_fill(&self, tensor: &LocalTensor) -> Result<Dims> {
+    /// The places of the tensor's pieces, less those that are tied to one that is taken. `apart` is
+    /// told of each stated tie that the sources don't have.
+    fn pieces_to_fill<'t>(
+        &self,
+        tensor: &'t LocalTensor,
+        mut apart: impl FnMut(&'t Piece, &'t Piece),
+    ) -> Result<Dims> {
         let (pieces, shape) = (tensor.pieces(), tensor.shape());
         let mut order: Dims = (0..pieces.len()).collect();
         if pieces.len() < 2 {
@@ -209,7 +223,19 @@ impl<'a> Planner<'a> {
                 |&other: &usize| Some((&pieces[other], regions[other].intersection(region)?));
             match near.iter().find_map(overlap) {
                 Some((other, _)) if other.is_tied_to(piece, shape) => {
-                    self.check_tie(tensor, other, piece)?
+                    if !self.holds_apart(other, piece) {
+                        continue;
+                    }
+                    // Two pieces in one place may also be a mistake, so the tie must be stated.
+                    if !other.is_stated_tie && !piece.is_stated_tie {
+                        refuse!(
+                            "{:?} would be written by both {other} and {piece}, which the sources \
+                             hold apart. Give each its own position or its own tensor, not a clone. \
+                             If their values are always equal, say so with `Piece::tied`",
+                            tensor.name()
+                        );
+                    }
+                    apart(other, piece);
                 }
                 Some((other, shared)) => refuse!(
                     "{:?}{shared} would be written by both {other} and {piece}. Give each piece \

@@ -137,8 +137,8 @@ impl Binding {
         let name = |place: usize| self.description.tensors[place].name();
         if let Some(place) = targets.tensors.iter().position(|tensor| !tensor.is_writable()) {
             return Err(invalid(format!(
-                "can't overwrite {:?}, which is read-only or has a clone. Drop the clone, or give \
-                 a `duplicate`",
+                "can't overwrite {:?}, which is read-only or has a clone. Drop the clone, or make \
+                 the model itself hold a writable tensor",
                 name(place)
             )));
         }

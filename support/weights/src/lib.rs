@@ -11,19 +11,23 @@
 //! let store = yr_transport::Worker::start()?;
 //! let client = store.connect()?;
 //!
-//! // Two trainers hold a row each, in float32.
-//! for (rank, row) in [[1.0f32, 2.0], [3.0, 4.0]].iter().enumerate() {
-//!     let mut publisher = Publisher::new("policy", Layout::fsdp2([("w", [2, 2])], rank, 2)?);
+//! // Two trainers hold a row each, in float32, and publish at the same time.
+//! let train = |rank: usize, row: [f32; 2]| {
+//!     let mut publisher = Publisher::new("policy", Layout::fsdp2([("w", [2, 2])], rank, 2).unwrap());
 //!     let options = PublishOptions::new(rank, 2).cast(DType::BF16);
-//!     publisher.publish(&client, 7, [("w", &Tensor::from_slice(row, &[1, 2])?)], &options)?;
-//! }
+//!     publisher.publish(&client, 7, [("w", &Tensor::from_slice(&row, &[1, 2])?)], &options)
+//! };
+//! std::thread::scope(|scope| {
+//!     let second = scope.spawn(|| train(1, [3.0, 4.0]));
+//!     train(0, [1.0, 2.0]).and(second.join().unwrap())
+//! })?;
 //!
 //! // A worker holds the second column, in bfloat16.
 //! let mut layout = Layout::new();
 //! layout.insert("column", [2, 1], [Piece::of("w", [2, 2]).narrow(1, 1..2)])?;
 //! let mut column = Tensor::zeros(DType::BF16, &[2, 1])?;
 //! let mut puller = Puller::new("policy", layout);
-//! assert_eq!(puller.pull(&client, [("column", &mut column)], &PullOptions::new())?, 7);
+//! puller.pull(&client, [("column", &mut column)], &PullOptions::new().version(7))?;
 //! assert_eq!(column.to_vec::<bf16>()?, [2.0, 4.0].map(bf16::from_f32));
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
@@ -31,10 +35,15 @@
 //! Errors are the transport's, and are told apart by [their kind](yr_transport::ErrorKind).
 
 // `description` binds tensors to a layout, and `copy` carries out a plan's copies. `part` is one
-// rank's share of one version in the store, and `publish` is how parts become versions.
+// rank's share of one version in the store, and `publish` is how parts become versions. A `meeting`
+// is how ranks make a call together. `coverage` and `equality` refuse what would go wrong unseen.
 
 mod copy;
+mod coverage;
 mod description;
+mod equality;
+mod json;
+mod meeting;
 mod packer;
 mod parallel;
 mod part;
@@ -51,9 +60,9 @@ use yr_transport::{Error, ErrorKind, Result};
 pub mod internals {
     pub use crate::copy::{Job, check_cast, copy};
     pub use crate::description::{Binding, Description, Targets, hash};
+    pub use crate::equality::{Samples, Tie, digest};
     pub use crate::packer::{ALIGNMENT, Packer, Tile};
-    pub use crate::part::pause::without_pause;
-    pub use crate::part::{Deltas, Part, Reader, Writer, Written};
+    pub use crate::part::{Deltas, Part, Reader, Request, Writer, Written};
     pub use crate::routines::{Loop, ROUTINES};
 }
 

@@ -137,7 +137,9 @@ pub(super) fn is_staged(connection: &Connection, packed: &Packed) -> Result<bool
     // Look for every segment: those that are published together appear in any order.
     let keys = packed.keys();
     match connection.exist(&keys)?.split_first() {
-        Some((true, payloads)) => Ok(!payloads.contains(&false)),
+        Some((true, payloads)) if payloads.contains(&false) => Ok(false),
+        // Only now, since the flag is set before any of them appears.
+        Some((true, _)) => Ok(connection.exist(&[packed.filling_key()])? == [false]),
         _ => Err(connection.gone(&keys[0])),
     }
 }

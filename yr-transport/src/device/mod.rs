@@ -28,7 +28,8 @@
 //!    Otherwise it discards them and gives up.
 //!
 //! A reader that gives up, or cannot use this route, sets the staging request. The sender's
-//! `yr-offers` thread then stages the snapshot, which makes it an ordinary object in the store.
+//! `yr-offers` thread then stages the snapshot, which makes it an ordinary object in the store. On a
+//! worker that we did not start, its keys appear early, so a `filling` key stands until it is whole.
 //!
 //! The sender *withdraws* the offer once the object is staged or deleted, or its owner is gone:
 //! 1. It takes the read lock, trying again for a while if a reader has it, and never unlocks.

@@ -217,7 +217,7 @@ impl Offer {
         let keys = &self.packed.keys()[1..];
         if let Some(error) = &state.publishing_error {
             if state.staged.is_some() && !is_staged(connection, &self.packed)? {
-                state.staged.take().into_iter().for_each(Lease::abandon);
+                drop(state.staged.take().map(Lease::abandon));
             }
             // The failed attempt has not even ended while it holds its lease.
             if state.staged.is_none() && keys.iter().any(|key| connection.renews(key)) {
@@ -230,9 +230,11 @@ impl Offer {
         if state.staged.is_none() {
             let sizes: Vec<usize> = state.snapshot.iter().map(Tensor::byte_len).collect();
             let (layout, keys) = (Placed::in_a_row(&state.snapshot, 1), keys.into());
+            let flag = connection.flag_as_unfilled(self.packed.filling_key())?;
             let buffers = connection.create_filled(&keys, &sizes, &layout)?;
             // Without the caller's deadline, since a failure here makes the snapshot stay.
             let lease = self.connection.publish(keys, buffers);
+            let lease = lease.and_then(|lease| self.connection.delete(&flag).map(|()| lease));
             let lease = lease.inspect_err(|error| state.publishing_error = Some(error.clone()))?;
             state.staged = Some(lease.into_part());
         }

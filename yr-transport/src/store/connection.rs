@@ -37,9 +37,16 @@ pub(super) struct SharedState {
     /// The datasystem's calls cannot be cancelled, so they run on threads that can be abandoned.
     threads: deadline::Pool,
     counters: Counters,
-    capacity_bytes: OnceLock<Option<u64>>,
+    worker: OnceLock<WorkerFacts>,
     /// The id of the process that connected, by which a forked child is detected.
     process: u32,
+}
+
+/// What a worker's process shows, if it can be seen from here.
+#[derive(Clone, Copy, Debug, Default)]
+struct WorkerFacts {
+    capacity_bytes: Option<u64>,
+    waits_for_frozen_clients: bool,
 }
 
 impl Connection {
@@ -62,9 +69,8 @@ impl Connection {
         let operation = "Failed to initialize YuanRong Datasystem client: connecting";
         let (client, address) = client.map_err(|failure| failure.explain(operation, options))?;
 
-        let leases = Leases::start(&client, options.lease).map_err(no_thread)?;
+        let leases = Leases::start(&client, address, options.lease).map_err(no_thread)?;
         let (options, counters, process) = (options.clone(), Counters::default(), process::id());
-        let capacity_bytes = OnceLock::new();
         let shared = SharedState {
             options,
             address,
@@ -72,7 +78,7 @@ impl Connection {
             leases,
             threads,
             counters,
-            capacity_bytes,
+            worker: OnceLock::new(),
             process,
         };
         Ok(Self { shared: Arc::new(shared), deadline: None })
@@ -107,10 +113,21 @@ impl Connection {
 
     /// The size of the whole store, if its worker's process can be seen from here.
     pub(crate) fn capacity_bytes(&self) -> Option<u64> {
-        *self
-            .shared
-            .capacity_bytes
-            .get_or_init(|| LocalWorker::at(self.address())?.capacity_bytes())
+        self.worker().capacity_bytes
+    }
+
+    /// Whether the worker leaves a [frozen](super::freezing) client its memory.
+    pub(crate) fn worker_waits_for_frozen_clients(&self) -> bool {
+        self.worker().waits_for_frozen_clients
+    }
+
+    fn worker(&self) -> WorkerFacts {
+        let facts = |worker: LocalWorker| WorkerFacts {
+            capacity_bytes: worker.capacity_bytes(),
+            waits_for_frozen_clients: worker.waits_for_frozen_clients(),
+        };
+        let look = || LocalWorker::at(self.address()).map(facts).unwrap_or_default();
+        *self.shared.worker.get_or_init(look)
     }
 
     pub(crate) fn counters(&self) -> &Counters {
@@ -240,9 +257,9 @@ impl Failure {
     }
 
     /// A write to a key and a get of it on another host each hold a lock that the other needs. The
-    /// worker ends that by failing one.
+    /// worker ends that by failing one. It also fails a claim while another is being decided.
     fn is_clash(&self) -> bool {
-        self.status == yr_status::YR_WORKER_TIMEOUT
+        [yr_status::YR_WORKER_TIMEOUT, yr_status::YR_TRY_AGAIN].contains(&self.status)
     }
 
     fn kind(&self) -> ErrorKind {

@@ -8,6 +8,7 @@
 //! most urgent first, and keys get a longer time to live to make up for the slower pace.
 
 use std::collections::HashMap;
+use std::net::SocketAddr;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -16,9 +17,9 @@ use std::{io, slice, thread};
 use parking_lot::Mutex;
 use yr_datasystem_sys::yr_status;
 
-use super::DROP_TIMEOUT;
 use super::native::{HostClient, Outcome};
 use super::options::whole_seconds;
+use super::{DROP_TIMEOUT, anchor};
 
 /// So that a lease survives a few lost renewals.
 const RENEWALS_PER_LEASE: u32 = 4;
@@ -29,6 +30,8 @@ const TIME_PER_KEY: Duration = Duration::from_millis(10);
 const SPARE_LEASES: u32 = 2;
 /// With several masters, the calls that fit well into the shortest timeout.
 const CALLS_PER_REQUEST: usize = 64;
+/// How often to look for what dead writers have [left](anchor).
+const SEARCH_PERIOD: Duration = Duration::from_secs(5);
 /// What follows `;` names the key's master, and no worker has this name.
 const KEY_OF_NO_MASTER: &str = "ra-probe;00000000-0000-4000-8000-000000000000";
 
@@ -40,13 +43,17 @@ pub(crate) type Keys = Arc<[String]>;
 pub(super) struct Leases {
     pub(super) held: Arc<Held>,
     /// On a thread of their own: one can block for a whole timeout, if a reader's host is gone.
-    deletions: Sender<Keys>,
+    pub(super) deletions: Sender<Keys>,
     _renewals: Sender<()>,
     _threads: Threads,
 }
 
 impl Leases {
-    pub(super) fn start(client: &Arc<HostClient>, lease: Duration) -> io::Result<Self> {
+    pub(super) fn start(
+        client: &Arc<HostClient>,
+        worker: SocketAddr,
+        lease: Duration,
+    ) -> io::Result<Self> {
         let held = Arc::new(Held::new(lease));
         let ((deletions, to_delete), (_renewals, closed)) = (mpsc::channel(), mpsc::channel());
         let (running, ended) = mpsc::channel();
@@ -59,7 +66,7 @@ impl Leases {
         };
         let renewed = Arc::clone(&held);
         spawn("yr-renew", Box::new(move |client| renewed.renew_until(&closed, client)))?;
-        spawn("yr-delete", Box::new(move |client| delete_each(&to_delete, client)))?;
+        spawn("yr-delete", Box::new(move |client| delete_each(&to_delete, client, worker)))?;
         Ok(Self { held, deletions, _renewals, _threads: Threads(Mutex::new(ended)) })
     }
 
@@ -69,8 +76,18 @@ impl Leases {
     }
 }
 
-fn delete_each(deletions: &Receiver<Keys>, client: &HostClient) {
-    while let Ok(first) = deletions.recv() {
+fn delete_each(deletions: &Receiver<Keys>, client: &HostClient, worker: SocketAddr) {
+    let mut next_search = Instant::now();
+    loop {
+        if Instant::now() >= next_search {
+            anchor::delete_abandoned(client, worker);
+            next_search = Instant::now() + SEARCH_PERIOD;
+        }
+        let first = match deletions.recv_timeout(SEARCH_PERIOD) {
+            Ok(first) => first,
+            Err(RecvTimeoutError::Timeout) => continue,
+            Err(RecvTimeoutError::Disconnected) => return,
+        };
         let objects: Vec<Keys> = [first].into_iter().chain(deletions.try_iter()).collect();
         if let Err(failure) = client.delete(&objects.concat()) {
             tracing::debug!(?failure, "dropped objects are left to their lease");

@@ -9,6 +9,8 @@ use std::path::{Path, PathBuf};
 
 /// How `/proc` names the anonymous file that holds a worker's store.
 pub(super) const STORE_FILE: &str = "/memfd:datasystem";
+/// The file by which a worker shows that it has our mends. See `worker.cc` in the bridge.
+const SIGN_OF_MENDS: &str = "/memfd:waits-for-frozen-clients";
 
 /// The columns of `resource.log`.
 const MEMORY: usize = 7;
@@ -79,6 +81,10 @@ impl LocalWorker {
         Some(self.flag("shared_memory_size_mb")?.parse::<u64>().ok()?.saturating_mul(1 << 20))
     }
 
+    pub(super) fn waits_for_frozen_clients(&self) -> bool {
+        open_files(self.pid, SIGN_OF_MENDS).next().is_some()
+    }
+
     pub(crate) fn stats(&self) -> Option<StoreStats> {
         let log = self.flag("log_dir").map(|logs| Path::new(logs).join("resource.log"));
         let report = log.and_then(|log| fs::read_to_string(log).ok()).unwrap_or_default();
@@ -103,9 +109,13 @@ impl LocalWorker {
 
 /// A worker's store is an anonymous file, which can be opened through `/proc`.
 pub(crate) fn store_files(pid: u32) -> impl Iterator<Item = PathBuf> {
+    open_files(pid, STORE_FILE)
+}
+
+fn open_files(pid: u32, prefix: &str) -> impl Iterator<Item = PathBuf> {
     let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
-    descriptors.map(|descriptor| descriptor.path()).filter(|path| {
-        fs::read_link(path).is_ok_and(|file| file.to_string_lossy().starts_with(STORE_FILE))
+    descriptors.map(|descriptor| descriptor.path()).filter(move |path| {
+        fs::read_link(path).is_ok_and(|file| file.to_string_lossy().starts_with(prefix))
     })
 }
 

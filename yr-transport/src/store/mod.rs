@@ -4,7 +4,9 @@
 //! runs one such call as a request with a deadline. [`requests`] splits large jobs into requests,
 //! and [`leases`] keeps what was stored alive.
 
+mod anchor;
 mod connection;
+mod freezing;
 mod leases;
 pub(crate) mod local;
 pub(crate) mod native;
@@ -18,6 +20,7 @@ pub(crate) use connection::{Connection, no_thread};
 pub(crate) use leases::Keys;
 pub(crate) use native::{Buffer, Unpublished};
 pub(crate) use requests::{FIRST_STEP_KEYS, Lease, STEP_BYTES, steps};
+pub use values::LeasedValue;
 
 /// How long a destructor waits for its last request. That is ample if the worker is healthy.
 const DROP_TIMEOUT: std::time::Duration = std::time::Duration::from_millis(250);

@@ -2,12 +2,13 @@
 
 use std::ptr::{self, NonNull};
 use std::slice;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use ascend_tensor::{DType, Tensor};
 use yr_datasystem_sys::{Functions, yr_buffer, yr_client, yr_connect_options, yr_status, yr_text};
 
 use super::DROP_TIMEOUT;
+use super::anchor::Anchor;
 
 /// The most keys that one call of the datasystem takes.
 pub(super) const MOST_KEYS: usize = 10_000;
@@ -110,7 +111,7 @@ impl HostClient {
     }
 
     /// Takes the buffers of one [`HostClient::create`]. On failure, some may have been published.
-    pub(super) fn publish(&self, buffers: Vec<Unpublished>) -> Outcome<()> {
+    pub(super) fn publish(&self, buffers: &[Unpublished]) -> Outcome<()> {
         let raw: Vec<_> = buffers.iter().map(|buffer| buffer.0.buffer.get()).collect();
         // SAFETY: the client is open, and the buffers are live.
         check(self.api, unsafe { self.api.yr_publish(self.client.get(), raw.as_ptr(), raw.len()) })
@@ -158,6 +159,13 @@ impl HostClient {
         })
     }
 
+    pub(super) fn set(&self, key: &str, value: &str, ttl_seconds: u32) -> Outcome<()> {
+        // SAFETY: the client is open, and the texts outlive the call.
+        check(self.api, unsafe {
+            self.api.yr_set(self.client.get(), key.into(), value.into(), ttl_seconds)
+        })
+    }
+
     /// Sets `key` to `value` unless it exists, and says whether it now holds `value`. With a value
     /// that is the caller's alone, this is safe to repeat.
     pub(crate) fn claim(&self, key: &str, value: &str, ttl_seconds: u32) -> Outcome<bool> {
@@ -186,7 +194,8 @@ impl HostClient {
             // SAFETY: the bridge has just handed this buffer over.
             let bytes = unsafe { self.api.yr_buffer_bytes(buffer) };
             let (data, length) = (BridgePtr(bytes.data.cast()), bytes.length);
-            Some(Buffer { buffer: BridgePtr(buffer), data, length, client: Arc::clone(self) })
+            let (buffer, client) = (BridgePtr(buffer), Arc::clone(self));
+            Some(Buffer { buffer, data, length, client, anchor: OnceLock::new() })
         })
     }
 }
@@ -206,6 +215,8 @@ pub(crate) struct Buffer {
     data: BridgePtr<u8>,
     length: usize,
     client: Arc<HostClient>,
+    /// Here, so that it lasts as long as any tensor that can write the memory.
+    anchor: OnceLock<Arc<Anchor>>,
 }
 
 impl AsRef<[u8]> for Buffer {
@@ -234,6 +245,15 @@ impl Unpublished {
 
     pub(crate) fn address(&self) -> usize {
         self.0.data.get().addr()
+    }
+
+    pub(super) fn is_in_store(&self) -> bool {
+        // SAFETY: the buffer is live, and came from `yr_create`.
+        unsafe { self.0.client.api.yr_buffer_is_in_store(self.0.buffer.get()) }
+    }
+
+    pub(super) fn anchor(&self) -> &OnceLock<Arc<Anchor>> {
+        &self.0.anchor
     }
 
     /// A writable tensor over this memory, which also keeps `pin` alive.

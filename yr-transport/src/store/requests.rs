@@ -1,12 +1,14 @@
 //! Requests for any number of keys, in steps that each fit in the timeout.
 
 use std::mem;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use yr_datasystem_sys::yr_status;
 
+use super::anchor::{self, Anchor};
 use super::native::{Failure, HostClient, MOST_KEYS, Outcome};
 use super::options::whole_seconds;
 use super::{Buffer, Connection, Keys, Unpublished};
@@ -40,14 +42,49 @@ impl Connection {
         for count in steps(sizes, STEP_BYTES) {
             let step = buffers.len()..buffers.len() + count;
             let sizes: Vec<u64> = sizes[step.clone()].iter().map(|&size| size as u64).collect();
-            let (all, held) = (Arc::clone(keys), Arc::clone(&self.shared.leases.held));
-            buffers.extend(self.request("allocating", keys.get(step.start), move |client| {
-                let ttl = held.first_ttl(client, all.len())?;
-                let created = client.create(&all[step.clone()], &sizes, ttl);
-                created.map_err(|failure| detect_full_store(client, failure))
-            })?);
+            buffers.extend(self.create_step(keys, step, sizes)?);
         }
         Ok(buffers)
+    }
+
+    fn create_step(
+        &self,
+        keys: &Keys,
+        step: Range<usize>,
+        sizes: Vec<u64>,
+    ) -> Result<Vec<Unpublished>> {
+        let create = |ttl: Option<u32>| {
+            let (all, held) = (Arc::clone(keys), Arc::clone(&self.shared.leases.held));
+            let (step, sizes) = (step.clone(), sizes.clone());
+            self.request("allocating", keys.get(step.start), move |client| {
+                let leased = held.first_ttl(client, all.len())?;
+                let created = client.create(&all[step.clone()], &sizes, ttl.unwrap_or(leased));
+                created.map_err(|failure| detect_full_store(client, failure))
+            })
+        };
+        if self.worker_waits_for_frozen_clients() {
+            return create(None);
+        }
+        let buffers = create(Some(anchor::TTL_SECONDS))?;
+        if !buffers.iter().all(Unpublished::is_in_store) {
+            return create(None);
+        }
+        let deletions = self.shared.leases.deletions.clone();
+        let anchor = Arc::new(Anchor::new(self.address(), keys[step.clone()].into(), deletions));
+        buffers.iter().for_each(|buffer| drop(buffer.anchor().set(Arc::clone(&anchor))));
+        self.request_once("anchoring", keys.get(step.start), move |client| {
+            client.publish(&buffers).map(|()| buffers)
+        })
+    }
+
+    /// For values whose keys others know already. If their room will be [anchored](anchor), and so
+    /// appear before it is filled, this sets `flag`. Delete what it gives once they are published.
+    pub(crate) fn flag_as_unfilled(&self, flag: String) -> Result<Keys> {
+        if self.worker_waits_for_frozen_clients() {
+            return Ok(Keys::default());
+        }
+        self.claim(flag.clone(), Duration::from_secs(anchor::TTL_SECONDS.into()))?;
+        Ok([flag].into())
     }
 
     /// Publishes all that one [`Connection::create`] gave, or leaves nothing behind.
@@ -58,11 +95,16 @@ impl Connection {
         // Use the same steps as `create`. The datasystem can't publish buffers together that
         // were allocated by different requests.
         for count in steps(&sizes, STEP_BYTES) {
-            let (step, key) = (buffers.by_ref().take(count).collect(), lease.keys.first().cloned());
+            let step: Vec<_> = buffers.by_ref().take(count).collect();
+            let key = lease.keys.first().cloned();
+            if let Some(anchor) = step[0].anchor().get() {
+                self.shorten_to_lease(&anchor.take_keys(), lease.keys.len())?;
+                continue;
+            }
             // Move the lease into the request. If we abandon the request and it succeeds later, its
             // thread drops the lease, which deletes what was published.
             lease = self.request_once("publishing", key.as_ref(), move |client| {
-                client.publish(step).map(|()| lease)
+                client.publish(&step).map(|()| lease)
             })?;
         }
         Ok(lease)
@@ -72,17 +114,30 @@ impl Connection {
         self.shared.leases.held.contains(key)
     }
 
+    /// The time to live that these keys must have, to last until they are renewed.
+    pub(super) fn first_ttl(&self, keys: &[String]) -> Result<Duration> {
+        let (held, count) = (Arc::clone(&self.shared.leases.held), keys.len());
+        let ttl = move |client: &Arc<HostClient>| held.first_ttl(client, count);
+        Ok(Duration::from_secs(self.request("leasing", keys.first(), ttl)?.into()))
+    }
+
     /// Starts to renew the keys of these objects, which are in the store already.
     pub(crate) fn adopt(&self, objects: Vec<Keys>) -> Result<Vec<Lease>> {
-        let (held, keys) = (&self.shared.leases.held, objects.concat());
-        let (own, count) = (Arc::clone(held), keys.len());
-        self.request("adopting", keys.first(), move |client| own.first_ttl(client, count))?;
+        let keys = objects.concat();
+        self.first_ttl(&keys)?;
+        self.shorten_to_lease(&keys, keys.len())?;
+        Ok(objects.into_iter().map(|keys| Lease::new(self, keys, 0)).collect())
+    }
+
+    /// Gives some of `count` keys a time to live that lasts only until they are renewed.
+    fn shorten_to_lease(&self, keys: &[String], count: usize) -> Result<()> {
+        let held = &self.shared.leases.held;
         for step in keys.chunks(held.keys_per_request()) {
             let (held, owned) = (Arc::clone(held), step.to_vec());
             let renew = move |client: &Arc<HostClient>| held.renew_now(client, &owned, count);
-            self.request("adopting", step.first(), renew)?;
+            self.request("leasing", step.first(), renew)?;
         }
-        Ok(objects.into_iter().map(|keys| Lease::new(self, keys, 0)).collect())
+        Ok(())
     }
 
     /// Gives every value, or fails.
@@ -93,7 +148,8 @@ impl Connection {
             rest.split_off(..count.min(rest.len())).filter(|step| !step.is_empty())
         {
             let owned = step.to_vec();
-            let found = self.request("getting", step.first(), move |client| get(client, &owned))?;
+            let get = move |client: &Arc<HostClient>| get(client, &owned, Duration::ZERO);
+            let found = self.request("getting", step.first(), get)?;
             for (key, buffer) in step.iter().zip(found) {
                 let buffer = buffer.ok_or_else(|| self.gone(key))?;
                 largest = largest.max(buffer.as_ref().len());
@@ -160,13 +216,17 @@ pub(super) fn detect_full_store(client: &HostClient, failure: Failure) -> Failur
 
 /// If the datasystem finds any of the keys, it reports success and drops the errors of the others.
 /// So ask for those again, to learn whether they are missing or out of reach.
-pub(super) fn get(client: &Arc<HostClient>, keys: &[String]) -> Outcome<Vec<Option<Buffer>>> {
-    let mut found = client.get(keys, 0)?;
+pub(super) fn get(
+    client: &Arc<HostClient>,
+    keys: &[String],
+    wait: Duration,
+) -> Outcome<Vec<Option<Buffer>>> {
+    let mut found = client.get(keys, wait.as_millis().try_into().unwrap_or(i32::MAX))?;
     let lacking = keys.iter().zip(&found).filter(|(_, buffer)| buffer.is_none());
     let lacking: Vec<String> = lacking.map(|(key, _)| key.clone()).collect();
     if (1..keys.len()).contains(&lacking.len()) {
         let gaps = found.iter_mut().filter(|buffer| buffer.is_none());
-        gaps.zip(get(client, &lacking)?).for_each(|(gap, buffer)| *gap = buffer);
+        gaps.zip(get(client, &lacking, Duration::ZERO)?).for_each(|(gap, buffer)| *gap = buffer);
     }
     Ok(found)
 }
@@ -183,7 +243,7 @@ pub(crate) struct Lease {
 }
 
 impl Lease {
-    fn new(connection: &Connection, keys: Keys, bytes: usize) -> Self {
+    pub(super) fn new(connection: &Connection, keys: Keys, bytes: usize) -> Self {
         let (counters, bytes) = (connection.counters(), bytes as u64);
         counters.objects_owned.fetch_add(1, Ordering::Relaxed);
         counters.bytes_owned.fetch_add(bytes, Ordering::Relaxed);
@@ -205,8 +265,10 @@ impl Lease {
         Ok(())
     }
 
-    pub(crate) fn abandon(mut self) {
-        self.connection.shared.leases.held.remove(&mem::take(&mut self.keys));
+    /// Stops renewing the keys, and gives them.
+    pub(crate) fn abandon(mut self) -> Keys {
+        self.connection.shared.leases.held.remove(&self.keys);
+        mem::take(&mut self.keys)
     }
 
     /// Leaves all the leases' keys in the store for `ttl` from now. If that fails, all are deleted.

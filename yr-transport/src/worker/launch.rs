@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::symlink;
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 use std::{fmt, io};
 
+use sdk_loader::Installed;
 use tether::Tether;
 
 use super::options::{Cluster, WorkerOptions};
@@ -16,11 +18,13 @@ use crate::{Error, ErrorKind, Result};
 const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 const READY_FILE: &str = "ready";
 /// The most that a worker allows. A client that ends without a farewell, as Ray's actors do, counts
-/// until `client_dead_timeout_s` has passed. That must stay long: it also ends a frozen client's
-/// claim on the memory that it reads.
+/// until `client_dead_timeout_s` has passed.
 const MOST_CLIENTS: u32 = 10_000;
+/// A link in the worker's folder, since `LD_PRELOAD` can't hold a path with a space or a colon.
+const MENDS: &str = "mends.so";
 /// Each client takes descriptors, and the usual limit of 1,024 would do for only a few hundred.
-const WITH_ALL_DESCRIPTORS: &str = r#"ulimit -Sn "$(ulimit -Hn)"; exec "$0" "$@""#;
+const START: &str =
+    r#"ulimit -Sn "$(ulimit -Hn)"; LD_PRELOAD="./mends.so $LD_PRELOAD" exec "$0" "$@""#;
 
 /// A worker receives another host's bytes into memory from jemalloc, which by default unmaps a
 /// large block as soon as it is freed. Faulting those pages in again costs a third of a transfer.
@@ -44,6 +48,7 @@ const QUIET: [(&str, &str); 10] = [
 /// A worker's whole command line, which a restart repeats.
 pub(super) struct Launch {
     sdk: PathBuf,
+    mends: PathBuf,
     flags: BTreeMap<String, String>,
     listens_on: Vec<SocketAddr>,
     pub(super) address: SocketAddr,
@@ -55,7 +60,7 @@ impl Launch {
     /// or vague about.
     pub(super) fn new(
         options: &WorkerOptions,
-        sdk: &Path,
+        sdk: &Installed,
         [free, other_free]: [u16; 2],
     ) -> Result<Self> {
         let host = options.host;
@@ -108,7 +113,8 @@ impl Launch {
             set("enable_distributed_master", &false);
         }
         flags.extend(parse_flags(&options.arguments)?);
-        Ok(Self { sdk: sdk.to_owned(), flags, listens_on, address, metastore })
+        let mends = yr_datasystem_sys::WORKER_MENDS.build(sdk)?;
+        Ok(Self { sdk: sdk.root.clone(), mends, flags, listens_on, address, metastore })
     }
 
     pub(super) fn capacity_bytes(&self) -> u64 {
@@ -129,9 +135,12 @@ impl Launch {
         // Neither goes with the worker that made it.
         let _ = fs::remove_file(folder.join(READY_FILE));
         let _ = fs::remove_dir_all(folder.join("uds"));
+        if !folder.join(MENDS).is_symlink() {
+            symlink(&self.mends, folder.join(MENDS))?;
+        }
 
         let mut command = Command::new("/bin/sh");
-        command.args(["-c", WITH_ALL_DESCRIPTORS]).arg(self.sdk.join("datasystem_worker"));
+        command.args(["-c", START]).arg(self.sdk.join("datasystem_worker"));
         command.env("LD_LIBRARY_PATH", self.library_path()).env("HOME", folder);
         let own_options = sdk_loader::variable("MALLOC_CONF").map(|options| format!(",{options}"));
         command.env("MALLOC_CONF", KEEP_LARGE_BLOCKS.to_owned() + &own_options.unwrap_or_default());

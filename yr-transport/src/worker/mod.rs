@@ -68,7 +68,7 @@ impl Worker {
     fn start_with(options: &WorkerOptions) -> Result<Self> {
         let sdk = yr_datasystem_sys::SDK.find()?;
         let started = Tether::on_free_ports("yr-", options.host, |tether, ports| {
-            let launch = Launch::new(options, &sdk.root, ports).map_err(io::Error::other)?;
+            let launch = Launch::new(options, &sdk, ports).map_err(io::Error::other)?;
             launch.spawn(tether)?;
             tether.wait_until(START_TIMEOUT, || is_ready(tether).then_some(()))?;
             Ok(Arc::new(launch))

@@ -3,6 +3,7 @@
 mod direct;
 mod failures;
 mod fan_out;
+mod freezing;
 mod ipc;
 mod lifetimes;
 mod objects;
@@ -10,5 +11,6 @@ mod peer;
 mod registered;
 mod staged;
 mod support;
+mod values;
 mod workers;
 mod writable;

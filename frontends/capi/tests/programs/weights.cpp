@@ -1,5 +1,6 @@
 // Publish and pull, through the C++ header. It leaves version 1 of "policy" behind.
 
+#include <future>
 #include <numeric>
 
 #include "expect.h"
@@ -37,6 +38,12 @@ struct Trainer {
   }
 };
 
+static void publish_together(const Client& client, uint64_t version, Trainer& one, Trainer& other) {
+  auto call = std::async(std::launch::async, [&] { one.weights.publish(client, version, one.options); });
+  other.weights.publish(client, version, other.options);
+  call.get();
+}
+
 static void shards_reach_a_transposed_slice_on_an_npu(const Client& client) {
   Layout layout = Layout::create();
   layout.add("right", {2, 6}, {{"w", {5, 4}, {0, 2}, {}, {0, 1}, {1, 0}}});
@@ -45,22 +52,46 @@ static void shards_reach_a_transposed_slice_on_an_npu(const Client& client) {
   PullOptions brief;
   brief.wait_ms = 1;
 
+  THROWS(INVALID_ARGUMENT, "one `team`", worker.pull(client));
+  brief.has_version = true;
+
   Trainer first(0), second(1);
-  first.weights.publish(client, 0, first.options);
-  THROWS(TIMEOUT, "ranks [1] of 2", worker.pull(client, brief));
+  PublishOptions hasty = first.options;
+  hasty.wait_ms = 200;
+  THROWS(TIMEOUT, "ranks [1] of 2", first.weights.publish(client, 0, hasty));
+  THROWS(TIMEOUT, "published nothing", worker.pull(client, brief));
   EXPECT(!worker.version());
-  second.weights.publish(client, 0, second.options);
-  EXPECT(worker.pull(client) == 0 && worker.version() == 0u);
+  publish_together(client, 0, first, second);
+  EXPECT(worker.pull(client, brief) == 0 && worker.version() == 0u);
   EXPECT(widened(right) == Floats{0, 2, 6, 10, 14, 18, 0, 3, 7, 11, 15, 19});
 
+  PublishOptions wrong = second.options;
+  wrong.cast = 999;
+  THROWS(INVALID_ARGUMENT, "999", second.weights.publish(client, 1, wrong));
+  THROWS(INVALID_ARGUMENT, "rank 1 of 2 failed", first.weights.publish(client, 1, first.options));
+
   second.rows.mutable_data<float>()[7] = 99;
-  for (Trainer* one : {&first, &second}) one->weights.publish(client, 1, one->options);
-  brief.has_version = true, brief.version = 1;
+  publish_together(client, 1, first, second);
+  brief.version = 1;
   EXPECT(worker.pull(client, brief) == 1 && widened(right).back() == 99);
+  // As after an engine's sleep, which wipes its tensors.
   right.write(Floats(6).data(), right.bytes());
-  brief.forget = true;
   EXPECT(worker.pull(client, brief) == 1);
   EXPECT(widened(right) == Floats{0, 2, 6, 10, 14, 18, 0, 3, 7, 11, 15, 99});
+}
+
+static void a_team_takes_the_newest(const Client& client) {
+  auto pull = [&](size_t rank) {
+    Layout layout = Layout::create();
+    layout.add("row", {1, 4}, {{"w", {5, 4}, {int64_t(3 + rank), 0}, {1, 4}}});
+    Tensor row = Tensor::zeros(RAY_ASCEND_CPU, RAY_ASCEND_BFLOAT16, {1, 4});
+    PullOptions options;
+    options.team = "engine", options.rank = rank, options.world_size = 2;
+    EXPECT(Weights::create("policy", {row}, {"row"}, layout).pull(client, options) == 1);
+    return widened(row);
+  };
+  auto first = std::async(std::launch::async, pull, 0);
+  EXPECT(pull(1) == Floats{16, 17, 18, 99} && first.get() == Floats{12, 13, 14, 15});
 }
 
 static void bad_input_is_refused(const Client& client) {
@@ -105,6 +136,7 @@ static void a_tensor_may_stay_uncast_and_weights_can_be_withdrawn(const Client& 
 int main() {
   Client client = Client::connect();
   shards_reach_a_transposed_slice_on_an_npu(client);
+  a_team_takes_the_newest(client);
   bad_input_is_refused(client);
   the_ready_layout_gives_the_shapes_to_allocate();
   a_tensor_may_stay_uncast_and_weights_can_be_withdrawn(client);

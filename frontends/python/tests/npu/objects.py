@@ -46,20 +46,22 @@ with serve_store(256):
     whole = torch.randn(4, 6)
     for rank, rows in enumerate(whole.chunk(2)):
         trainer = Weights("policy", {"w": rows.to("npu")}, Layout.fsdp2({"w": (4, 6)}, rank, 2))
-        trainer.publish(7, rank=rank, world_size=2, dtype=torch.bfloat16)
+        trainer.publish(7, rank=rank, world_size=2, dtype=torch.bfloat16, attempt=0)
     layout, held = Layout(), torch.empty(4, 2, dtype=torch.bfloat16, device="npu:1")
     layout.insert("columns", (4, 2), [Piece("w", (4, 6)).narrow(1, 2, 4)])
-    assert Weights("policy", {"columns": held}, layout).pull() == 7
+    assert Weights("policy", {"columns": held}, layout).pull(7) == 7
     assert describe(held) == describe(whole[:, 2:4].bfloat16())
 
     # Reading `npu_stream` drains the launch thread, so no call may use an earlier reading.
     worker = Weights("policy", {"columns": held}, layout)
     for _ in range(2):
         with mock.patch.object(torch.npu.Stream, "npu_stream", mock.PropertyMock()) as read:
-            worker.pull()
+            worker.pull(7)
         read.assert_called()
 
     fractal = torch_npu.empty_with_format((32, 32), dtype=torch.half, device="npu", acl_format=29)
-    for call in (lambda: put({"w": fractal}), Weights("policy", {"w": fractal}).pull):
-        pytest.raises(InvalidInputError, call).match("'w'.*FRACTAL_NZ.*npu_format_cast")
+    pytest.raises(InvalidInputError, put, {"w": fractal}).match("'w'.*FRACTAL_NZ.*npu_format_cast")
+    # Converting would give a copy, which the model does not compute with.
+    refusal = pytest.raises(InvalidInputError, Weights("policy", {"w": fractal}).pull)
+    assert refusal.match("'w'.*FRACTAL_NZ.*weight_nz_mode=0") and "cast" not in str(refusal.value)
 print("done")

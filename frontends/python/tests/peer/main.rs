@@ -73,7 +73,8 @@ impl Peer {
         let mut layout = Layout::new();
         layout.insert("columns", [4, 2], [Piece::of("w", [4, 6]).narrow(1, 2..4)])?;
         let mut columns = Tensor::zeros(DType::BF16, &[4, 2])?;
-        let (client, options) = (ray_ascend::store_client()?, PullOptions::new());
+        let (client, options) =
+            (ray_ascend::store_client()?, PullOptions::new().team("alone", 0, 1));
         let version =
             Puller::new(name, layout).pull(&client, [("columns", &mut columns)], &options)?;
         Ok((version, columns))

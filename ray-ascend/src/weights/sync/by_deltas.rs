@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 
 use ray_actor::remote;
-use ray_ascend_weights::internals::{Deltas, Part, Writer, Written};
+use ray_ascend_weights::internals::{Deltas, Part, Request, Writer, Written};
 
 use super::run::Run;
 use super::steps::Step;
@@ -71,8 +71,10 @@ fn read(step: Step, parts: Vec<Part>, cast: Option<DType>) -> Result<()> {
         reader.forget();
     }
     let (writes, mut targets) = (reader.stats.writes, binding.targets(state.tensors.values_mut())?);
+    let request =
+        Request { binding: &binding, cast, trusts_targets: false, needs_whole_model: false };
     let outcome =
-        with_client(|client| reader.read(client, &parts, &binding, &mut targets.tensors, cast));
+        with_client(|client| reader.read(client, &parts, request, &mut targets.tensors, || Ok(())));
     drop(targets);
     if outcome.is_ok() || reader.stats.writes != writes {
         state.begin_step(&step);

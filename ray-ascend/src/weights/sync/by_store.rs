@@ -9,7 +9,6 @@
 use std::time::{Duration, Instant};
 
 use ray_actor::{ActorHandle, ObjectRef, remote};
-use ray_ascend_weights::internals::without_pause;
 use serde::{Deserialize, Serialize};
 use yr_transport::{ErrorKind, Handle, Owner, PutOptions};
 
@@ -151,7 +150,7 @@ fn get(step: Step, buckets: Vec<Option<Bucket>>) -> Result<Outcome<()>> {
     let mut by_source = schedule.round(step.number).chunk_by(|a, b| a.source == b.source);
     let written = by_source.try_for_each(|segments| {
         let bucket = buckets[segments[0].source].as_ref().ok_or_else(super::steps::changed)?;
-        without_pause(|| {
+        crate::store_client()?.without_pause(|| {
             let arrived = read(&state, bucket, segments)?;
             state.unpack(&step, segments, &arrived)
         })

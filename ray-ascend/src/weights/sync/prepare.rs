@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use ray_actor::ActorHandle;
-use ray_ascend_weights::internals::hash;
+use ray_ascend_weights::internals::{Samples, hash};
 use uuid::Uuid;
 
 use super::run::{Run, is_own_error};
 use super::schedule::{self, Kind, Plan, Schedule};
-use super::steps::{Step, Survey, Ticket, describe, install, survey};
+use super::steps::{Outline, Step, Survey, Ticket, compare_ties, describe, install, survey};
 use crate::{Result, Transport, calls};
 
 /// What the sources put in the store in one round, by default. Less makes more rounds, each of
@@ -67,13 +67,34 @@ impl Run<'_> {
 
         let number = targets.iter().map(|(_, survey)| survey.ticket.0).max().unwrap_or(0) + 1;
         let (version, ticket) = (self.common_version(&sources)?, Ticket(number, Uuid::new_v4()));
-        let known = all().enumerate().map(|(role, one)| one.rounds_of(plan, role));
-        let known = known.collect::<Option<Vec<_>>>().map(|rounds| rounds[0]);
+        Samples::check_agree(sources.iter().map(|one| &one.samples))
+            .map_err(|error| sync.refusal(error))?;
+        let known = all().enumerate().map(|(role, one)| one.outline_of(plan, role));
+        let known = known.collect::<Option<Vec<_>>>().map(|outlines| outlines[0]);
         let mut prepared = Prepared { version, ticket, sources, targets, plan, rounds: 0 };
         let left_out = self.failures.len();
-        prepared.rounds = known.map_or_else(|| self.plan(&prepared, bucket, wants_all), Ok)?;
+        let outline = known.map_or_else(|| self.plan(&prepared, bucket, wants_all), Ok)?;
         // A plan is for exactly the targets that it is named after.
-        if self.failures.len() > left_out { self.prepare(transport) } else { Ok(prepared) }
+        if self.failures.len() > left_out {
+            return self.prepare(transport);
+        }
+        if outline.has_ties {
+            self.check_ties(&prepared)?;
+        }
+        prepared.rounds = outline.rounds;
+        Ok(prepared)
+    }
+
+    /// Fails if two names that are tied in a target have different values in the sources.
+    fn check_ties(&self, prepared: &Prepared) -> Result<()> {
+        let calls = self.sources.iter().enumerate().map(|(role, actor)| {
+            compare_ties::remote(prepared.step(&self.sync.name, role, 0)).run_in(actor)
+        });
+        let shares = calls::all(self.ray, calls.collect(), self.sync.timeout)?;
+        shares[0].iter().enumerate().try_for_each(|(place, (tie, _))| {
+            let difference = shares.iter().map(|own| own[place].1).fold(0, u64::wrapping_add);
+            tie.check(difference).map_err(|error| self.sync.refusal(error))
+        })
     }
 
     fn common_version(&self, sources: &[Survey]) -> Result<u64> {
@@ -95,9 +116,8 @@ impl Run<'_> {
         Err(self.sync.refusal(problem))
     }
 
-    /// Gives every actor a new schedule, and says how many rounds those have. It is of no use if
-    /// a target is left out meanwhile.
-    fn plan(&mut self, prepared: &Prepared, bucket: usize, wants_all: bool) -> Result<usize> {
+    /// Gives every actor a new schedule. It is of no use if a target is left out meanwhile.
+    fn plan(&mut self, prepared: &Prepared, bucket: usize, wants_all: bool) -> Result<Outline> {
         let (sync, name) = (self.sync, &self.sync.name);
         let sources = self.sources.iter().zip(&prepared.sources);
         let sources = sources
@@ -115,7 +135,7 @@ impl Run<'_> {
         });
         let described = self.wait_for_targets("answer", calls.collect());
         if described.len() < alike.len() {
-            return Ok(0);
+            return Ok(Outline::default());
         }
         let kinds = described.into_iter().zip(alike.into_values());
         let targets: Vec<_> = kinds
@@ -144,7 +164,7 @@ impl Run<'_> {
         }
         calls::all(self.ray, to_sources, sync.timeout)?;
         self.wait_for_targets("answer", to_targets);
-        Ok(plan.sources[0].rounds)
+        Ok(Outline::of(&plan.sources[0]))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use ray_ascend_weights::internals::{Description, Job, Packer};
+use ray_ascend_weights::internals::{Description, Job, Packer, Tie};
 use reshard::{Block, Move, Piece, Planner, Replicas, View};
 use serde::{Deserialize, Serialize};
 
@@ -27,6 +27,8 @@ pub(super) struct Schedule {
     pub(super) segments: Vec<Segment>,
     /// In a source, the dtype that each tensor is stored as for deltas.
     pub(super) stored: Vec<DType>,
+    /// In a source, what must be compared before each sync.
+    pub(super) ties: Vec<Tie>,
 }
 
 /// What one source sends in one round to one set of targets.
@@ -80,6 +82,7 @@ impl Plan {
     ) -> Result<Self> {
         let mut planner = Planner::new(sources.iter().map(|source| &source.tensors[..]))?;
         let mut wishes: Vec<Vec<Wish>> = sources.iter().map(|_| Vec::new()).collect();
+        let mut ties = Vec::new();
         for (kind, Kind { place, description, .. }) in kinds.iter().enumerate() {
             let in_target = |error: &dyn std::fmt::Display| {
                 Error::invalid(format!("in target {place}, {error}"))
@@ -94,6 +97,12 @@ impl Plan {
                     copy,
                 });
             }
+            let job = |Move { source, from_tensor, to_tensor, block, .. }| Job {
+                from: (from_tensor, sources[source].dtypes[from_tensor]),
+                to: (to_tensor, description.dtypes[to_tensor]),
+                block,
+            };
+            ties.extend(Tie::all(&mut planner, &description.tensors, job)?);
         }
 
         let mut plan =
@@ -102,7 +111,12 @@ impl Plan {
         for (source, wishes) in sources.iter().zip(wishes) {
             let segments = plan.pack(source, kinds, wishes, Packer::new(bucket_bytes));
             let stored = stored_dtypes(source, cast, &uncast);
-            plan.sources.push(Schedule { segments, stored, ..Schedule::default() });
+            plan.sources.push(Schedule {
+                segments,
+                stored,
+                ties: ties.clone(),
+                ..Schedule::default()
+            });
         }
         let buckets =
             plan.sources.iter().flat_map(|one| one.segments.chunk_by(|a, b| a.round == b.round));

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use ray_actor::{ActorId, Ray, remote};
-use ray_ascend_weights::internals::{Description, Job, Reader, copy};
+use ray_ascend_weights::internals::{Description, Job, Reader, Samples, Tie, copy, digest};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 use yr_transport::Owner;
@@ -35,10 +35,19 @@ pub(super) struct Survey {
     pub(super) is_on_device: bool,
     pub(super) node: Option<String>,
     pub(super) fitted_bucket: Option<usize>,
-    /// The plan, role and number of rounds of each schedule that it has.
-    schedules: Vec<(u64, usize, usize)>,
+    /// In a source.
+    pub(super) samples: Samples,
+    /// The plan, role and outline of each schedule that it has.
+    schedules: Vec<(u64, usize, Outline)>,
     /// The working groups of just the sync's actors, each with this actor's rank.
     pub(super) groups: Vec<(String, usize)>,
+}
+
+/// What the driver needs to know of a schedule.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(super) struct Outline {
+    pub(super) rounds: usize,
+    pub(super) has_ties: bool,
 }
 
 /// What the driver tells an actor with each step.
@@ -90,8 +99,14 @@ pub(in crate::weights) struct Inbox {
 }
 
 impl Survey {
-    pub(super) fn rounds_of(&self, plan: u64, role: usize) -> Option<usize> {
+    pub(super) fn outline_of(&self, plan: u64, role: usize) -> Option<Outline> {
         self.schedules.iter().find(|known| (known.0, known.1) == (plan, role)).map(|known| known.2)
+    }
+}
+
+impl Outline {
+    pub(super) fn of(schedule: &Schedule) -> Self {
+        Self { rounds: schedule.rounds, has_ties: !schedule.ties.is_empty() }
     }
 }
 
@@ -122,12 +137,18 @@ pub(super) fn survey(name: &str, members: &[ActorId], is_target: bool) -> Result
         groups.map(|group| (group.communicator.name().to_owned(), group.communicator.rank()));
 
     let state = weights.0.state.read();
+    let binding = state.binding()?;
+    let samples = match is_target {
+        true => Samples::default(),
+        false => Samples::of(&binding.description, &binding.sources(state.tensors.values()))?,
+    };
     let schedules = weights.0.schedules.lock();
     Ok(Survey {
+        samples,
         version: state.version,
         edits: state.edits,
         ticket: state.inbox.ticket,
-        fingerprint: state.binding()?.fingerprint,
+        fingerprint: binding.fingerprint,
         has_layout: !state.layout.tensors().is_empty(),
         is_on_device: !state.tensors.values().all(Tensor::is_cpu),
         node: Ray::current().map(|ray| ray.node_address().to_owned()),
@@ -135,7 +156,7 @@ pub(super) fn survey(name: &str, members: &[ActorId], is_target: bool) -> Result
         schedules: schedules
             .known
             .iter()
-            .map(|((plan, role), one)| (*plan, *role, one.rounds))
+            .map(|((plan, role), one)| (*plan, *role, Outline::of(one)))
             .collect(),
         groups: groups.collect(),
     })
@@ -161,6 +182,21 @@ pub(super) fn install(name: &str, plan: u64, role: usize, schedule: Schedule) ->
     known.push_back(((plan, role), Arc::new(schedule)));
     known.drain(..known.len().saturating_sub(MOST_SCHEDULES));
     Ok(())
+}
+
+/// Each tie of the plan, with this source's share of the difference between its two names.
+#[remote]
+pub(super) fn compare_ties(step: Step) -> Result<Vec<(Tie, u64)>> {
+    let (weights, schedule) = step.open()?;
+    let state = weights.0.state.read();
+    state.check_is_unchanged(&step)?;
+    let tensors = state.binding()?.sources(state.tensors.values());
+    let side = |jobs: &[(usize, Job)]| {
+        digest(&tensors, jobs.iter().filter(|(source, _)| *source == step.role).map(|(_, job)| job))
+    };
+    let compare =
+        |tie: &Tie| Ok((tie.clone(), side(&tie.sides[0])?.wrapping_sub(side(&tie.sides[1])?)));
+    schedule.ties.iter().map(compare).collect()
 }
 
 /// Gives the bytes that the target has read in this sync.

@@ -7,12 +7,12 @@
 
 mod changes;
 mod index;
-pub(crate) mod pause;
+mod plan;
 mod read;
 pub(crate) mod scan;
 mod write;
 
-pub use read::{Reader, Stats};
+pub use read::{Reader, Request, Stats};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 pub use write::{Deltas, Writer, Written};

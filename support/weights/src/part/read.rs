@@ -10,22 +10,22 @@
 //!
 //! So a refusal, or a part that is gone, leaves the tensors as they were.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 
 use ascend_tensor::{DType, Tensor};
-use reshard::{Block, Piece, Planner, Replicas};
+use reshard::Block;
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
 use uuid::Uuid;
 use yr_transport::{Client, Handle};
 
+use super::Part;
 use super::changes::{self, Changes};
-use super::index::Entry;
-use super::{INDEX, Part, hash_index, pause};
+use super::plan::Plan;
+use crate::Result;
 use crate::copy::{self, Job, TASK_BYTES, bytes_of, device};
 use crate::description::{Binding, address, hash};
 use crate::parallel::{self, Write};
-use crate::{Result, invalid, malformed};
 
 /// What has been written into one process's tensors so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,12 +51,17 @@ pub struct Reader {
     pub stats: Stats,
 }
 
-#[derive(Debug)]
-struct Plan {
-    /// A hash of all that it was made from.
-    inputs: u64,
-    /// For each rank, the copies out of each chunk.
-    ranks: Vec<BTreeMap<usize, Vec<Job>>>,
+/// How to fill the tensors.
+#[derive(Clone, Copy, Debug)]
+pub struct Request<'a> {
+    /// What they hold.
+    pub binding: &'a Binding,
+    /// What float32 may be cast to.
+    pub cast: Option<DType>,
+    /// Whether nothing else has written them since the last read, which then need not be repeated.
+    pub trusts_targets: bool,
+    /// Whether to refuse a target that is only one stage of the model.
+    pub needs_whole_model: bool,
 }
 
 #[derive(Debug)]
@@ -88,29 +93,23 @@ impl Reader {
         self.held.is_some()
     }
 
-    /// Whether these are the parts that were read last.
-    pub(crate) fn holds(&self, parts: &[Part]) -> bool {
-        self.held
-            .as_ref()
-            .is_some_and(|held| held.parts.iter().eq(parts.iter().map(|part| &part.id)))
-    }
-
-    /// Takes the parts in the order of their ranks. `cast` is what float32 may be cast to.
+    /// Takes the parts in the order of their ranks. `before_writing` is called once all that is
+    /// needed has been got, and its error ends the read. A process that was frozen starts over.
     pub fn read(
         &mut self,
         client: &Client,
         parts: &[Part],
-        binding: &Binding,
+        request: Request,
         targets: &mut [&mut Tensor],
-        cast: Option<DType>,
+        mut before_writing: impl FnMut() -> Result<()>,
     ) -> Result<()> {
         let writes = self.stats.writes;
-        let outcome = pause::without_pause(|| {
+        let outcome = client.without_pause(|| {
             // A try that is repeated may have written wrong bytes.
             if self.stats.writes != writes {
                 self.forget();
             }
-            self.read_once(client, parts, binding, targets, cast)
+            self.read_once(client, parts, request, targets, &mut before_writing)
         });
         if outcome.is_err() && self.stats.writes != writes {
             self.forget();
@@ -122,26 +121,29 @@ impl Reader {
         &mut self,
         client: &Client,
         parts: &[Part],
-        binding: &Binding,
+        request: Request,
         targets: &mut [&mut Tensor],
-        cast: Option<DType>,
+        before_writing: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        let indexes: Vec<_> = parts.iter().map(|part| &part.index_hash).collect();
-        let inputs = hash(&(indexes, binding.fingerprint, cast));
+        let inputs = Plan::inputs(parts, request);
         let plan = match &mut self.plan {
             Some(plan) if plan.inputs == inputs => plan,
             stale => {
-                let ranks = plan(client, parts, binding, cast)?;
+                let plan = Plan::new(client, parts, request)?;
                 self.stats.plans += 1;
-                stale.insert(Plan { inputs, ranks })
+                stale.insert(plan)
             }
         };
+        if request.needs_whole_model {
+            plan.coverage.clone()?;
+        }
         let addresses: Vec<_> = targets.iter().map(|tensor| address(tensor)).collect();
         let (place, ids) = (hash(&(inputs, addresses)), parts.iter().map(|part| part.id).collect());
         let held = self.held.as_ref().filter(|held| held.place == place);
-        if held.is_some_and(|held| held.parts == ids) {
-            return Ok(());
+        if request.trusts_targets && held.is_some_and(|held| held.parts == ids) {
+            return before_writing();
         }
+        plan.check_ties(client, parts)?;
 
         let has_base =
             |rank: usize| held.is_some_and(|held| parts[rank].base == Some(held.parts[rank]));
@@ -169,6 +171,7 @@ impl Reader {
             }
         }
 
+        before_writing()?;
         self.held = None;
         self.stats.writes += 1;
         let chunks: Vec<_> = chunks.iter().map(|chunk| &chunk.bytes).collect();
@@ -180,45 +183,6 @@ impl Reader {
         self.held = Some(Held { place, parts: ids, checksums });
         Ok(())
     }
-}
-
-fn plan(
-    client: &Client,
-    parts: &[Part],
-    binding: &Binding,
-    cast: Option<DType>,
-) -> Result<Vec<BTreeMap<usize, Vec<Job>>>> {
-    let target = &binding.description;
-    let wanted: HashSet<_> =
-        target.tensors.iter().flat_map(|one| one.pieces()).map(Piece::name).collect();
-    let read_index = |part: &Part| {
-        let index = client.get_some(&part.object, [INDEX])?;
-        let json = index.as_slice()[0].as_bytes()?;
-        if hash_index(json) != part.index_hash {
-            return Err(malformed("an index has another hash than its part states"));
-        }
-        let mut entries: Vec<Entry> = serde_json::from_slice(json).map_err(malformed)?;
-        entries.retain(|entry| entry.pieces.iter().any(|piece| wanted.contains(piece.name())));
-        entries.shrink_to_fit();
-        let tensors = entries.iter_mut().map(Entry::take_tensor).collect::<Result<Vec<_>>>()?;
-        Ok((entries, tensors))
-    };
-    let indexes = parallel::map(parts.iter().collect(), read_index);
-    let indexes = indexes.into_iter().collect::<Result<Vec<_>>>()?;
-
-    // Readers don't know of each other, so chance spreads them over the replicas.
-    let replicas = Replicas::Nth(Uuid::new_v4().as_u128() as usize);
-    let mut planner =
-        Planner::new(indexes.iter().map(|(_, tensors)| &tensors[..])).map_err(invalid)?;
-    let mut ranks = vec![BTreeMap::<_, Vec<_>>::new(); parts.len()];
-    for copy in planner.plan(&target.tensors, replicas).map_err(invalid)? {
-        let Entry { chunk, byte_offset, dtype, .. } = indexes[copy.source].0[copy.from_tensor];
-        target.check_dtype(&copy, dtype, cast)?;
-        let (to, mut block) = ((copy.to_tensor, target.dtypes[copy.to_tensor]), copy.block);
-        block.from.start += byte_offset as usize / dtype.size();
-        ranks[copy.source].entry(chunk).or_default().push(Job { from: (chunk, dtype), to, block });
-    }
-    Ok(ranks)
 }
 
 /// Gets each chunk's changes if those will do for all its jobs, and otherwise the chunk.

@@ -4,7 +4,7 @@ use yr_transport::ErrorKind::{Expired, StoreFull};
 use yr_transport::{Client, Owner, PutOptions};
 
 use super::index::Packing;
-use super::{ChangesObject, INDEX, Part, changes, hash_index, pause};
+use super::{ChangesObject, INDEX, Part, changes, hash_index};
 use crate::copy::{self, bytes_of};
 use crate::description::Binding;
 use crate::packer::ALIGNMENT;
@@ -52,7 +52,7 @@ impl Writer {
             None => Packing::new(&binding.description, &key.1)?,
         };
         let (_, packing) = self.0.insert((key, packing));
-        pause::without_pause(|| Written::new(client, packing, tensors, deltas))
+        Written::new(client, packing, tensors, deltas)
     }
 }
 
@@ -76,7 +76,8 @@ impl Written {
         if let Deltas::Since(Some(base)) = deltas
             && base.index_hash == written.part.index_hash
         {
-            match store_changes(client, base, &written.part, packing.chunk_bytes.len()) {
+            let chunks = packing.chunk_bytes.len();
+            match client.without_pause(|| store_changes(client, base, &written.part, chunks)) {
                 Ok(objects) => written.add_changes(base, objects),
                 // Readers can do without.
                 Err(error) if [Expired, StoreFull].contains(&error.kind()) => (),

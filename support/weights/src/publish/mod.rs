@@ -1,53 +1,73 @@
-//! How ranks that never talk to each other make versions that are whole or absent.
+//! How ranks make versions that are whole or absent, and how workers find those.
 //!
-//! Each rank has one *record* in the store, which only it writes. The record lists the rank's
-//! parts, each under a *stamp*: an attempt and a version. A stamp is *whole* when the records of
-//! all ranks list it. A worker reads all the records, and takes the parts of the highest whole
-//! stamp.
+//! One [`catalog`] lists the newest whole versions, each with every rank's part. It is all that a
+//! worker reads. Each rank also has a [`record`] of its own, which names its objects so that its
+//! next process can free them. A version is known by its *stamp*, and is made in one of two ways:
 //!
-//! To publish, a rank:
+//! - The ranks [meet](crate::meeting), and the stamp has a fresh id ([`together`]).
+//! - The caller vouches for the run by an attempt's number, and nobody waits ([`vouched`]).
 //!
-//! 1. reads all the records, and chooses its stamp. It joins the highest attempt that any rank has
-//!    begun. But it starts a new one if that would repeat itself: if an earlier process of its rank
-//!    took part in that attempt, or if it has begun this version or a later one there;
-//! 2. deletes its parts that are below the highest whole stamp, or that can never become whole;
-//! 3. records the stamp as begun;
-//! 4. writes the part, under a lease that frees it if the process dies;
-//! 5. records the part's objects as unfinished, and ends their lease;
-//! 6. records the part under its stamp.
+//! Either way, a rank:
 //!
-//! A rank is one process at a time. One that finds a successor's record, in step 1 or before step
-//! 5, gives up. These hold wherever a process dies, and however long a worker is frozen:
+//! 1. deletes its parts that the catalog's newest version lacks, and that can't become whole;
+//! 2. writes its new part, under a lease that frees it if the process dies;
+//! 3. records the part's objects, and ends their lease.
 //!
-//! - A rank's stamps only rise, and it lists at most one part under each. So two versions, or two
-//!   attempts, never mix. And a stamp that some rank has passed without listing never becomes
-//!   whole.
-//! - A listed part is complete, and is not deleted until a higher stamp has been seen whole. A
-//!   stale record can only make a rank delete less.
-//! - An object without a lease is named in a record, so the rank's next process frees it.
+//! One rank then adds the version to the catalog. A publisher that finds a successor's record, in
+//! step 1 or before step 3, gives up. These hold wherever a process dies or is frozen:
+//!
+//! - The parts of a version in the catalog have one stamp, and are complete.
+//! - The newest version's parts are not deleted. An old view of the catalog makes a rank delete less.
+//! - An object without a lease is named in a record.
 //! - A worker gets all its objects before it writes, and those stay in place even if they are
-//!   deleted. If one is gone already, a higher stamp is whole, and the worker starts over.
+//!   deleted. If one is gone already, the worker [looks](search) again. A team does so as one.
 
+mod catalog;
+mod options;
 mod publisher;
 mod puller;
 mod record;
+mod search;
+mod together;
+mod vouched;
 
-pub use publisher::{PublishOptions, Publisher};
-pub use puller::{PullOptions, Puller};
+use std::fmt::Write;
+
+use catalog::Catalog;
+pub use options::{PublishOptions, PullOptions};
+pub use publisher::Publisher;
+pub use puller::Puller;
 use record::Records;
 use yr_transport::Client;
 
-use crate::{Error, Result};
+use crate::{Error, Result, invalid};
 
 /// So many ranks' records are looked for, in case the first's, which has their number, is missing.
 const RANKS_TO_SEARCH: usize = 1024;
+/// In hexadecimal, it must fit in a key of 255 bytes.
+const LONGEST_NAME: usize = 100;
 
 /// Deletes every version that was published under `name`. They otherwise outlast their trainers.
 ///
 /// Call it when no trainer is publishing. A worker that is in the middle of a pull finishes it.
 pub fn withdraw(client: &Client, name: &str) -> Result<()> {
-    let erase = || Records::read(client, name, RANKS_TO_SEARCH)?.erase_from(client, 0);
+    let erase = || {
+        let prefix = prefix(name)?;
+        Catalog::erase(client, &prefix)?;
+        Records::read(client, &prefix, RANKS_TO_SEARCH)?.erase_from(client, 0)
+    };
     erase().map_err(|error| during("withdraw", name, &error))
+}
+
+/// The start of the keys of the weights of this name.
+fn prefix(name: &str) -> Result<String> {
+    if name.len() > LONGEST_NAME {
+        return Err(invalid(format!("the name has over {LONGEST_NAME} bytes. Shorten it")));
+    }
+    Ok(name.bytes().fold("ra-weights-".to_owned(), |mut text, byte| {
+        let _ = write!(text, "{byte:02x}");
+        text
+    }))
 }
 
 fn during(action: &str, name: &str, error: &Error) -> Error {

@@ -1,91 +1,51 @@
-use std::collections::BTreeSet;
+//! A trainer's side, and the steps that do not depend on how the ranks agree.
+
 use std::time::Duration;
 
 use ascend_tensor::{DType, Tensor};
 use reshard::Layout;
 use uuid::Uuid;
-use yr_transport::Client;
+use yr_transport::{Client, Owner};
 
-use super::record::{FORMAT, Listed, MOST_RANKS, Record, Records, Stamp};
-use crate::copy::check_cast;
-use crate::description::{Binding, Description};
+use super::PublishOptions;
+use super::record::{Listed, Record, Stamp};
+use crate::description::Binding;
+use crate::equality::Samples;
+use crate::json::FORMAT;
+use crate::meeting::seat::Seat;
+use crate::meeting::{Advice, Group};
 use crate::part::{Deltas, Writer, Written};
-use crate::{ErrorKind, Result, invalid};
+use crate::{Error, ErrorKind, Result, invalid};
 
-/// One trainer's side of some weights. Keep it from one version to the next.
+const ADVICE: Advice = Advice {
+    if_missing: "Every rank must publish the version at the same time, each from its own process or \
+                 thread. To publish in turn, with no rank waiting, give them all one `attempt`",
+    if_taken: "Give each trainer its own rank, and each job its own name for the weights. If the \
+               other process is done with them, end it, or drop its weights",
+};
+
+/// One trainer's side of some weights. Keep it from one version to the next: no other process can
+/// publish as its rank while it lives.
 #[derive(Debug)]
 pub struct Publisher {
     name: String,
     layout: Layout,
     /// Tells this publisher's record from that of an earlier or later one of its rank.
-    id: Uuid,
+    pub(super) id: Uuid,
     /// The rank whose record it has written.
     recorded_as: Option<usize>,
+    pub(super) seat: Option<Seat>,
     writer: Writer,
 }
 
-/// The choices of [`Publisher::publish`].
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct PublishOptions {
-    rank: usize,
-    world_size: usize,
-    cast: Option<DType>,
-    uncast: BTreeSet<String>,
+/// A rank's tensors, checked and ready to be stored.
+pub(super) struct Share<'a> {
+    binding: Binding,
+    /// In the description's order, as is `stored`.
+    tensors: Vec<&'a Tensor>,
+    stored: Vec<DType>,
     deltas: bool,
-    attempt: Option<u64>,
-}
-
-impl PublishOptions {
-    /// For this rank among the trainers. A version can be pulled once each of them has published
-    /// it.
-    pub fn new(rank: usize, world_size: usize) -> Self {
-        Self { rank, world_size, cast: None, uncast: BTreeSet::new(), deltas: false, attempt: None }
-    }
-
-    /// Stores float32 tensors as bfloat16 or float16, rounded as torch rounds.
-    pub fn cast(self, dtype: DType) -> Self {
-        Self { cast: Some(dtype), ..self }
-    }
-
-    /// Leaves the local tensors of these names out of the [cast](Self::cast).
-    pub fn keep_float32(mut self, names: impl IntoIterator<Item: Into<String>>) -> Self {
-        self.uncast.extend(names.into_iter().map(Into::into));
-        self
-    }
-
-    /// Also stores what has changed since the last version, so that a worker which holds that one
-    /// reads only the changes. Any other worker reads the full weights, as all do wherever over a
-    /// third has changed.
-    pub fn deltas(self, deltas: bool) -> Self {
-        Self { deltas, ..self }
-    }
-
-    /// Says which run of the job this is, such as its count of restarts. Only ranks that give the
-    /// same number make a version together, so one that restarts alone can rejoin the others.
-    ///
-    /// By default, a rank starts a new attempt if it has restarted or publishes a number again, and
-    /// the other ranks follow when they next publish.
-    pub fn attempt(self, attempt: u64) -> Self {
-        Self { attempt: Some(attempt), ..self }
-    }
-
-    /// The dtype that each tensor is stored as.
-    fn stored(&self, description: &Description, names: &[(&str, &Tensor)]) -> Result<Vec<DType>> {
-        self.cast.map_or(Ok(()), check_cast)?;
-        if let Some(name) =
-            self.uncast.iter().find(|name| names.iter().all(|(given, _)| given != name))
-        {
-            return Err(invalid(format!(
-                "there is no tensor {name:?} to keep as float32. Check the name"
-            )));
-        }
-        let stored = description.tensors.iter().zip(&description.dtypes).map(|(tensor, &dtype)| {
-            let is_cast = dtype == DType::F32 && !self.uncast.contains(tensor.name());
-            self.cast.filter(|_| is_cast).unwrap_or(dtype)
-        });
-        Ok(stored.collect())
-    }
+    pub(super) samples: Samples,
 }
 
 impl Publisher {
@@ -93,11 +53,19 @@ impl Publisher {
     /// the checkpoint's tensor of its own name.
     pub fn new(name: impl Into<String>, layout: Layout) -> Self {
         let (id, writer) = (Uuid::new_v4(), Writer::default());
-        Self { name: name.into(), layout, id, recorded_as: None, writer }
+        Self { name: name.into(), layout, id, recorded_as: None, seat: None, writer }
     }
 
-    /// Stores a snapshot of this rank's tensors, on any devices, as its share of `version`. It
-    /// waits for no other rank and no worker.
+    /// For when the tensors have been sharded anew.
+    pub fn set_layout(&mut self, layout: Layout) {
+        self.layout = layout;
+    }
+
+    /// Stores a snapshot of this rank's tensors, on any devices, as its share of `version`.
+    ///
+    /// Every rank makes this call at the same time, and it returns once the version is whole. If it
+    /// fails in one rank, it fails in all. With an [attempt](PublishOptions::attempt), no rank waits.
+    /// Nobody ever waits for a worker.
     ///
     /// The store must have room for two versions. The newest whole one stays there, even if its
     /// trainers end, until a later one replaces it or it is [withdrawn](crate::withdraw).
@@ -113,13 +81,28 @@ impl Publisher {
         let bytes: usize = named.iter().map(|(_, tensor)| tensor.byte_len()).sum();
         let (name, rank, world_size) = (&self.name, options.rank, options.world_size);
         let span = tracing::debug_span!("publish", name, version, rank, world_size, bytes);
+        let _wait = deadline::waits::begin(format!("a publish of the weights {name:?}"));
         deadline::timed!(span, self.try_publish(client, version, &named, options)).map_err(
             |error| {
-                let action =
-                    format!("publish rank {}'s share of version {version} of", options.rank);
+                let action = format!("publish rank {rank}'s share of version {version} of");
                 super::during(&action, &self.name, &error)
             },
         )
+    }
+
+    /// Stands in for a [`publish`](Self::publish) that this rank can't make, so that the other ranks'
+    /// calls fail at once with this `reason`, instead of waiting. Without a `version`, it concerns
+    /// whichever they publish next.
+    pub fn refuse(
+        &mut self,
+        client: &Client,
+        version: Option<u64>,
+        reason: &str,
+        options: &PublishOptions,
+    ) {
+        if let Ok(group) = self.group(client, version, options) {
+            self.tell(&group, options, &invalid(reason));
+        }
     }
 
     fn try_publish(
@@ -129,52 +112,46 @@ impl Publisher {
         named: &[(&str, &Tensor)],
         options: &PublishOptions,
     ) -> Result<()> {
-        let &PublishOptions { rank, world_size, .. } = options;
-        if rank >= world_size || world_size > MOST_RANKS {
-            return Err(invalid(format!(
-                "there is no rank {rank} among {world_size}. Ranks count from 0, up to {MOST_RANKS}"
-            )));
+        let group = self.group(client, Some(version), options)?;
+        let share = Share::new(&self.layout, named, options)
+            .inspect_err(|error| self.tell(&group, options, error))?;
+        match options.attempt {
+            None => self.publish_together(&group, version, share),
+            Some(attempt) => {
+                self.publish_vouched(&group, Stamp { attempt, version, call: None }, share)
+            }
         }
-        let binding = Binding::new(&self.layout, named)?;
-        let stored = options.stored(&binding.description, named)?;
+    }
 
-        let records = Records::read(client, &self.name, world_size)?;
-        self.check_not_replaced(records.of(rank), rank)?;
-        let stamp = self.choose_stamp(&records, version, options)?;
-        let mut record = Record {
-            format: FORMAT,
-            publisher: self.id,
-            world_size,
-            begun: stamp,
-            parts: free_old_parts(client, &records, rank)?,
-            unfinished: Vec::new(),
+    fn group<'a>(
+        &self,
+        client: &'a Client,
+        version: Option<u64>,
+        options: &'a PublishOptions,
+    ) -> Result<Group<'a>> {
+        let group = Group {
+            client,
+            prefix: super::prefix(&self.name)?,
+            rank: options.rank,
+            size: options.world_size,
+            job: options.job.as_deref(),
+            version,
+            give_up: deadline::after(options.wait),
+            wait: options.wait,
+            advice: &ADVICE,
         };
-        if rank == 0 {
-            // If the job has shrunk, nobody else is left to free what its last ranks published.
-            let sizes =
-                record.world_sizes().chain(records.furthest().map(|other| other.world_size));
-            records.erase_from(client, sizes.fold(0, usize::max))?;
+        group.check_rank().map(|()| group)
+    }
+
+    /// Passes a refusal on to the ranks that would wait for this one.
+    fn tell(&mut self, group: &Group, options: &PublishOptions, error: &Error) {
+        if options.attempt.is_none() {
+            group.refuse(&mut self.seat, error);
         }
-        record.write(client, &self.name, rank)?;
-        self.recorded_as = Some(rank);
-
-        let base = record.parts.last().map(|listed| &listed.part);
-        let deltas = if options.deltas { Deltas::Since(base) } else { Deltas::Off };
-        let tensors = binding.sources(named.iter().map(|(_, tensor)| *tensor));
-        let Written { part, owners } =
-            self.writer.write(client, &binding, &tensors, stored, deltas)?;
-
-        self.check_not_replaced(Record::read(client, &self.name, rank)?.as_ref(), rank)?;
-        record.unfinished = part.objects().cloned().collect();
-        record.write(client, &self.name, rank)?;
-        owners.into_iter().try_for_each(|owner| owner.detach(Duration::MAX).map(drop))?;
-        record.unfinished.clear();
-        record.parts.push(Listed { stamp, world_size, part });
-        record.write(client, &self.name, rank)
     }
 
     /// A process that was only frozen must not undo the work of the one that took its place.
-    fn check_not_replaced(&self, record: Option<&Record>, rank: usize) -> Result<()> {
+    pub(super) fn check_not_replaced(&self, record: Option<&Record>, rank: usize) -> Result<()> {
         if self.recorded_as == Some(rank)
             && record.is_some_and(|record| record.publisher != self.id)
         {
@@ -186,50 +163,70 @@ impl Publisher {
         Ok(())
     }
 
-    fn choose_stamp(
-        &self,
-        records: &Records,
-        version: u64,
-        options: &PublishOptions,
-    ) -> Result<Stamp> {
-        let own = records.of(options.rank);
-        let latest = records.furthest().map_or(0, |record| record.begun.attempt);
-        let Some(attempt) = options.attempt else {
-            let is_latest = |record: &&Record| record.begun.attempt == latest;
-            let repeats = own
-                .filter(is_latest)
-                .is_some_and(|own| own.publisher != self.id || version <= own.begun.version);
-            let is_resized =
-                records.iter().filter(is_latest).any(|one| one.world_size != options.world_size);
-            return Ok(Stamp {
-                attempt: latest.saturating_add((repeats || is_resized).into()),
-                version,
-            });
-        };
-        let stamp = Stamp { attempt, version };
-        let has_passed =
-            |own: &&Record| own.begun > stamp || own.parts.iter().any(|one| one.stamp == stamp);
-        let Some(ahead) =
-            own.filter(has_passed).or(records.furthest().filter(|_| attempt < latest))
-        else {
-            return Ok(stamp);
-        };
-        Err(invalid(format!(
-            "this is attempt {attempt}, but the store has version {} of attempt {} already. Give \
-             a higher version or attempt, or withdraw the weights first",
-            ahead.begun.version, ahead.begun.attempt
-        )))
+    /// The rank's record for a publish under `begun`, with the objects of its `last` one.
+    pub(super) fn new_record(&self, group: &Group, begun: Stamp, last: Option<&Record>) -> Record {
+        let (parts, unfinished) =
+            last.map(|last| (last.parts.clone(), last.unfinished.clone())).unwrap_or_default();
+        Record {
+            format: FORMAT,
+            publisher: self.id,
+            world_size: group.size,
+            begun,
+            parts,
+            unfinished,
+        }
+    }
+
+    pub(super) fn write_record(&mut self, group: &Group, record: &Record) -> Result<()> {
+        record.write(group.client, &group.prefix, group.rank)?;
+        self.recorded_as = Some(group.rank);
+        Ok(())
+    }
+
+    /// Writes the part that `record` has begun. Record it, and then [`make_lasting`] its owners.
+    pub(super) fn write_part(
+        &mut self,
+        group: &Group,
+        record: &Record,
+        share: Share,
+    ) -> Result<(Listed, Vec<Owner>)> {
+        let base = record.parts.last().map(|listed| &listed.part);
+        let deltas = if share.deltas { Deltas::Since(base) } else { Deltas::Off };
+        let Written { part, owners } = self.writer.write(
+            group.client,
+            &share.binding,
+            &share.tensors,
+            share.stored,
+            deltas,
+        )?;
+        let (stamp, world_size, job) = (record.begun, group.size, group.job.map(str::to_owned));
+        let samples = Some(share.samples);
+        Ok((Listed { stamp, world_size, part, samples, job, is_in_doubt: false }, owners))
+    }
+
+    pub(super) fn check_still_ours(&self, group: &Group) -> Result<()> {
+        let stored = Record::read(group.client, &group.prefix, group.rank)?;
+        self.check_not_replaced(stored.as_ref(), group.rank)
     }
 }
 
-/// Deletes what no worker will want of this rank's objects, and gives the parts that are left.
-fn free_old_parts(client: &Client, records: &Records, rank: usize) -> Result<Vec<Listed>> {
-    let Some(own) = records.of(rank) else { return Ok(Vec::new()) };
-    let newest = records.whole().next().map(|(stamp, _)| stamp);
-    let is_wanted =
-        |listed: &Listed| Some(listed.stamp) >= newest && !records.is_passed_over(listed);
-    let (wanted, old): (Vec<_>, Vec<_>) = own.parts.iter().cloned().partition(is_wanted);
-    let mut objects = old.iter().flat_map(|listed| listed.part.objects()).chain(&own.unfinished);
-    objects.try_for_each(|object| client.delete(object))?;
-    Ok(wanted)
+pub(super) fn make_lasting(owners: Vec<Owner>) -> Result<()> {
+    owners.into_iter().try_for_each(|owner| owner.detach(Duration::MAX).map(drop))
+}
+
+impl<'a> Share<'a> {
+    fn new(
+        layout: &Layout,
+        named: &[(&str, &'a Tensor)],
+        options: &PublishOptions,
+    ) -> Result<Self> {
+        let binding = Binding::new(layout, named)?;
+        let stored = options.stored(&binding.description, named)?;
+        let tensors = binding.sources(named.iter().map(|(_, tensor)| *tensor));
+        let samples = match options.world_size {
+            1 => Samples::default(),
+            _ => Samples::of(&binding.description, &tensors)?,
+        };
+        Ok(Self { binding, tensors, stored, deltas: options.deltas, samples })
+    }
 }

@@ -1,22 +1,34 @@
-use std::thread;
-use std::time::{Duration, Instant};
+//! A worker's side.
+//!
+//! A pull is a [meeting](crate::meeting) of the worker's team, or of the worker alone. In one round
+//! rank 0 picks the version, in the next all say whether they have got its objects, and only then do
+//! they write. If one came too late, they pick again. The last round says that all have written.
 
-use ascend_tensor::{DType, Tensor};
+use std::time::Instant;
+
+use ascend_tensor::Tensor;
 use reshard::Layout;
 use tracing::field::Empty;
 use yr_transport::Client;
 
-use super::record::{Record, Records, Stamp};
+use super::PullOptions;
+use super::catalog::Version;
+use super::search::Search;
 use crate::copy::check_cast;
-use crate::description::Binding;
-use crate::part::{Part, Reader, Stats};
-use crate::{Error, ErrorKind, Result};
+use crate::description::{Binding, Targets, hash};
+use crate::meeting::seat::Seat;
+use crate::meeting::{Advice, Group, Meeting};
+use crate::part::{Reader, Request, Stats};
+use crate::{ErrorKind, Result, coverage, invalid};
 
-/// While it waits, a pull looks at the records less and less often, between these.
-const SHORTEST_POLL: Duration = Duration::from_millis(2);
-const LONGEST_POLL: Duration = Duration::from_millis(100);
-/// So many versions may each be freed just before a pull has got them, until it gives up.
-const MOST_MISSES: usize = 16;
+/// Even after its wait, a pull goes on until so many versions were freed before it had got them.
+const FEWEST_TRIES: usize = 16;
+
+const ADVICE: Advice = Advice {
+    if_missing: "Every worker of the team must pull at the same time, each from its own process or \
+                 thread",
+    if_taken: "Give each worker its own rank, and each engine its own name for its team",
+};
 
 /// One worker's side of some weights. Keep it from one version to the next: it has the plan, and
 /// knows which version the tensors hold.
@@ -25,67 +37,31 @@ pub struct Puller {
     name: String,
     layout: Layout,
     reader: Reader,
-    /// The last that was pulled.
+    /// The last that was pulled, and how many ranks published it.
     version: Option<u64>,
-    /// How many ranks published that, and so how many records to ask for at once.
     ranks: usize,
-}
-
-/// The choices of [`Puller::pull`].
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct PullOptions {
-    version: Option<u64>,
-    wait: Duration,
-    cast: Option<DType>,
-    same_tensors: bool,
-}
-
-impl Default for PullOptions {
-    fn default() -> Self {
-        Self { version: None, wait: Duration::from_secs(600), cast: None, same_tensors: false }
-    }
-}
-
-impl PullOptions {
-    /// For the newest whole version.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// Asks for this version and no other.
-    pub fn version(self, version: u64) -> Self {
-        Self { version: Some(version), ..self }
-    }
-
-    /// How long to wait if the version is not whole yet, or if none is: ten minutes by default.
-    /// [`Client::with_deadline`] bounds the whole call.
-    pub fn wait(self, wait: Duration) -> Self {
-        Self { wait, ..self }
-    }
-
-    /// Promises that the tensors are those of the puller's last pull, and not new ones. A pull of
-    /// the version that they hold then reads nothing. The puller can't tell by itself, since new
-    /// tensors may lie where the old ones did.
-    pub fn same_tensors(self, same_tensors: bool) -> Self {
-        Self { same_tensors, ..self }
-    }
-
-    /// Lets what was published as float32 go into tensors of this dtype, bfloat16 or float16. A
-    /// cast by the [publisher](crate::PublishOptions::cast) moves half as much, and allows deltas.
-    pub fn cast(self, dtype: DType) -> Self {
-        Self { cast: Some(dtype), ..self }
-    }
+    /// Its rank in its team.
+    seat: Option<Seat>,
 }
 
 impl Puller {
     /// For the weights that trainers publish under `name`. A tensor that `layout` lacks is the
     /// whole of the checkpoint's tensor of its own name.
     pub fn new(name: impl Into<String>, layout: Layout) -> Self {
-        Self { name: name.into(), layout, reader: Reader::default(), version: None, ranks: 1 }
+        let (reader, version, ranks, seat) = Default::default();
+        Self { name: name.into(), layout, reader, version, ranks, seat }
+    }
+
+    /// For when the tensors have been sharded anew.
+    pub fn set_layout(&mut self, layout: Layout) {
+        self.layout = layout;
     }
 
     /// Overwrites the tensors, on any devices, with a whole version, and gives its number.
+    ///
+    /// A worker that holds slices of tensors, or only some layers or experts, must name a
+    /// [team](PullOptions::team) or a [version](PullOptions::version). If each of an engine's workers
+    /// took the newest by itself, a publish could come between them.
     ///
     /// # Errors
     /// [`TimedOut`](ErrorKind::TimedOut) if the wait ends, [`Expired`](ErrorKind::Expired) if the
@@ -107,15 +83,26 @@ impl Puller {
             bytes = Empty
         );
         let _wait = deadline::waits::begin(format!("a pull of the weights {:?}", self.name));
-        let before = self.stats().bytes_read;
+        let before = self.stats();
         let pulled = deadline::timed!(
             span.clone(),
             self.try_pull(client, &names, tensors, options).inspect(|version| {
                 span.record("version", version).record("ranks", self.ranks);
-                span.record("bytes", self.stats().bytes_read - before);
+                span.record("bytes", self.stats().bytes_read - before.bytes_read);
             })
         );
+        if pulled.is_err() && self.stats().writes != before.writes {
+            self.forget();
+        }
         pulled.map_err(|error| super::during("pull", &self.name, &error))
+    }
+
+    /// Stands in for a [`pull`](Self::pull) that this worker can't make, so that the calls of the
+    /// rest of its team fail at once with this `reason`, instead of waiting.
+    pub fn refuse(&mut self, client: &Client, reason: &str, options: &PullOptions) {
+        if let Ok(group) = self.group(client, options) {
+            group.refuse(&mut self.seat, &invalid(reason));
+        }
     }
 
     /// The version that the tensors hold all of. There is none after a pull that failed midway.
@@ -123,7 +110,7 @@ impl Puller {
         self.version.filter(|_| self.reader.is_whole())
     }
 
-    /// Says that something else has written the tensors, so that the next pull reads all of them.
+    /// Says that something else has written the tensors, so that they hold no version.
     pub fn forget(&mut self) {
         self.reader.forget();
     }
@@ -133,6 +120,22 @@ impl Puller {
         self.reader.stats
     }
 
+    fn group<'a>(&self, client: &'a Client, options: &'a PullOptions) -> Result<Group<'a>> {
+        let team = options.team.as_ref();
+        let group = Group {
+            client,
+            prefix: format!("ra-team-{:016x}", hash(&(&self.name, team.map(|team| &team.name)))),
+            rank: team.map_or(0, |team| team.rank),
+            size: team.map_or(1, |team| team.size),
+            job: options.job.as_deref(),
+            version: options.version,
+            give_up: deadline::after(options.wait),
+            wait: options.wait,
+            advice: &ADVICE,
+        };
+        group.check_rank().map(|()| group)
+    }
+
     fn try_pull(
         &mut self,
         client: &Client,
@@ -140,83 +143,115 @@ impl Puller {
         tensors: Vec<&mut Tensor>,
         options: &PullOptions,
     ) -> Result<u64> {
-        options.cast.map_or(Ok(()), check_cast)?;
-        let named: Vec<_> = names.iter().copied().zip(tensors.iter().map(|one| &**one)).collect();
-        let binding = Binding::new(&self.layout, &named)?;
-        let mut targets = binding.targets(tensors)?;
-
-        let (give_up, mut poll) = (deadline::after(options.wait), SHORTEST_POLL);
-        let mut missed = Vec::new();
-        loop {
-            let records = Records::read(client, &self.name, self.ranks)?;
-            let Some((stamp, parts)) = choose(&records, options.version)? else {
-                if Instant::now() >= give_up {
-                    return Err(not_whole(&records, options));
+        let (prefix, group) = (super::prefix(&self.name)?, self.group(client, options)?);
+        let (binding, mut targets) = bind(&self.layout, names, tensors, options)
+            .inspect_err(|error| group.refuse(&mut self.seat, error))?;
+        let request = Request {
+            binding: &binding,
+            cast: options.cast,
+            trusts_targets: options.same_tensors,
+            needs_whole_model: is_on_its_own(options),
+        };
+        let seat = match group.size {
+            1 => Seat::alone(),
+            _ => self.seat.insert(Seat::take(&group)?).clone(),
+        };
+        let mut search = Search::new(client, &prefix, options.version);
+        group.meet(&seat, |meeting| {
+            let mut tries = 1;
+            let version = loop {
+                let version = pick(meeting, &group, &mut search)?;
+                match self.read(meeting, client, &version, request, &mut targets) {
+                    Err(error)
+                        if error.kind() == ErrorKind::Expired
+                            && (tries < FEWEST_TRIES
+                                || group.rank > 0
+                                || Instant::now() < group.give_up) =>
+                    {
+                        search.miss(&version, error);
+                    }
+                    outcome => break outcome.map(|()| version)?,
                 }
-                thread::sleep(poll.min(give_up.saturating_duration_since(Instant::now())));
-                poll = LONGEST_POLL.min(poll * 2);
-                continue;
+                tries += 1;
             };
-            if !options.same_tensors && self.reader.holds(&parts) {
-                self.reader.forget();
-            }
-            match self.reader.read(client, &parts, &binding, &mut targets.tensors, options.cast) {
-                // If the records still list them when we look again, they were lost and not freed.
-                Err(error)
-                    if error.kind() == ErrorKind::Expired
-                        && missed.last() != Some(&parts)
-                        && missed.len() < MOST_MISSES =>
-                {
-                    missed.push(parts)
+            meeting.round((), |_| Ok(Some(())))?;
+            (self.version, self.ranks) = (Some(version.stamp.version), version.parts.len());
+            Ok(version.stamp.version)
+        })
+    }
+
+    /// Writes the version, unless a worker of the team can't get it. Then it has expired for all.
+    fn read(
+        &mut self,
+        meeting: &mut Meeting,
+        client: &Client,
+        version: &Version,
+        request: Request,
+        targets: &mut Targets,
+    ) -> Result<()> {
+        let mut report = |miss: Option<String>| {
+            let first =
+                meeting.round(miss, |all| Ok(Some(all.iter().flatten().next().cloned())))?;
+            first.map_or(Ok(()), |miss| Err(ErrorKind::Expired.because(miss)))
+        };
+        let mut reported = None;
+        let before_writing = || reported.get_or_insert_with(|| report(None)).clone();
+        match self.reader.read(
+            client,
+            &version.parts,
+            request,
+            &mut targets.tensors,
+            before_writing,
+        ) {
+            Err(error) if error.kind() != ErrorKind::Expired => Err(error),
+            Err(error) => match reported {
+                None => report(Some(error.to_string())),
+                // The others have gone on. Only a worker that was frozen gets its objects again.
+                Some(Ok(())) if meeting.is_shared() => {
+                    Err(ErrorKind::TimedOut.because(format!("this worker was frozen, and {error}")))
                 }
-                outcome => {
-                    outcome?;
-                    (self.version, self.ranks) = (Some(stamp.version), parts.len());
-                    return Ok(stamp.version);
-                }
-            }
+                Some(_) => Err(error),
+            },
+            Ok(()) => Ok(()),
         }
     }
 }
 
-/// The whole version to pull, or `None` if it may be yet to come.
-fn choose(records: &Records, wanted: Option<u64>) -> Result<Option<(Stamp, Vec<Part>)>> {
-    let newest = records.whole().next();
-    let (Some(version), Some((highest, _))) = (wanted, &newest) else { return Ok(newest) };
-    // What an earlier attempt published under this number has been given up, even while the
-    // later attempt is still on its way there.
-    let comes_again =
-        |record: &Record| record.begun.attempt > highest.attempt && record.begun.version <= version;
-    if records.iter().any(comes_again) {
-        return Ok(None);
-    }
-    let found = records.whole().find(|(stamp, _)| *stamp == Stamp { version, ..*highest });
-    let has_restarted = records.iter().any(|record| record.begun.attempt > highest.attempt);
-    if found.is_none() && highest.version > version && !has_restarted {
-        return Err(ErrorKind::Expired.because(format!(
-            "version {version} has been freed or was skipped, and the newest is {}. Pull that",
-            highest.version
-        )));
-    }
-    Ok(found)
+fn is_on_its_own(options: &PullOptions) -> bool {
+    options.version.is_none() && options.team.is_none()
 }
 
-fn not_whole(records: &Records, options: &PullOptions) -> Error {
-    let state = match records.furthest() {
-        None => {
-            "rank 0 has published nothing. Check the name, and that both sides use one store".into()
+fn bind<'a>(
+    layout: &Layout,
+    names: &[&str],
+    tensors: Vec<&'a mut Tensor>,
+    options: &PullOptions,
+) -> Result<(Binding, Targets<'a>)> {
+    options.cast.map_or(Ok(()), check_cast)?;
+    let named: Vec<_> = names.iter().copied().zip(tensors.iter().map(|one| &**one)).collect();
+    let binding = Binding::new(layout, &named)?;
+    if is_on_its_own(options) {
+        coverage::check_no_slices(&binding.description)?;
+    }
+    let targets = binding.targets(tensors)?;
+    Ok((binding, targets))
+}
+
+/// The round in which rank 0 waits for the version.
+fn pick(meeting: &mut Meeting, group: &Group, search: &mut Search) -> Result<Version> {
+    let picked = meeting.round((), |_| match search.look()? {
+        None if Instant::now() >= group.give_up => Err(search.give_up()?),
+        found => Ok(found),
+    });
+    match picked {
+        // Its own time may have ended while rank 0 was still waiting for the trainers.
+        Err(error)
+            if error.kind() == ErrorKind::TimedOut
+                && group.rank > 0
+                && matches!(search.look(), Ok(None)) =>
+        {
+            Err(error.kind().because(format!("{error}. Besides, {}", search.give_up()?)))
         }
-        Some(furthest) => {
-            let version = options.version.unwrap_or(furthest.begun.version);
-            let (stamp, ranks) = (Stamp { version, ..furthest.begun }, furthest.world_size);
-            format!(
-                "ranks {:?} of {ranks} have not published version {version} in attempt {}. Check \
-                 that they run, and agree on their number. After one restarts, all must publish \
-                 again",
-                records.lacking(stamp, ranks),
-                stamp.attempt
-            )
-        }
-    };
-    ErrorKind::TimedOut.because(format!("after {:?}, {state}", options.wait))
+        picked => picked,
+    }
 }

@@ -1,23 +1,23 @@
-//! The ranks' records, and what follows from them.
-
-use std::fmt::Write;
+//! Each rank's record of the objects that it has in the store.
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 use yr_transport::{Client, Handle};
 
+use super::catalog::Version;
+use crate::equality::Samples;
+use crate::meeting::MOST_RANKS;
 use crate::part::Part;
-use crate::{ErrorKind, Result, invalid, malformed};
+use crate::{Result, json, malformed};
 
-pub(super) const FORMAT: u32 = 1;
-pub(super) const MOST_RANKS: usize = 1 << 16;
-/// In hexadecimal, it must fit in a key of 255 bytes.
-const LONGEST_NAME: usize = 100;
-
+/// Stamps with a `call` have no order among themselves, or with the others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct Stamp {
     pub(super) attempt: u64,
     pub(super) version: u64,
+    /// The id that the ranks agreed on, if they met.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) call: Option<Uuid>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -26,9 +26,9 @@ pub(super) struct Record {
     /// The publisher that wrote it.
     pub(super) publisher: Uuid,
     pub(super) world_size: usize,
-    /// The highest stamp that the rank has begun to publish.
+    /// The last stamp that the rank has begun to publish.
     pub(super) begun: Stamp,
-    /// In the order of their stamps.
+    /// From the oldest.
     pub(super) parts: Vec<Listed>,
     /// Objects without a lease that belong to no listed part.
     pub(super) unfinished: Vec<Handle>,
@@ -39,48 +39,42 @@ pub(super) struct Listed {
     pub(super) stamp: Stamp,
     pub(super) world_size: usize,
     pub(super) part: Part,
+    /// Only a part of format 1 has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) samples: Option<Samples>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) job: Option<String>,
+    /// Set while its rank decides whether to give it up. It completes no version meanwhile.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) is_in_doubt: bool,
 }
 
 /// What each rank has recorded under one name.
 #[derive(Debug)]
 pub(super) struct Records<'a> {
-    name: &'a str,
+    prefix: &'a str,
     ranks: Vec<Option<Record>>,
 }
 
-fn key(name: &str, rank: usize) -> String {
-    let hexadecimal = name.bytes().fold(String::new(), |mut text, byte| {
-        let _ = write!(text, "{byte:02x}");
-        text
-    });
-    format!("ra-weights-{hexadecimal}-{rank}")
+fn key(prefix: &str, rank: usize) -> String {
+    format!("{prefix}-{rank}")
 }
 
 impl Record {
     fn decode(json: &[u8]) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct Start {
-            format: u32,
-        }
-        let Start { format } = serde_json::from_slice(json).map_err(malformed)?;
-        if format != FORMAT {
-            return Err(ErrorKind::Malformed.because(format!(
-                "they are stored in format {format}, but this version reads {FORMAT}. Upgrade it"
-            )));
-        }
-        let record: Self = serde_json::from_slice(json).map_err(malformed)?;
+        let record: Self = json::decode_lasting(json)?;
         if record.world_sizes().any(|size| !(1..=MOST_RANKS).contains(&size)) {
             return Err(malformed("a record has an impossible number of ranks"));
         }
         Ok(record)
     }
 
-    pub(super) fn write(&self, client: &Client, name: &str, rank: usize) -> Result<()> {
-        client.set_value(&key(name, rank), serde_json::to_vec(self).map_err(malformed)?)
+    pub(super) fn write(&self, client: &Client, prefix: &str, rank: usize) -> Result<()> {
+        client.set_value(&key(prefix, rank), json::encode(self)?, None)
     }
 
-    pub(super) fn read(client: &Client, name: &str, rank: usize) -> Result<Option<Self>> {
-        let value = client.values(&[key(name, rank)])?.pop().flatten();
+    pub(super) fn read(client: &Client, prefix: &str, rank: usize) -> Result<Option<Self>> {
+        let value = client.values(&[key(prefix, rank)])?.pop().flatten();
         value.as_deref().map(Self::decode).transpose()
     }
 
@@ -88,22 +82,36 @@ impl Record {
         self.parts.iter().map(|listed| listed.world_size).chain([self.world_size])
     }
 
-    fn part_like(&self, other: &Listed) -> Option<&Part> {
-        let is_like =
-            |own: &&Listed| (own.stamp, own.world_size) == (other.stamp, other.world_size);
-        self.parts.iter().find(is_like).map(|own| &own.part)
+    /// Its share of the same version as another rank's.
+    pub(super) fn like(&self, other: &Listed) -> Option<&Listed> {
+        self.parts.iter().find(|own| {
+            (own.stamp, own.world_size) == (other.stamp, other.world_size)
+                && (own.job.is_none() || other.job.is_none() || own.job == other.job)
+        })
+    }
+
+    /// Deletes the unfinished objects, and the parts that are not wanted.
+    pub(super) fn free(
+        &mut self,
+        client: &Client,
+        is_wanted: impl Fn(&Listed) -> bool,
+    ) -> Result<()> {
+        let old = self.parts.iter().filter(|listed| !is_wanted(listed));
+        for object in old.flat_map(|listed| listed.part.objects()).chain(&self.unfinished) {
+            client.delete(object)?;
+        }
+        self.parts.retain(is_wanted);
+        self.unfinished.clear();
+        Ok(())
     }
 }
 
 impl<'a> Records<'a> {
     /// Reads the records of this many ranks, and of any more that those speak of.
-    pub(super) fn read(client: &Client, name: &'a str, mut count: usize) -> Result<Self> {
-        if name.len() > LONGEST_NAME {
-            return Err(invalid(format!("the name has over {LONGEST_NAME} bytes. Shorten it")));
-        }
-        let mut records = Self { name, ranks: Vec::new() };
+    pub(super) fn read(client: &Client, prefix: &'a str, mut count: usize) -> Result<Self> {
+        let mut records = Self { prefix, ranks: Vec::new() };
         while records.ranks.len() < count {
-            let keys: Vec<_> = (records.ranks.len()..count).map(|rank| key(name, rank)).collect();
+            let keys: Vec<_> = (records.ranks.len()..count).map(|rank| key(prefix, rank)).collect();
             for value in client.values(&keys)? {
                 records.ranks.push(value.as_deref().map(Record::decode).transpose()?);
             }
@@ -120,25 +128,20 @@ impl<'a> Records<'a> {
         self.ranks.get(rank)?.as_ref()
     }
 
-    /// The record of a rank that has begun the highest stamp.
+    /// Of the ranks that give an attempt, the record of one that has begun the highest stamp.
     pub(super) fn furthest(&self) -> Option<&Record> {
-        self.iter().max_by_key(|record| record.begun)
+        self.iter().filter(|record| record.begun.call.is_none()).max_by_key(|record| record.begun)
     }
 
-    /// The whole stamps from the highest down, each with its parts by rank.
-    pub(super) fn whole(&self) -> impl Iterator<Item = (Stamp, Vec<Part>)> {
-        let first = self.of(0).into_iter().flat_map(|record| record.parts.iter().rev());
-        first.filter_map(|listed| {
-            let parts =
-                (0..listed.world_size).map(|rank| self.of(rank)?.part_like(listed).cloned());
-            Some((listed.stamp, parts.collect::<Option<_>>()?))
-        })
+    /// Every rank's share of the same version as this one, if all have listed theirs.
+    pub(super) fn shares_like(&self, listed: &Listed) -> Option<Vec<&Listed>> {
+        let share = |rank| self.of(rank)?.like(listed).filter(|share| !share.is_in_doubt);
+        (0..listed.world_size).map(share).collect()
     }
 
-    /// Whether some rank has gone past this part's stamp without listing one of its own.
-    pub(super) fn is_passed_over(&self, listed: &Listed) -> bool {
-        let mut records = (0..listed.world_size).filter_map(|rank| self.of(rank));
-        records.any(|record| record.begun > listed.stamp && record.part_like(listed).is_none())
+    pub(super) fn version_like(&self, listed: &Listed) -> Option<Version> {
+        let parts = self.shares_like(listed)?.into_iter().map(|share| share.part.clone());
+        Some(Version { stamp: listed.stamp, parts: parts.collect() })
     }
 
     /// The ranks below `world_size` that list no part under `stamp`.
@@ -154,9 +157,8 @@ impl<'a> Records<'a> {
         // Backwards, so that what a failure leaves can still be found from the first rank.
         for rank in (first..self.ranks.len()).rev() {
             let Some(record) = self.of(rank) else { continue };
-            let listed = record.parts.iter().flat_map(|listed| listed.part.objects());
-            listed.chain(&record.unfinished).try_for_each(|object| client.delete(object))?;
-            client.delete_value(&key(self.name, rank))?;
+            record.clone().free(client, |_| false)?;
+            client.delete_value(&key(self.prefix, rank))?;
         }
         Ok(())
     }

@@ -27,6 +27,19 @@ fn each_version_arrives_with_only_the_wanted_objects(near: &Worker, far: &Worker
         assert!(reader.holds(Values::new(version)));
         assert!(far.stats().bytes_got - before < reader.byte_len() as u64 + 1000);
     }
+    let mut team = [(&near, 0), (&far, 1)].map(|(client, rank)| {
+        Reader::new(client, "far", trainers[rank].layout.clone(), DType::BF16)
+    });
+    drop(trainers);
+    let [first, second] = Trainer::all(&near, "far", &checkpoint);
+    let mut apart = [first, Trainer { client: far.clone(), ..second }];
+    for version in 1..=5 {
+        publish(&mut apart, version, Values::new(100 + version));
+        each_at_once(&mut team, |rank, worker| {
+            assert_eq!(worker.pull_with(patiently().team("engine", rank, 2)).unwrap(), version);
+            assert!(worker.holds(Values::new(100 + version)));
+        });
+    }
     withdraw(&far, "far").unwrap();
     wait_until("the records are gone", || record(&near, "far", 0).is_none());
 }

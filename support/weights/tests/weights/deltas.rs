@@ -68,13 +68,14 @@ fn changes_that_are_damaged_or_gone_give_way_to_the_full_weights() {
     reader.expect(0, step(0));
     publish(&mut trainers, 1, step(1));
 
-    let [first, mut second] = [0, 1].map(|rank| record(&client, "damaged", rank).unwrap());
-    client.delete(&handle(&first["parts"][1]["part"]["changes"][0]["object"])).unwrap();
-    let object = &mut second["parts"][1]["part"]["changes"][0]["object"];
+    let mut catalog = value(&client, "damaged", "catalog").unwrap();
+    let parts = &mut catalog["newest"]["parts"];
+    client.delete(&handle(&parts[0]["changes"][0]["object"])).unwrap();
+    let object = &mut parts[1]["changes"][0]["object"];
     let mut changes = client.get(&handle(object)).unwrap().as_slice()[0].duplicate().unwrap();
     *changes.as_bytes_mut().unwrap().last_mut().unwrap() ^= 1;
     let damaged = client.put([&changes]).unwrap();
     *object = serde_json::to_value(damaged.handle()).unwrap();
-    client.set_value(&record_key("damaged", 1), second.to_string().into()).unwrap();
+    set_value(&client, "damaged", "catalog", &catalog);
     assert_eq!(reader.expect(1, step(1)), reader.byte_len());
 }

@@ -1,13 +1,14 @@
 //! Processes that are killed or frozen halfway. Each child has its tensors on a simulated NPU,
 //! whose injected faults stop it in the middle of its copies.
 
+use std::net::SocketAddr;
 use std::thread;
 use std::time::Duration;
 
 use ascend_tensor::DType;
-use testkit::{Process, freeze, hear, kill, role, say, test_as, thaw, wait_until};
-use yr_transport::ErrorKind::{Expired, StoreFull};
-use yr_transport::{Client, ClientOptions, Worker, WorkerOptions};
+use testkit::{ForeignWorker, Process, freeze, hear, kill, role, say, thaw, wait_until};
+use yr_transport::ErrorKind::{Expired, StoreFull, WorkerUnavailable};
+use yr_transport::{Client, ClientOptions};
 
 use crate::support::*;
 
@@ -24,9 +25,8 @@ fn reader(client: &Client, name: &str) -> Reader {
     Reader::new(client, name, whole(&checkpoint()), DType::BF16)
 }
 
-/// Runs the calling test again, with the store's address as its role.
-fn child(store: &Worker) -> Process {
-    Process::spawn(test_as(thread::current().name().unwrap(), &store.address().to_string()))
+fn child(store: SocketAddr) -> Process {
+    child_as(&store.to_string())
 }
 
 /// Runs `work`, which hangs in this call of `function` until the parent says to go on.
@@ -44,7 +44,9 @@ fn interrupted<T>(function: &'static str, copy: u64, work: impl FnOnce() -> T) -
 
 /// Rank 1 publishes version 1, and stops in the middle of version 2.
 fn act_as_trainer(address: &str, name: &str) {
-    let [_, trainer] = trainers(&connect(address), name);
+    let options =
+        ClientOptions::new(address).timeout(testkit::PATIENCE).lease(Duration::from_secs(8));
+    let [_, trainer] = trainers(&options.connect().unwrap(), name);
     let mut trainer = Trainer { device: Some(npu()), ..trainer };
     trainer.publish(1, Values::new(1));
     // The first four copies upload its tensors.
@@ -56,19 +58,19 @@ fn a_trainer_that_is_killed_in_mid_publish_leaves_the_last_version_and_can_publi
     if let Some(address) = role() {
         return act_as_trainer(&address, "killed");
     }
-    let (client, mut doomed) = (client(), child(&STORE));
-    let [mut survivor, mut restarted] = trainers(&client, "killed");
+    let (client, mut doomed) = (client(), child(STORE.address()));
+    let [mut survivor, restarted] = trainers(&client, "killed");
     survivor.publish(1, Values::new(1));
-    assert_eq!(doomed.hear(), "halfway");
-    survivor.publish(2, Values::new(20));
-    kill(doomed.id());
-    assert_eq!(record(&client, "killed", 1).unwrap()["begun"]["version"], 2);
+    thread::scope(|scope| {
+        let waiting = scope.spawn(|| survivor.try_publish(2, Values::new(20)));
+        assert_eq!(doomed.hear(), "halfway");
+        kill(doomed.id());
+        assert_fails(waiting.join().unwrap(), WorkerUnavailable, "rank 1 died");
+    });
     reader(&client, "killed").expect(1, Values::new(1));
 
-    restarted.publish(2, Values::new(21));
-    reader(&client, "killed").expect(1, Values::new(1));
-    let given_up = handle(&record(&client, "killed", 0).unwrap()["parts"][1]["part"]["object"]);
-    survivor.publish(2, Values::new(21));
+    let given_up = newest_object(&client, "killed", 0);
+    publish(&mut [survivor, restarted], 2, Values::new(21));
     reader(&client, "killed").expect(2, Values::new(21));
     assert!(!client.contains(&given_up).unwrap());
 }
@@ -78,11 +80,15 @@ fn a_frozen_trainer_that_was_replaced_gives_up_when_it_thaws() {
     if let Some(address) = role() {
         return act_as_trainer(&address, "replaced");
     }
-    let (client, mut frozen) = (client(), child(&STORE));
-    assert_eq!(frozen.hear(), "halfway");
-    freeze(frozen.id());
+    let (client, mut frozen) = (client(), child(STORE.address()));
     let mut successors = trainers(&client, "replaced");
-    successors.reverse();
+    successors[0].publish(1, Values::new(1));
+    thread::scope(|scope| {
+        let waiting = scope.spawn(|| successors[0].try_publish(2, Values::new(20)));
+        assert_eq!(frozen.hear(), "halfway");
+        freeze(frozen.id());
+        assert_fails(waiting.join().unwrap(), WorkerUnavailable, "rank 1 died, was frozen");
+    });
     publish(&mut successors, 2, Values::new(21));
     thaw(frozen.id());
     frozen.say("go on");
@@ -115,7 +121,7 @@ fn a_version_that_is_freed_under_a_slow_worker_still_arrives_whole() {
     let store = store(96);
     let mut trainers = trainers(&connect(store.address()), "slow");
     publish(&mut trainers, 1, Values::new(1));
-    let mut worker = child(&store);
+    let mut worker = child(store.address());
     assert_eq!(worker.hear(), "halfway");
     (2..=7).for_each(|version| publish(&mut trainers, version, Values::new(version)));
     worker.say("go on");
@@ -128,11 +134,10 @@ fn a_worker_that_is_frozen_until_the_store_reuses_its_memory_starts_over() {
         return act_as_worker(&address, "frozen");
     }
     let starts_over_after = |seconds| {
-        let options = WorkerOptions::new().size_mb(96).arguments(["--client_dead_timeout_s=8"]);
-        let store = options.start().unwrap();
+        let store = ForeignWorker::start(96, &["--client_dead_timeout_s=8"]);
         let mut trainers = trainers(&connect(store.address()), "frozen");
         publish(&mut trainers, 1, Values::new(1));
-        let mut worker = child(&store);
+        let mut worker = child(store.address());
         assert_eq!(worker.hear(), "halfway");
         freeze(worker.id());
         thread::sleep(Duration::from_secs(seconds));

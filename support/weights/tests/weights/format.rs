@@ -1,7 +1,7 @@
-//! The stored format, against a golden file that must never change.
+//! The stored formats, against golden files that must never change.
 //!
-//! The file has two ranks' records after two versions with deltas, and the tensors of each object
-//! that those name: an index as its text, and any other in hexadecimal.
+//! Each has two ranks' records after two versions with deltas, the catalog from format 2 on, and the
+//! tensors of each object that those name: an index as its text, and any other in hexadecimal.
 
 use std::collections::BTreeMap;
 
@@ -13,8 +13,10 @@ use yr_transport::{Client, Owner, PutOptions};
 
 use crate::support::*;
 
-fn golden() -> Value {
-    serde_json::from_str(include_str!("../golden/weights-v1.json")).unwrap()
+fn golden(format: usize) -> Value {
+    let files =
+        [include_str!("../golden/weights-v1.json"), include_str!("../golden/weights-v2.json")];
+    serde_json::from_str(files[format - 1]).unwrap()
 }
 
 fn checkpoint() -> Vec<(String, Vec<usize>)> {
@@ -47,9 +49,11 @@ fn each(json: &mut Value, keys: &[&str], visit: &mut impl FnMut(&mut Value)) {
 
 /// What is stored under `name`, with the random ids numbered in the order in which they appear.
 fn dump(client: &Client, name: &str) -> Value {
-    let mut records = json!([0, 1].map(|rank| record(client, name, rank)));
-    let mut objects = Vec::new();
-    each(&mut records, &["object"], &mut |object| {
+    let records = [0, 1].map(|rank| record(client, name, rank));
+    let mut dump = json!({"records": records, "catalog": value(client, name, "catalog")});
+    dump["catalog"]["run"] = "0000000000000000".into();
+    let (mut objects, mut ids) = (Vec::new(), Vec::new());
+    each(&mut dump, &["object"], &mut |object| {
         let text = |(name, tensor): (&str, &Tensor)| {
             let bytes = tensor.to_bytes().unwrap();
             let text = if name == "index" {
@@ -59,81 +63,99 @@ fn dump(client: &Client, name: &str) -> Value {
             };
             (name.to_owned(), text)
         };
-        objects.push(
-            client.get(&handle(object)).unwrap().iter().map(text).collect::<BTreeMap<_, _>>(),
-        );
-        object["id"] = format!("{:032x}", objects.len() - 1).into();
+        if !ids.contains(&object["id"]) {
+            ids.push(object["id"].clone());
+            objects.push(
+                client.get(&handle(object)).unwrap().iter().map(text).collect::<BTreeMap<_, _>>(),
+            );
+        }
+        object["id"] =
+            format!("{:032x}", ids.iter().position(|id| *id == object["id"]).unwrap()).into();
     });
     let mut seen = Vec::new();
-    each(&mut records, &["publisher", "id", "base"], &mut |id| {
+    each(&mut dump, &["publisher", "id", "base", "call"], &mut |id| {
         if id.as_str().is_some_and(|id| id.contains('-')) {
             seen.push(id.clone());
             let number = seen.iter().position(|other| other == id).unwrap();
             *id = format!("00000000-0000-4000-8000-{number:012x}").into();
         }
     });
-    json!({"records": records, "objects": objects})
+    dump["objects"] = json!(objects);
+    dump
 }
 
 /// Stores what [`dump`] gave.
 fn restore(client: &Client, name: &str, mut dump: Value) -> Vec<Owner> {
-    let (objects, mut owners) = (dump["objects"].take(), Vec::new());
-    each(&mut dump, &["object"], &mut |object| {
-        let tensors = objects[owners.len()].as_object().unwrap().iter().map(|(name, text)| {
+    let put = |tensors: &Value| {
+        let tensors = tensors.as_object().unwrap().iter().map(|(name, text)| {
             let text = text.as_str().unwrap();
-            let bytes =
-                (0..text.len() / 2).map(|at| u8::from_str_radix(&text[2 * at..][..2], 16).unwrap());
-            (
-                name.clone(),
-                Tensor::from_owner(if name == "index" {
-                    text.into()
-                } else {
-                    Vec::from_iter(bytes)
-                }),
-            )
+            let byte = |at: usize| u8::from_str_radix(&text[2 * at..][..2], 16).unwrap();
+            let bytes = match &**name {
+                "index" => text.into(),
+                _ => Vec::from_iter((0..text.len() / 2).map(byte)),
+            };
+            (name.clone(), Tensor::from_owner(bytes))
         });
-        let owner = client
-            .put_with(&tensors.collect::<Model>(), &PutOptions::new().inline_limit(0))
-            .unwrap();
-        *object = serde_json::to_value(owner.handle()).unwrap();
-        owners.push(owner);
+        client.put_with(&tensors.collect::<Model>(), &PutOptions::new().inline_limit(0)).unwrap()
+    };
+    let owners = Vec::from_iter(dump["objects"].take().as_array().unwrap().iter().map(put));
+    each(&mut dump, &["object"], &mut |object| {
+        let number = usize::from_str_radix(object["id"].as_str().unwrap(), 16).unwrap();
+        *object = serde_json::to_value(owners[number].handle()).unwrap();
     });
     for (rank, record) in dump["records"].as_array().unwrap().iter().enumerate() {
-        client.set_value(&record_key(name, rank), record.to_string().into()).unwrap();
+        set_value(client, name, rank, record);
     }
+    dump.get("catalog").inspect(|catalog| set_value(client, name, "catalog", catalog));
     owners
 }
 
-#[test]
-fn what_is_written_is_format_1() {
-    let client = client();
-    let mut trainers = Trainer::all::<2>(&client, "written", &checkpoint())
-        .map(|one| one.with(|options| options.deltas(true)));
-    (1..=2).for_each(|version| publish(&mut trainers, version, values(version)));
-    let written = dump(&client, "written");
-    assert!(written == golden(), "{written:#}");
+fn trainers(client: &Client, name: &str) -> [Trainer; 2] {
+    Trainer::all(client, name, &checkpoint()).map(|one| one.with(|options| options.deltas(true)))
 }
 
 #[test]
-fn format_1_is_read_in_full_and_as_changes() {
+fn what_is_written_is_format_2() {
+    let (client, mut trainers) = (client(), trainers(&client(), "written"));
+    (1..=2).for_each(|version| publish(&mut trainers, version, values(version)));
+    let written = dump(&client, "written");
+    assert!(written == golden(2), "{written:#}");
+}
+
+#[test]
+fn every_format_is_read_in_full_and_as_changes_and_can_be_published_over() {
     let client = client();
-    let (_owners, mut reader) = (restore(&client, "golden", golden()), reader(&client, "golden"));
-    assert_eq!(reader.pull_with(at_once().version(1)).unwrap(), 1);
-    assert!(reader.holds(values(1)));
-    assert!(reader.expect(2, values(2)) < reader.byte_len() / 4);
+    for (name, format, attempt) in
+        [("golden", 1, None), ("golden 1", 1, Some(0)), ("golden 2", 2, None)]
+    {
+        let (owners, mut reader) = (restore(&client, name, golden(format)), reader(&client, name));
+        assert_eq!(reader.pull_with(at_once().version(1)).unwrap(), 1);
+        assert!(reader.holds(values(1)));
+        assert!(reader.expect(2, values(2)) < reader.byte_len() / 4);
+
+        let mut trainers =
+            trainers(&client, name).map(|one| attempt.into_iter().fold(one, Trainer::in_attempt));
+        for version in 3..=4 {
+            publish(&mut trainers, version, values(version));
+            assert!(reader.expect(version, values(version)) < reader.byte_len() / 4);
+        }
+        assert!(owners.iter().all(|owner| !client.contains(owner.handle()).unwrap()));
+    }
 }
 
 #[test]
 fn a_later_format_or_damage_is_refused_before_a_byte_is_written() {
-    let client = client();
-    for (pointer, value, words) in [
-        ("/records/1/format", json!(2), "format 2, but this version reads 1. Upgrade"),
-        ("/records/0/parts/1/world_size", json!(1u64 << 60), "impossible number of ranks"),
-        ("/records/0/begun", json!("soon"), "damaged"),
-        ("/records/1/parts/1/part/index_hash", json!("0"), "another hash"),
-        ("/objects/5/0", json!("00"), "outside its buffer"),
+    let (client, later) = (client(), "format 3, but this version reads up to 2. Upgrade");
+    for (format, pointer, value, words) in [
+        (1, "/records/1/format", json!(3), later),
+        (1, "/records/0/parts/1/world_size", json!(1u64 << 60), "impossible number of ranks"),
+        (1, "/records/0/begun", json!("soon"), "damaged"),
+        (1, "/records/1/parts/1/part/index_hash", json!("0"), "another hash"),
+        (1, "/objects/5/0", json!("00"), "outside its buffer"),
+        (2, "/catalog/format", json!(3), later),
+        (2, "/catalog/newest/parts", json!(7), "damaged"),
     ] {
-        let mut dump = golden();
+        let mut dump = golden(format);
         *dump.pointer_mut(pointer).unwrap() = value;
         let (_owners, mut reader) = (restore(&client, "harmed", dump), reader(&client, "harmed"));
         assert_fails(reader.pull(), Malformed, words);

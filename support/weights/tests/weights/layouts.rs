@@ -42,7 +42,7 @@ fn experts_of_several_ranks_are_stacked_and_transposed_across_chunks() {
         layout.insert("own", shape, [expert(rank % 2)]).unwrap();
         let tensors = Values::new(1).local(&layout, DType::F32);
         Publisher::new("experts", layout)
-            .publish(&client, 1, &tensors, &PublishOptions::new(rank, 4))
+            .publish(&client, 1, &tensors, &PublishOptions::new(rank, 4).attempt(0))
             .unwrap();
     }
     let mut layout = Layout::new();
@@ -85,6 +85,34 @@ fn tied_tensors_are_stored_once_and_stay_tied() {
 }
 
 #[test]
+fn a_head_that_the_config_ties_is_refused_once_it_differs_from_the_embedding() {
+    let (client, model) = (client(), small_llama());
+    let mut checkpoint = model.checkpoint();
+    checkpoint.push(("lm_head.weight".into(), vec![70, 40]));
+    let mut trainers = Trainer::all::<3>(&client, "parted", &checkpoint);
+    let mut readers = [0, 1]
+        .map(|rank| Reader::new(&client, "parted", model.vllm(rank, 2).unwrap(), DType::BF16));
+    for version in 1..=2 {
+        each_at_once(&mut trainers, |rank, one| {
+            let mut shards = Values::new(version).local(&one.layout, DType::F32);
+            let mut head = shards["model.embed_tokens.weight"].duplicate().unwrap();
+            if (version, rank) == (2, 2) {
+                *head.as_slice_mut::<f32>().unwrap().last_mut().unwrap() += 1000.0;
+            }
+            shards.insert("lm_head.weight".into(), head);
+            one.publisher.publish(&client, version, &shards, &one.options).unwrap();
+        });
+        readers[0].expect(version, Values::new(version));
+        if version == 1 {
+            readers[1].expect(1, Values::new(1));
+        }
+    }
+    let words = r#""lm_head.weight" is tied to "model.embed_tokens.weight""#;
+    assert_fails(readers[1].pull(), InvalidInput, words);
+    assert!(readers[1].holds(Values::new(1)));
+}
+
+#[test]
 fn some_tensors_may_stay_in_float32() {
     let (client, checkpoint) = (client(), matrices(2, [3, 5]));
     let mut trainers = Trainer::all::<2>(&client, "mixed", &checkpoint)
@@ -109,7 +137,7 @@ fn bad_input_is_refused_before_a_byte_is_written() {
         layout.insert("w0", [6, 4], [Piece::of("w0", [6, 4])]).unwrap();
         let tensors = Values::new(1).local(&layout, DType::F32);
         Publisher::new("bad", layout)
-            .publish(&client, 1, &tensors, &PublishOptions::new(rank, 2))
+            .publish(&client, 1, &tensors, &PublishOptions::new(rank, 2).attempt(0))
             .unwrap();
     }
     let zeros = |dtype, shape: &[usize]| Tensor::zeros(dtype, shape).unwrap();

@@ -1,11 +1,14 @@
 //! Publish and pull on the real datasystem, with simulated NPUs.
 
+mod attempts;
 mod clusters;
 mod copies;
 mod deltas;
 mod failures;
 mod format;
 mod layouts;
+mod meetings;
 mod on_device;
 mod support;
+mod teams;
 mod versions;

@@ -1,11 +1,14 @@
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::sync::LazyLock;
+use std::thread;
 use std::time::Duration;
 
 use ascend_tensor::{DType, Device, DeviceIndex, Tensor, bf16, f16};
 use ray_ascend_weights::{
     Layout, LocalTensor, ModelConfig, PublishOptions, Publisher, PullOptions, Puller,
 };
+use testkit::Process;
 use yr_transport::{Client, ClientOptions, ErrorKind, Result, Worker, WorkerOptions};
 
 pub(crate) type Model = BTreeMap<String, Tensor>;
@@ -138,13 +141,16 @@ impl Trainer {
         std::array::from_fn(|rank| {
             let layout = Layout::fsdp2(checkpoint.to_vec(), rank, N).unwrap();
             let (publisher, client) = (Publisher::new(name, layout.clone()), client.clone());
-            let options = PublishOptions::new(rank, N).cast(DType::BF16);
-            Self { publisher, layout, options, device: None, client }
+            Self { publisher, layout, options: patient_rank(rank, N), device: None, client }
         })
     }
 
     pub(crate) fn with(self, change: impl FnOnce(PublishOptions) -> PublishOptions) -> Self {
         Self { options: change(self.options), ..self }
+    }
+
+    pub(crate) fn in_attempt(self, attempt: u64) -> Self {
+        self.with(|options| options.attempt(attempt))
     }
 
     pub(crate) fn try_publish(&mut self, version: u64, values: Values) -> Result<()> {
@@ -160,7 +166,41 @@ impl Trainer {
 
 #[track_caller]
 pub(crate) fn publish(trainers: &mut [Trainer], version: u64, values: Values) {
-    trainers.iter_mut().for_each(|trainer| trainer.publish(version, values));
+    each_at_once(trainers, |_, trainer| trainer.publish(version, values));
+}
+
+/// Runs `work` on each item and its place, each on a thread of its own.
+pub(crate) fn each_at_once<T: Send, R: Send>(
+    items: &mut [T],
+    work: impl Fn(usize, &mut T) -> R + Sync,
+) -> Vec<R> {
+    thread::scope(|scope| {
+        let work = &work;
+        let threads =
+            items.iter_mut().enumerate().map(|(at, one)| scope.spawn(move || work(at, one)));
+        Vec::from_iter(threads).into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+pub(crate) fn patient_rank(rank: usize, world_size: usize) -> PublishOptions {
+    PublishOptions::new(rank, world_size).cast(DType::BF16).wait(testkit::PATIENCE)
+}
+
+/// Runs the calling test again, in this role.
+pub(crate) fn child_as(role: &str) -> Process {
+    Process::spawn(testkit::test_as(thread::current().name().unwrap(), role))
+}
+
+pub(crate) fn small_checkpoint() -> Vec<(String, Vec<usize>)> {
+    matrices(2, [7, 9])
+}
+
+pub(crate) fn small_trainers<const N: usize>(name: &str) -> [Trainer; N] {
+    Trainer::all(&client(), name, &small_checkpoint())
+}
+
+pub(crate) fn small_reader(name: &str) -> Reader {
+    Reader::new(&client(), name, whole(&small_checkpoint()), DType::BF16)
 }
 
 /// An inference worker.
@@ -169,7 +209,7 @@ pub(crate) struct Reader {
     pub(crate) model: Model,
     layout: Layout,
     dtype: DType,
-    client: Client,
+    pub(crate) client: Client,
 }
 
 impl Reader {
@@ -216,8 +256,13 @@ impl Reader {
     }
 }
 
+/// As a team of one, which may take the newest whatever it holds.
 pub(crate) fn at_once() -> PullOptions {
-    PullOptions::new().wait(Duration::ZERO)
+    PullOptions::new().wait(Duration::ZERO).team("alone", 0, 1)
+}
+
+pub(crate) fn patiently() -> PullOptions {
+    at_once().wait(testkit::PATIENCE)
 }
 
 pub(crate) fn matrices(count: usize, shape: [usize; 2]) -> Vec<(String, Vec<usize>)> {
@@ -230,12 +275,34 @@ pub(crate) fn whole(checkpoint: &[(String, Vec<usize>)]) -> Layout {
 
 /// A rank's record, as any program can read it.
 pub(crate) fn record(client: &Client, name: &str, rank: usize) -> Option<serde_json::Value> {
-    let value = client.values(&[record_key(name, rank)]).unwrap().pop()??;
+    value(client, name, rank)
+}
+
+pub(crate) fn newest_object(client: &Client, name: &str, rank: usize) -> yr_transport::Handle {
+    let parts = &record(client, name, rank).unwrap()["parts"];
+    handle(&parts.as_array().unwrap().last().unwrap()["part"]["object"])
+}
+
+pub(crate) fn value(
+    client: &Client,
+    name: &str,
+    suffix: impl Display,
+) -> Option<serde_json::Value> {
+    let value = client.values(&[key(name, suffix)]).unwrap().pop()??;
     Some(serde_json::from_slice(&value).unwrap())
 }
 
-pub(crate) fn record_key(name: &str, rank: usize) -> String {
-    format!("ra-weights-{}-{rank}", hexadecimal(name.as_bytes()))
+pub(crate) fn set_value(
+    client: &Client,
+    name: &str,
+    suffix: impl Display,
+    json: &serde_json::Value,
+) {
+    client.set_value(&key(name, suffix), json.to_string(), None).unwrap();
+}
+
+fn key(name: &str, suffix: impl Display) -> String {
+    format!("ra-weights-{}-{suffix}", hexadecimal(name.as_bytes()))
 }
 
 pub(crate) fn hexadecimal(bytes: &[u8]) -> String {

@@ -1,0 +1,50 @@
+use std::net::{Ipv4Addr, SocketAddr};
+use std::process::Command;
+
+use tether::Tether;
+
+use crate::PATIENCE;
+
+/// A datasystem worker as its makers run it: with none of our mends, and with their defaults.
+#[derive(Debug)]
+pub struct ForeignWorker {
+    tether: Tether,
+    address: SocketAddr,
+}
+
+impl ForeignWorker {
+    /// Starts one on loopback, as the head of a metastore, with these flags besides.
+    pub fn start(size_mb: u64, flags: &[&str]) -> Self {
+        let (sdk, host) = (yr_datasystem_sys::SDK.find().unwrap().root, Ipv4Addr::LOCALHOST);
+        let started =
+            Tether::on_free_ports("foreign-", host.into(), |tether, [port, metastore]| {
+                let (folder, address) =
+                    (tether.folder().to_owned(), SocketAddr::from((host, port)));
+                let mut worker = Command::new(sdk.join("datasystem_worker"));
+                worker.env("LD_LIBRARY_PATH", sdk.join("lib")).env("HOME", &folder);
+                worker.args([
+                    format!("--worker_address={address}"),
+                    format!("--metastore_address={host}:{metastore}"),
+                    format!("--shared_memory_size_mb={size_mb}"),
+                    format!("--unix_domain_socket_dir={}/uds", folder.display()),
+                    format!("--ready_check_path={}/ready", folder.display()),
+                ]);
+                // The second saves five seconds, and the third lets a small store hold a large value.
+                let usual = ["--start_metastore_service=true", "--enable_distributed_master=false"];
+                tether.spawn(worker.args(usual).arg("--arena_per_tenant=1").args(flags))?;
+                tether.wait_until(PATIENCE, || folder.join("ready").exists().then_some(address))
+            });
+        let (tether, address) = started.unwrap();
+        Self { tether, address }
+    }
+
+    /// Where clients connect.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Its process id.
+    pub fn id(&self) -> u32 {
+        self.tether.id().unwrap()
+    }
+}

@@ -1,0 +1,96 @@
+"""Finds the tensors that a model computes with now.
+
+Frameworks move those: FSDP2 pads its uneven shards at the first forward pass, and offloading gives
+each parameter other memory. So nothing here is kept from one call to the next.
+"""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from . import _dtensor
+from .errors import InvalidInputError
+
+
+def is_module(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.nn.Module)
+
+
+class ModuleTensors:
+    """A module's parameters and persistent buffers, under the names of its `state_dict()`."""
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+
+    def current(self, *, to_write: bool) -> dict[str, Any]:
+        modules = list(self._module.modules())
+        reshard(modules)
+        found = self._module.state_dict(keep_vars=True)
+        found = {name: one for name, one in found.items() if not name.endswith("_extra_state")}
+        if not found:
+            raise InvalidInputError(
+                "the module has no parameters or buffers, as when it is frozen into a graph. Give "
+                "the module that has them"
+            )
+        if to_write:
+            _check_are_own(found, modules)
+        return found
+
+
+def reshard(modules: Iterable[Any]) -> None:
+    """Has FSDP2 drop its gathered copies, from which it would otherwise go on computing."""
+    sharded = fsdp_class()
+    for module in modules:
+        if sharded is not None and isinstance(module, sharded):
+            module.reshard()
+
+
+def fsdp_class() -> type[Any] | None:
+    """The class that `fully_shard` gives a module, if the program has imported it."""
+    for name in ("torch.distributed.fsdp", "torch.distributed._composable.fsdp"):
+        if found := getattr(sys.modules.get(name), "FSDPModule", None):
+            return found  # type: ignore[no-any-return]
+    return None
+
+
+def own_tensors(module: Any) -> Iterable[tuple[str, Any]]:
+    """What one module holds itself, without its children's."""
+    for kind in ("_parameters", "_buffers"):
+        # A module that is still being made or unpickled may lack these.
+        held = vars(module).get(kind) or {}
+        yield from ((name, one) for name, one in list(held.items()) if one is not None)
+
+
+def storage_of(tensor: Any) -> tuple[Any, int] | None:
+    """The device and address of a torch tensor's allocation, unless it has none."""
+    try:
+        held = _dtensor.local(tensor)
+        address = held.untyped_storage().data_ptr()
+    except (AttributeError, RuntimeError, ValueError):  # It is sparse, lazy or a wrapper.
+        return None
+    return (held.device, address) if address else None
+
+
+def _check_are_own(found: dict[str, Any], modules: list[Any]) -> None:
+    own = {id(tensor): tensor for module in modules for _, tensor in own_tensors(module)}
+    others = {name: tensor for name, tensor in found.items() if id(tensor) not in own}
+    storages = set(map(storage_of, own.values())) - {None} if others else set()
+    for name, tensor in others.items():
+        if storage_of(tensor) not in storages:
+            raise InvalidInputError(
+                f"the module's `state_dict()` gives only a copy of {name!r}, so a pull would not "
+                "reach the model. Pull into a dict of your own, and then call `load_state_dict`"
+            )
+
+
+def note_written(tensors: Iterable[Any]) -> None:
+    """Tells torch what an in-place operator would, so that it uses nothing it has worked out from
+    the old values."""
+    if (torch := sys.modules.get("torch")) is None:
+        return
+    for tensor in tensors:
+        if isinstance(tensor, torch.Tensor) and not tensor.is_inference():
+            torch.autograd.graph.increment_version(tensor)
+    torch.clear_autocast_cache()
+    torch.nn.utils.parametrize._cache.clear()

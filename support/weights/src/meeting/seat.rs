@@ -1,0 +1,281 @@
+//! Gives each rank of a group to one live process, also between its calls.
+//!
+//! A *seat* is a key that names its holder, and lasts a few seconds. The holder keeps writing it
+//! with a rising count, its *pulse*. Whoever wants a seat that is taken watches it: a pulse proves
+//! that the holder lives, and otherwise the seat soon comes free. A holder that is merely slow loses
+//! nothing unless someone takes its seat just then.
+
+use std::collections::BTreeMap;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::{Arc, LazyLock, Weak};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+use yr_transport::Client;
+
+use super::refusal::Refusal;
+use super::{Group, WATCH_PERIOD};
+use crate::{Error, ErrorKind, Result, invalid, json};
+
+const TTL: Duration = Duration::from_secs(3);
+const PULSE_PERIOD: Duration = Duration::from_millis(750);
+/// A restart of the store's head forgets times to live, so a seat may have to be cleared by hand.
+const LONGEST_SILENCE: Duration = Duration::from_secs(4);
+const CONTEST_TTL: Duration = Duration::from_secs(10);
+/// How long a drop waits for the seat to be given up. That is ample if the store is healthy.
+const DROP_TIMEOUT: Duration = Duration::from_millis(250);
+
+/// What this process knows of each seat that it has had. It outlasts the [`Seat`], since a program
+/// may make a new publisher for each version.
+static HISTORIES: Mutex<BTreeMap<String, Arc<Mutex<History>>>> = Mutex::new(BTreeMap::new());
+
+#[derive(Debug, Default)]
+struct History {
+    keeper: Weak<Keeper>,
+    is_in_call: bool,
+    has_succeeded: bool,
+    refusals: u64,
+    last_call: Option<Uuid>,
+}
+
+/// A rank that this process holds, until its last `Seat` for that rank is dropped.
+#[derive(Clone, Debug)]
+pub(crate) struct Seat {
+    _keeper: Option<Arc<Keeper>>,
+    history: Arc<Mutex<History>>,
+}
+
+/// The right to make a call from a seat, which one thread has at a time.
+#[derive(Debug)]
+pub(super) struct Turn<'a>(&'a Mutex<History>);
+
+/// What a seat holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Pulse {
+    process: Uuid,
+    count: u64,
+}
+
+/// The thread that writes the pulse.
+#[derive(Debug)]
+struct Keeper {
+    client: Client,
+    /// When the seat was last seen to be ours.
+    confirmed: Arc<Mutex<Instant>>,
+    /// Dropping the sender ends the thread, which then drops the other sender.
+    channels: Option<(Sender<()>, Mutex<Receiver<()>>)>,
+}
+
+pub(super) fn this_process() -> Uuid {
+    static ID: LazyLock<Uuid> = LazyLock::new(Uuid::new_v4);
+    *ID
+}
+
+impl Seat {
+    /// Takes the group's rank, unless another live process has it.
+    pub(crate) fn take(group: &Group) -> Result<Self> {
+        Self::occupy(group, |key| wait_until_ours(group, key))
+    }
+
+    /// Takes the rank at once, from whoever has it.
+    pub(crate) fn seize(group: &Group) -> Result<Self> {
+        Self::occupy(group, |key| Pulse::first().write(group.client, key))
+    }
+
+    /// For a group of one that keeps nobody out.
+    pub(crate) fn alone() -> Self {
+        Self { _keeper: None, history: Arc::default() }
+    }
+
+    fn occupy(group: &Group, get: impl FnOnce(&str) -> Result<()>) -> Result<Self> {
+        let key = key(&group.prefix, group.rank);
+        let known_as = format!("{} {key}", group.client.worker_address());
+        let history = Arc::clone(HISTORIES.lock().entry(known_as).or_default());
+        let (keeper, is_stranger) = {
+            let known = history.lock();
+            (known.keeper.upgrade(), !known.has_succeeded && known.refusals == 0)
+        };
+        let keeper = keeper.filter(|keeper| keeper.client.is_same(group.client));
+        if keeper.as_ref().is_none_or(|keeper| keeper.confirmed.lock().elapsed() >= TTL) {
+            if is_stranger && group.size > 1 {
+                Refusal::erase_predecessors(group)?;
+            }
+            get(&key)?;
+        }
+        let keeper = keeper.map_or_else(|| Keeper::start(group.client, key), Ok)?;
+        history.lock().keeper = Arc::downgrade(&keeper);
+        Ok(Self { _keeper: Some(keeper), history })
+    }
+
+    pub(super) fn turn(&self, group: &Group) -> Result<Turn<'_>> {
+        let was_in_call = std::mem::replace(&mut self.history.lock().is_in_call, true);
+        if was_in_call {
+            let (rank, advice) = (group.rank, group.advice.if_taken);
+            return Err(invalid(format!("another thread is in a call as rank {rank}. {advice}")));
+        }
+        Ok(Turn(&self.history))
+    }
+}
+
+impl Turn<'_> {
+    pub(super) fn is_new(&self) -> bool {
+        !self.0.lock().has_succeeded
+    }
+
+    pub(super) fn refusals(&self) -> u64 {
+        self.0.lock().refusals
+    }
+
+    pub(super) fn set_refusals(&mut self, number: u64) {
+        self.0.lock().refusals = number;
+    }
+
+    pub(super) fn last_call(&self) -> Option<Uuid> {
+        self.0.lock().last_call
+    }
+
+    pub(super) fn set_last_call(&mut self, call: Option<Uuid>) {
+        self.0.lock().last_call = call;
+    }
+
+    pub(super) fn succeed(&mut self) {
+        let mut history = self.0.lock();
+        (history.has_succeeded, history.refusals) = (true, 0);
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        self.0.lock().is_in_call = false;
+    }
+}
+
+fn wait_until_ours(group: &Group, key: &str) -> Result<()> {
+    let (client, mut first_seen) = (group.client, None);
+    while !Pulse::first().claim(client, key)? {
+        match (json::read::<Pulse>(client, key)?, first_seen) {
+            (None, _) => (),
+            (Some(pulse), _) if pulse.is_ours() => break,
+            (Some(pulse), Some((first, _))) if pulse.follows(first) => {
+                return Err(taken(group, group.rank));
+            }
+            (Some(pulse), Some((first, since))) if pulse == first => {
+                if Instant::now() >= since + LONGEST_SILENCE {
+                    client.delete_value(key)?;
+                }
+            }
+            (Some(pulse), _) => {
+                first_seen = Some((pulse, Instant::now()));
+                let contest = json::encode(&(group.rank, pulse.process))?;
+                client.set_value(&contest_key(&group.prefix), contest, Some(CONTEST_TTL))?;
+            }
+        }
+        if Instant::now() >= group.give_up {
+            return Err(ErrorKind::TimedOut.because(format!(
+                "another process has had rank {} within the last {TTL:?}. Allow longer than that, \
+                 to learn whether it still runs",
+                group.rank
+            )));
+        }
+        thread::sleep(WATCH_PERIOD);
+    }
+    Ok(())
+}
+
+/// A rank whose seat someone has lately wanted, and the process that had it then.
+pub(super) fn contested(group: &Group) -> Result<Option<(usize, Uuid)>> {
+    json::read(group.client, &contest_key(&group.prefix))
+}
+
+pub(super) fn taken(group: &Group, rank: usize) -> Error {
+    invalid(format!("two live processes claim rank {rank}. {}", group.advice.if_taken))
+}
+
+impl Pulse {
+    /// That of whoever has rank 0 of a group.
+    pub(crate) fn of_leader(client: &Client, prefix: &str) -> Result<Option<Self>> {
+        json::read(client, &key(prefix, 0))
+    }
+
+    pub(crate) fn is_ours(self) -> bool {
+        self.process == this_process()
+    }
+
+    /// Whether its holder has been alive since `earlier` was read.
+    pub(crate) fn follows(self, earlier: Self) -> bool {
+        self.process == earlier.process && self.count != earlier.count
+    }
+
+    fn first() -> Self {
+        Self { process: this_process(), count: 0 }
+    }
+
+    fn claim(self, client: &Client, key: &str) -> Result<bool> {
+        client.claim_value(key, json::encode(&self)?, TTL)
+    }
+
+    fn write(self, client: &Client, key: &str) -> Result<()> {
+        client.set_value(key, json::encode(&self)?, Some(TTL))
+    }
+
+    /// Says whether the seat is ours.
+    fn renew(self, client: &Client, key: &str) -> Result<bool> {
+        match json::read::<Self>(client, key)? {
+            None => self.claim(client, key),
+            Some(stored) if stored.is_ours() => self.write(client, key).map(|()| true),
+            Some(_) => Ok(false),
+        }
+    }
+}
+
+impl Keeper {
+    fn start(client: &Client, key: String) -> Result<Arc<Self>> {
+        let (client, confirmed) = (client.without_deadline(), Arc::new(Mutex::new(Instant::now())));
+        let ((stop, stopped), (running, ended)) = (mpsc::channel(), mpsc::channel());
+        let shared = (client.clone(), Arc::clone(&confirmed));
+        let keep = move || {
+            keep(&shared.0, &key, &shared.1, &stopped);
+            drop((shared, running));
+        };
+        thread::Builder::new().name("weights-seat".into()).spawn(keep).map_err(|error| {
+            ErrorKind::Other
+                .because(format!("cannot start a thread: {error}. Raise the process limit"))
+        })?;
+        Ok(Arc::new(Self { client, confirmed, channels: Some((stop, Mutex::new(ended))) }))
+    }
+}
+
+fn keep(client: &Client, key: &str, confirmed: &Mutex<Instant>, stopped: &Receiver<()>) {
+    let mut pulse = Pulse::first();
+    while stopped.recv_timeout(PULSE_PERIOD) == Err(RecvTimeoutError::Timeout) {
+        let start = Instant::now();
+        pulse.count += 1;
+        if pulse.renew(client, key).unwrap_or(false) {
+            *confirmed.lock() = start;
+        }
+    }
+    if json::read(client, key).is_ok_and(|stored| stored.is_some_and(Pulse::is_ours)) {
+        // Otherwise it ends by itself.
+        let _ = client.delete_value(key);
+    }
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        if let Some((stop, ended)) = self.channels.take() {
+            drop(stop);
+            let _ = ended.into_inner().recv_timeout(DROP_TIMEOUT);
+        }
+    }
+}
+
+fn key(prefix: &str, rank: usize) -> String {
+    format!("{prefix}-seat-{rank}")
+}
+
+fn contest_key(prefix: &str) -> String {
+    format!("{prefix}-contest")
+}

@@ -1,0 +1,101 @@
+//! The one value that names the whole versions of some weights.
+
+use serde::{Deserialize, Serialize};
+use yr_transport::Client;
+
+use super::record::{Records, Stamp};
+use crate::Result;
+use crate::json::{self, FORMAT};
+use crate::part::Part;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Catalog {
+    format: u32,
+    /// Tells a run from the next. Numbers only rise within one.
+    pub(super) run: String,
+    /// The number that the run began with.
+    pub(super) first: u64,
+    pub(super) newest: Version,
+    /// The run's version before that. Its parts are freed when the next publish begins.
+    pub(super) previous: Option<Version>,
+    /// Set once a new run has begun to publish a number that this one had reached.
+    pub(super) replaced_from: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Version {
+    pub(super) stamp: Stamp,
+    /// In the order of their ranks.
+    pub(super) parts: Vec<Part>,
+}
+
+impl Catalog {
+    pub(super) fn read(client: &Client, prefix: &str) -> Result<Option<Self>> {
+        match client.values(&[key(prefix)])?.pop().flatten() {
+            Some(stored) => json::decode_lasting(&stored).map(Some),
+            None => Ok(Self::of_format_1(&Records::read(client, prefix, 1)?)),
+        }
+    }
+
+    /// Format 1 has no catalog. A version is whole there when every rank's record lists it.
+    fn of_format_1(records: &Records) -> Option<Self> {
+        let listed = records.of(0)?.parts.iter().rev().filter(|listed| listed.samples.is_none());
+        let mut whole = listed.filter_map(|listed| records.version_like(listed));
+        let newest = whole.next()?;
+        let attempt = newest.stamp.attempt;
+        let later =
+            records.iter().map(|record| record.begun).filter(|begun| begun.attempt > attempt);
+        Some(Self {
+            format: FORMAT,
+            run: run_of_attempt(attempt),
+            first: 0,
+            previous: whole.next().filter(|previous| previous.stamp.attempt == attempt),
+            replaced_from: later.map(|begun| begun.version).min(),
+            newest,
+        })
+    }
+
+    /// Makes `newest` the newest version, after the catalog `before`.
+    pub(super) fn add(
+        client: &Client,
+        prefix: &str,
+        before: Option<&Self>,
+        run: String,
+        newest: Version,
+    ) -> Result<()> {
+        let number = newest.stamp.version;
+        let before = before.filter(|before| before.run == run && before.replaced_from.is_none());
+        let first = before.map_or(number, |before| before.first);
+        let previous = before.map(|before| before.newest.clone());
+        Self { format: FORMAT, run, first, newest, previous, replaced_from: None }
+            .write(client, prefix)
+    }
+
+    /// Call it before a publish of `number`. If the run had got that far, a new one is beginning,
+    /// and workers that ask for such a number must wait for that one's.
+    pub(super) fn expect(&mut self, client: &Client, prefix: &str, number: u64) -> Result<()> {
+        if number > self.newest.stamp.version
+            || self.replaced_from.is_some_and(|from| from <= number)
+        {
+            return Ok(());
+        }
+        self.replaced_from = Some(number);
+        self.write(client, prefix)
+    }
+
+    pub(super) fn erase(client: &Client, prefix: &str) -> Result<()> {
+        client.delete_value(&key(prefix))
+    }
+
+    pub(super) fn write(&self, client: &Client, prefix: &str) -> Result<()> {
+        client.set_value(&key(prefix), json::encode(self)?, None)
+    }
+}
+
+pub(super) fn run_of_attempt(attempt: u64) -> String {
+    format!("attempt {attempt}")
+}
+
+fn key(prefix: &str) -> String {
+    format!("{prefix}-catalog")
+}

@@ -1,0 +1,143 @@
+//! Finds the version that a pull asks for, or says why there is none.
+
+use yr_transport::Client;
+
+use super::catalog::{Catalog, Version};
+use super::record::{Records, Stamp};
+use crate::meeting::Group;
+use crate::meeting::seat::Pulse;
+use crate::{Error, ErrorKind, Result};
+
+/// One pull's looks at the catalog.
+#[derive(Debug)]
+pub(super) struct Search<'a> {
+    client: &'a Client,
+    prefix: &'a str,
+    /// `None` for the newest.
+    wanted: Option<u64>,
+    /// The last version whose objects were not all there, and the error of that.
+    missed: Option<(Stamp, Error)>,
+    /// What the last look saw of a run that had passed the wanted number.
+    seen: Option<Sighting>,
+}
+
+#[derive(Debug)]
+struct Sighting {
+    run: String,
+    newest: u64,
+    pulse: Option<Pulse>,
+}
+
+impl<'a> Search<'a> {
+    pub(super) fn new(client: &'a Client, prefix: &'a str, wanted: Option<u64>) -> Self {
+        Self { client, prefix, wanted, missed: None, seen: None }
+    }
+
+    /// The whole version to pull, or `None` if it may be yet to come.
+    pub(super) fn look(&mut self) -> Result<Option<Version>> {
+        let Some(catalog) = Catalog::read(self.client, self.prefix)? else { return Ok(None) };
+        let wanted = self.wanted.unwrap_or(catalog.newest.stamp.version);
+        if self.wanted.is_some() && catalog.replaced_from.is_some_and(|from| from <= wanted) {
+            return Ok(None);
+        }
+        let missed =
+            |version: &Version| self.missed.as_ref().filter(|(stamp, _)| *stamp == version.stamp);
+        if wanted == catalog.newest.stamp.version {
+            // The newest is never freed, so it was lost.
+            return missed(&catalog.newest)
+                .map_or(Ok(Some(catalog.newest)), |(_, error)| Err(error.clone()));
+        }
+        let is_wanted =
+            |version: &&Version| version.stamp.version == wanted && missed(version).is_none();
+        if let Some(previous) = catalog.previous.as_ref().filter(is_wanted) {
+            return Ok(Some(previous.clone()));
+        }
+        if has_passed(&catalog, wanted) && self.goes_on(&catalog, wanted)? {
+            return Err(freed(&catalog, wanted));
+        }
+        Ok(None)
+    }
+
+    /// Says that a version's objects were gone when the pull came for them.
+    pub(super) fn miss(&mut self, version: &Version, error: Error) {
+        self.missed = Some((version.stamp, error));
+    }
+
+    /// Whether a run that has passed the wanted number is seen to be still going. If it has ended,
+    /// the next run may publish that number.
+    fn goes_on(&mut self, catalog: &Catalog, wanted: u64) -> Result<bool> {
+        let (run, newest) = (catalog.run.clone(), catalog.newest.stamp.version);
+        // A live run says nothing of a number below its first: a new job may be about to start.
+        let pulse = match wanted >= catalog.first {
+            true => Pulse::of_leader(self.client, self.prefix)?,
+            false => None,
+        };
+        Ok(match self.seen.replace(Sighting { run, newest, pulse }) {
+            None => pulse.is_some_and(Pulse::is_ours),
+            Some(last) => {
+                let has_pulse = pulse.zip(last.pulse).is_some_and(|(now, then)| now.follows(then));
+                last.run == catalog.run && (newest > last.newest || has_pulse)
+            }
+        })
+    }
+
+    /// The error for a wait that has ended.
+    pub(super) fn give_up(&self) -> Result<Error> {
+        let catalog = Catalog::read(self.client, self.prefix)?;
+        if let Some((catalog, wanted)) = catalog.as_ref().zip(self.wanted)
+            && wanted >= catalog.first
+            && has_passed(catalog, wanted)
+        {
+            return Ok(freed(catalog, wanted));
+        }
+        let records = Records::read(self.client, self.prefix, 1)?;
+        let state = match (
+            Group::waiting_for(self.client, self.prefix)?,
+            records.furthest(),
+            catalog,
+        ) {
+            (Some((version, ranks)), ..) if !ranks.is_empty() => format!(
+                "the trainers are waiting for ranks {ranks:?} to publish version {version}. Check \
+                 that those run"
+            ),
+            (Some((version, _)), ..) => {
+                format!(
+                    "the trainers are publishing version {version}, or have just died. Wait longer"
+                )
+            }
+            (None, Some(furthest), _) => {
+                let version = self.wanted.unwrap_or(furthest.begun.version);
+                let (stamp, ranks) = (Stamp { version, ..furthest.begun }, furthest.world_size);
+                format!(
+                    "ranks {:?} of {ranks} have not published version {version} in attempt {}. \
+                     Check that they run, and agree on their number",
+                    records.lacking(stamp, ranks),
+                    stamp.attempt
+                )
+            }
+            (None, None, Some(Catalog { newest, replaced_from, .. })) => format!(
+                "the trainers have not published version {}{}, and the newest is {}. Check that \
+                 they run",
+                self.wanted.unwrap_or_default(),
+                if replaced_from.is_some() { " since they went back" } else { "" },
+                newest.stamp.version
+            ),
+            (None, None, None) => {
+                "rank 0 has published nothing. Check the name, and that both sides use one store"
+                    .into()
+            }
+        };
+        Ok(ErrorKind::TimedOut.because(format!("the wait has ended, and {state}")))
+    }
+}
+
+fn has_passed(catalog: &Catalog, wanted: u64) -> bool {
+    wanted < catalog.newest.stamp.version && catalog.replaced_from.is_none()
+}
+
+fn freed(catalog: &Catalog, wanted: u64) -> Error {
+    ErrorKind::Expired.because(format!(
+        "version {wanted} has been freed or was skipped, and the newest is {}. Pull that",
+        catalog.newest.stamp.version
+    ))
+}

@@ -1,0 +1,67 @@
+//! Keeps a process that is frozen, as by a debugger, from reading or writing other objects.
+//!
+//! The datasystem takes a client that is silent for `client_dead_timeout_s` for dead, and reuses
+//! the memory that it holds. The workers that we start are mended to wait for as long as the
+//! process exists, so their clients need nothing of this module. On any other worker:
+//!
+//! - Room is [anchored](super::anchor) before it is written, so that it is not reused.
+//! - A copy out of the store is made again if the process was stopped meanwhile.
+
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+use std::{mem, thread};
+
+use super::no_thread;
+use crate::{Client, Error, ErrorKind, Result};
+
+const TICK: Duration = Duration::from_millis(250);
+/// The least `client_dead_timeout_s` that a worker accepts, less the time between two heartbeats.
+const LONGEST_SAFE_PAUSE: Duration = Duration::from_secs(2);
+const MOST_TRIES: usize = 3;
+
+impl Client {
+    /// Whether the views that this client gets stay as they are while the process is frozen. For the
+    /// crates of this project; not a stable API.
+    #[doc(hidden)]
+    pub fn views_outlast_a_freeze(&self) -> bool {
+        self.connection.worker_waits_for_frozen_clients()
+    }
+
+    /// Runs `copy`, which gets objects and reads them, until their memory can't have been reused
+    /// meanwhile. For the crates of this project; not a stable API.
+    #[doc(hidden)]
+    pub fn without_pause<T, E: From<Error>>(
+        &self,
+        mut copy: impl FnMut() -> Result<T, E>,
+    ) -> Result<T, E> {
+        if self.views_outlast_a_freeze() {
+            return copy();
+        }
+        for _ in 0..MOST_TRIES {
+            if let (outcome, false) = watch(&mut copy)? {
+                return outcome;
+            }
+        }
+        let message = "this process was frozen during each try, so what it read may be wrong. Try \
+                       again when it can run";
+        Err(ErrorKind::TimedOut.because(message).into())
+    }
+}
+
+/// Runs `work`, and says whether the process was stopped for long meanwhile.
+fn watch<T>(work: impl FnOnce() -> T) -> Result<(T, bool)> {
+    let ((running, ended), mut last) = (mpsc::channel::<()>(), Instant::now());
+    let watcher = move || loop {
+        let goes_on = ended.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout);
+        let now = Instant::now();
+        let was_paused = now - mem::replace(&mut last, now) > LONGEST_SAFE_PAUSE;
+        if was_paused || !goes_on {
+            return was_paused;
+        }
+    };
+    let watcher = thread::Builder::new().name("yr-pause".into()).spawn(watcher);
+    let watcher = watcher.map_err(no_thread)?;
+    let output = work();
+    drop(running);
+    Ok((output, watcher.join().unwrap_or(true)))
+}
