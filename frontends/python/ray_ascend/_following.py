@@ -67,8 +67,7 @@ class DictTensors:
         sharded = [one for one in modules if isinstance(one, _model.fsdp_class() or ())]
         parameters = [one for one in found if isinstance(one, torch.nn.Parameter)]
         owners = _owners(modules, parameters, wanted)
-        loose = (some[0].tensor() for some in owners.values() if some[0].attribute is None)
-        if sharded and any(map(_dtensor.is_dtensor, loose)):
+        if sharded and not wanted <= owners.keys():
             # After a forward pass, FSDP2's modules hold gathered copies in place of their shards.
             _model.reshard(sharded)
             owners = _owners(modules, parameters, wanted)

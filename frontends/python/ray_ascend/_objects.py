@@ -47,6 +47,9 @@ class Handle:
     process that put it ends. A `with` block releases it at its end.
     """
 
+    # Keeps the process of the Ray task that put the object.
+    _sender: object = None
+
     def __init__(self, text: str, outline: Any = _STATE_DICT) -> None:
         """Takes the JSON of `to_json`, of `ray-ascend store put`, or of a Rust or C handle."""
         self._text, self._outline = text, outline
@@ -62,7 +65,7 @@ class Handle:
     def release(self) -> None:
         """Frees the object, whoever put it. Tensors that were got from it stay valid."""
         with_client(lambda client: client.delete(self._text))
-        self._owner = None
+        self._owner = self._sender = None
         _shared.forget(self._text)
 
     def __enter__(self) -> "Handle":
@@ -72,7 +75,9 @@ class Handle:
         self.release()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Handle, (self.to_json(), self._outline)
+        arguments = (self.to_json(), self._outline)
+        sender = _shared.sender_to_pass_on(self._text, self._sender)
+        return (Handle, arguments) if sender is None else (Handle, arguments, {"_sender": sender})
 
     def __repr__(self) -> str:
         return f"<Handle {self._text[:80]}>"

@@ -43,16 +43,37 @@ def _forget_released() -> None:
             forget(handle)
 
 
+def sender_to_pass_on(handle: str, received: object) -> object:
+    """A value of Ray's own that the handle's sender owns, if Ray is now pickling the handle.
+
+    After a task's `max_calls`, Ray ends its process as soon as no other holds such a value.
+    """
+    if received is None and not (handle in _owners and _is_in_task()):
+        return None
+    ray = sys.modules["ray"]
+    if not ray.get_runtime_context().worker.get_serialization_context().is_in_band_serialization():
+        return None
+    return _owned_value() if received is None else received
+
+
+def _owned_value() -> object:
+    # Of bytes, which Ray does not pickle: it may be pickling a handle on this thread.
+    return sys.modules["ray"].put(b"")
+
+
+def _is_in_task() -> bool:
+    if not is_on_ray():
+        return False
+    ray = sys.modules["ray"]
+    worker = ray.get_runtime_context().worker
+    return bool(worker.mode == ray.WORKER_MODE and worker.actor_id.is_nil())
+
+
 def _stay_if_in_task() -> None:
     """Ray ends a task's process once it is idle, which would end the objects. But it leaves one
     alone that owns a value of Ray's own."""
-    if not is_on_ray():
-        return
-    ray = sys.modules["ray"]
-    worker = ray.get_runtime_context().worker
-    is_task = worker.mode == ray.WORKER_MODE and worker.actor_id.is_nil()
-    if is_task and _staying.acquire(blocking=False):
-        threading.Thread(target=_stay, args=(ray.put(None),), daemon=True).start()
+    if _is_in_task() and _staying.acquire(blocking=False):
+        threading.Thread(target=_stay, args=(_owned_value(),), daemon=True).start()
 
 
 def _stay(_reason: object) -> None:

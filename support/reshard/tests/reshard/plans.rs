@@ -197,13 +197,14 @@ fn pieces_in_one_place_are_refused_if_the_sources_hold_them_apart() {
 }
 
 #[test]
-fn reads_are_spread_over_replicas() {
-    let model = Layout::fsdp2((0..12).map(|number| (number.to_string(), [8])), 0, 1).unwrap();
-    let mut planner = Planner::new([model.tensors(); 3]).unwrap();
-    let mut counts = |replicas| {
+fn reads_of_matrices_are_spread_over_replicas_and_vectors_come_from_the_first() {
+    let counts = |shape: &[usize], replicas| {
+        let model = Layout::fsdp2((0..12).map(|number| (number.to_string(), shape)), 0, 1).unwrap();
+        let mut planner = Planner::new([model.tensors(); 3]).unwrap();
         let moves = planner.plan(model.tensors(), replicas).unwrap();
         [0, 1, 2].map(|source| moves.iter().filter(|one| one.source == source).count())
     };
-    assert_eq!(counts(Replicas::Balanced), [4, 4, 4]);
-    assert_eq!(counts(Replicas::Nth(4)), [0, 12, 0]);
+    assert_eq!(counts(&[8, 2], Replicas::Balanced), [4, 4, 4]);
+    assert_eq!(counts(&[8, 2], Replicas::Nth(4)), [0, 12, 0]);
+    assert_eq!(counts(&[8], Replicas::Balanced), [12, 0, 0]);
 }
