@@ -37,6 +37,7 @@ struct yr_buffer {
 namespace {
 
 using Buffers = std::vector<std::unique_ptr<yr_buffer>>;
+using Found = std::vector<ds::Optional<ds::ReadOnlyBuffer>>;
 using Keys = std::vector<std::string>;
 
 std::string to_string(yr_text text) { return {text.data, text.length}; }
@@ -82,6 +83,18 @@ Status hand_over(Buffers buffers, yr_buffer **out) {
     }
     for (auto &buffer : buffers) *out++ = buffer.release();
     return Status::OK();
+}
+
+Status hand_over_found(const Status &status, Found &found, size_t count, yr_buffer **out) {
+    if (status.IsError() && status.GetCode() != ds::K_NOT_FOUND) return status;
+    Buffers buffers(count);
+    for (size_t i = 0; i < count && i < found.size(); ++i) {
+        if (!found[i]) continue;
+        const yr_span bytes{const_cast<void *>(found[i]->ImmutableData()),
+                            size_t(found[i]->GetSize())};
+        buffers[i].reset(new yr_buffer{bytes, nullptr, *found[i]});
+    }
+    return hand_over(std::move(buffers), out);
 }
 
 // A process's first client makes this many sets of message queues, of about 9 MiB each. Payloads
@@ -176,18 +189,26 @@ yr_status yr_publish(yr_client *client, yr_buffer *const *buffers, size_t count)
 yr_status yr_get(yr_client *client, const yr_text *keys, size_t count, int32_t wait_ms,
                  yr_buffer **out) {
     return guarded([&] {
-        std::vector<ds::Optional<ds::ReadOnlyBuffer>> found;
+        Found found;
         const Status status = client->Get(to_keys(keys, count), found, wait_ms);
-        if (status.IsError() && status.GetCode() != ds::K_NOT_FOUND) return status;
+        return hand_over_found(status, found, count, out);
+    });
+}
 
-        Buffers buffers(count);
-        for (size_t i = 0; i < count && i < found.size(); ++i) {
-            if (!found[i]) continue;
-            const yr_span bytes{const_cast<void *>(found[i]->ImmutableData()),
-                                size_t(found[i]->GetSize())};
-            buffers[i].reset(new yr_buffer{bytes, nullptr, *found[i]});
-        }
-        return hand_over(std::move(buffers), out);
+yr_status yr_read(yr_client *client, yr_text key, size_t offset, size_t length, yr_buffer **out) {
+    return guarded([&] {
+        Found found;
+        const Status status = client->Read({ds::ReadParam{to_string(key), offset, length}}, found);
+        return hand_over_found(status, found, 1, out);
+    });
+}
+
+yr_status yr_size(yr_client *client, yr_text key, size_t *size) {
+    return guarded([&] {
+        std::vector<uint64_t> sizes;
+        const Status status = client->QuerySize({to_string(key)}, sizes);
+        *size = sizes.empty() ? 0 : sizes[0];
+        return status.GetCode() == ds::K_NOT_FOUND ? Status::OK() : status;
     });
 }
 

@@ -159,6 +159,14 @@ sdk_loader::function_table! {
         wait_ms: i32,
         buffers: *mut *mut yr_buffer,
     ) -> yr_status;
+    pub fn yr_read(
+        client: *mut yr_client,
+        key: yr_text,
+        offset: usize,
+        length: usize,
+        buffer: *mut *mut yr_buffer,
+    ) -> yr_status;
+    pub fn yr_size(client: *mut yr_client, key: yr_text, size: *mut usize) -> yr_status;
     pub fn yr_exist(
         client: *mut yr_client,
         keys: *const yr_text,

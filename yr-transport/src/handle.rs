@@ -34,7 +34,7 @@ pub(crate) struct Packed {
     /// The sender's device, if the object was put by the direct route. The payloads are only there
     /// until the sender stages them.
     pub(crate) npu: Option<Npu>,
-    /// The address of the sender's worker, if there are several segments to bring from there.
+    /// The address of the sender's worker. Handles of earlier releases have it only for large objects.
     pub(crate) worker: Option<String>,
 }
 
@@ -64,12 +64,8 @@ impl Npu {
 
 impl Packed {
     pub(crate) fn new(connection: &Connection, segments: usize) -> Self {
-        let worker = (segments > 2).then(|| connection.address().to_string());
+        let worker = Some(connection.address().to_string());
         Self { id: Uuid::new_v4(), segments, npu: None, worker }
-    }
-
-    pub(crate) fn is_remote(&self, connection: &Connection) -> bool {
-        self.worker.as_ref().is_some_and(|worker| *worker != connection.address().to_string())
     }
 
     pub(crate) fn key(&self, suffix: impl fmt::Display) -> String {

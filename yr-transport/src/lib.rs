@@ -40,7 +40,7 @@ mod names;
 mod owner;
 mod put;
 mod read;
-mod spread;
+mod remote;
 mod stats;
 mod store;
 mod tensors;

@@ -9,8 +9,9 @@ use crate::format::packed::{Entry, Table};
 use crate::format::{ALIGNMENT, malformed, upstream};
 use crate::handle::{Packed, Place};
 use crate::names::Names;
+use crate::remote::Source;
 use crate::store::{Buffer, Connection, FIRST_STEP_KEYS, STEP_BYTES, steps};
-use crate::{Client, Handle, Result, Tensors, spread};
+use crate::{Client, Handle, Result, Tensors};
 
 impl Client {
     /// The tensors that are `wanted`, or all.
@@ -43,9 +44,11 @@ impl<'a> Opened<'a> {
         packed: &'a Packed,
         wanted: Option<Names>,
     ) -> Result<Self> {
+        if let Some(source) = Source::of(connection, packed) {
+            return Self::with_segments(packed, vec![aligned(source.segment(0, None)?)?], wanted);
+        }
         // If every segment is wanted, ask for more than the table at once, to save a round trip.
-        let is_at_hand = packed.npu.is_none() && !packed.is_remote(connection);
-        let at_once = if wanted.is_none() && is_at_hand { FIRST_STEP_KEYS } else { 1 };
+        let at_once = if wanted.is_none() && packed.npu.is_none() { FIRST_STEP_KEYS } else { 1 };
         let at_once = at_once.min(packed.segments);
         Self::with_segments(packed, get_segments(connection, packed, 0..at_once)?, wanted)
     }
@@ -89,11 +92,9 @@ impl<'a> Opened<'a> {
         if self.packed.npu.is_some() && !lacking.is_empty() {
             request_staging(connection, self.packed, &self.table)?;
         }
-        if self.packed.is_remote(connection) {
-            for (index, segment) in
-                spread::get(connection, self.packed, &self.table.segments, lacking)?
-            {
-                self.segments[index] = Some(aligned(Tensor::from_owner(segment))?);
+        if let Some(source) = Source::of(connection, self.packed) {
+            for (index, segment) in source.segments(&self.table.segments, lacking)? {
+                self.segments[index] = Some(aligned(segment)?);
             }
             return self.cut();
         }

@@ -15,7 +15,7 @@ from ._register import (
     register_yr_tensor_transport,
 )
 from ._rust import RustActor, RustRef, rust_callable
-from ._store import start_store, stop_store
+from ._store import set_timeouts, start_store, stop_store, time_limit
 from ._weights import Weights
 from .errors import (
     DeviceError,
@@ -58,6 +58,8 @@ __all__ = [
     "register_hccl_tensor_transport",
     "register_yr_tensor_transport",
     "rust_callable",
+    "set_timeouts",
     "start_store",
     "stop_store",
+    "time_limit",
 ]

@@ -1,14 +1,18 @@
 """This process's connection to the store."""
 
+import contextlib
+import math
 import os
 import sys
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar
 
 from . import _core
-from .errors import SetupError, UnavailableError
+from .errors import InvalidInputError, SetupError, UnavailableError
 
 T = TypeVar("T")
 
@@ -26,6 +30,9 @@ _connection: _Connection | None = None
 _connecting = threading.RLock()
 # A child has none of the threads of its parent's client, or of its Ray.
 _is_unusable_fork = False
+# A request's timeout and the lease, or `None` for the default.
+_timeouts: tuple[float | None, float | None] = (None, None)
+_deadline = ContextVar("deadline", default=math.inf)
 
 
 def start_store() -> None:
@@ -48,6 +55,35 @@ def stop_store() -> None:
             _job_store.stop()
 
 
+def set_timeouts(*, request: float | None = None, lease: float | None = None) -> None:
+    """Sets this process's times, in seconds. One that is left out goes back to its default.
+
+    `request` is how long a worker may stay silent: 10. `lease` is how long what this process puts
+    from now on outlasts it: 30.
+    """
+    global _timeouts
+    _check_seconds(request=request, lease=lease)
+    _timeouts = (request, lease)
+
+
+@contextlib.contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """This thread's puts, gets, publishes and pulls in the block raise `TimedOutError` once that
+    much time has passed, even while bytes are moving."""
+    _check_seconds(seconds=seconds)
+    before = _deadline.set(min(_deadline.get(), time.monotonic() + seconds))
+    try:
+        yield
+    finally:
+        _deadline.reset(before)
+
+
+def _check_seconds(**times: float | None) -> None:
+    for name, given in times.items():
+        if given is not None and not (isinstance(given, int | float) and given >= 0):
+            raise InvalidInputError(f"`{name}` is {given!r}. Give a number of seconds, from 0")
+
+
 def is_external() -> bool:
     return bool(os.environ.get("YR_DS_WORKER_HOST", "").strip())
 
@@ -64,11 +100,16 @@ def with_client(work: Callable[[_core.Client], T]) -> T:
     if connection is None or connection.setting != _setting():
         connection = _connect(connection)
     try:
-        return work(connection.client)
+        return work(_limited(connection.client))
     except UnavailableError:
         if _address() == connection.address:
             raise
-    return work(_connect(connection).client)
+    return work(_limited(_connect(connection).client))
+
+
+def _limited(client: _core.Client) -> _core.Client:
+    deadline = _deadline.get()
+    return client if deadline == math.inf else client.within(max(0, deadline - time.monotonic()))
 
 
 def _connect(outdated: _Connection | None) -> _Connection:
@@ -76,15 +117,15 @@ def _connect(outdated: _Connection | None) -> _Connection:
     with _connecting:
         if _connection is None or _connection is outdated:
             setting, address = _setting(), _address()
-            _connection = _Connection(_core.Client(address), address, setting)
+            _connection = _Connection(_core.Client(address, *_timeouts), address, setting)
         return _connection
 
 
 def _setting() -> tuple[object, ...]:
     if is_external() or not is_on_ray():
-        return os.environ.get("YR_DS_WORKER_HOST"), os.environ.get("YR_DS_WORKER_PORT")
+        return os.environ.get("YR_DS_WORKER_HOST"), os.environ.get("YR_DS_WORKER_PORT"), _timeouts
     context = sys.modules["ray"].get_runtime_context()
-    return context.get_node_id(), context.get_job_id()
+    return context.get_node_id(), context.get_job_id(), _timeouts
 
 
 def _address() -> str | None:

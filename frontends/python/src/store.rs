@@ -33,10 +33,25 @@ fn decode(handle: &str) -> PyResult<Handle> {
 impl Client {
     /// Without an address, it connects to the worker that the variables name.
     #[new]
-    fn new(py: Python<'_>, address: Option<String>) -> PyResult<Self> {
-        let options =
-            move || address.map_or_else(ClientOptions::from_env, |at| Ok(ClientOptions::new(at)));
-        abandonable(py, || options()?.connect()).map(Self)
+    fn new(
+        py: Python<'_>,
+        address: Option<String>,
+        timeout: Option<f64>,
+        lease: Option<f64>,
+    ) -> PyResult<Self> {
+        let timeout = timeout.map(|time| seconds("`request`", time)).transpose()?;
+        let lease = lease.map(|time| seconds("`lease`", time)).transpose()?;
+        let connect = move || {
+            let at = address.map_or_else(ClientOptions::from_env, |at| Ok(ClientOptions::new(at)));
+            let options = timeout.into_iter().fold(at?, ClientOptions::timeout);
+            lease.into_iter().fold(options, ClientOptions::lease).connect()
+        };
+        abandonable(py, connect).map(Self)
+    }
+
+    /// The same connection, whose calls end within `time`.
+    fn within(&self, time: f64) -> PyResult<Self> {
+        Ok(Self(self.0.with_deadline(deadline::after(seconds("the time limit", time)?))))
     }
 
     /// For `atexit`, ahead of torch_npu's own handler.

@@ -17,7 +17,7 @@ const HEADER_BYTES: usize = 24;
 const ENTRY_BYTES: usize = 24;
 /// Just under 64 MiB. The worker adds a header and rounds up to a size class, so a full 64 MiB
 /// would take 80.
-const SEGMENT_BYTES: usize = (64 << 20) - (128 << 10);
+pub(crate) const SEGMENT_BYTES: usize = (64 << 20) - (128 << 10);
 /// Any two segments in a row hold more than [`SEGMENT_BYTES`], so this allows about 2 TiB or more.
 pub(crate) const MOST_SEGMENTS: usize = 1 << 16;
 const MOST_BYTES: usize = 1 << 48;

@@ -12,9 +12,12 @@ use super::leases::Leases;
 use super::local::LocalWorker;
 use super::native::{Failure, HostClient, Outcome};
 use super::options::ClientOptions;
+use crate::remote::Links;
 use crate::stats::Counters;
 use crate::{Error, ErrorKind, Result};
 
+/// The operation for whose full store there is other advice.
+pub(super) const GETTING: &str = "getting";
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 /// How often a caller whose request is slow looks whether the worker still listens.
 const PROBE_PERIOD: Duration = Duration::from_millis(250);
@@ -38,6 +41,7 @@ pub(super) struct SharedState {
     threads: deadline::Pool,
     counters: Counters,
     worker: OnceLock<WorkerFacts>,
+    links: Links,
     /// The id of the process that connected, by which a forked child is detected.
     process: u32,
 }
@@ -47,6 +51,7 @@ pub(super) struct SharedState {
 struct WorkerFacts {
     capacity_bytes: Option<u64>,
     waits_for_frozen_clients: bool,
+    keeps_no_replicas: bool,
 }
 
 impl Connection {
@@ -79,6 +84,7 @@ impl Connection {
             threads,
             counters,
             worker: OnceLock::new(),
+            links: Links::default(),
             process,
         };
         Ok(Self { shared: Arc::new(shared), deadline: None })
@@ -121,13 +127,23 @@ impl Connection {
         self.worker().waits_for_frozen_clients
     }
 
+    /// Whether the worker keeps what it has brought from another host, and serves it to a third.
+    pub(crate) fn worker_replicates(&self) -> bool {
+        !self.worker().keeps_no_replicas
+    }
+
     fn worker(&self) -> WorkerFacts {
         let facts = |worker: LocalWorker| WorkerFacts {
             capacity_bytes: worker.capacity_bytes(),
             waits_for_frozen_clients: worker.waits_for_frozen_clients(),
+            keeps_no_replicas: worker.flag("enable_data_replication") == Some("false"),
         };
         let look = || LocalWorker::at(self.address()).map(facts).unwrap_or_default();
         *self.shared.worker.get_or_init(look)
+    }
+
+    pub(crate) fn links(&self) -> &Links {
+        &self.shared.links
     }
 
     pub(crate) fn counters(&self) -> &Counters {
@@ -257,9 +273,11 @@ impl Failure {
     }
 
     /// A write to a key and a get of it on another host each hold a lock that the other needs. The
-    /// worker ends that by failing one. It also fails a claim while another is being decided.
+    /// worker ends that by failing one. It also fails a claim while another is being decided,
+    /// and a get whose copy from another host is dropped by other gets, time after time.
     fn is_clash(&self) -> bool {
         [yr_status::YR_WORKER_TIMEOUT, yr_status::YR_TRY_AGAIN].contains(&self.status)
+            || self.text.contains("Max retries hit")
     }
 
     fn kind(&self) -> ErrorKind {
@@ -288,6 +306,11 @@ impl Failure {
     fn explain(&self, operation: &str, options: &ClientOptions) -> Error {
         let kind = self.kind();
         let advice = match kind {
+            ErrorKind::StoreFull if operation.starts_with(GETTING) => {
+                "this host's store is full, or too small for a copy of another host's object. Drop \
+                 the tensors of earlier gets, or give this host's worker a larger \
+                 `YR_DS_WORKER_ARGS=--shared_memory_size_mb=N`"
+            }
             ErrorKind::StoreFull => {
                 "the store is full. Drop the refs or owners that are done with, and the tensors \
                  that were read from them. `ray-ascend store stats` shows its size, and \

@@ -100,7 +100,7 @@ impl LocalWorker {
         })
     }
 
-    fn flag(&self, name: &str) -> Option<&str> {
+    pub(super) fn flag(&self, name: &str) -> Option<&str> {
         let flags =
             self.arguments.iter().filter_map(|one| one.trim_start_matches('-').split_once('='));
         flags.rev().find(|(given, _)| *given == name).map(|(_, value)| value)

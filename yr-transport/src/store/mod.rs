@@ -6,6 +6,7 @@
 
 mod anchor;
 mod connection;
+mod flags;
 mod freezing;
 mod leases;
 pub(crate) mod local;

@@ -1,5 +1,6 @@
 //! The datasystem's calls for host memory, made safe. They block for as long as it likes.
 
+use std::ops::Range;
 use std::ptr::{self, NonNull};
 use std::slice;
 use std::sync::{Arc, OnceLock};
@@ -130,6 +131,24 @@ impl HostClient {
             self.api.yr_get(client, keys.as_ptr(), count, wait_ms, buffers.as_mut_ptr())
         })?;
         Ok(self.adopt(buffers).collect())
+    }
+
+    /// A copy of a part of the value that is not empty, or `None` if the key is missing.
+    pub(super) fn read(self: &Arc<Self>, key: &str, part: Range<usize>) -> Outcome<Option<Buffer>> {
+        let (client, mut buffer) = (self.client.get(), ptr::null_mut());
+        // SAFETY: the client is open, and the text outlives the call.
+        check(self.api, unsafe {
+            self.api.yr_read(client, key.into(), part.start, part.len(), &mut buffer)
+        })?;
+        Ok(self.adopt(vec![buffer]).next().flatten())
+    }
+
+    /// It is 0 if the key is missing.
+    pub(super) fn size(&self, key: &str) -> Outcome<usize> {
+        let mut size = 0;
+        // SAFETY: the client is open, and the text outlives the call.
+        check(self.api, unsafe { self.api.yr_size(self.client.get(), key.into(), &mut size) })?;
+        Ok(size)
     }
 
     pub(super) fn exist(&self, keys: &[String]) -> Outcome<Vec<bool>> {

@@ -9,6 +9,7 @@ use std::time::Duration;
 use yr_datasystem_sys::yr_status;
 
 use super::anchor::{self, Anchor};
+use super::connection::GETTING;
 use super::native::{Failure, HostClient, MOST_KEYS, Outcome};
 use super::options::whole_seconds;
 use super::{Buffer, Connection, Keys, Unpublished};
@@ -149,7 +150,7 @@ impl Connection {
         {
             let owned = step.to_vec();
             let get = move |client: &Arc<HostClient>| get(client, &owned, Duration::ZERO);
-            let found = self.request("getting", step.first(), get)?;
+            let found = self.request(GETTING, step.first(), get)?;
             for (key, buffer) in step.iter().zip(found) {
                 let buffer = buffer.ok_or_else(|| self.gone(key))?;
                 largest = largest.max(buffer.as_ref().len());
@@ -158,6 +159,30 @@ impl Connection {
             count = (STEP_BYTES / largest).clamp(1, MOST_KEYS);
         }
         Ok(buffers)
+    }
+
+    /// A copy of part of a value. Only that crosses from another host. It is shorter than `range`
+    /// if the value ends within it.
+    pub(crate) fn get_range(&self, key: &str, range: Range<usize>) -> Result<Buffer> {
+        let owned = key.to_owned();
+        let read = move |client: &Arc<HostClient>| client.read(&owned, range.clone());
+        self.request(GETTING, Some(&key.to_owned()), read)?.ok_or_else(|| self.gone(key))
+    }
+
+    pub(crate) fn size(&self, key: &str) -> Result<usize> {
+        let owned = key.to_owned();
+        let size =
+            self.request(GETTING, Some(&key.to_owned()), move |client| client.size(&owned))?;
+        if size == 0 { Err(self.gone(key)) } else { Ok(size) }
+    }
+
+    /// Fails if this host's store can't take in another host's value of `size` bytes.
+    pub(crate) fn check_room_for_copy(&self, key: &str, size: usize) -> Result<()> {
+        let spare = [format!("ra-{}-room", uuid::Uuid::new_v4().simple())];
+        self.request(GETTING, Some(&key.to_owned()), move |client| {
+            let room = client.create(&spare, &[size as u64], 1);
+            room.map(drop).map_err(|failure| detect_full_store(client, failure))
+        })
     }
 
     pub(crate) fn exist(&self, keys: &[String]) -> Result<Vec<bool>> {

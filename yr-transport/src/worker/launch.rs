@@ -20,6 +20,7 @@ const READY_FILE: &str = "ready";
 /// The most that a worker allows. A client that ends without a farewell, as Ray's actors do, counts
 /// until `client_dead_timeout_s` has passed.
 const MOST_CLIENTS: u32 = 10_000;
+const REQUEST_THREADS: u32 = 64;
 /// A link in the worker's folder, since `LD_PRELOAD` can't hold a path with a space or a colon.
 const MENDS: &str = "mends.so";
 /// Each client takes descriptors, and the usual limit of 1,024 would do for only a few hundred.
@@ -32,7 +33,7 @@ const START: &str =
 const KEEP_LARGE_BLOCKS: &str = "oversize_threshold:0,background_thread:true";
 
 /// Flags that halve the worker's threads and its time for each request.
-const QUIET: [(&str, &str); 10] = [
+const QUIET: [(&str, &str); 8] = [
     ("minloglevel", "2"),
     ("log_async", "false"),
     ("max_log_size", "8"),
@@ -40,8 +41,6 @@ const QUIET: [(&str, &str); 10] = [
     ("enable_reconciliation", "false"),
     ("sc_regular_socket_num", "0"),
     ("sc_stream_socket_num", "0"),
-    ("rpc_thread_num", "8"),
-    ("oc_thread_num", "8"),
     ("enable_worker_worker_batch_get", "true"),
 ];
 
@@ -92,6 +91,12 @@ impl Launch {
         // Leaves every thread's priority alone. Otherwise a few take a far higher one, and then
         // spin on a lock whose holder they keep from running.
         set("io_thread_nice", &0);
+        // A host that kept a copy would hold up every release once it is lost, and after the head's
+        // restart it would serve that copy for ever.
+        set("enable_data_replication", &false);
+        // A put that waits for room holds a thread. With few, those would starve the gets.
+        set("rpc_thread_num", &REQUEST_THREADS);
+        set("oc_thread_num", &REQUEST_THREADS);
         let metastore = match &options.cluster {
             Cluster::Head { metastore_port } => {
                 set("start_metastore_service", &true);

@@ -6,6 +6,7 @@ mod fan_out;
 mod freezing;
 mod ipc;
 mod lifetimes;
+mod lost_hosts;
 mod objects;
 mod peer;
 mod registered;

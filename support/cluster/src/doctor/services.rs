@@ -52,8 +52,20 @@ pub(super) fn datasystem_worker(context: Context) -> Result<Outcome, Outcome> {
              YR_DS_WORKER_PORT",
         )
     })?;
-    options.connect()?.health_check()?;
-    Ok(ok(format!("{host}:{port} answers")))
+    let client = options.connect()?;
+    client.health_check()?;
+    let Some(missing) = client.missing_worker_flags() else {
+        return Ok(ok(format!("{host}:{port} answers. Its flags can't be seen from here")));
+    };
+    if missing.is_empty() {
+        return Ok(ok(format!("{host}:{port} answers")));
+    }
+    let costs =
+        Vec::from_iter(missing.iter().map(|(flag, cost)| format!("Without {flag}, {cost}")));
+    Ok(warning(
+        format!("{host}:{port} answers. {}", costs.join(". ")),
+        "Start every worker of the cluster with those flags, as `ray-ascend store serve` does",
+    ))
 }
 
 pub(super) fn etcd(context: Context) -> Result<Outcome, Outcome> {

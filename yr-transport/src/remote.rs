@@ -1,0 +1,197 @@
+//! Brings an object's segments from another host, however slow the link is.
+//!
+//! A request that ends at its timeout is costly: the datasystem has asked for its bytes about four
+//! times by then, and they all still cross the link. So we measure each link, and take a segment that
+//! might not fit in the timeout in ranges. A timeout looks the same with a link that has just become
+//! slow as with a dead host, so we then ask the sender's worker for a sign of life.
+
+use std::collections::HashMap;
+use std::io::{self, Read};
+use std::net::{SocketAddr, TcpStream};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use ascend_tensor::{DType, Tensor};
+use parking_lot::Mutex;
+use uuid::Uuid;
+
+use crate::format::malformed;
+use crate::format::packed::SEGMENT_BYTES;
+use crate::handle::Packed;
+use crate::store::{Buffer, Connection, STEP_BYTES};
+use crate::{Error, ErrorKind, Result};
+
+/// One request's round trips and page faults pass while the other's bytes cross the link.
+const AT_ONCE: usize = 2;
+const SMALLEST_RANGE: usize = 1 << 20;
+/// What a link is first measured with. It is more than a traffic shaper lets through at once.
+const SAMPLE: usize = 4 << 20;
+const MEASURE_LASTS: Duration = Duration::from_secs(60);
+/// The bytes of requests that have timed out come ahead of the next range's.
+const MOST_SILENT_RANGES: u32 = 32;
+
+/// The last measure of the link from each worker, in bytes a second, and when it was taken.
+#[derive(Debug, Default)]
+pub(crate) struct Links(Mutex<HashMap<SocketAddr, (f64, Instant)>>);
+
+/// The worker on another host that holds an object.
+pub(crate) struct Source<'a> {
+    connection: &'a Connection,
+    packed: &'a Packed,
+    address: SocketAddr,
+}
+
+impl<'a> Source<'a> {
+    /// `None` if the object is in this host's store, or its handle does not say where it is.
+    pub(crate) fn of(connection: &'a Connection, packed: &'a Packed) -> Option<Self> {
+        let address = packed.worker.as_ref()?.parse().ok()?;
+        (address != connection.address()).then_some(Self { connection, packed, address })
+    }
+
+    /// Gives each segment after its index, in no order. `sizes` has those of all segments.
+    pub(crate) fn segments(
+        &self,
+        sizes: &[usize],
+        mut indices: Vec<usize>,
+    ) -> Result<Vec<(usize, Tensor)>> {
+        // Where workers replicate, hosts that ask in different orders can serve each other. Where
+        // they don't, this host's readers share only the transfers that they ask for together.
+        if self.connection.worker_replicates() {
+            indices.sort_by_cached_key(|_| Uuid::new_v4());
+        }
+        // Each request has one timeout, in which it shares the link with the others.
+        let largest = indices.iter().map(|&index| sizes[index]).max().unwrap_or(0);
+        let threads = (STEP_BYTES / largest.max(1)).clamp(1, AT_ONCE).min(indices.len());
+        let (waiting, outcomes) = (Mutex::new(indices), Mutex::new(Vec::new()));
+        let next = || waiting.lock().pop();
+        let drain = || {
+            while let Some(index) = next() {
+                let outcome = self.segment(index, Some(sizes[index]));
+                let outcome = outcome.inspect_err(|_| waiting.lock().clear());
+                outcomes.lock().push(outcome.map(|segment| (index, segment)));
+            }
+        };
+        let span = tracing::Span::current();
+        thread::scope(|scope| {
+            for _ in 1..threads {
+                // If a thread can't be had, the others do its share.
+                let helper = thread::Builder::new().name("yr-get".into());
+                let _ = helper.spawn_scoped(scope, || span.in_scope(drain));
+            }
+            drain();
+        });
+        outcomes.into_inner().into_iter().collect()
+    }
+
+    pub(crate) fn segment(&self, index: usize, size: Option<usize>) -> Result<Tensor> {
+        let (key, began) = (self.packed.key(index), Instant::now());
+        let size_of = || size.map_or_else(|| self.connection.size(&key), Ok);
+        let error = match self.in_one_request(&key, size) {
+            Ok(Some(segment)) => return Ok(Tensor::from_owner(segment)),
+            Ok(None) => return self.in_ranges(&key, size_of()?),
+            Err(error) => self.unless_slow(error, began)?,
+        };
+        // With no head, or no room here, the request was silent for another reason.
+        let size = size_of()?;
+        if size <= SMALLEST_RANGE {
+            return Err(error);
+        }
+        self.connection.check_room_for_copy(&key, size)?;
+        self.in_ranges(&key, size)
+    }
+
+    /// `None` if the link is too slow for that.
+    fn in_one_request(&self, key: &str, size: Option<usize>) -> Result<Option<Buffer>> {
+        let most = size.unwrap_or(SEGMENT_BYTES);
+        if most > SAMPLE && self.affordable().is_none() {
+            let sample = self.measure(|| self.connection.get_range(key, 0..SAMPLE))?;
+            if sample.as_ref().len() < SAMPLE {
+                return Ok(Some(sample));
+            }
+        }
+        if most > self.affordable().unwrap_or(0).max(SAMPLE) {
+            return Ok(None);
+        }
+        self.measure(|| Ok(self.connection.get(&[key.to_owned()])?.remove(0))).map(Some)
+    }
+
+    fn in_ranges(&self, key: &str, size: usize) -> Result<Tensor> {
+        let mut segment = Tensor::zeros(DType::U8, &[size])?;
+        let bytes = segment.as_bytes_mut()?;
+        let (mut done, mut silent) = (0, 0);
+        while done < size {
+            // Half, since other transfers may begin meanwhile.
+            let length = self.affordable().filter(|_| silent == 0).map_or(0, |bytes| bytes / 2);
+            let range = done..size.min(done + length.max(SMALLEST_RANGE));
+            let began = Instant::now();
+            match self.measure(|| self.connection.get_range(key, range.clone())) {
+                Ok(got) if got.as_ref().len() != range.len() => {
+                    return Err(malformed("a segment is not of its stated size"));
+                }
+                Ok(got) => {
+                    (done, silent) = (range.end, 0);
+                    bytes[range].copy_from_slice(got.as_ref());
+                }
+                Err(error) => {
+                    let error = self.unless_slow(error, began)?;
+                    silent += 1;
+                    if silent == MOST_SILENT_RANGES {
+                        return Err(error);
+                    }
+                }
+            }
+        }
+        Ok(segment.into_read_only())
+    }
+
+    /// The bytes that cross in a quarter of the timeout, if the link has been measured lately.
+    fn affordable(&self) -> Option<usize> {
+        let (rate, taken) = *self.connection.links().0.lock().get(&self.address)?;
+        let bytes = rate * self.connection.timeout().as_secs_f64() / 4.0;
+        (taken.elapsed() < MEASURE_LASTS).then_some(bytes as usize)
+    }
+
+    fn measure(&self, transfer: impl FnOnce() -> Result<Buffer>) -> Result<Buffer> {
+        let began = Instant::now();
+        let buffer = transfer()?;
+        let (bytes, seconds) = (buffer.as_ref().len(), began.elapsed().as_secs_f64());
+        // The time of a small transfer is mostly round trips.
+        if bytes >= SMALLEST_RANGE {
+            let measured = (bytes as f64 / seconds, Instant::now());
+            self.connection.links().0.lock().insert(self.address, measured);
+        }
+        Ok(buffer)
+    }
+
+    /// Gives `error` back as `Ok` if the request that `began` then may only have been slow. Otherwise
+    /// it fails with the true cause.
+    fn unless_slow(&self, error: Error, began: Instant) -> Result<Error> {
+        let kind = error.kind();
+        let patience = self.connection.timeout() / 5;
+        let has_timed_out = began.elapsed() > self.connection.timeout() / 2;
+        if ![ErrorKind::Expired, ErrorKind::WorkerUnavailable].contains(&kind)
+            || greet(self.connection.address(), patience).is_err()
+        {
+            return Err(error);
+        }
+        if let Err(cause) = greet(self.address, patience) {
+            return Err(ErrorKind::WorkerUnavailable.because(format!(
+                "the datasystem worker at {}, which holds {}, is dead, frozen or out of reach: \
+                 {cause}. Check that host. If its worker has died, put or publish again",
+                self.address,
+                self.packed.key('*')
+            )));
+        }
+        if has_timed_out { Ok(error) } else { Err(error) }
+    }
+}
+
+/// A worker speaks first on each new connection. A frozen one's kernel only accepts it.
+fn greet(worker: SocketAddr, patience: Duration) -> io::Result<()> {
+    let mut stream = TcpStream::connect_timeout(&worker, patience)?;
+    stream.set_read_timeout(Some(patience))?;
+    stream.read_exact(&mut [0]).map_err(|error| match error.kind() {
+        io::ErrorKind::WouldBlock => io::Error::other(format!("no answer within {patience:?}")),
+        _ => error,
+    })
+}
