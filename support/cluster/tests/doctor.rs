@@ -15,7 +15,7 @@ use testkit::{
     without_settings, wrap,
 };
 use tether::{ReservedPort, Tether};
-use yr_transport::Worker;
+use yr_transport::{Worker, WorkerOptions};
 
 const DRIVER_NODES: &str = "touch /dev/davinci_manager /dev/devmm_svm /dev/hisi_hdc";
 
@@ -176,6 +176,18 @@ fn real_servers_pass_and_a_wrong_token_does_not() {
         "failed",
         &["RAY_AUTH_TOKEN"],
     );
+}
+
+#[test]
+fn a_workers_costly_flags_are_named() {
+    let flags = ["--enable_data_replication=true", "--arena_per_tenant=2"];
+    let worker = WorkerOptions::new().size_mb(64).arguments(flags).start().unwrap();
+    let mut command = doctor();
+    command
+        .env("YR_DS_WORKER_HOST", "127.0.0.1")
+        .env("YR_DS_WORKER_PORT", worker.address().port().to_string());
+    let named = ["--enable_data_replication=false, a lost reader", "--arena_per_tenant=1"];
+    Report::of(&mut command).expect("datasystem-worker", "warning", &named);
 }
 
 #[test]
