@@ -49,7 +49,7 @@ def test_both_sides_follow_a_model_that_moves():
             trainer.publish(version, deltas=True)
             assert worker.pull() == version
             assert describe_all(served.state_dict()) == describe_all(trained.state_dict())
-            assert torch.equal(served(question), trained(question)), name
+            assert torch.equal(served(question), trained(question))
 
 
 def test_a_dict_is_followed_after_the_collector_is_frozen():
@@ -120,7 +120,7 @@ def test_torch_computes_from_no_copy_of_the_old_values():
     with torch.autocast("cpu"):
         served(question)
         Weights("policy", served).pull()
-        assert torch.equal(served(question), trained(question)), name
+        assert torch.equal(served(question), trained(question))
     pytest.raises(RuntimeError, stale.backward).match("modified by an inplace operation")
 
 
