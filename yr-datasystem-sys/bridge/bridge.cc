@@ -195,11 +195,14 @@ yr_status yr_get(yr_client *client, const yr_text *keys, size_t count, int32_t w
     });
 }
 
-yr_status yr_read(yr_client *client, yr_text key, size_t offset, size_t length, yr_buffer **out) {
+yr_status yr_read(yr_client *client, const yr_text *keys, size_t count, size_t offset,
+                  size_t length, yr_buffer **out) {
     return guarded([&] {
+        std::vector<ds::ReadParam> parts;
+        for (size_t i = 0; i < count; ++i) parts.push_back({to_string(keys[i]), offset, length});
         Found found;
-        const Status status = client->Read({ds::ReadParam{to_string(key), offset, length}}, found);
-        return hand_over_found(status, found, 1, out);
+        const Status status = client->Read(parts, found);
+        return hand_over_found(status, found, count, out);
     });
 }
 

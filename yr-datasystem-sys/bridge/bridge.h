@@ -84,8 +84,9 @@ yr_status yr_publish(yr_client *client, yr_buffer *const *buffers, size_t count)
 // A key that is missing after `wait_ms` gives a null buffer, not a failure.
 yr_status yr_get(yr_client *client, const yr_text *keys, size_t count, int32_t wait_ms,
                  yr_buffer **buffers);
-// A copy of `length` bytes, at least one, from `offset` on. A missing key gives a null buffer.
-yr_status yr_read(yr_client *client, yr_text key, size_t offset, size_t length, yr_buffer **buffer);
+// Like yr_get with no wait, but copies at most `length` bytes of each, from `offset` on.
+yr_status yr_read(yr_client *client, const yr_text *keys, size_t count, size_t offset,
+                  size_t length, yr_buffer **buffers);
 // A missing key gives 0.
 yr_status yr_size(yr_client *client, yr_text key, size_t *size);
 yr_status yr_exist(yr_client *client, const yr_text *keys, size_t count, bool *exist);

@@ -161,10 +161,11 @@ sdk_loader::function_table! {
     ) -> yr_status;
     pub fn yr_read(
         client: *mut yr_client,
-        key: yr_text,
+        keys: *const yr_text,
+        count: usize,
         offset: usize,
         length: usize,
-        buffer: *mut *mut yr_buffer,
+        buffers: *mut *mut yr_buffer,
     ) -> yr_status;
     pub fn yr_size(client: *mut yr_client, key: yr_text, size: *mut usize) -> yr_status;
     pub fn yr_exist(

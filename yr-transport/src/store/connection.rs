@@ -274,9 +274,10 @@ impl Failure {
 
     /// A write to a key and a get of it on another host each hold a lock that the other needs. The
     /// worker ends that by failing one. It also fails a claim while another is being decided,
-    /// and a get whose copy from another host is dropped by other gets, time after time.
+    /// and a get from another host whose value changes its size, or whose copy other gets drop.
     fn is_clash(&self) -> bool {
         [yr_status::YR_WORKER_TIMEOUT, yr_status::YR_TRY_AGAIN].contains(&self.status)
+            || self.text.contains("Data size does not match")
             || self.text.contains("Max retries hit")
     }
 

@@ -133,14 +133,20 @@ impl HostClient {
         Ok(self.adopt(buffers).collect())
     }
 
-    /// A copy of a part of the value that is not empty, or `None` if the key is missing.
-    pub(super) fn read(self: &Arc<Self>, key: &str, part: Range<usize>) -> Outcome<Option<Buffer>> {
-        let (client, mut buffer) = (self.client.get(), ptr::null_mut());
-        // SAFETY: the client is open, and the text outlives the call.
+    /// Like [`HostClient::get`] with no wait, but copies a part of each value that is not empty.
+    pub(super) fn read(
+        self: &Arc<Self>,
+        keys: &[String],
+        part: Range<usize>,
+    ) -> Outcome<Vec<Option<Buffer>>> {
+        let (keys, count, client) = (texts(keys), keys.len(), self.client.get());
+        let mut buffers = vec![ptr::null_mut(); count];
+        // SAFETY: the client is open, and both arrays have `count` items.
         check(self.api, unsafe {
-            self.api.yr_read(client, key.into(), part.start, part.len(), &mut buffer)
+            let (keys, buffers) = (keys.as_ptr(), buffers.as_mut_ptr());
+            self.api.yr_read(client, keys, count, part.start, part.len(), buffers)
         })?;
-        Ok(self.adopt(vec![buffer]).next().flatten())
+        Ok(self.adopt(buffers).collect())
     }
 
     /// It is 0 if the key is missing.

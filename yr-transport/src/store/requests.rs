@@ -149,7 +149,7 @@ impl Connection {
             rest.split_off(..count.min(rest.len())).filter(|step| !step.is_empty())
         {
             let owned = step.to_vec();
-            let get = move |client: &Arc<HostClient>| get(client, &owned, Duration::ZERO);
+            let get = move |client: &Arc<HostClient>| get(client, &owned, &Ask::AT_ONCE);
             let found = self.request(GETTING, step.first(), get)?;
             for (key, buffer) in step.iter().zip(found) {
                 let buffer = buffer.ok_or_else(|| self.gone(key))?;
@@ -164,9 +164,9 @@ impl Connection {
     /// A copy of part of a value. Only that crosses from another host. It is shorter than `range`
     /// if the value ends within it.
     pub(crate) fn get_range(&self, key: &str, range: Range<usize>) -> Result<Buffer> {
-        let owned = key.to_owned();
-        let read = move |client: &Arc<HostClient>| client.read(&owned, range.clone());
-        self.request(GETTING, Some(&key.to_owned()), read)?.ok_or_else(|| self.gone(key))
+        let (keys, part) = ([key.to_owned()], Ask::Part(range));
+        let read = move |client: &Arc<HostClient>| get(client, &keys, &part);
+        self.request(GETTING, Some(&key.to_owned()), read)?.remove(0).ok_or_else(|| self.gone(key))
     }
 
     pub(crate) fn size(&self, key: &str) -> Result<usize> {
@@ -239,19 +239,39 @@ pub(super) fn detect_full_store(client: &HostClient, failure: Failure) -> Failur
     failure
 }
 
+/// What a get wants of each value.
+#[derive(Clone, Debug)]
+pub(super) enum Ask {
+    /// Waits so long for one that is missing.
+    Whole(Duration),
+    Part(Range<usize>),
+}
+
+impl Ask {
+    pub(super) const AT_ONCE: Self = Self::Whole(Duration::ZERO);
+
+    pub(super) fn without_wait(&self) -> Self {
+        if let Self::Whole(_) = self { Self::AT_ONCE } else { self.clone() }
+    }
+}
+
 /// If the datasystem finds any of the keys, it reports success and drops the errors of the others.
 /// So ask for those again, to learn whether they are missing or out of reach.
 pub(super) fn get(
     client: &Arc<HostClient>,
     keys: &[String],
-    wait: Duration,
+    ask: &Ask,
 ) -> Outcome<Vec<Option<Buffer>>> {
-    let mut found = client.get(keys, wait.as_millis().try_into().unwrap_or(i32::MAX))?;
+    let mut found = match ask {
+        Ask::Whole(wait) => client.get(keys, wait.as_millis().try_into().unwrap_or(i32::MAX))?,
+        Ask::Part(range) => client.read(keys, range.clone())?,
+    };
     let lacking = keys.iter().zip(&found).filter(|(_, buffer)| buffer.is_none());
     let lacking: Vec<String> = lacking.map(|(key, _)| key.clone()).collect();
     if (1..keys.len()).contains(&lacking.len()) {
         let gaps = found.iter_mut().filter(|buffer| buffer.is_none());
-        gaps.zip(get(client, &lacking, Duration::ZERO)?).for_each(|(gap, buffer)| *gap = buffer);
+        gaps.zip(get(client, &lacking, &ask.without_wait())?)
+            .for_each(|(gap, buffer)| *gap = buffer);
     }
     Ok(found)
 }

@@ -1,15 +1,22 @@
 //! Small values under keys that the caller chooses, by which processes find each other and their
 //! objects. These calls are for the crates of this project, and are not a stable API.
 
-use std::slice;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{slice, thread};
+
+use serde::de::IgnoredAny;
 
 use super::native::{HostClient, MOST_KEYS};
 use super::options::whole_seconds;
-use super::requests::{detect_full_store, get};
+use super::requests::{Ask, detect_full_store, get};
 use super::{Buffer, Keys, Lease};
 use crate::{Client, ErrorKind, Result};
+
+const MOST_REREADS: u32 = 20;
+const REREAD_PAUSE: Duration = Duration::from_millis(1);
+
+type Values = Vec<Option<Vec<u8>>>;
 
 /// Keeps a value in the store while this process lives, and deletes it when dropped.
 #[derive(Debug)]
@@ -28,7 +35,7 @@ impl LeasedValue {
     }
 }
 
-/// No value is empty.
+/// Each value is JSON, and one that is overwritten is an object.
 #[doc(hidden)]
 impl Client {
     /// Stores `value` until it is replaced or deleted, or for `ttl`.
@@ -58,19 +65,38 @@ impl Client {
     }
 
     /// Each key's value, or `None` if it is missing or was lost with its worker.
-    pub fn values(&self, keys: &[String]) -> Result<Vec<Option<Vec<u8>>>> {
+    pub fn values(&self, keys: &[String]) -> Result<Values> {
         self.await_values(keys, Duration::ZERO)
     }
 
     /// Like [`Client::values`], but waits for the missing ones for about `wait`, which is well
     /// below the timeout.
-    pub fn await_values(&self, keys: &[String], wait: Duration) -> Result<Vec<Option<Vec<u8>>>> {
+    pub fn await_values(&self, keys: &[String], wait: Duration) -> Result<Values> {
+        whole_json(keys, self.ask_for_values(keys, &Ask::Whole(wait))?, |key| {
+            self.ask_for_values(key, &Ask::AT_ONCE)
+        })
+    }
+
+    /// Like [`Client::values`], for JSON objects that are overwritten, where an earlier one won't do.
+    ///
+    /// A whole value can be an older copy, which another get has brought to this host. A part of one
+    /// always comes from its writer's host. So this asks for all but the opening brace.
+    pub fn current_objects(&self, keys: &[String]) -> Result<Values> {
+        let read = |keys: &[String]| -> Result<_> {
+            let mut values = self.ask_for_values(keys, &Ask::Part(1..i32::MAX as usize))?;
+            values.iter_mut().flatten().for_each(|rest| rest.insert(0, b'{'));
+            Ok(values)
+        };
+        whole_json(keys, read(keys)?, read)
+    }
+
+    fn ask_for_values(&self, keys: &[String], ask: &Ask) -> Result<Values> {
         let mut values = Vec::with_capacity(keys.len());
         for step in keys.chunks(MOST_KEYS) {
-            let owned = step.to_vec();
+            let (owned, asked) = (step.to_vec(), ask.clone());
             let read = move |client: &Arc<HostClient>| {
                 let copy = |one: &Option<Buffer>| Some(one.as_ref()?.as_ref().to_vec());
-                Ok(Vec::from_iter(get(client, &owned, wait)?.iter().map(copy)))
+                Ok(Vec::from_iter(get(client, &owned, &asked)?.iter().map(copy)))
             };
             let read = || self.connection.request("getting", step.first(), read.clone());
             match self.without_pause(read) {
@@ -80,7 +106,9 @@ impl Client {
                 // One lost value fails the whole request.
                 Err(_) => {
                     for key in step {
-                        values.append(&mut self.values(slice::from_ref(key))?);
+                        values.extend(
+                            self.ask_for_values(slice::from_ref(key), &ask.without_wait())?,
+                        );
                     }
                 }
             }
@@ -108,4 +136,22 @@ impl Client {
     pub fn is_same(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.connection.shared, &other.connection.shared)
     }
+}
+
+/// A get from another host that meets an overwrite can give the new bytes with the old length. So
+/// this reads again each value that is no JSON. One that stays so was stored like that.
+fn whole_json(
+    keys: &[String],
+    mut values: Values,
+    read: impl Fn(&[String]) -> Result<Values>,
+) -> Result<Values> {
+    let is_broken = |json: &Vec<u8>| serde_json::from_slice::<IgnoredAny>(json).is_err();
+    for (key, value) in keys.iter().zip(&mut values) {
+        let mut pauses = (0..MOST_REREADS).map(|tries| tries * REREAD_PAUSE);
+        while let Some(pause) = pauses.next().filter(|_| value.as_ref().is_some_and(is_broken)) {
+            thread::sleep(pause);
+            *value = read(slice::from_ref(key))?.remove(0);
+        }
+    }
+    Ok(values)
 }

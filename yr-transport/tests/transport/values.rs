@@ -1,8 +1,9 @@
 //! Small values, by which processes find each other.
 
+use std::sync::Arc;
 use std::thread;
 
-use yr_transport::{Client, WorkerOptions};
+use yr_transport::{Client, Result, WorkerOptions};
 
 use crate::support::*;
 
@@ -23,4 +24,45 @@ fn a_claim_has_one_winner_among_hosts() {
         assert!(won == [true, false] || won == [false, true], "{won:?}");
         assert_eq!(Vec::from_iter(clients.iter().enumerate().map(claim)), won);
     }
+}
+
+#[test]
+fn an_overwritten_object_is_whole_and_current_on_another_host() {
+    overwrite_while_polled(Client::current_objects, true);
+}
+
+#[test]
+fn an_overwritten_value_is_whole_on_another_host() {
+    overwrite_while_polled(Client::values, false);
+}
+
+type Read = fn(&Client, &[String]) -> Result<Vec<Option<Vec<u8>>>>;
+
+fn overwrite_while_polled(read: Read, is_current: bool) {
+    let head = worker(64);
+    let other = WorkerOptions::new().size_mb(64).join(head.metastore().unwrap()).start().unwrap();
+    let [writer, reader] = [&head, &other].map(|worker| patient(worker).connect().unwrap());
+    let keys = ["polled", "missing"].map(str::to_owned);
+    let write_and_read = || {
+        // Above 500 kB, a value is in shared memory.
+        for (round, length) in (0..60).zip([0, 100, 600_000].into_iter().cycle()) {
+            let object = format!(r#"{{"{round}":"{}"}}"#, "x".repeat(length));
+            writer.set_value(&keys[0], object.clone(), None).unwrap();
+            let current = [Some(object.into_bytes()), None];
+            assert!(read(&writer, &keys).unwrap() == current, "round {round}");
+            assert!(read(&reader, &keys).unwrap() == current || !is_current, "round {round}");
+        }
+    };
+    thread::scope(|scope| {
+        let writing = Arc::new(scope.spawn(write_and_read));
+        for writing in vec![writing; 3] {
+            let (reader, keys) = (&reader, &keys);
+            scope.spawn(move || {
+                while !writing.is_finished() {
+                    let polled = read(reader, &keys[..1]).unwrap().remove(0);
+                    assert!(polled.is_none_or(|object| object.ends_with(br#""}"#)));
+                }
+            });
+        }
+    });
 }

@@ -31,7 +31,7 @@ pub(super) struct Version {
 
 impl Catalog {
     pub(super) fn read(client: &Client, prefix: &str) -> Result<Option<Self>> {
-        match client.values(&[key(prefix)])?.pop().flatten() {
+        match client.current_objects(&[key(prefix)])?.pop().flatten() {
             Some(stored) => json::decode_lasting(&stored).map(Some),
             None => Ok(Self::of_format_1(&Records::read(client, prefix, 1)?)),
         }

@@ -74,7 +74,7 @@ impl Record {
     }
 
     pub(super) fn read(client: &Client, prefix: &str, rank: usize) -> Result<Option<Self>> {
-        let value = client.values(&[key(prefix, rank)])?.pop().flatten();
+        let value = client.current_objects(&[key(prefix, rank)])?.pop().flatten();
         value.as_deref().map(Self::decode).transpose()
     }
 
@@ -112,7 +112,7 @@ impl<'a> Records<'a> {
         let mut records = Self { prefix, ranks: Vec::new() };
         while records.ranks.len() < count {
             let keys: Vec<_> = (records.ranks.len()..count).map(|rank| key(prefix, rank)).collect();
-            for value in client.values(&keys)? {
+            for value in client.current_objects(&keys)? {
                 records.ranks.push(value.as_deref().map(Record::decode).transpose()?);
             }
             count = records.iter().flat_map(Record::world_sizes).max().unwrap_or(0);
