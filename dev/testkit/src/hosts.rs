@@ -1,8 +1,9 @@
 use std::ffi::OsStr;
-use std::fs::File;
+use std::fs::{self, File};
 use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::AsRawFd;
-use std::os::unix::process::CommandExt;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::{CommandExt, parent_id};
 use std::process::Command;
 use std::sync::Arc;
 use std::{io, panic, thread};
@@ -39,6 +40,92 @@ pub fn hosts<const N: usize>() -> [Host; N] {
     hosts
 }
 
+/// For a network that changes while a test runs.
+impl Host {
+    /// A new host that is joined to nothing.
+    pub fn unplugged() -> Self {
+        Self::numbered(0)
+    }
+
+    /// The [unplugged](Self::unplugged) host on which this process was started by its parent.
+    pub fn own() -> Self {
+        let namespace = Arc::new(File::open("/proc/self/ns/net").unwrap());
+        let host = Self { namespace, ip: Ipv4Addr::UNSPECIFIED.into() };
+        assert!(!host.runs(parent_id()), "this process was not given a host of its own");
+        host
+    }
+
+    /// A switch that is nothing else, so that any host's link can be cut without harm to the rest.
+    pub fn switch() -> Self {
+        let switch = Self::unplugged();
+        switch.configure("link add switch up type bridge");
+        switch
+    }
+
+    /// Joins an unplugged host to this [switch](Self::switch). Number 1 gets the address 10.77.0.1.
+    pub fn plug(&self, host: Self, number: u16) -> Self {
+        let [high, low] = number.to_be_bytes();
+        let host = Self { ip: Ipv4Addr::new(10, 77, high, low).into(), ..host };
+        let (port, peer) = (host.port(), host.path());
+        self.configure(&format!("link add {port} type veth peer name eth0 netns {peer}"));
+        self.configure(&format!("link set {port} master switch up"));
+        host.configure(&format!("address add {}/16 dev eth0", host.ip));
+        host.configure("link set lo up");
+        host.set_link(true);
+        host
+    }
+
+    /// Limits a host's link to this [switch](Self::switch) in both directions, or lifts the limit.
+    pub fn limit_rate(&self, host: &Self, megabits: Option<u32>) {
+        for (end, device) in [(self, &*host.port()), (host, "eth0")] {
+            let words = match megabits {
+                Some(rate) => {
+                    format!(
+                        "qdisc add dev {device} root tbf rate {rate}mbit burst 128kb latency 50ms"
+                    )
+                }
+                None => format!("qdisc delete dev {device} root"),
+            };
+            end.iproute2("tc", &words);
+        }
+    }
+
+    /// The live processes on this host, other than the caller. The test made the host, so it
+    /// started them all.
+    pub fn processes(&self) -> Vec<u32> {
+        let entries = fs::read_dir("/proc").unwrap().flatten();
+        let ids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        ids.filter(|&id| id != std::process::id() && self.runs(id)).collect()
+    }
+
+    /// Signals each of its [processes](Self::processes), also those that are forked meanwhile.
+    pub fn signal_all(&self, signal: libc::c_int) {
+        let mut signalled = Vec::new();
+        loop {
+            let mut rest = self.processes();
+            rest.retain(|id| !signalled.contains(id));
+            if rest.is_empty() {
+                return;
+            }
+            for id in rest {
+                // SAFETY: `kill` touches no memory. It fails only if the process has just ended.
+                unsafe { libc::kill(id.cast_signed(), signal) };
+                signalled.push(id);
+            }
+        }
+    }
+
+    fn runs(&self, process: u32) -> bool {
+        let own = self.namespace.metadata().unwrap().ino();
+        fs::metadata(format!("/proc/{process}/ns/net")).is_ok_and(|its| its.ino() == own)
+    }
+
+    /// The name of the switch's end of this host's cable.
+    fn port(&self) -> String {
+        format!("to{}", self.ip)
+    }
+}
+
 impl Host {
     fn numbered(number: u8) -> Self {
         let namespace = on_own_thread(|| {
@@ -63,7 +150,7 @@ impl Host {
 
     /// What this host has sent through `eth0` so far, with the packets' headers.
     pub fn bytes_sent(&self) -> u64 {
-        let table = self.run(|| std::fs::read_to_string("/proc/thread-self/net/dev")).unwrap();
+        let table = self.run(|| fs::read_to_string("/proc/thread-self/net/dev")).unwrap();
         let counters = table.lines().find_map(|line| line.trim().strip_prefix("eth0:")).unwrap();
         counters.split_whitespace().nth(8).unwrap().parse().unwrap()
     }
@@ -108,11 +195,13 @@ impl Host {
     }
 
     fn configure(&self, words: &str) {
-        let status = self.command("ip").args(words.split(' ')).status();
-        assert!(
-            status.expect("cannot run `ip`: install iproute2").success(),
-            "`ip {words}` failed"
-        );
+        self.iproute2("ip", words);
+    }
+
+    fn iproute2(&self, program: &str, words: &str) {
+        let status = self.command(program).args(words.split(' ')).status();
+        let status = status.unwrap_or_else(|_| panic!("cannot run `{program}`: install iproute2"));
+        assert!(status.success(), "`{program} {words}` failed");
     }
 
     fn enter(&self) -> io::Result<()> {
