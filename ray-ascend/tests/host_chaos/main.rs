@@ -7,6 +7,7 @@
 //! |---|---|
 //! | `SEED` | Other episodes. It fixes each fault, but not how processes are scheduled |
 //! | `EPISODES` | How many |
+//! | `FAULTS` | Only some kinds, as in `Kill,Cut` |
 //! | `STRICT=1` | The promised bounds on time, which only an idle machine can keep |
 
 mod agent;
@@ -25,8 +26,9 @@ use std::{env, thread};
 use testkit::{Host, RayInstall, role, test_as, without_settings};
 
 use crate::cluster::{Cluster, Mode, RAY_ADDRESS};
+use crate::episode::Fault;
 use crate::judge::Judge;
-use crate::plan::{Plan, SHORT_RUN, Site};
+use crate::plan::{Plan, Site};
 use crate::report::Report;
 use crate::traffic::Traffic;
 
@@ -70,7 +72,9 @@ fn start_director(test: &str, mode: Mode) {
 
 fn direct(test: String, mode: Mode) {
     let seed = setting("RAY_ASCEND_TEST_CHAOS_SEED").unwrap_or(1);
-    let episodes = setting("RAY_ASCEND_TEST_CHAOS_EPISODES").unwrap_or(SHORT_RUN);
+    let kinds = faults();
+    // A short run has each kind once.
+    let episodes = setting("RAY_ASCEND_TEST_CHAOS_EPISODES").unwrap_or(kinds.len() as u64);
     let judge = Judge::new(setting("RAY_ASCEND_TEST_CHAOS_STRICT").is_some_and(|on| on != 0));
     // Dropped in reverse, so a failure prints the report after the hosts have ended.
     let mut report = Report::new(format!("{mode:?}, seed {seed}"), &judge);
@@ -81,7 +85,7 @@ fn direct(test: String, mode: Mode) {
 
     traffic.during(|| {
         traffic.wait_for_progress(&Site::AT_FIRST, "at the start");
-        for (number, episode) in (1..=episodes).zip(Plan::new(seed, mode)) {
+        for (number, episode) in (1..=episodes).zip(Plan::new(seed, mode, kinds)) {
             report.begin(number, &episode);
             let recovery = episode.play(number, &mut cluster, &traffic, &judge);
             report.end(number, &episode, recovery);
@@ -89,6 +93,15 @@ fn direct(test: String, mode: Mode) {
     });
     traffic.empty_the_stores();
     assert!(judge.complaints().is_empty(), "promises were broken: see the list below");
+}
+
+fn faults() -> Vec<Fault> {
+    let Ok(names) = env::var("RAY_ASCEND_TEST_CHAOS_FAULTS") else { return Fault::ALL.into() };
+    let find = |name| {
+        let fault = Fault::ALL.into_iter().find(|fault| format!("{fault:?}") == name);
+        fault.unwrap_or_else(|| panic!("there is no fault {name:?}. Choose from {:?}", Fault::ALL))
+    };
+    names.split(',').map(find).collect()
 }
 
 fn setting(name: &str) -> Option<u64> {

@@ -8,8 +8,6 @@ use serde::{Deserialize, Serialize};
 use crate::cluster::Mode;
 use crate::episode::{Episode, Fault};
 
-/// Each kind of fault once.
-pub(crate) const SHORT_RUN: u64 = Fault::ALL.len() as u64;
 /// Both of the trainers and of the team.
 pub(crate) const RANKS: usize = 2;
 
@@ -58,15 +56,16 @@ impl Site {
 pub(crate) struct Plan {
     random: Rng,
     mode: Mode,
+    kinds: Vec<Fault>,
     faults: Vec<Fault>,
     victims: Vec<Site>,
 }
 
 impl Plan {
-    pub(crate) fn new(seed: u64, mode: Mode) -> Self {
+    pub(crate) fn new(seed: u64, mode: Mode, kinds: Vec<Fault>) -> Self {
         // The modes differ, so that short runs cover more between them.
         let random = Rng::with_seed(seed.wrapping_mul(3).wrapping_add(mode as u64));
-        Self { random, mode, faults: Vec::new(), victims: Vec::new() }
+        Self { random, mode, kinds, faults: Vec::new(), victims: Vec::new() }
     }
 
     fn victim(&mut self, fault: Fault) -> Site {
@@ -91,7 +90,7 @@ impl Iterator for Plan {
     type Item = Episode;
 
     fn next(&mut self) -> Option<Episode> {
-        let fault = deal(&mut self.random, &mut self.faults, &Fault::ALL);
+        let fault = deal(&mut self.random, &mut self.faults, &self.kinds);
         let (victim, random) = (self.victim(fault), &mut self.random);
         // A few outlast a request's timeout of 10 s.
         let lasts = if random.u8(..10) == 0 { 11_000..14_000 } else { 500..4000 };
