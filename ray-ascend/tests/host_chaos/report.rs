@@ -1,7 +1,7 @@
 //! What a run prints.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::episode::{Episode, Fault};
 use crate::judge::{Judge, Tally};
@@ -9,6 +9,7 @@ use crate::judge::{Judge, Tally};
 /// Prints its summary when it is dropped, so also after a failure.
 pub(crate) struct Report<'a> {
     run: String,
+    start: Instant,
     judge: &'a Judge,
     /// For each episode, the time of its recovery and its number.
     recoveries: BTreeMap<Fault, Vec<(Duration, u64)>>,
@@ -16,11 +17,11 @@ pub(crate) struct Report<'a> {
 
 impl<'a> Report<'a> {
     pub(crate) fn new(run: String, judge: &'a Judge) -> Self {
-        Self { run, judge, recoveries: BTreeMap::new() }
+        Self { run, start: Instant::now(), judge, recoveries: BTreeMap::new() }
     }
 
     pub(crate) fn begin(&self, number: u64, episode: &Episode) {
-        println!("{}, episode {number}: {episode:?}", self.run);
+        println!("{}, episode {number} at {:.0?}: {episode:?}", self.run, self.start.elapsed());
     }
 
     pub(crate) fn end(&mut self, number: u64, episode: &Episode, recovery: Duration) {
