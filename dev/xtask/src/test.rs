@@ -9,7 +9,7 @@ use crate::shell::{self, cargo, isolated};
 use crate::{bindings, tools};
 
 /// Parts of the names of the slowest tests, which together take half of the time.
-const SLOW: [&str; 18] = [
+const SLOW: [&str; 17] = [
     // Each starts a cluster, several stores, or a store with devices.
     "direct::",
     "drivers::",
@@ -22,7 +22,6 @@ const SLOW: [&str; 18] = [
     "a_folder_of_shards_arrives_",
     "a_hidden_program_runs_",
     "an_existing_cluster_and_store_",
-    "hosts_come_and_go_",
     "it_runs_on_every_supported_ray",
     "nothing_outlives_",
     // Each repeats something many times, or fills gigabytes.
