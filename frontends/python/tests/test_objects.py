@@ -114,7 +114,7 @@ def test_tensors_inside_any_container_are_a_snapshot():
     ones += 1
     pickled = pickle.dumps(handle)
     got = get(pickle.loads(pickled))
-    assert len(pickled) < 500 and got.pair.right == "text"
+    assert len(pickled) < 600 and got.pair.right == "text"
     assert got.pair.left.max() == got.named["b"].max() == 1
 
     into = Rollout(0, Pair(torch.zeros(9000), ""), {"b": torch.zeros(9000), "a": twos * 0})

@@ -69,6 +69,8 @@ fn dump(client: &Client, name: &str) -> Value {
                 client.get(&handle(object)).unwrap().iter().map(text).collect::<BTreeMap<_, _>>(),
             );
         }
+        // Its port differs from run to run.
+        assert!(object.as_object_mut().unwrap().remove("worker").is_some());
         object["id"] =
             format!("{:032x}", ids.iter().position(|id| *id == object["id"]).unwrap()).into();
     });
