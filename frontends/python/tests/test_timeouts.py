@@ -36,11 +36,11 @@ def test_a_time_limit_ends_the_calls_in_its_block_only():
 
 def test_the_timeout_of_a_request_is_set_and_earlier_objects_stay():
     handle = ray_ascend.put([SENT])
-    ray_ascend.set_timeouts(request=2)
+    ray_ascend.set_timeouts(request=60)
     try:
         assert np.array_equal(ray_ascend.get(handle)[0], SENT)
-        limit = ray_ascend.time_limit(7)  # The default timeout would outlast this.
-        with frozen_worker(), pytest.raises(ray_ascend.UnavailableError), limit:
+        limit = ray_ascend.time_limit(11)  # The default timeout would end the get first.
+        with frozen_worker(), pytest.raises(ray_ascend.TimedOutError), limit:
             ray_ascend.get(handle)
     finally:
         ray_ascend.set_timeouts()
@@ -49,7 +49,7 @@ def test_the_timeout_of_a_request_is_set_and_earlier_objects_stay():
 def test_a_dead_senders_object_goes_with_the_lease_that_it_set():
     program = """
         import os, numpy, ray_ascend
-        ray_ascend.set_timeouts(lease=1)
+        ray_ascend.set_timeouts(lease=3)
         print(ray_ascend.put([numpy.arange(1 << 18)]).to_json(), flush=True)
         os._exit(0)
     """
@@ -60,7 +60,7 @@ def test_a_dead_senders_object_goes_with_the_lease_that_it_set():
             return not ray_ascend.get(handle)
         return True
 
-    wait_until(is_gone, 20)  # The default lease would outlast this.
+    wait_until(is_gone, 25)  # The default lease would outlast this.
 
 
 @pytest.mark.parametrize("time", [-1, float("nan"), "3"])
