@@ -21,7 +21,8 @@ fn main() {
     }
     let device = Device::open(DeviceIndex(0)).unwrap();
     let root = RootInfo::generate(device).unwrap();
-    let communicator = Communicator::from_root_info(device, &root, 0, 2, &Options::new()).unwrap();
+    let communicator =
+        Communicator::from_root_info(device, &root, 0, 2, &Options::new().check(false)).unwrap();
     let mut tensor = device.empty(DType::F32, &[COUNT]).unwrap();
 
     let mut criterion = Criterion::default().configure_from_args();

@@ -1,30 +1,37 @@
-//! Before a checked call, the ranks compare their descriptions of it.
+//! Ahead of each call, the ranks compare their descriptions of it.
 //!
-//! They swap a [`Digest`] of a fixed size, and their texts only if the digests disagree. They do so
-//! over the communicator itself, so that this works however the communicator was made. A collective
-//! gathers them, so all ranks reach the same verdict. A transfer swaps them with its peers alone.
+//! They swap a [`Digest`] of a fixed size over the communicator itself, so that this works however
+//! the communicator was made. A collective gathers the digests, so all ranks reach the same verdict.
+//! A transfer swaps them with its peers alone.
 //!
-//! Whether a call is checked must not depend on anything that only one rank knows, such as whether
-//! it is queued or has been made before. Otherwise a digest would meet a peer's data.
+//! A blocking call waits for the verdict. A queued one puts its operation behind the swap at once,
+//! and a bad verdict then fails the stream, with that operation in it. Both send the same, so ranks
+//! may mix them. Only if all of them have waited can they go on to swap their texts, to say exactly
+//! where they differ.
 
+mod wire;
+
+use std::array;
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::{Display, Write};
-use std::time::Instant;
 
-use ascend_tensor::{DType, Tensor};
+use ascend_tensor::{Event, Tensor};
 use hccl_sys::HcclSendRecvType;
 
 use crate::buffer::Buffer;
-use crate::endpoint::{Endpoint, WarmPrograms};
-use crate::plan::{Parameters, Plan, RECV, SEND};
-use crate::program::{Function, Program};
+use crate::plan::SEND;
 use crate::{Error, ErrorKind, Result};
+use wire::Post;
+pub(crate) use wire::Wire;
 
 /// The most text that a rank takes in to explain a mismatch.
 const MAX_TEXT_BYTES: usize = 1 << 28;
+/// The most lines of its own call that a rank quotes, when it cannot learn its peers'.
+const QUOTED_LINES: usize = 5;
 /// Tells a digest from the data of a peer that is in an unchecked call.
-const MARK: u64 = u64::from_le_bytes(*b"hcclchk1");
+const MARK: u64 = u64::from_le_bytes(*b"hcclchk2");
 
+const UNPAIRED: &str = "one sends what another does not receive";
 const SAME_CALLS: &str = "Make the same calls, in the same order, on every rank";
 const SAME_LIST: &str = "Pass the same tensors in the same order on every rank, as by sorting them \
     by name";
@@ -77,71 +84,157 @@ impl Description {
         }
     }
 
-    /// Fails if a rank that takes part in the call describes it differently.
-    pub(crate) fn compare(&self, mut wire: Wire<'_>) -> Result<()> {
-        if self.shared.is_empty() {
-            self.compare_with_peers(&mut wire)
-        } else {
-            self.compare_with_all(&mut wire)
+    /// Queues the comparison, which fails if a rank that takes part in the call describes it
+    /// differently. A caller that `waits` gets that error from here.
+    pub(crate) fn compare(self, mut wire: Wire<'_>, waits: bool) -> Result<Event> {
+        let post = self.digests(waits);
+        if !waits {
+            return wire.queue(post, move |answer| match self.find_difference(answer)? {
+                Some(difference) => Err(self.quote(&difference)),
+                None => Ok(()),
+            });
+        }
+        let answer = wire.ask(post)?;
+        match self.find_difference(&answer)? {
+            Some(difference) => Err(self.explain(&difference, &mut wire)?),
+            None => Ok(wire.endpoint.stream.last_event()),
         }
     }
 
-    fn compare_with_all(&self, wire: &mut Wire<'_>) -> Result<()> {
-        let facts = format!("{}\n{}", self.operation, self.shared);
-        let transfers: String = self.transfers.values().flatten().map(String::as_str).collect();
-        let ours = Digest {
+    fn facts(&self) -> String {
+        format!("{}\n{}", self.operation, self.shared)
+    }
+
+    fn all_transfers(&self) -> String {
+        self.transfers.values().flatten().map(String::as_str).collect()
+    }
+
+    fn transfers_with(&self, peer: usize) -> String {
+        format!("{}\n{}", self.operation, self.transfers[&peer].concat())
+    }
+
+    fn digests(&self, waits: bool) -> Post {
+        if self.shared.is_empty() {
+            let letter = |&peer| {
+                let text = self.transfers_with(peer);
+                let (facts, text_len) = (hash(&text), text.len());
+                (
+                    peer,
+                    Digest { facts, text_len, waits, ..Digest::default() }.to_bytes(),
+                    Digest::LEN,
+                )
+            };
+            return Post::ToPeers(self.transfers.keys().map(letter).collect());
+        }
+        let (facts, transfers) = (self.facts(), self.all_transfers());
+        let digest = Digest {
             facts: hash(&facts),
             shapes: hash(&self.shapes),
             shape_set: self.shape_set,
             transfers: transfers.lines().fold(0, |all, line| all ^ hash(line)),
             text_len: facts.len().max(self.shapes.len()).max(transfers.len()),
+            waits,
         };
-        let digests = wire.gather(ours.to_bytes())?;
-        let digests = digests.iter().map(|bytes| Digest::parse(bytes));
-        let digests = digests.collect::<Result<Vec<_>>>()?;
-        let mut gather = |text: &str| {
-            let longest = digests.iter().map(|digest| digest.text_len).max().unwrap_or(0);
-            let mut padded = text.as_bytes().to_vec();
-            check_text_len(longest.saturating_mul(digests.len()))?;
-            padded.resize(longest, 0);
-            wire.gather(padded)
-        };
-
-        if let Some(rank) = digests.iter().position(|digest| digest.facts != digests[0].facts) {
-            let texts = gather(&facts)?;
-            return Err(disagreement([0, rank].map(|rank| (rank, &texts[rank][..]))));
-        }
-        if let Some(ranks) = find_reordered(&digests) {
-            let texts = gather(&self.shapes)?;
-            return Err(disagreement(ranks.map(|rank| (rank, &texts[rank][..]))));
-        }
-        if digests.iter().fold(0, |all, digest| all ^ digest.transfers) != 0 {
-            return Err(unpaired_transfer(&gather(&transfers)?));
-        }
-        Ok(())
+        Post::ToAll(digest.to_bytes())
     }
 
-    fn compare_with_peers(&self, wire: &mut Wire<'_>) -> Result<()> {
-        let describe = |(&peer, [up, down]): (&usize, &[String; 2])| {
-            let text = format!("{}\n{up}{down}", self.operation);
-            (peer, Digest { facts: hash(&text), text_len: text.len(), ..Digest::default() }, text)
-        };
-        let ours: Vec<_> = self.transfers.iter().map(describe).collect();
-        let digests = ours.iter().map(|(peer, digest, _)| (*peer, digest.to_bytes(), Digest::LEN));
-        let digests = wire.swap(digests.collect())?;
+    /// `answer` is what came back for [`digests`](Self::digests).
+    fn find_difference(&self, answer: &[u8]) -> Result<Option<Difference>> {
+        let digests = answer.chunks(Digest::LEN).map(Digest::parse).collect::<Result<Vec<_>>>()?;
+        if self.shared.is_empty() {
+            let peers = self.transfers.keys().copied().zip(digests);
+            let differing: Vec<_> = peers
+                .filter(|(peer, theirs)| theirs.facts != hash(&self.transfers_with(*peer)))
+                .collect();
+            return Ok((!differing.is_empty()).then_some(Difference::WithPeers(differing)));
+        }
+        let other_facts = digests.iter().position(|digest| digest.facts != digests[0].facts);
+        let is_unpaired = digests.iter().fold(0, |all, digest| all ^ digest.transfers) != 0;
+        let subject = (other_facts.map(|rank| Subject::Facts([0, rank])))
+            .or_else(|| find_reordered(&digests).map(Subject::Order))
+            .or(is_unpaired.then_some(Subject::Transfers));
+        Ok(subject.map(|subject| Difference::AmongAll(subject, digests)))
+    }
 
-        let mut differing = Vec::new();
-        for ((peer, ours, text), theirs) in ours.into_iter().zip(digests) {
-            let theirs = Digest::parse(&theirs)?;
-            if theirs.facts != ours.facts {
-                check_text_len(theirs.text_len)?;
-                differing.push((peer, text.into_bytes(), theirs.text_len));
+    /// Swaps texts with the ranks that have waited, to name the first fact that differs.
+    fn explain(&self, difference: &Difference, wire: &mut Wire<'_>) -> Result<Error> {
+        match difference {
+            Difference::AmongAll(subject, digests) if digests.iter().all(|digest| digest.waits) => {
+                let longest = digests.iter().map(|digest| digest.text_len).max().unwrap_or(0);
+                check_text_len(longest.saturating_mul(digests.len()))?;
+                let mut ours = match subject {
+                    Subject::Facts(_) => self.facts().into_bytes(),
+                    Subject::Order(_) => self.shapes.clone().into_bytes(),
+                    Subject::Transfers => self.all_transfers().into_bytes(),
+                };
+                ours.resize(longest, 0);
+                let texts = wire.ask(Post::ToAll(ours))?;
+                let texts: Vec<_> = texts.chunks(longest).collect();
+                Ok(match subject {
+                    Subject::Facts(ranks) | Subject::Order(ranks) => {
+                        disagreement(ranks.map(|rank| (rank, texts[rank])))
+                    }
+                    Subject::Transfers => unpaired_transfer(&texts),
+                })
             }
+            Difference::WithPeers(peers) if peers.iter().any(|(_, theirs)| theirs.waits) => {
+                let mut letters = Vec::new();
+                for (peer, theirs) in peers.iter().filter(|(_, theirs)| theirs.waits) {
+                    check_text_len(theirs.text_len)?;
+                    letters.push((*peer, self.transfers_with(*peer).into_bytes(), theirs.text_len));
+                }
+                let (peer, ours, len) = letters[0].clone();
+                let texts = wire.ask(Post::ToPeers(letters))?;
+                Ok(disagreement([(wire.endpoint.identity.rank, &ours), (peer, &texts[..len])]))
+            }
+            _ => Ok(self.quote(difference)),
         }
-        let Some((peer, ours, _)) = differing.first().cloned() else { return Ok(()) };
-        let texts = wire.swap(differing)?;
-        Err(disagreement([(wire.endpoint.identity.rank, &ours), (peer, &texts[0])]))
     }
+
+    /// Says who differs and what this rank's call is. The other ranks' errors say what theirs are.
+    fn quote(&self, difference: &Difference) -> Error {
+        let (problem, ours, advice) = match difference {
+            Difference::AmongAll(Subject::Facts([first, second]), _) => (
+                format!("ranks {first} and {second} are in different calls"),
+                self.facts(),
+                SAME_CALLS,
+            ),
+            Difference::AmongAll(Subject::Order([first, second]), _) => {
+                let problem = format!("ranks {first} and {second} list their tensors differently");
+                (problem, self.shapes.clone(), SAME_LIST)
+            }
+            Difference::AmongAll(Subject::Transfers, _) => {
+                (UNPAIRED.to_owned(), self.all_transfers(), SAME_CALLS)
+            }
+            Difference::WithPeers(peers) => {
+                let peer = peers[0].0;
+                (
+                    format!("rank {peer} is in a different call"),
+                    self.transfers_with(peer),
+                    SAME_CALLS,
+                )
+            }
+        };
+        let mut lines = ours.lines();
+        let mut quoted: Vec<_> = lines.by_ref().take(QUOTED_LINES).collect();
+        quoted.extend(lines.next().map(|_| "and more"));
+        mismatch(&format!("{problem}. This rank has {}", quoted.join(", ")), advice)
+    }
+}
+
+/// What the digests show.
+enum Difference {
+    /// With every rank's digest.
+    AmongAll(Subject, Vec<Digest>),
+    /// The peers that describe their transfers with this rank differently. There is at least one.
+    WithPeers(Vec<(usize, Digest)>),
+}
+
+/// What the ranks of a collective differ in, and two that do.
+enum Subject {
+    Facts([usize; 2]),
+    Order([usize; 2]),
+    Transfers,
 }
 
 /// The hashes of a [`Description`].
@@ -154,23 +247,34 @@ struct Digest {
     transfers: u64,
     /// The length of the longest text that may have to follow.
     text_len: usize,
+    /// Whether its rank waits for the verdict, and so can send that text.
+    waits: bool,
 }
 
 impl Digest {
-    const LEN: usize = 48;
+    const LEN: usize = 64;
 
     fn to_bytes(&self) -> Vec<u8> {
-        let Self { facts, shapes, shape_set, transfers, text_len } = *self;
-        [MARK, facts, shapes, shape_set, transfers, text_len as u64].map(u64::to_le_bytes).concat()
+        let Self { facts, shapes, shape_set, transfers, text_len, waits } = *self;
+        let words = [MARK, facts, shapes, shape_set, transfers, text_len as u64, waits.into(), 0];
+        words.map(u64::to_le_bytes).concat()
     }
 
     fn parse(bytes: &[u8]) -> Result<Self> {
-        let words: Vec<_> = bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect();
-        let [MARK, facts, shapes, shape_set, transfers, text_len] = words[..] else {
-            let problem = "a peer is in another call, or only some ranks are in check mode";
+        let word = |index| bytes.as_chunks().0.get(index).copied().map_or(0, u64::from_le_bytes);
+        let [MARK, facts, shapes, shape_set, transfers, text_len, waits] = array::from_fn(word)
+        else {
+            let problem = "a peer is in another call, or has turned `check` off";
             return Err(mismatch(problem, SAME_CALLS));
         };
-        Ok(Self { facts, shapes, shape_set, transfers, text_len: text_len as usize })
+        Ok(Self {
+            facts,
+            shapes,
+            shape_set,
+            transfers,
+            text_len: text_len as usize,
+            waits: waits != 0,
+        })
     }
 }
 
@@ -217,7 +321,7 @@ fn disagreement([(rank, ours), (peer, theirs)]: [(usize, &[u8]); 2]) -> Error {
 }
 
 /// Names a transfer that its two ends describe differently, given every rank's transfers.
-fn unpaired_transfer(texts: &[Vec<u8>]) -> Error {
+fn unpaired_transfer(texts: &[&[u8]]) -> Error {
     let mut ends = HashMap::new();
     for (rank, text) in texts.iter().enumerate() {
         for line in lines(text) {
@@ -229,57 +333,5 @@ fn unpaired_transfer(texts: &[Vec<u8>]) -> Error {
             }
         }
     }
-    mismatch("one sends what another does not receive", SAME_CALLS)
-}
-
-/// Carries the check's own messages, ahead of the call that they describe.
-pub(crate) struct Wire<'a> {
-    pub(crate) endpoint: &'a Endpoint,
-    pub(crate) warm: &'a mut WarmPrograms,
-    pub(crate) operation: &'static str,
-    pub(crate) deadline: Instant,
-}
-
-impl<'a> Wire<'a> {
-    /// Every rank's message, by rank. All are of one length, which is not 0.
-    fn gather(&mut self, message: Vec<u8>) -> Result<Vec<Vec<u8>>> {
-        let (device, len) = (self.endpoint.stream.device(), message.len());
-        let ours = device.upload(&Tensor::from_owner(message))?;
-        let mut all = device.empty(DType::U8, &[self.endpoint.identity.world_size, len])?;
-        let mut program = Program::default();
-        let mut plan = self.plan(&mut program)?;
-        let (input, output) = (plan.read(&ours)?, plan.write(&mut all)?);
-        plan.collective(Function::AllGather, input, output, Parameters::default())?;
-        self.endpoint.launch(plan, self.warm)?.wait()?;
-        Ok(all.to_bytes()?.chunks(len).map(<[u8]>::to_vec).collect())
-    }
-
-    /// Sends each peer its message, and returns its answer of the given length.
-    fn swap(&mut self, messages: Vec<(usize, Vec<u8>, usize)>) -> Result<Vec<Vec<u8>>> {
-        if messages.is_empty() {
-            return Ok(Vec::new());
-        }
-        let device = self.endpoint.stream.device();
-        let mut tensors = Vec::new();
-        for (peer, message, answer_len) in messages {
-            let ours = device.upload(&Tensor::from_owner(message))?;
-            tensors.push((peer, ours, device.empty(DType::U8, &[answer_len])?));
-        }
-        let mut program = Program::default();
-        let mut plan = self.plan(&mut program)?;
-        for (peer, ours, theirs) in &mut tensors {
-            let (ours, theirs) = (plan.read(ours)?, plan.write(theirs)?);
-            plan.batch(SEND, ours, *peer)?;
-            plan.batch(RECV, theirs, *peer)?;
-        }
-        plan.finish_batch()?;
-        self.endpoint.launch(plan, self.warm)?.wait()?;
-        tensors.iter().map(|(_, _, theirs)| Ok(theirs.to_bytes()?)).collect()
-    }
-
-    fn plan<'p>(&self, program: &'p mut Program) -> Result<Plan<'a, 'p>> {
-        let timeout = self.deadline.saturating_duration_since(Instant::now());
-        let submission = self.endpoint.stream.begin(self.operation, timeout)?;
-        Ok(Plan::new(self.endpoint, submission, program, self.operation))
-    }
+    mismatch(UNPAIRED, SAME_CALLS)
 }

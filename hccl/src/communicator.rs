@@ -45,6 +45,8 @@ use crate::{Blocking, Mode, Options, Queued, ReduceOp, Result, Work};
 pub struct Communicator<M = Blocking> {
     pub(crate) guard: Arc<EndpointGuard>,
     pub(crate) timeout: Duration,
+    /// Whether a call waits for its check before it queues the operation.
+    agrees_first: bool,
     mode: PhantomData<fn() -> M>,
 }
 
@@ -68,7 +70,7 @@ impl Communicator {
         let identity = Identity { name: options.name.clone(), rank, world_size };
         let endpoint = Arc::new(Endpoint::new(raw, identity, options.check)?);
         let guard = Arc::new(EndpointGuard { endpoint, parent, subgroups: Mutex::default() });
-        Ok(Self { guard, timeout: options.timeout, mode: PhantomData })
+        Ok(Self { guard, timeout: options.timeout, agrees_first: true, mode: PhantomData })
     }
 
     /// A clone whose operations return a [`Work`] as soon as they are queued.
@@ -76,7 +78,10 @@ impl Communicator {
     /// The tensors may be used or dropped at once: whatever touches them next waits for the work.
     /// The first call with a given operation, dtype and size may still block until the peers make
     /// theirs, because HCCL sets up its links then. So may a call that finds the device's queue
-    /// full. A [checked](Options::check) call always waits for the peers, and for earlier work.
+    /// full.
+    ///
+    /// The [check](Options::check) is queued too. If the ranks disagree, the `Work` fails, and the
+    /// tensors that it was to write cannot be read until they are overwritten.
     ///
     /// ```no_run
     /// # fn step(communicator: &hccl::Communicator, mut gradients: ascend_tensor::Tensor) -> hccl::Result<()> {
@@ -86,7 +91,18 @@ impl Communicator {
     /// # }
     /// ```
     pub fn queued(&self) -> Communicator<Queued> {
-        Communicator { guard: Arc::clone(&self.guard), timeout: self.timeout, mode: PhantomData }
+        let (guard, timeout) = (Arc::clone(&self.guard), self.timeout);
+        Communicator { guard, timeout, agrees_first: false, mode: PhantomData }
+    }
+}
+
+impl Communicator<Queued> {
+    /// A clone whose calls wait for earlier work and for their [check](Options::check), and queue
+    /// only an operation that the ranks agree on. Use it if the result goes to a foreign stream,
+    /// and nobody looks at the [`Work`].
+    #[must_use]
+    pub fn agreeing_first(&self) -> Self {
+        Self { agrees_first: true, ..self.clone() }
     }
 }
 
@@ -190,7 +206,7 @@ impl<M: Mode> Communicator<M> {
             Ok(())
         };
         deadline::timed!(span.clone(), {
-            let queued = endpoint.submit(operation, self.timeout, build);
+            let queued = endpoint.submit(operation, self.timeout, self.agrees_first, build);
             queued.map_err(|error| endpoint.explain(operation, error)).and_then(|event| {
                 M::finish(Work { event, operation, identity: Arc::clone(&endpoint.identity) })
             })
@@ -200,7 +216,7 @@ impl<M: Mode> Communicator<M> {
 
 impl<M> Clone for Communicator<M> {
     fn clone(&self) -> Self {
-        Self { guard: Arc::clone(&self.guard), timeout: self.timeout, mode: PhantomData }
+        Self { guard: Arc::clone(&self.guard), ..*self }
     }
 }
 

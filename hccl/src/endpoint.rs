@@ -43,13 +43,15 @@ use deadline::waits;
 use parking_lot::Mutex;
 
 use crate::background::{BackgroundCall, POLL};
-use crate::check::Wire;
+use crate::check::{Description, Wire};
 use crate::chip::Chip;
 use crate::plan::Plan;
 use crate::program::Program;
 use crate::raw::RawCommunicator;
 use crate::{Error, ErrorKind, Result, error, gate, library};
 
+/// A wait this short is not listed among the process's waits, which would allocate.
+pub(crate) const UNLISTED: Duration = Duration::from_millis(100);
 /// The most warm programs that are remembered. Forgetting one only costs its next run a thread.
 const MAX_WARM: usize = 4096;
 /// The 910 and the 310P round `HCCL_EXEC_TIMEOUT` down to a multiple of this many seconds.
@@ -69,6 +71,15 @@ impl Identity {
     pub(crate) fn begin_wait(&self, operation: &str) -> waits::Wait {
         waits::begin(format!("{operation} on {self}"))
     }
+
+    /// Waits for `event`, and lists a long wait among those of the process.
+    pub(crate) fn wait(&self, operation: &str, event: &Event) -> ascend_tensor::Result<()> {
+        if event.wait_timeout(UNLISTED)? {
+            return Ok(());
+        }
+        let _wait = self.begin_wait(operation);
+        event.wait()
+    }
 }
 
 impl fmt::Display for Identity {
@@ -80,7 +91,7 @@ impl fmt::Display for Identity {
 pub(crate) struct Endpoint {
     pub(crate) identity: Arc<Identity>,
     pub(crate) chip: Chip,
-    /// Whether [check mode](crate::Options::check) is on.
+    /// Whether the ranks [compare](crate::Options::check) their calls.
     pub(crate) is_checked: bool,
     pub(crate) raw: Arc<RawCommunicator>,
     /// The communicator is poisoned exactly when this is aborted.
@@ -147,11 +158,13 @@ impl Endpoint {
         error
     }
 
-    /// Queues the operation that `build` describes.
+    /// Queues the operation that `build` describes. If the caller `waits` for the peers anyway, that
+    /// is only once they have agreed to it.
     pub(crate) fn submit<'a>(
         &'a self,
         operation: &'static str,
         timeout: Duration,
+        waits: bool,
         build: impl FnOnce(&mut Plan<'a, '_>) -> Result<()>,
     ) -> Result<Event> {
         self.check()?;
@@ -169,8 +182,8 @@ impl Endpoint {
         };
         let Programs { program, warm, has_begun } = &mut *programs;
         let mut plan = Plan::new(self, submission, program, operation);
-        if self.is_checked {
-            plan.check_with_peers();
+        if self.is_checked && self.identity.world_size > 1 {
+            plan.description = Some(Description::new(operation));
         }
         build(&mut plan)?;
         if !*has_begun {
@@ -178,13 +191,16 @@ impl Endpoint {
             library::make_room(self.stream.device());
             *has_begun = plan.program.functions().next().is_some();
         }
-        if let Some(description) = plan.description.take() {
-            // Once the peers have been told of the call, it is too late to refuse it.
-            plan.submission.check_tensors()?;
-            let wire = Wire { endpoint: self, warm, operation, deadline };
-            description.compare(wire).map_err(|error| self.poison_with(error))?;
-        }
-        self.launch(plan, warm)
+        let Some(description) = plan.description.take() else { return self.launch(plan, warm) };
+        // Once the peers have been told of the call, it is too late to refuse it.
+        plan.submission.check_tensors()?;
+        let wire = Wire { endpoint: self, warm, operation, deadline };
+        let agreed = description.compare(wire, waits).map_err(|error| self.poison_with(error))?;
+        // A launch that waits for a peer ends when the check fails, whose error then says more.
+        self.launch(plan, warm).map_err(|error| match agreed.is_done() {
+            Err(cause @ ascend_tensor::Error::Rejected(_)) => cause.into(),
+            _ => error,
+        })
     }
 
     /// Runs a finished plan: on this thread if that cannot block, and otherwise in the background.

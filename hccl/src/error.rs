@@ -41,7 +41,7 @@ pub enum ErrorKind {
     Rendezvous,
     /// The deadline passed: a peer is dead, late, or in another operation.
     TimedOut,
-    /// Two ranks disagree about a [checked](crate::Options::check) call. No tensor was written.
+    /// Two ranks [disagree](crate::Options::check) about a call. A blocking one has written nothing.
     Mismatch,
     /// The communicator has failed earlier, was [poisoned](crate::Communicator::poison), or was
     /// destroyed.
@@ -98,10 +98,10 @@ impl From<ascend_tensor::Error> for Error {
         let new = |kind| Self::new(kind, error.to_string());
         match &error {
             Cause::Invalid { problem, .. } => Self::invalid(problem),
-            Cause::TimedOut { .. } => new(ErrorKind::TimedOut).advising(
-                "A peer is dead, late or in another operation; `Options::check` finds \
-                     ranks that disagree",
-            ),
+            Cause::TimedOut { .. } => {
+                new(ErrorKind::TimedOut).advising("A peer is dead, late or in another operation")
+            }
+            Cause::Rejected(_) => new(ErrorKind::Mismatch),
             Cause::Aborted(reason) => poisoned(reason),
             Cause::Acl { code, .. } => Self { vendor_code: Some(*code), ..new(ErrorKind::Runtime) },
             Cause::OutOfMemory { .. } => new(ErrorKind::OutOfMemory),

@@ -24,16 +24,13 @@ const FAILURE_REPORT_TIMEOUT: Duration = Duration::from_secs(5);
 /// to what an operation sends takes a new one for `Presence`.
 #[derive(Clone, Copy)]
 enum Round {
-    Presence = 4,
+    Presence = 5,
     RootInfo = 2,
     Outcome = 3,
 }
 
 const SUCCEEDED: u8 = 0;
 const FAILED: u8 = 1;
-
-/// In place of 0 or 1 for check mode: this rank does as the others do.
-const PREFERS_CHECK: u8 = 2;
 
 pub(crate) fn join(
     device: Device,
@@ -47,7 +44,7 @@ pub(crate) fn join(
     let reservation = library::reserve(device, deadline::after(timeout));
     let own = reservation.as_ref().map_err(Error::clone).and_then(|_| presence(device, options));
     let presences = share(rendezvous, Round::Presence, own, timeout)?;
-    let options = &options.clone().check(agree_on_check_mode(&presences)?);
+    check_modes(&presences)?;
     check_devices(&presences)?;
 
     let root = if rank == 0 {
@@ -64,8 +61,8 @@ pub(crate) fn join(
     joined
 }
 
-/// Checks that this rank can join, and makes its first message: one byte for check mode, and then a
-/// text that identifies its device.
+/// Checks that this rank can join, and makes its first message: whether it checks its calls, and
+/// then a text that identifies its device.
 fn presence(device: Device, options: &Options) -> Result<Vec<u8>> {
     library::load()?;
     // Fails if an abandoned init is still blocking this device.
@@ -78,18 +75,17 @@ fn presence(device: Device, options: &Options) -> Result<Vec<u8>> {
             ["mnt", "net"].map(|kind| fs::read_link(format!("/proc/thread-self/ns/{kind}")).ok());
         Some(format!("{boot} {:?} {:?} {}", mounts?, network?, device.physical_id()))
     };
-    let mode =
-        if options.prefers_check && !options.check { PREFERS_CHECK } else { options.check.into() };
-    Ok([&[mode], machine().unwrap_or_default().as_bytes()].concat())
+    Ok([&[options.check.into()], machine().unwrap_or_default().as_bytes()].concat())
 }
 
-fn agree_on_check_mode(presences: &[Vec<u8>]) -> Result<bool> {
+fn check_modes(presences: &[Vec<u8>]) -> Result<()> {
     let first_with = |mode| presences.iter().position(|presence| presence.first() == Some(&mode));
-    match (first_with(0), first_with(1)) {
-        (Some(off), Some(on)) => Err(Error::invalid(format!(
-            "rank {on} is in check mode, but rank {off} is not: give every rank the same options"
+    match first_with(0).zip(first_with(1)) {
+        Some((off, on)) => Err(Error::invalid(format!(
+            "rank {on} checks its calls, but rank {off} has turned `check` off: give every rank \
+             the same options"
         ))),
-        (off, _) => Ok(off.is_none()),
+        None => Ok(()),
     }
 }
 

@@ -12,7 +12,6 @@ pub struct Options {
     pub(crate) name: String,
     pub(crate) timeout: Duration,
     pub(crate) check: bool,
-    pub(crate) prefers_check: bool,
     buffer_size_mb: Option<u32>,
     deterministic: Option<bool>,
 }
@@ -24,13 +23,12 @@ impl Default for Options {
 }
 
 impl Options {
-    /// The name `default`, a timeout of five minutes, and HCCL's own defaults.
+    /// The name `default`, a timeout of five minutes, checked calls, and HCCL's own defaults.
     pub fn new() -> Self {
         Self {
             name: "default".to_owned(),
             timeout: Duration::from_secs(300),
-            check: false,
-            prefers_check: false,
+            check: true,
             buffer_size_mb: None,
             deterministic: None,
         }
@@ -53,20 +51,13 @@ impl Options {
         self.timeout
     }
 
-    /// Check mode: before each call, the ranks compare its operation, dtypes, counts and root.
+    /// Whether the ranks compare each call's operation, dtypes, counts and root. They do by default.
     ///
-    /// HCCL compares these only the first time, and later gives wrong data or hangs. The `_many`
-    /// forms and `all_to_all_v` are checked in any case. A check costs one small exchange, and
-    /// makes a queued call block until the peers arrive. Turn this on if you can afford that.
+    /// HCCL compares these only the first time, and later gives wrong data or hangs. A check costs
+    /// one small exchange ahead of the call. Turn it off only if the ranks cannot disagree, or if a
+    /// peer calls HCCL without this crate.
     pub fn check(self, check: bool) -> Self {
         Self { check, ..self }
-    }
-
-    /// Turns check mode on, unless a rank at the rendezvous has it off. This is for a frontend
-    /// that never queues, but whose peers may.
-    #[doc(hidden)]
-    pub fn prefer_check(self) -> Self {
-        Self { prefers_check: true, ..self }
     }
 
     /// Replaces `HCCL_BUFFSIZE`. The communicator takes twice this much device memory.

@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::fmt;
 
 use ascend_tensor::{DType, Submission, Tensor};
+use cann::CopyKind;
 use hccl_sys::{HcclSendRecvItem, HcclSendRecvType};
 
 use crate::buffer::Buffer;
@@ -18,6 +19,8 @@ pub(crate) const RECV: HcclSendRecvType = HcclSendRecvType::HCCL_RECV;
 
 /// The most elements that HCCL takes in one call.
 const MAX_COUNT: usize = 0x7_FFFF_FFFF;
+/// What CANN's documents up to 9.0 ask of a queued copy's addresses.
+const COPY_ALIGNMENT: usize = 64;
 
 /// What a call takes besides its buffers.
 #[derive(Clone, Copy, Default)]
@@ -148,13 +151,6 @@ impl<'a, 'p> Plan<'a, 'p> {
         )))
     }
 
-    /// Makes the ranks compare this call before it runs. Call it before anything is described.
-    pub(crate) fn check_with_peers(&mut self) {
-        if self.world_size > 1 {
-            self.description = Some(Description::new(self.operation));
-        }
-    }
-
     /// For a checked call, notes the tensor at `index` of a list that all ranks must agree on.
     pub(crate) fn must_list(&mut self, index: usize, tensor: &Tensor) {
         if let Some(description) = &mut self.description {
@@ -173,8 +169,37 @@ impl<'a, 'p> Plan<'a, 'p> {
     pub(crate) fn copy(&mut self, to: Buffer, from: Buffer) {
         let (bytes, to, from) = (to.bytes().min(from.bytes()), to.address(), from.address());
         if bytes > 0 {
-            self.program.steps.push(Step::Copy { to, from, bytes });
+            let kind = CopyKind::ACL_MEMCPY_DEVICE_TO_DEVICE;
+            self.program.steps.push(Step::Copy { to, from, bytes, kind });
         }
+    }
+
+    /// Describes a swap of small messages. `calls` is given `sent` on the device, and room for
+    /// `answer_len` bytes, which `judge` reads once they have come.
+    pub(crate) fn converse(
+        &mut self,
+        sent: &[u8],
+        answer_len: usize,
+        calls: impl FnOnce(&mut Self, Buffer, Buffer) -> Result<()>,
+        judge: impl FnOnce(&[u8]) -> Result<(), String> + Send + 'static,
+    ) -> Result<()> {
+        let answer_at = sent.len().next_multiple_of(COPY_ALIGNMENT);
+        let len = answer_at + answer_len;
+        let mut letter = self.endpoint.stream.device().pinned(DType::U8, &[len])?;
+        let (to_send, rest) = letter.as_bytes_mut()?.split_at_mut(sent.len());
+        to_send.copy_from_slice(sent);
+        // An earlier answer, left in reused memory, must not pass for this one.
+        rest.fill(0);
+        let on_host = self.submission.judge(letter, move |bytes| judge(&bytes[answer_at..]))?;
+        let on_device = self.scratch(DType::U8, len)?;
+        let answer = on_device.part(answer_at, answer_len);
+
+        let (to, kind) = (on_device.address(), CopyKind::ACL_MEMCPY_HOST_TO_DEVICE);
+        self.program.steps.push(Step::Copy { to, from: on_host, bytes: sent.len(), kind });
+        calls(self, on_device.part(0, sent.len()), answer)?;
+        let (to, kind) = (on_host.wrapping_add(answer_at), CopyKind::ACL_MEMCPY_DEVICE_TO_HOST);
+        self.program.steps.push(Step::Copy { to, from: answer.address(), bytes: answer_len, kind });
+        Ok(())
     }
 
     /// Adds a call whose count is the length of the shorter buffer, which all ranks must agree on.

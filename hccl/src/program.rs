@@ -67,7 +67,7 @@ pub(crate) struct Call {
 }
 
 pub(crate) enum Step {
-    Copy { to: *mut u8, from: *mut u8, bytes: usize },
+    Copy { to: *mut u8, from: *mut u8, bytes: usize, kind: CopyKind },
     Call(Call),
 }
 
@@ -143,9 +143,8 @@ impl Program {
         for index in 0..self.steps.len() {
             let comm = in_use.pointer()?;
             match self.steps[index] {
-                Step::Copy { to, from, bytes } => {
-                    let kind = CopyKind::ACL_MEMCPY_DEVICE_TO_DEVICE;
-                    // SAFETY: the caller's promise. Both ranges are device memory of the plan.
+                Step::Copy { to, from, bytes, kind } => {
+                    // SAFETY: the caller's promise. The plan holds both ranges, where `kind` says.
                     unsafe { cann::queue_copy(to, from, bytes, kind, stream) }
                         .map_err(ascend_tensor::Error::from)?;
                 }

@@ -7,11 +7,8 @@ use std::time::Duration;
 
 use ascend_tensor::Event;
 
-use crate::endpoint::Identity;
+use crate::endpoint::{Identity, UNLISTED};
 use crate::{Error, Result};
-
-/// A wait this short is not listed among the process's waits, which would allocate.
-const UNLISTED: Duration = Duration::from_millis(100);
 
 /// A queued operation. Poll it, wait for it, or await it on any executor.
 ///
@@ -36,11 +33,7 @@ impl Work {
     /// One that was queued behind seven or more unfinished ones may be reported only together with
     /// later operations, and then waits for those too.
     pub fn wait(&self) -> Result<()> {
-        if self.wait_timeout(UNLISTED)? {
-            return Ok(());
-        }
-        let _wait = self.identity.begin_wait(self.operation);
-        self.event.wait().map_err(|cause| self.explain(cause))
+        self.identity.wait(self.operation, &self.event).map_err(|cause| self.explain(cause))
     }
 
     /// Like [`wait`](Self::wait), but returns `false` after `timeout`, and leaves it running.

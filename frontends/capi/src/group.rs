@@ -20,6 +20,10 @@ pub struct ray_ascend_group(Communicator<Queued>);
 #[repr(transparent)]
 pub struct ray_ascend_stream(*mut c_void);
 
+/// For a group's `check`. It saves one small exchange a call, but ranks that disagree about a call
+/// may then get wrong data.
+pub const RAY_ASCEND_UNCHECKED: u64 = 255;
+
 /// The options of `ray_ascend_group_join`.
 #[repr(C)]
 pub struct ray_ascend_group_options<'a> {
@@ -39,7 +43,7 @@ pub struct ray_ascend_group_options<'a> {
     buffer_size_mb: u64,
     /// If not 0, a reduction gives the same bits on every run.
     deterministic: u64,
-    /// If not 0, the ranks compare every call, not only the `_many` forms and `all_to_all_v`.
+    /// The ranks compare every call, unless this is RAY_ASCEND_UNCHECKED.
     check: u64,
 }
 
@@ -65,7 +69,7 @@ impl ray_ascend_group_options<'_> {
     }
 
     fn settings(&self) -> Result<Options> {
-        let mut options = Options::new().check(self.check != 0);
+        let mut options = Options::new().check(self.check != RAY_ASCEND_UNCHECKED);
         options = self.name.optional("name")?.into_iter().fold(options, Options::name);
         options = milliseconds(self.timeout_ms).into_iter().fold(options, Options::timeout);
         if self.buffer_size_mb != 0 {
@@ -85,7 +89,7 @@ pub(crate) fn run(
     guard(|| {
         let group = &required("group", group)?.0;
         if stream.0.is_null() {
-            return Ok(queue(group)?.wait()?);
+            return Ok(queue(&group.agreeing_first())?.wait()?);
         }
         // Report a poisoned communicator as such. `wait_for_raw` would give its first error again.
         group.health_check()?;

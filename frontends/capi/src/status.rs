@@ -113,6 +113,7 @@ impl From<ascend_tensor::Error> for Error {
             }
             Cause::OutOfMemory { .. } => RAY_ASCEND_ERROR_OUT_OF_MEMORY,
             Cause::TimedOut { .. } => RAY_ASCEND_ERROR_TIMEOUT,
+            Cause::Rejected(_) => RAY_ASCEND_ERROR_MISMATCH,
             Cause::Aborted(_) | Cause::Undefined | Cause::Leaked => RAY_ASCEND_ERROR_POISONED,
             _ => RAY_ASCEND_ERROR_RUNTIME,
         };

@@ -65,8 +65,7 @@ impl Communicator {
         name: String,
         timeout: f64,
     ) -> PyResult<Self> {
-        let options =
-            Options::new().name(name).timeout(seconds("timeout", timeout)?).prefer_check();
+        let options = Options::new().name(name).timeout(seconds("timeout", timeout)?);
         let rendezvous = meeting.rendezvous.lock().take();
         let mut rendezvous = rendezvous.ok_or_else(|| invalid("the meeting has been used"))?;
         let device = py.detach(|| import::open(device))?;

@@ -1,7 +1,7 @@
 //! Collectives over many tensors, packed into a reused bucket so that they take few HCCL calls.
 //!
 //! The calls depend only on the tensors' dtypes and lengths, so all ranks plan the same ones. HCCL
-//! sees only a bucket's size, and so cannot tell if their lists differ. We always compare those.
+//! sees only a bucket's size, and so cannot tell if their lists differ. The check compares those.
 
 use std::mem;
 
@@ -96,16 +96,14 @@ impl<M: Mode> Communicator<M> {
     /// Every rank passes the same dtypes and lengths in the same order, as the values of a
     /// `BTreeMap` are. If one tensor is refused, none is touched.
     ///
-    /// The ranks first compare their lists, so even a queued call waits for the peers. If those
-    /// differ, all fail with [`Mismatch`](crate::ErrorKind::Mismatch). Tensors have no names, so
-    /// nothing can tell if two of one dtype and shape have changed places.
+    /// If the lists differ, all ranks fail with [`Mismatch`](crate::ErrorKind::Mismatch). Tensors
+    /// have no names, so nothing can tell if two of one dtype and shape have changed places.
     pub fn broadcast_many<'t>(
         &self,
         tensors: impl IntoIterator<Item = &'t mut Tensor>,
         root: usize,
     ) -> Result<M::Output> {
         self.run("broadcast_many", move |plan| {
-            plan.check_with_peers();
             let is_root = plan.is_root(root)?;
             let mut located = Vec::new();
             for tensor in tensors {
@@ -127,7 +125,6 @@ impl<M: Mode> Communicator<M> {
         op: ReduceOp,
     ) -> Result<M::Output> {
         self.run("all_reduce_many", move |plan| {
-            plan.check_with_peers();
             plan.must_agree(format_args!("the {op}"));
             let mut located = Vec::new();
             for tensor in tensors {

@@ -93,8 +93,6 @@ impl<M: Mode> Communicator<M> {
 
     /// Like [`all_to_all`](Self::all_to_all), sending `input_counts[r]` elements to rank `r` and
     /// receiving `output_counts[r]` from it.
-    ///
-    /// The ranks first compare their counts, so even a queued call waits for the peers.
     pub fn all_to_all_v(
         &self,
         input: &Tensor,
@@ -103,7 +101,6 @@ impl<M: Mode> Communicator<M> {
         output_counts: &[usize],
     ) -> Result<M::Output> {
         self.run("all_to_all_v", move |plan| {
-            plan.check_with_peers();
             let (input, output) = (plan.read(input)?, plan.write(output)?);
             add_table(plan, "input", input, input.dtype(), input_counts)?;
             add_table(plan, "output", output, input.dtype(), output_counts)?;

@@ -94,6 +94,9 @@ pub enum Error {
     /// The stream was aborted, for this reason. It takes no more work.
     #[error("the stream was aborted: {0}")]
     Aborted(String),
+    /// The stream has failed, because a [judge](crate::Submission::judge) refused what work wrote.
+    #[error("{0}")]
+    Rejected(String),
     /// A read of bytes that failed work was going to write.
     #[error(
         "the tensor's contents are undefined, because the work that was writing it failed: \

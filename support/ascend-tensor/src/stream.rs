@@ -40,7 +40,7 @@ pub(crate) const TIMEOUT: Duration = Duration::from_secs(3600);
 /// The most raw streams behind a stream of copies: enough to fill one buffer while another is used.
 const COPY_LANES: usize = 2;
 /// The same for a library's work. A device has one or two thousand streams in all.
-const LIBRARY_LANES: usize = 8;
+const LIBRARY_LANES: usize = 16;
 
 /// ACL cuts a copy to or from the host into tasks of this size.
 pub(crate) const COPY_TASK_BYTES: usize = 64 << 20;
@@ -69,7 +69,7 @@ impl Stream {
     }
 
     /// A new stream for the work of a library that detects some failures by itself. It reports
-    /// eight unfinished pieces of work one by one.
+    /// 16 unfinished pieces of work one by one.
     ///
     /// `check` is asked when work has ended and more is queued, which a failure would leave waiting.
     /// It returns the reason to abort the stream, and must not use the stream.

@@ -89,7 +89,8 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
 }
 
 fn join(arguments: &Arguments) -> Result<Vec<Communicator>> {
-    let options = Options::new().name("bench");
+    // The vendor's tool times the operation alone, and all ranks run one program.
+    let options = Options::new().name("bench").check(false);
     if arguments.from_env {
         let index = env::var("LOCAL_RANK").ok().and_then(|index| index.parse().ok());
         let device = Device::open(DeviceIndex(

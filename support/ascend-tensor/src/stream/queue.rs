@@ -174,6 +174,7 @@ impl Queue {
             tasks: Tasks { sure: FEW_TASKS, doubtful: 0 },
             accesses,
             after,
+            verdict: None,
         })
     }
 
@@ -182,6 +183,7 @@ impl Queue {
     pub(super) fn recycle(&self, mut work: WorkRecord) {
         work.accesses.clear();
         work.after.clear();
+        work.verdict = None;
         self.state.lock().spare.push(work);
     }
 
@@ -315,6 +317,10 @@ impl Queue {
             // Keep the lock: ACL reports a failure only once, so another thread that synchronised
             // now would be told that all is well.
             self.fail_locked(&mut state, failure);
+        }
+        if let Err(failure) = self.check().and_then(|()| state.ask_verdicts(number)) {
+            self.fail_locked(&mut state, failure);
+            return Ok(None);
         }
         if state.succeeded < number {
             return Ok(None);
@@ -455,5 +461,18 @@ impl Queue {
 impl State {
     fn is_idle(&self) -> bool {
         self.unfinished.is_empty() && !self.launching
+    }
+
+    /// Asks the verdict of the oldest work, which has this `number` and has ended. If its lane is
+    /// still busy, this asks all that has ended, since what follows rejected work may never end.
+    fn ask_verdicts(&mut self, number: u64) -> Result<()> {
+        let most = if self.succeeded < number { usize::MAX } else { 1 };
+        for work in self.unfinished.iter_mut().take(most).filter(|work| work.verdict.is_some()) {
+            if !work.event.has_fired()? {
+                break;
+            }
+            work.verdict.take().map_or(Ok(()), |verdict| verdict()).map_err(Error::Rejected)?;
+        }
+        Ok(())
     }
 }

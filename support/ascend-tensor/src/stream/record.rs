@@ -22,7 +22,11 @@ pub(super) struct WorkRecord {
     pub(super) accesses: Vec<Access>,
     /// Work on other streams that this waits for. If that fails, so does this.
     pub(super) after: Vec<Event>,
+    /// Asked once, after `event` has fired and while `accesses` still holds the memory.
+    pub(super) verdict: Option<Verdict>,
 }
+
+pub(super) type Verdict = Box<dyn FnOnce() -> Result<(), String> + Send>;
 
 /// How many of a stream's places some work takes.
 #[derive(Clone, Copy, Default)]

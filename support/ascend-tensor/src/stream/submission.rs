@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use std::{ptr, slice};
 
 use super::queue::Backlog;
 use super::record::{Access, WorkRecord};
@@ -103,6 +104,32 @@ impl<'a> Submission<'a> {
             is_partial: false,
         });
         Ok(scratch.address())
+    }
+
+    /// The address of `answer`, a [pinned](crate::Device::pinned) tensor that the work reads and
+    /// writes. Once the work has ended, `judge` reads its bytes and says whether all is well.
+    ///
+    /// If not, the work and its stream fail with [`Error::Rejected`]. So later work can depend on a
+    /// result that the host has not waited for. `judge` runs on whichever thread looks at the
+    /// stream, and must not use the stream. A second call replaces the first one's.
+    pub fn judge(
+        &mut self,
+        answer: Tensor,
+        judge: impl FnOnce(&[u8]) -> Result<(), String> + Send + 'static,
+    ) -> Result<*mut u8> {
+        answer.check_writable()?;
+        if answer.memory().place != Place::Pinned(self.stream.device()) || answer.is_empty() {
+            let problem = format!("{answer:?} cannot be judged: make it with `Device::pinned`");
+            return Err(Error::invalid(self.work.operation, problem));
+        }
+        let (address, len) = (self.access(&answer, true, true)?, answer.byte_len());
+        let start = address.expose_provenance();
+        self.work.verdict = Some(Box::new(move || {
+            // SAFETY: the record holds this host memory, and the work has ended. No tensor can
+            // reach these bytes any more, since the only one was given to us.
+            judge(unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(start), len) })
+        }));
+        Ok(address)
     }
 
     /// Says that the work queues this many tasks, beyond the few that any work is allowed, and
