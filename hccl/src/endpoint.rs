@@ -5,7 +5,8 @@
 //! endpoint's stream. The first time that a program runs, HCCL sets up links, which blocks until
 //! the peers run theirs. So that run is a [`BackgroundCall`], which the caller can give up on.
 //! After it the program is *warm*, and runs on the caller's thread whenever the device's lock is
-//! free and the stream surely has room.
+//! free and the stream surely has room. The ranks' [check](crate::check) of a call is a program of
+//! its own, just ahead of the call's.
 //!
 //! # Poisoning
 //! The communicator is poisoned exactly when its stream is aborted; there is no other flag. The

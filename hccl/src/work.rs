@@ -30,7 +30,7 @@ impl Work {
 
     /// Blocks until the operation is done, or fails at the deadline that it was queued with.
     ///
-    /// One that was queued behind seven or more unfinished ones may be reported only together with
+    /// One that was queued behind eight or more unfinished ones may be reported only together with
     /// later operations, and then waits for those too.
     pub fn wait(&self) -> Result<()> {
         self.identity.wait(self.operation, &self.event).map_err(|cause| self.explain(cause))

@@ -15,7 +15,7 @@ pub struct ray_ascend_group(Communicator<Queued>);
 
 /// NULL makes an operation block until it is done. With an `aclrtStream` in the default context of
 /// the group's device it is queued instead: after that stream's earlier work, before its later.
-/// A call that the ranks compare (see `check`) still waits for the peers, and for earlier work.
+/// If the ranks disagree about a queued call, `ray_ascend_group_synchronize` fails.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub struct ray_ascend_stream(*mut c_void);

@@ -68,20 +68,34 @@ def take_apart(value: Any, root: str) -> tuple[Any, list[Any], list[str]]:
 
 
 def put_together(marked: Any, tensors: list[Any]) -> Any:
-    if is_mark(marked):
-        return tensors[marked[_PLACE]]
-    if dataclasses.is_dataclass(type(marked)):
-        value = copy.copy(marked)
-        for field in dataclasses.fields(value):
-            part = put_together(getattr(marked, field.name), tensors)
-            object.__setattr__(value, field.name, part)  # It may be frozen.
-        return value
-    if isinstance(marked, dict):
-        return {key: put_together(item, tensors) for key, item in marked.items()}
-    if isinstance(marked, list | tuple):
-        items = [put_together(item, tensors) for item in marked]
-        return items if isinstance(marked, list) else getattr(marked, "_make", tuple)(items)
-    return marked
+    # Each tensor is marked once, so a further mark is a map that only looks like one.
+    unplaced = dict(enumerate(tensors))
+
+    def convert(part: Any, path: str) -> Any:
+        if is_mark(part) and type(place := part[_PLACE]) is int:
+            if place not in unplaced:
+                raise InvalidInputError(
+                    f"{path}, or an earlier map like it, has {_PLACE!r} as its only key, which "
+                    "marks a tensor. Rename that key where the value is made"
+                )
+            return unplaced.pop(place)
+        if dataclasses.is_dataclass(type(part)):
+            value = copy.copy(part)
+            for field in dataclasses.fields(value):
+                item = convert(getattr(part, field.name), f"{path}.{field.name}")
+                object.__setattr__(value, field.name, item)  # It may be frozen.
+            return value
+        if isinstance(part, dict):
+            return {key: convert(item, f"{path}[{key!r}]") for key, item in part.items()}
+        if isinstance(part, list | tuple):
+            items = [
+                item if type(item) in _MSGPACK_SCALARS else convert(item, f"{path}[{index}]")
+                for index, item in enumerate(part)
+            ]
+            return items if isinstance(part, list) else getattr(part, "_make", tuple)(items)
+        return part
+
+    return convert(marked, "the value")
 
 
 def _as_plain(value: Any, path: str) -> Any:

@@ -1,6 +1,5 @@
 """`put` and `get`, with no Ray."""
 
-import collections
 import dataclasses
 import gc
 import json
@@ -31,6 +30,7 @@ from support import (
     workers,
     zoo,
 )
+from values import Pair, Rollout
 
 pytestmark = pytest.mark.usefixtures("store")
 
@@ -96,16 +96,6 @@ def test_an_optimizers_nested_state_arrives():
         assert describe_all(received["state"][index]) == describe_all(state)
     assert get(put(torch.tensor([1, 2]))).tolist() == [1, 2]
     assert [get(put(empty)) for empty in ({}, [], ())] == [{}, [], ()]
-
-
-Pair = collections.namedtuple("Pair", "left right")
-
-
-@dataclasses.dataclass(frozen=True)
-class Rollout:
-    step: float
-    pair: Pair
-    named: dict
 
 
 def test_tensors_inside_any_container_are_a_snapshot():

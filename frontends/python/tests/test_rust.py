@@ -106,6 +106,13 @@ def test_what_rust_would_misread_is_refused_by_name(peer):
         peer.echo.remote(["ray-ascend/1", {}, None])
 
 
+def test_a_rust_map_is_never_taken_for_a_tensor(peer):
+    tensor, counts = peer.with_count.remote(torch.arange(3), "steps").get()
+    assert (tensor.tolist(), counts) == ([0, 1, 2], {"steps": 0})
+    with pytest.raises(ray_ascend.InvalidInputError, match=r"the value\[1\].*marks a tensor"):
+        peer.with_count.remote(torch.arange(3), "$tensor").get()
+
+
 def test_rusts_tensors_refuse_a_value_that_they_could_hold_only_in_part(peer):
     tensor = torch.ones(2)
     assert list(peer.echo.remote(tensor).get()) == ["0"]

@@ -9,6 +9,13 @@ use hccl::ReduceOp::{Max, Sum};
 
 use crate::job::{Job, Rank, assert_fails};
 
+/// A queued operation may start before the verdict of its check, and the simulator then sees it.
+fn forgive_the_operation(group: Communicator, function: &str) {
+    drop(group);
+    let misuse = ascend_sim::take_misuse();
+    assert!(misuse.iter().all(|line| line.contains(function)), "{misuse:?}");
+}
+
 /// Tensors that each hold a number of their own.
 fn numbered(rank: &Rank, shapes: &[&[usize]]) -> Vec<Tensor> {
     let upload = |(index, shape): (usize, &&[usize])| {
@@ -119,6 +126,7 @@ fn a_single_call_that_differs_fails_in_every_rank_whoever_queues() {
                 Err(error) => assert!(queues && matches!(error, Undefined), "{error}"),
             }
             assert_fails(group.barrier(), Poisoned, &["the ranks disagree"]);
+            forgive_the_operation(group, "HcclAllReduce");
         }
     });
 }
@@ -137,6 +145,7 @@ fn a_queued_transfer_of_another_dtype_fails_at_both_ends() {
         };
         assert_fails(result, Mismatch, &["is in a different call", "x 4 from rank 0 to rank 1"]);
         assert_ne!(real.to_vec::<f32>().ok(), Some(vec![f32::from_bits(1); 4]));
+        forgive_the_operation(group, "HcclRecv");
     });
 }
 
@@ -167,5 +176,6 @@ fn a_disagreement_is_found_among_more_queued_calls_than_there_are_streams() {
                 Err(error) => assert!(error.to_string().contains("ranks 0 and 1"), "{error}"),
             }
         }
+        forgive_the_operation(group, "HcclBroadcast");
     });
 }

@@ -86,7 +86,7 @@ fn poison_from_another_thread_ends_a_blocked_call() {
     Job::simulated(2).run_on_each_chip(|rank| {
         for (op, function) in [(Sum, "aclrtRecordEvent"), (Max, "HcclAllReduce")] {
             // The sum waits for its event, and the new max waits inside HCCL for its links.
-            let group = if op == Sum { warm(rank) } else { rank.join() };
+            let group = if op == Sum { warm(rank) } else { rank.join_unchecked() };
             if rank.rank == 0 {
                 let before = ascend_sim::calls(function);
                 thread::scope(|scope| {
@@ -310,7 +310,7 @@ fn a_rank_that_cannot_join_tells_the_others() {
         assert_fails(
             rank.try_join(rank.device(), &options().check(rank.rank == 1)),
             InvalidInput,
-            &["check mode"],
+            &["turned `check` off"],
         );
         if rank.rank == 1 {
             ascend_sim::inject("aclrtCreateStream@1=207008").unwrap();

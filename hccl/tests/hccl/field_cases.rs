@@ -121,7 +121,7 @@ fn a_rank_that_is_late_for_the_first_all_reduce_is_a_timeout_though_its_code_is_
 #[test]
 fn a_reduce_of_floats_and_integers_names_both() {
     Job::simulated(2).run(|rank| {
-        let group = rank.try_join(rank.device(), &options().check(true)).unwrap();
+        let group = rank.join();
         let mut data =
             if rank.rank == 0 { rank.upload(&[1.0f32; 4]) } else { rank.upload(&[1i32; 4]) };
         let before = data.to_bytes().unwrap();
@@ -153,7 +153,7 @@ fn bools_move_and_unsupported_reductions_are_refused() {
 }
 
 #[test]
-fn sending_to_each_other_times_out_and_an_exchange_does_not() {
+fn sending_to_each_other_fails_and_an_exchange_does_not() {
     Job::simulated(2).run(|rank| {
         let (group, other) = (rank.join(), 1 - rank.rank);
         let (own, mut received) = (rank.upload(&[rank.rank as i32; 4]), rank.upload(&[9; 4]));
@@ -161,7 +161,9 @@ fn sending_to_each_other_times_out_and_an_exchange_does_not() {
             .exchange([Transfer::Send(&own, other), Transfer::Recv(&mut received, other)])
             .unwrap();
         assert_eq!(received.to_vec::<i32>().unwrap(), [other as i32; 4]);
-        assert_fails(group.with_timeout(SHORT).send(&own, other), TimedOut, &["send on rank"]);
+        assert_fails(group.send(&own, other), Mismatch, &["from rank 0 to rank 1"]);
+        let unchecked = rank.join_unchecked().with_timeout(SHORT);
+        assert_fails(unchecked.send(&own, other), TimedOut, &["send on rank"]);
         rank.meet();
     });
 }

@@ -124,6 +124,11 @@ impl Rank {
         self.try_join(self.device(), &options()).unwrap()
     }
 
+    /// A group whose calls go straight to HCCL.
+    pub(crate) fn join_unchecked(&self) -> Communicator {
+        self.try_join(self.device(), &options().check(false)).unwrap()
+    }
+
     pub(crate) fn try_join(&self, device: Device, options: &Options) -> hccl::Result<Communicator> {
         Communicator::new(device, &mut TcpRendezvous::from_env()?, options)
     }

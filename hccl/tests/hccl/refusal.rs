@@ -190,7 +190,7 @@ fn check_mode_names_both_sides_of_a_disagreement() {
     ];
     Job::simulated(2).run(|rank| {
         for (call, phrases) in cases {
-            let group = rank.try_join(rank.device(), &options().check(true)).unwrap();
+            let group = rank.join();
             let mut data = rank.upload(&[1.0f32; 4]);
             // HCCL's own comparison is over after the first use.
             group.all_reduce(&mut data, Product).unwrap();

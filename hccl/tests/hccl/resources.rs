@@ -7,6 +7,9 @@ use hccl::{ReduceOp, Transfer};
 
 use crate::job::Job;
 
+/// A check's digest goes to the device, and the peers' come back.
+const CHECK_COPIES: u64 = 2;
+
 #[test]
 fn fusing_9216_tensors_of_32_kib_takes_few_calls() {
     const LEN: usize = 8192;
@@ -20,7 +23,7 @@ fn fusing_9216_tensors_of_32_kib_takes_few_calls() {
         group.broadcast_many(&mut tensors, 0).unwrap();
         assert_eq!(
             (ascend_sim::calls("HcclBroadcast"), ascend_sim::calls("aclrtMemcpyAsync")),
-            (9, 9)
+            (9, 9 + CHECK_COPIES)
         );
         for (index, tensor) in tensors.iter().enumerate() {
             assert!(tensor.to_vec::<i32>().unwrap() == contents(index), "tensor {index} is wrong");
@@ -78,7 +81,7 @@ fn a_thousand_groups_leak_nothing() {
 }
 
 #[test]
-fn a_warm_queued_collective_allocates_nothing() {
+fn a_warm_unchecked_collective_allocates_nothing() {
     // The simulator shares this program's allocator, so it would be counted too.
     let cann = tempfile::tempdir().unwrap();
     if testkit::role().is_none() {
@@ -86,9 +89,9 @@ fn a_warm_queued_collective_allocates_nothing() {
     }
     Job::plain(1).env("ASCEND_HOME_PATH", cann.path().to_str().unwrap()).run(|rank| {
         let root = hccl::RootInfo::generate(rank.device()).unwrap();
+        let options = hccl::Options::new().check(false);
         let group =
-            hccl::Communicator::from_root_info(rank.device(), &root, 0, 2, &hccl::Options::new())
-                .unwrap();
+            hccl::Communicator::from_root_info(rank.device(), &root, 0, 2, &options).unwrap();
         let [mut part, mut other, mut whole] =
             [4, 4, 8].map(|len| rank.device().empty(DType::F32, &[len]).unwrap());
         let mut round = || {
@@ -126,6 +129,7 @@ fn no_batch_has_two_transfers_with_one_peer_in_one_direction() {
         for ((tensor, _), (from, number)) in received.iter().zip(expected) {
             assert_eq!(tensor.to_vec::<i32>().unwrap(), message(from, me, number));
         }
-        assert_eq!(ascend_sim::calls("HcclBatchSendRecv"), 3);
+        // One more for the check.
+        assert_eq!(ascend_sim::calls("HcclBatchSendRecv"), 3 + 1);
     });
 }

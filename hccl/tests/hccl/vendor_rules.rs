@@ -137,17 +137,21 @@ fn a_copy_waits_for_room_in_a_full_stream_only_until_a_deadline() {
 #[test]
 fn as_much_work_as_fits_is_queued_before_the_peer_begins() {
     Job::simulated(2).run_on_each_chip(|rank| {
-        let group = warm(rank).queued();
-        let mut tensors = Vec::from_iter((0..256).map(|number| rank.upload(&[number; 4])));
-        if rank.rank == 1 {
-            rank.meet();
-        }
-        tensors.iter_mut().for_each(|tensor| drop(group.all_reduce(tensor, Sum).unwrap()));
-        if rank.rank == 0 {
-            rank.meet();
-        }
-        for (number, tensor) in (0..).zip(&tensors) {
-            assert_eq!(tensor.to_vec::<i32>().unwrap(), [2 * number; 4]);
+        for (group, most) in [(rank.join(), 128), (rank.join_unchecked(), 256)] {
+            group.all_reduce(&mut rank.upload(&[1; 4]), Sum).unwrap();
+            let mut tensors = Vec::from_iter((0..most).map(|number| rank.upload(&[number; 4])));
+            if rank.rank == 1 {
+                rank.meet();
+            }
+            for tensor in &mut tensors {
+                group.queued().all_reduce(tensor, Sum).unwrap();
+            }
+            if rank.rank == 0 {
+                rank.meet();
+            }
+            for (number, tensor) in (0..).zip(&tensors) {
+                assert_eq!(tensor.to_vec::<i32>().unwrap(), [2 * number; 4]);
+            }
         }
     });
 }
@@ -238,7 +242,8 @@ fn a_communicator_outlives_a_call_that_hccl_has_not_seen_yet() {
 #[test]
 fn a_communicator_outlives_the_calls_that_hccl_does_not_guard() {
     Job::simulated(2).run(|rank| {
-        let (group, input, mut output) = (rank.join(), rank.upload(&[1]), rank.upload(&[0; 2]));
+        let group = rank.join_unchecked();
+        let (input, mut output) = (rank.upload(&[1]), rank.upload(&[0; 2]));
         if rank.rank == 0 {
             thread::scope(|scope| {
                 let blocked = scope.spawn(|| group.all_gather_v(&input, &mut output, &[1, 1]));

@@ -200,9 +200,14 @@ impl Connection {
 
     /// Stores `key` for `time`, unless it is there. Of those who try, one gets `true`.
     pub(crate) fn claim(&self, key: String, time: Duration) -> Result<bool> {
-        let (owned, mine) = (key.clone(), uuid::Uuid::new_v4().to_string());
-        self.request("claiming", Some(&key), move |client| {
-            client.claim(&owned, &mine, whole_seconds(time))
+        self.claim_as(key, uuid::Uuid::new_v4().to_string(), time)
+    }
+
+    /// Stores `value` for `time`, unless `key` is there. It says whether `key` now has `value`.
+    pub(super) fn claim_as(&self, key: String, value: String, time: Duration) -> Result<bool> {
+        self.request("claiming", Some(&key.clone()), move |client| {
+            let claimed = client.claim(&key, &value, whole_seconds(time));
+            claimed.map_err(|failure| detect_full_store(client, failure))
         })
     }
 

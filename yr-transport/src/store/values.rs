@@ -7,6 +7,7 @@ use std::{slice, thread};
 
 use serde::de::IgnoredAny;
 
+use super::connection::GETTING;
 use super::native::{HostClient, MOST_KEYS};
 use super::options::whole_seconds;
 use super::requests::{Ask, detect_full_store, get};
@@ -57,11 +58,7 @@ impl Client {
     /// Stores `value` for `ttl`, unless the key has one. It says whether the key now has `value`.
     /// Of those who try with different values, on any hosts, one gets `true`.
     pub fn claim_value(&self, key: &str, value: String, ttl: Duration) -> Result<bool> {
-        let owned = key.to_owned();
-        self.connection.request("claiming", Some(&owned.clone()), move |client| {
-            let claimed = client.claim(&owned, &value, whole_seconds(ttl));
-            claimed.map_err(|failure| detect_full_store(client, failure))
-        })
+        self.connection.claim_as(key.to_owned(), value, ttl)
     }
 
     /// Each key's value, or `None` if it is missing or was lost with its worker.
@@ -98,7 +95,7 @@ impl Client {
                 let copy = |one: &Option<Buffer>| Some(one.as_ref()?.as_ref().to_vec());
                 Ok(Vec::from_iter(get(client, &owned, &asked)?.iter().map(copy)))
             };
-            let read = || self.connection.request("getting", step.first(), read.clone());
+            let read = || self.connection.request(GETTING, step.first(), read.clone());
             match self.without_pause(read) {
                 Ok(found) => values.extend(found),
                 Err(error) if error.kind() != ErrorKind::Expired => return Err(error),

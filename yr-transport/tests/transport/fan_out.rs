@@ -7,7 +7,8 @@ use yr_transport::{Handle, WorkerOptions};
 
 use crate::peer::{Contents, Order, Peer, connect_to};
 
-const CONTENTS: Contents = (1, 9216, 32 << 10);
+/// So that a host's store has room for a copy for each of its readers.
+const CONTENTS: Contents = (1, 3, 32 << 20);
 
 fn all_get(readers: &mut [Peer], handle: &Handle) {
     thread::scope(|scope| {

@@ -102,9 +102,9 @@ static void own_memory_on_own_stream(const Group& group, void* stream) {
   acl("aclrtFreeHost", pinned);
 }
 
-static void check_mode_finds_a_mismatch() {
+static void a_mismatch_is_found() {
   GroupOptions options;
-  options.check = options.deterministic = true;
+  options.deterministic = true;
   options.name = "checked";
   options.buffer_size_mb = 16;
   Group group = Group::join(rank, options);
@@ -157,7 +157,7 @@ int main(int, char** argv) {
   own_memory_on_own_stream(group, own_stream);
   a_missed_deadline_on_own_stream(group, own_stream);
   acl("aclrtDestroyStream", own_stream);
-  check_mode_finds_a_mismatch();
+  a_mismatch_is_found();
   another_thread_ends_a_wait(group, Group::join(rank));
 
   if (rank == 0) {

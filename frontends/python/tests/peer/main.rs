@@ -56,6 +56,10 @@ impl Peer {
         Batch { step: batch.step + 1, ..batch }
     }
 
+    fn with_count(&self, tensor: Tensor, key: String) -> (Tensor, BTreeMap<String, u32>) {
+        (tensor, [(key, 0)].into())
+    }
+
     fn are_on_npu(&self, tensors: Tensors) -> BTreeMap<String, bool> {
         tensors.into_iter().map(|(name, tensor)| (name, !tensor.is_cpu())).collect()
     }

@@ -83,9 +83,9 @@ fn sub_communicators() {
 }
 
 #[test]
-fn check_mode_lets_matching_calls_through() {
+fn the_check_lets_matching_calls_through() {
     job(2).run(|rank| {
-        let group = rank.try_join(rank.device(), &options().check(true)).unwrap();
+        let group = rank.join();
         let (me, other) = (rank.rank, 1 - rank.rank);
         assert_eq!(members(&group, me), 0b11);
         let (own, mut received) = (rank.upload(&[me as i32; 2]), rank.upload(&[9; 2]));

@@ -88,6 +88,38 @@ fn a_copy_is_judged_while_a_later_one_is_stuck() {
 }
 
 #[test]
+fn work_is_judged_by_its_answer_and_a_rejection_fails_later_work() {
+    simulated(|device| {
+        for byte in [1, 2] {
+            let (stream, source) = (Stream::new(device).unwrap(), filled(device, byte));
+            let mut target = filled(device, 0);
+            ascend_sim::inject("aclrtMemcpyAsync@1=stall").unwrap();
+            let mut work = stream.begin("ask", PATIENCE).unwrap();
+            let wants_ones = |answer: &[u8]| {
+                if answer == [1; 256] { Ok(()) } else { Err(format!("got {}", answer[0])) }
+            };
+            assert!(work.judge(filled(device, 0), wants_ones).is_err());
+            let to = work.judge(device.pinned(DType::U8, &[256]).unwrap(), wants_ones).unwrap();
+            let (from, kind) = (work.read(&source).unwrap(), CopyKind::ACL_MEMCPY_DEVICE_TO_HOST);
+            // SAFETY: `work` has given both addresses, with that many bytes.
+            let copy = |stream| Ok(unsafe { cann::queue_copy(to, from, 256, kind, stream) }?);
+            let asked: Result<Event> = work.launch(copy);
+            let later = stream.copy(&mut target, &source).unwrap();
+            ascend_sim::clear_faults();
+
+            let outcomes = [later.wait(), asked.unwrap().wait()];
+            let is_rejected = |outcome: &Result<()>| matches!(outcome, Err(Error::Rejected(why)) if why == "got 2");
+            assert!(outcomes.iter().all(|one| if byte == 1 {
+                one.is_ok()
+            } else {
+                is_rejected(one)
+            }));
+            assert_eq!(target.to_bytes().ok(), (byte == 1).then(|| vec![1; 256]));
+        }
+    });
+}
+
+#[test]
 fn work_that_would_block_in_acl_times_out_first() {
     // By the number of pieces, by their tasks, and by one piece's tasks behind another stream.
     for (name, pieces, tasks) in [("pieces", 256, 1), ("tasks", 2, 900), ("alone", 0, 3000)] {
