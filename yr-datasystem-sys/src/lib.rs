@@ -54,8 +54,12 @@ pub const BRIDGE: Bridge = Bridge {
 /// Mends of [`SDK`]'s worker program, which are preloaded into it.
 pub const WORKER_MENDS: Bridge = Bridge {
     name: "datasystem-worker",
-    files: &[("worker.cc", include_str!("../bridge/worker.cc"))],
-    flags: &["-ldl"],
+    files: &[
+        ("original.h", include_str!("../bridge/original.h")),
+        ("frozen_clients.cc", include_str!("../bridge/frozen_clients.cc")),
+        ("membership.cc", include_str!("../bridge/membership.cc")),
+    ],
+    flags: &["-D_GLIBCXX_USE_CXX11_ABI=1", "-ldl"],
     ..BRIDGE
 };
 

@@ -32,6 +32,7 @@ mod draft;
 mod error;
 mod format;
 mod get;
+mod greeting;
 mod handle;
 #[cfg(any(test, feature = "internals"))]
 #[doc(hidden)]

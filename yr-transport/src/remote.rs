@@ -6,8 +6,7 @@
 //! slow as with a dead host, so we then ask the sender's worker for a sign of life.
 
 use std::collections::HashMap;
-use std::io::{self, Read};
-use std::net::{SocketAddr, TcpStream};
+use std::net::SocketAddr;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -17,6 +16,7 @@ use uuid::Uuid;
 
 use crate::format::malformed;
 use crate::format::packed::SEGMENT_BYTES;
+use crate::greeting::greet;
 use crate::handle::Packed;
 use crate::store::{Buffer, Connection, STEP_BYTES};
 use crate::{Error, ErrorKind, Result};
@@ -184,14 +184,4 @@ impl<'a> Source<'a> {
         }
         if has_timed_out { Ok(error) } else { Err(error) }
     }
-}
-
-/// A worker speaks first on each new connection. A frozen one's kernel only accepts it.
-fn greet(worker: SocketAddr, patience: Duration) -> io::Result<()> {
-    let mut stream = TcpStream::connect_timeout(&worker, patience)?;
-    stream.set_read_timeout(Some(patience))?;
-    stream.read_exact(&mut [0]).map_err(|error| match error.kind() {
-        io::ErrorKind::WouldBlock => io::Error::other(format!("no answer within {patience:?}")),
-        _ => error,
-    })
 }

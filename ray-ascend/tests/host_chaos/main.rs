@@ -33,19 +33,16 @@ use crate::report::Report;
 use crate::traffic::Traffic;
 
 #[test]
-#[ignore = "it fails where the error of a publish or a pull does not name the lost host"]
 fn hosts_come_and_go_with_the_metastore() {
     run(Mode::Metastore);
 }
 
 #[test]
-#[ignore = "it fails as the others do, and since with etcd every host keeps part of the index"]
 fn hosts_come_and_go_with_etcd() {
     run(Mode::Etcd);
 }
 
 #[test]
-#[ignore = "it fails where the error of a publish or a pull does not name the lost host"]
 fn hosts_come_and_go_on_ray() {
     run(Mode::Ray);
 }

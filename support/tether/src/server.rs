@@ -90,9 +90,7 @@ impl Tether {
     /// Starts the command's program with its arguments and variables, in the scratch folder unless
     /// it names another. Its output goes to [`Tether::log_tail`]. An earlier server is killed.
     pub fn spawn(&mut self, command: &Command) -> io::Result<()> {
-        if self.server.take().is_some() {
-            self.watchdog.end_session()?;
-        }
+        self.stop()?;
         let mut shell = shell_in_own_session(START_SERVER, command.get_program());
         shell.args(command.get_args());
         shell.current_dir(command.get_current_dir().unwrap_or(&self.folder));
@@ -106,6 +104,11 @@ impl Tether {
         shell.stderr(File::create(self.log_file())?);
         self.server = Some(Server(shell.spawn()?));
         Ok(())
+    }
+
+    /// Kills the server, and keeps its folder and ports for the next.
+    pub fn stop(&mut self) -> io::Result<()> {
+        self.server.take().map(drop).map_or(Ok(()), |()| self.watchdog.end_session())
     }
 
     /// The server's process id.

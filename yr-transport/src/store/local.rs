@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 /// How `/proc` names the anonymous file that holds a worker's store.
 pub(super) const STORE_FILE: &str = "/memfd:datasystem";
-/// The file by which a worker shows that it has our mends. See `worker.cc` in the bridge.
+/// The file by which a worker shows that it has our mends. See `frozen_clients.cc` in the bridge.
 const SIGN_OF_MENDS: &str = "/memfd:waits-for-frozen-clients";
 
 /// The columns of `resource.log`.

@@ -12,6 +12,7 @@ use std::{fmt, io};
 use sdk_loader::Installed;
 use tether::Tether;
 
+use super::election::{MARK, Voter};
 use super::options::{Cluster, WorkerOptions};
 use crate::{Error, ErrorKind, Result};
 
@@ -21,6 +22,8 @@ const READY_FILE: &str = "ready";
 /// until `client_dead_timeout_s` has passed.
 const MOST_CLIENTS: u32 = 10_000;
 const REQUEST_THREADS: u32 = 64;
+/// For so long after a host is lost, what it had stored can't be replaced. See `membership.cc`.
+const MEMBERSHIP_LEASE_S: &str = "10";
 /// A link in the worker's folder, since `LD_PRELOAD` can't hold a path with a space or a colon.
 const MENDS: &str = "mends.so";
 /// Each client takes descriptors, and the usual limit of 1,024 would do for only a few hundred.
@@ -127,7 +130,7 @@ impl Launch {
         size.unwrap_or(0u64).saturating_mul(1 << 20)
     }
 
-    pub(super) fn spawn(&self, tether: &mut Tether) -> io::Result<()> {
+    pub(super) fn spawn(&self, tether: &mut Tether, voter: Option<&Voter>) -> io::Result<()> {
         // gRPC would share the metastore's port with another gRPC server, and say nothing.
         for address in &self.listens_on {
             tether::check_port(address.ip(), address.port()).map_err(|error| {
@@ -156,6 +159,13 @@ impl Launch {
             command.arg(format!("--{name}={}", folder.join(place).display()));
         }
         command.args(self.flags.iter().map(|(name, value)| format!("--{name}={value}")));
+        if let Some(Voter { master, .. }) = voter {
+            command.args(["--enable_distributed_master=false", "--host_id_env_name=HOST_ID"]);
+            command.arg(format!("--master_address={master}")).env("HOST_ID", MARK);
+        }
+        if !self.flags.contains_key("node_timeout_s") {
+            command.env("RAY_ASCEND_MEMBERSHIP_LEASE_S", MEMBERSHIP_LEASE_S);
+        }
         command.arg(format!("--ready_check_path={}", folder.join(READY_FILE).display()));
         tether.spawn(&command)
     }
@@ -207,7 +217,7 @@ fn probe(what: &str, addresses: &str, host: IpAddr) -> Result<()> {
     Err(failed(format_args!("cannot reach {what} at {addresses}: {cause}. Start that first")))
 }
 
-fn parse_flags(arguments: &[String]) -> Result<Vec<(String, String)>> {
+pub(super) fn parse_flags(arguments: &[String]) -> Result<Vec<(String, String)>> {
     let mut flags = Vec::new();
     let mut words = arguments.iter().peekable();
     while let Some(word) = words.next() {

@@ -1,5 +1,7 @@
 //! Datasystem workers that this process starts and looks after.
 
+mod election;
+mod etcd;
 mod launch;
 mod memory;
 mod options;
@@ -14,6 +16,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tether::Tether;
 
+use self::election::Voter;
 use self::launch::{Launch, failed, is_ready};
 pub use self::options::WorkerOptions;
 use crate::store::local::{self, LocalWorker};
@@ -69,16 +72,18 @@ impl Worker {
         let sdk = yr_datasystem_sys::SDK.find()?;
         let started = Tether::on_free_ports("yr-", options.host, |tether, ports| {
             let launch = Launch::new(options, &sdk, ports).map_err(io::Error::other)?;
-            launch.spawn(tether)?;
+            let voter = Voter::join(options, launch.address).map_err(io::Error::other)?;
+            launch.spawn(tether, voter.as_ref())?;
             tether.wait_until(START_TIMEOUT, || is_ready(tether).then_some(()))?;
-            Ok(Arc::new(launch))
+            Ok((Arc::new(launch), voter))
         });
-        let (tether, launch) = started.map_err(|error| error.downcast().unwrap_or_else(failed))?;
+        let (tether, (launch, voter)) =
+            started.map_err(|error| error.downcast().unwrap_or_else(failed))?;
 
         let process = Arc::new(Mutex::new(Process { tether, restarts: 0 }));
         let (stop, stopped) = mpsc::channel();
         let shared = (Arc::clone(&launch), Arc::clone(&process));
-        let supervise = move || supervise(&shared.0, &shared.1, &stopped);
+        let supervise = move || supervise(&shared.0, &shared.1, voter, &stopped);
         let thread =
             thread::Builder::new().name("yr-worker".into()).spawn(supervise).map_err(failed)?;
         Ok(Self { launch, process, supervisor: Some((stop, thread)) })
@@ -131,7 +136,12 @@ impl Drop for Worker {
     }
 }
 
-fn supervise(launch: &Launch, process: &Mutex<Process>, stopped: &Receiver<()>) {
+fn supervise(
+    launch: &Launch,
+    process: &Mutex<Process>,
+    mut voter: Option<Voter>,
+    stopped: &Receiver<()>,
+) {
     let pid = process.lock().tether.id();
     let bytes = (launch.capacity_bytes() as usize / 4).min(MOST_PREFAULTED);
     pid.inspect(|&pid| {
@@ -139,8 +149,15 @@ fn supervise(launch: &Launch, process: &Mutex<Process>, stopped: &Receiver<()>) 
     });
 
     let (mut not_before, mut seen_alive) = (Instant::now(), Instant::now());
+    let mut is_outdated = false;
     while stopped.recv_timeout(WATCH_PERIOD) == Err(RecvTimeoutError::Timeout) {
+        is_outdated |= voter.as_mut().is_some_and(Voter::finds_new_master);
         let Process { tether, restarts } = &mut *process.lock();
+        if tether.is_running() && is_outdated {
+            tracing::warn!(address = %launch.address, "another worker now keeps the index");
+            // It is tried again in the next round.
+            let _ = tether.stop();
+        }
         if tether.is_running() {
             seen_alive = Instant::now();
         }
@@ -149,9 +166,10 @@ fn supervise(launch: &Launch, process: &Mutex<Process>, stopped: &Receiver<()>) 
         }
         let output = tether.log_tail();
         tracing::warn!(address = %launch.address, output, "restarting a dead datasystem worker");
+        is_outdated = false;
         not_before = Instant::now() + LEAST_BETWEEN_RESTARTS;
         // Clients and other workers know its ports, so it waits for one that is taken.
-        match launch.spawn(tether) {
+        match launch.spawn(tether, voter.as_ref()) {
             Ok(()) => *restarts += 1,
             Err(error) => tracing::warn!(%error, "the datasystem worker did not restart"),
         }

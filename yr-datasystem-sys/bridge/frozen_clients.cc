@@ -3,13 +3,14 @@
 // A worker gives up on a client that is silent for `client_dead_timeout_s`, and reuses the memory
 // that it held. If a debugger or SIGSTOP had only stopped that client, it would then read and write
 // other objects. So here a silent client is lost only once its process is gone.
-#include <dlfcn.h>
 #include <poll.h>
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 
 #include <cerrno>
+
+#include "original.h"
 
 namespace datasystem::worker {
 
@@ -19,11 +20,6 @@ public:
 };
 
 namespace {
-
-template <typename Function>
-Function *original(const char *name) {
-    return reinterpret_cast<Function *>(dlsym(RTLD_NEXT, name));
-}
 
 auto *const is_silent =
     original<bool(ClientInfo *)>("_ZN10datasystem6worker10ClientInfo12IsClientLostEv");

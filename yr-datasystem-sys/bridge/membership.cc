@@ -1,0 +1,48 @@
+// Preloaded into the workers that we start, so that a cluster soon stops waiting for a lost host.
+//
+// A worker is a member while it renews a lease of `node_timeout_s`. Until that has run out, nobody
+// can replace or delete what it stored. The flag also cuts the patience of the worker's clients,
+// whatever their own timeout is. So here only the lease is shorter.
+#include <atomic>
+#include <cstdint>
+#include <cstdlib>
+
+#include "datasystem/utils/status.h"
+#include "original.h"
+
+namespace datasystem {
+
+class EtcdStore {
+public:
+    Status GetLeaseID(int64_t seconds, std::atomic<int64_t> &id);
+};
+
+class EtcdKeepAlive {
+public:
+    int64_t GetLeaseRenewIntervalMs();
+};
+
+namespace {
+
+constexpr int64_t RENEWALS_PER_LEASE = 4;
+
+auto *const take_lease = original<Status(EtcdStore *, int64_t, std::atomic<int64_t> &)>(
+    "_ZN10datasystem9EtcdStore10GetLeaseIDElRSt6atomicIlE");
+auto *const renewal_period_ms = original<int64_t(EtcdKeepAlive *)>(
+    "_ZN10datasystem13EtcdKeepAlive23GetLeaseRenewIntervalMsEv");
+
+const char *const setting = std::getenv("RAY_ASCEND_MEMBERSHIP_LEASE_S");
+// 0 leaves the lease as it is. It must not be shortened unless its renewals are too.
+const int64_t lease_seconds = setting && take_lease && renewal_period_ms ? std::atoi(setting) : 0;
+
+}  // namespace
+
+Status EtcdStore::GetLeaseID(int64_t seconds, std::atomic<int64_t> &id) {
+    return take_lease(this, lease_seconds > 0 ? lease_seconds : seconds, id);
+}
+
+int64_t EtcdKeepAlive::GetLeaseRenewIntervalMs() {
+    return lease_seconds > 0 ? lease_seconds * 1000 / RENEWALS_PER_LEASE : renewal_period_ms(this);
+}
+
+}  // namespace datasystem
