@@ -7,6 +7,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    /// Where the facts begin in `message`, after the advice.
+    facts_at: usize,
     exceeds_store: bool,
 }
 
@@ -51,6 +53,15 @@ impl Error {
         self.exceeds_store
     }
 
+    /// Puts `advice` ahead of the facts, in place of any other. For the crates of this project,
+    /// which know better what their callers can do. Not a stable API.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn advising(self, advice: &str) -> Self {
+        let message = format!("{advice} {}", &self.message[self.facts_at..]);
+        Self { message, facts_at: advice.len() + 1, ..self }
+    }
+
     pub(crate) fn too_large(message: String) -> Self {
         Self { exceeds_store: true, ..ErrorKind::StoreFull.because(message) }
     }
@@ -60,7 +71,7 @@ impl ErrorKind {
     /// For the crates of this project that build on this one. Not a stable API.
     #[doc(hidden)]
     pub fn because(self, message: impl Into<String>) -> Error {
-        Error { kind: self, message: message.into(), exceeds_store: false }
+        Error { kind: self, message: message.into(), facts_at: 0, exceeds_store: false }
     }
 }
 

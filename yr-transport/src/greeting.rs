@@ -2,7 +2,25 @@
 
 use std::io::{self, Read};
 use std::net::{SocketAddr, TcpStream};
+use std::thread;
 use std::time::Duration;
+
+/// For a call that has failed already, and should end soon.
+const SHORT_PATIENCE: Duration = Duration::from_millis(500);
+
+/// Those of `workers` that are dead, frozen or out of reach, or very slow. It asks all at once. For
+/// the crates of this project; not a stable API.
+#[doc(hidden)]
+pub fn silent_workers(workers: impl IntoIterator<Item = SocketAddr>) -> Vec<SocketAddr> {
+    thread::scope(|scope| {
+        let ask = |worker| {
+            let if_silent = move || greet(worker, SHORT_PATIENCE).err().map(|_| worker);
+            thread::Builder::new().name("yr-greet".into()).spawn_scoped(scope, if_silent).ok()
+        };
+        let asking = Vec::from_iter(workers.into_iter().filter_map(ask));
+        asking.into_iter().filter_map(|thread| thread.join().ok()?).collect()
+    })
+}
 
 /// A worker speaks first on each new connection. A frozen one's kernel only accepts it.
 pub(crate) fn greet(worker: SocketAddr, patience: Duration) -> io::Result<()> {

@@ -1,4 +1,5 @@
 use std::fmt;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use ascend_tensor::Device;
@@ -100,6 +101,13 @@ impl Packed {
 }
 
 impl Handle {
+    /// The worker that holds the object, if the handle says. Not a stable API.
+    #[doc(hidden)]
+    pub fn worker(&self) -> Option<SocketAddr> {
+        let Place::Packed(packed) = &self.0 else { return None };
+        packed.worker.as_ref()?.parse().ok()
+    }
+
     pub(crate) fn keys(&self) -> Keys {
         match &self.0 {
             Place::Inline(_) => Keys::default(),

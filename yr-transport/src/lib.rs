@@ -62,6 +62,7 @@ pub use error::{Error, ErrorKind, Result};
 /// For the Python package. Not a stable API.
 #[doc(hidden)]
 pub use get::Description;
+pub use greeting::silent_workers;
 pub use handle::Handle;
 pub use owner::Owner;
 pub use put::{Format, PutOptions};

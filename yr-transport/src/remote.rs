@@ -18,7 +18,7 @@ use crate::format::malformed;
 use crate::format::packed::SEGMENT_BYTES;
 use crate::greeting::greet;
 use crate::handle::Packed;
-use crate::store::{Buffer, Connection, STEP_BYTES};
+use crate::store::{Buffer, Connection, NO_COPY, STEP_BYTES};
 use crate::{Error, ErrorKind, Result};
 
 /// One request's round trips and page faults pass while the other's bytes cross the link.
@@ -182,6 +182,21 @@ impl<'a> Source<'a> {
                 self.packed.key('*')
             )));
         }
+        if error.to_string().contains(NO_COPY) && self.is_still_there() {
+            return Err(ErrorKind::WorkerUnavailable.because(format!(
+                "the datasystem worker at {}, which holds {}, was frozen or cut off, and has not yet \
+                 rejoined the cluster. Try again in some seconds",
+                self.address,
+                self.packed.key('*')
+            )));
+        }
         if has_timed_out { Ok(error) } else { Err(error) }
+    }
+
+    /// Asks the worker itself, which says no only if it is in the cluster and lacks the object.
+    fn is_still_there(&self) -> bool {
+        let holder = self.connection.to_other(self.address, self.connection.timeout() / 2);
+        let exists = holder.and_then(|holder| holder.exist(&[self.packed.key(0)]));
+        !exists.is_ok_and(|exists| exists == [false])
     }
 }

@@ -42,6 +42,7 @@ mod copy;
 mod coverage;
 mod description;
 mod equality;
+mod hosts;
 mod json;
 mod meeting;
 mod packer;
@@ -68,6 +69,17 @@ pub mod internals {
 
 fn invalid(problem: impl ToString) -> Error {
     ErrorKind::InvalidInput.because(problem.to_string())
+}
+
+/// The transport's advice for a full store is about plain objects.
+fn if_full(error: Error, need: &str) -> Error {
+    if error.kind() != ErrorKind::StoreFull {
+        return error;
+    }
+    error.advising(&format!(
+        "this host's store is full, and needs room for {need}. Withdraw the weights that are no \
+         longer used, or set a larger size with `YR_DS_WORKER_ARGS=--shared_memory_size_mb=N`"
+    ))
 }
 
 fn malformed(problem: impl std::fmt::Display) -> Error {

@@ -14,10 +14,13 @@ use super::native::{Failure, HostClient, Outcome};
 use super::options::ClientOptions;
 use crate::remote::Links;
 use crate::stats::Counters;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, silent_workers};
 
 /// The operation for whose full store there is other advice.
 pub(super) const GETTING: &str = "getting";
+/// What the datasystem says of a key that it knows, but whose worker is not in the cluster or has
+/// been restarted.
+pub(crate) const NO_COPY: &str = "no object copy exists";
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 /// How often a caller whose request is slow looks whether the worker still listens.
 const PROBE_PERIOD: Duration = Duration::from_millis(250);
@@ -88,6 +91,13 @@ impl Connection {
             process,
         };
         Ok(Self { shared: Arc::new(shared), deadline: None })
+    }
+
+    /// A connection like this one to another host's worker.
+    pub(crate) fn to_other(&self, worker: SocketAddr, timeout: Duration) -> Result<Self> {
+        let mut options = self.options().clone().timeout(timeout);
+        options.address = worker.to_string();
+        Self::connect(&options)
     }
 
     pub(crate) fn without_deadline(&self) -> Self {
@@ -212,7 +222,22 @@ impl Connection {
                 Failure::silence(options.timeout)
             }
         };
-        Err(failure.explain(&describe(), options))
+        Err(self.blame_head(failure.explain(&describe(), options)))
+    }
+
+    /// Every request needs the head, and the datasystem does not say when that is why one failed.
+    fn blame_head(&self, error: Error) -> Error {
+        if error.kind() != ErrorKind::WorkerUnavailable {
+            return error;
+        }
+        let head = LocalWorker::at(self.address()).and_then(|worker| worker.head());
+        match silent_workers(head.filter(|head| head.ip() != self.address().ip())).pop() {
+            Some(head) => error.advising(&format!(
+                "the store's head at {head}, which knows where every object is, is dead, frozen \
+                 or out of reach. Check that host, and this one's link to it"
+            )),
+            None => error,
+        }
     }
 
     fn check_deadline(&self, operation: impl Fn() -> String) -> Result<()> {
@@ -284,10 +309,12 @@ impl Failure {
     fn kind(&self) -> ErrorKind {
         match self.status {
             // The datasystem has no code of its own for these.
-            _ if self.text.contains("no object copy exists") => ErrorKind::Expired,
+            _ if self.text.contains(NO_COPY) => ErrorKind::Expired,
             _ if self.text.contains("Out of memory *") => ErrorKind::StoreFull,
             _ if self.text.contains("AK/SK") => ErrorKind::NotAuthorized,
             _ if self.is_unregistered() => ErrorKind::WorkerUnavailable,
+            // We have waited for that, so the key's host does not answer.
+            _ if self.text.contains("is being deleted") => ErrorKind::WorkerUnavailable,
             yr_status::YR_OUT_OF_MEMORY => ErrorKind::StoreFull,
             yr_status::YR_NOT_FOUND => ErrorKind::Expired,
             yr_status::YR_INVALID => ErrorKind::InvalidInput,
@@ -327,6 +354,6 @@ impl Failure {
             _ => "the datasystem failed. Look in the worker's log",
         };
         let (address, code, text) = (&options.address, self.status.0, &self.text);
-        kind.because(format!("{advice} ({operation} at {address}; code {code}: {text})"))
+        kind.because(format!("({operation} at {address}; code {code}: {text})")).advising(advice)
     }
 }

@@ -2,7 +2,7 @@
 //! that dies leaves nothing behind.
 //!
 //! A key's time to live is kept by its *master*. With one master for the whole cluster, one call
-//! renews all our keys. With etcd, every worker is the master of some keys, and a client can't tell
+//! renews all our keys. Otherwise every worker is the master of some keys, and a client can't tell
 //! of which. A worker serves a call whose keys have several masters on several threads, which write
 //! to the same containers without a lock and can crash it. So there each call takes one key, the
 //! most urgent first, and keys get a longer time to live to make up for the slower pace.
@@ -32,6 +32,8 @@ const SPARE_LEASES: u32 = 2;
 const CALLS_PER_REQUEST: usize = 64;
 /// How often to look for what dead writers have [left](anchor).
 const SEARCH_PERIOD: Duration = Duration::from_secs(5);
+/// A worker that is cut off for longer than this restarts, empty.
+const LONGEST_RETRY: Duration = Duration::from_secs(360);
 /// What follows `;` names the key's master, and no worker has this name.
 const KEY_OF_NO_MASTER: &str = "ra-probe;00000000-0000-4000-8000-000000000000";
 
@@ -70,17 +72,22 @@ impl Leases {
         Ok(Self { held, deletions, _renewals, _threads: Threads(Mutex::new(ended)) })
     }
 
-    /// If this fails, the keys go when their lease ends.
+    /// If this fails, it is tried again for some minutes.
     pub(super) fn delete_soon(&self, keys: Keys) {
         let _ = self.deletions.send(keys);
     }
 }
 
 fn delete_each(deletions: &Receiver<Keys>, client: &HostClient, worker: SocketAddr) {
-    let mut next_search = Instant::now();
+    // A restart of the head forgets times to live, so a key that we fail to delete may never go.
+    let (mut next_search, mut failed) = (Instant::now(), Vec::<(Instant, Vec<String>)>::new());
     loop {
         if Instant::now() >= next_search {
             anchor::delete_abandoned(client, worker);
+            while failed.last().is_some_and(|(_, keys)| client.delete(keys).is_ok()) {
+                failed.pop();
+            }
+            failed.retain(|(when, _)| when.elapsed() < LONGEST_RETRY);
             next_search = Instant::now() + SEARCH_PERIOD;
         }
         let first = match deletions.recv_timeout(SEARCH_PERIOD) {
@@ -88,9 +95,10 @@ fn delete_each(deletions: &Receiver<Keys>, client: &HostClient, worker: SocketAd
             Err(RecvTimeoutError::Timeout) => continue,
             Err(RecvTimeoutError::Disconnected) => return,
         };
-        let objects: Vec<Keys> = [first].into_iter().chain(deletions.try_iter()).collect();
-        if let Err(failure) = client.delete(&objects.concat()) {
-            tracing::debug!(?failure, "dropped objects are left to their lease");
+        let keys = Vec::from_iter([first].into_iter().chain(deletions.try_iter())).concat();
+        if let Err(failure) = client.delete(&keys) {
+            tracing::debug!(?failure, "dropped objects are deleted later");
+            failed.push((Instant::now(), keys));
         }
     }
 }

@@ -81,6 +81,11 @@ impl LocalWorker {
         Some(self.flag("shared_memory_size_mb")?.parse::<u64>().ok()?.saturating_mul(1 << 20))
     }
 
+    /// Where the cluster's index is kept, if one host has it all.
+    pub(super) fn head(&self) -> Option<SocketAddr> {
+        self.flag("master_address").or(self.flag("metastore_address"))?.parse().ok()
+    }
+
     pub(super) fn waits_for_frozen_clients(&self) -> bool {
         open_files(self.pid, SIGN_OF_MENDS).next().is_some()
     }

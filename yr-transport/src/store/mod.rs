@@ -17,7 +17,7 @@ mod requests;
 pub(crate) mod shared;
 mod values;
 
-pub(crate) use connection::{Connection, no_thread};
+pub(crate) use connection::{Connection, NO_COPY, no_thread};
 pub(crate) use leases::Keys;
 pub(crate) use native::{Buffer, Unpublished};
 pub(crate) use requests::{FIRST_STEP_KEYS, Lease, STEP_BYTES, steps};

@@ -32,12 +32,15 @@ impl Connection {
         let capacity = (total > 1 << 20).then(|| self.capacity_bytes()).flatten();
         if let Some(capacity) = capacity.filter(|&capacity| total > capacity) {
             return Err(crate::Error::too_large(format!(
-                "{} MiB can never fit in the store at {}, which is full at {} MiB. Send them in \
-                 parts, or set a larger size with `YR_DS_WORKER_ARGS=--shared_memory_size_mb=N`",
+                "({} MiB can never fit in the store at {}, which is full at {} MiB)",
                 total.div_ceil(1 << 20),
                 self.address(),
                 capacity >> 20
-            )));
+            ))
+            .advising(
+                "the store is too small. Send the tensors in parts, or set a larger size with \
+                 `YR_DS_WORKER_ARGS=--shared_memory_size_mb=N`",
+            ));
         }
         let mut buffers = Vec::with_capacity(keys.len());
         for count in steps(sizes, STEP_BYTES) {
@@ -205,10 +208,15 @@ impl Connection {
 
     /// Stores `value` for `time`, unless `key` is there. It says whether `key` now has `value`.
     pub(super) fn claim_as(&self, key: String, value: String, time: Duration) -> Result<bool> {
-        self.request("claiming", Some(&key.clone()), move |client| {
+        let claimed = self.request("claiming", Some(&key.clone()), move |client| {
             let claimed = client.claim(&key, &value, whole_seconds(time));
             claimed.map_err(|failure| detect_full_store(client, failure))
-        })
+        });
+        match claimed {
+            // The key stands until its time is over, though its value was lost with its host.
+            Err(error) if error.kind() == ErrorKind::Expired => Ok(false),
+            claimed => claimed,
+        }
     }
 
     pub(crate) fn gone(&self, key: &str) -> crate::Error {

@@ -52,7 +52,12 @@ impl Client {
         let keys = Keys::from([key.to_owned()]);
         let ttl = self.connection.first_ttl(&keys)?;
         let lease = Lease::new(&self.connection, keys, 0).into_part();
-        self.set_value(key, value, Some(ttl)).map(|()| LeasedValue(lease))
+        if let Err(error) = self.set_value(key, value, Some(ttl)) {
+            // A late deletion could hit the key's next value.
+            lease.abandon();
+            return Err(error);
+        }
+        Ok(LeasedValue(lease))
     }
 
     /// Stores `value` for `ttl`, unless the key has one. It says whether the key now has `value`.

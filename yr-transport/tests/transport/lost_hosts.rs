@@ -1,6 +1,6 @@
 //! What a get or a release does when another host is lost, slow or short of room.
 
-use testkit::{Host, Process, two_hosts};
+use testkit::{Host, Process, two_hosts, wait_until};
 use yr_transport::{Worker, WorkerOptions};
 
 use crate::peer::{Order, Peer, connect_to};
@@ -44,6 +44,45 @@ fn a_lost_sender_is_named() {
     let error = reader.get(&handle, (2, 2, MIB)).unwrap_err();
     let named = format!("WorkerUnavailable: the datasystem worker at {}", workers[1].address());
     assert!(error.starts_with(&named), "{error}");
+}
+
+#[test]
+fn a_host_that_the_cluster_gave_up_on_comes_back_with_its_objects() {
+    let hosts = two_hosts();
+    let workers = cluster(&hosts, 256);
+    let [mut sender, mut reader] = [1, 0].map(|one| peer(&hosts[one], &workers[one], true));
+    let [kept, deleted] = [3, 4].map(|seed| {
+        let handle = sender.put((seed, 2, 8 * MIB));
+        sender.ask(Order::Detach).unwrap();
+        handle
+    });
+    hosts[1].set_link(false);
+    // This needs the other host for as long as that is a member.
+    let head = hosts[0].run(|| hasty(&workers[0]));
+    wait_until("the head gives up on the other host", || {
+        hosts[0].run(|| head.delete(&deleted)).is_ok()
+    });
+    hosts[1].set_link(true);
+
+    wait_until("the object can be had again", || {
+        let got = reader.get(&kept, (3, 2, 8 * MIB));
+        let is_named = |error: &String| error.contains(&workers[1].address().to_string());
+        assert!(got.as_ref().err().is_none_or(is_named), "{got:?}");
+        got.is_ok()
+    });
+    let used = || workers[1].store_stats().and_then(|stats| stats.used_bytes);
+    wait_until("the deleted one's room is free", || used().is_some_and(|used| used < 24 << 20));
+}
+
+#[test]
+fn a_lost_head_is_named() {
+    let hosts = two_hosts();
+    let workers = cluster(&hosts, 256);
+    let mut sender = peer(&hosts[1], &workers[1], true);
+    sender.put((1, 1, MIB));
+    hosts[0].set_link(false);
+    let error = sender.ask(Order::Release).unwrap_err();
+    assert!(error.contains(&format!("the store's head at {}", hosts[0].ip())), "{error}");
 }
 
 #[test]

@@ -10,8 +10,8 @@ use yr_transport::LeasedValue;
 
 use super::refusal::Refusal;
 use super::{
-    Answer, Attendee, Call, Meeting, VERDICT_TTL, Verdict, WATCH_PERIOD, answer_key, call_key,
-    has_left, pace, seat, verdict_key,
+    Answer, Attendee, Call, Decision, Meeting, VERDICT_TTL, Verdict, WATCH_PERIOD, answer_key,
+    call_key, pace, seat, verdict_key,
 };
 use crate::{ErrorKind, Result, invalid, json};
 
@@ -42,6 +42,7 @@ impl Meeting<'_> {
             if attendees.iter().any(|attendee| attendee.refusals > 0) {
                 Refusal::erase(self.group.client, &self.group.prefix)?;
             }
+            self.hosts = attendees.iter().map(|attendee| Some(attendee.worker)).collect();
             (self.roll, self.roll_ended) = (attendees, Instant::now());
         } else if self.round == 1 {
             self.check_uncontested()?;
@@ -92,7 +93,7 @@ impl Meeting<'_> {
                 _ => self.check_presence(self.roll.iter().map(Some), &mut checked)?,
             }
             if self.is_late() && !ranks.is_empty() {
-                return Err(group.missing(&ranks, self.round));
+                return Err(self.missing(&ranks));
             }
             pace(start);
         }
@@ -116,7 +117,7 @@ impl Meeting<'_> {
         }
         // Its key may be a successor's by now.
         self.kept.drain(..).for_each(LeasedValue::abandon);
-        Err(has_left(0))
+        Err(self.has_left(0))
     }
 
     /// Drops the answers to the roll call whose ranks have yet to heed a refusal, and checks the
@@ -176,7 +177,11 @@ impl Meeting<'_> {
         let is_other = |(answer, known): (&Option<Answer<A>>, &Attendee)| {
             answer.as_ref().is_some_and(|answer| answer.from.id != known.id)
         };
-        answers.iter().zip(&self.roll).position(is_other).map_or(Ok(()), |rank| Err(has_left(rank)))
+        answers
+            .iter()
+            .zip(&self.roll)
+            .position(is_other)
+            .map_or(Ok(()), |rank| Err(self.has_left(rank)))
     }
 
     /// Fails if another rank has ended the round with its failure.
@@ -206,7 +211,7 @@ impl Meeting<'_> {
             let answer = value.as_deref().map(json::decode::<Answer<IgnoredAny>>).transpose()?;
             if answer.is_none_or(|answer| answer.from.id != id) {
                 // It may have said why, just before it left.
-                return self.check_for_failure().and(Err(has_left(rank)));
+                return self.check_for_failure().and(Err(self.has_left(rank)));
             }
         }
         Ok(())
@@ -233,7 +238,9 @@ impl Meeting<'_> {
     /// Gives the verdict that stands, which is not this one if a rank has failed first.
     fn announce<V: Serialize>(&self, verdict: V) -> Result<V> {
         let Some(call) = self.call else { return Ok(verdict) };
-        let (key, text) = (verdict_key(call, self.round), json::encode(&Verdict::Ok(&verdict))?);
+        let hosts = (self.round == 0).then(|| self.hosts.clone());
+        let text = json::encode(&Verdict::Ok(Decision { body: &verdict, hosts }))?;
+        let key = verdict_key(call, self.round);
         if self.group.client.claim_value(&key, text, VERDICT_TTL)? {
             return Ok(verdict);
         }

@@ -9,8 +9,8 @@ use uuid::Uuid;
 
 use super::refusal::Refusal;
 use super::{
-    Answer, Call, FAILURE_TTL, Failure, Meeting, Verdict, WATCH_PERIOD, answer_key, call_key,
-    has_left, lacking, pace, verdict_key,
+    Answer, Call, Decision, FAILURE_TTL, Failure, Meeting, Verdict, WATCH_PERIOD, answer_key,
+    call_key, lacking, pace, verdict_key,
 };
 use crate::{Error, ErrorKind, Result, json};
 
@@ -40,12 +40,12 @@ impl Meeting<'_> {
                     // Rank 0 may have given its verdict just before it left.
                     match json::read(group.client, &key)? {
                         Some(verdict) => break verdict,
-                        None if self.round > 0 => return Err(has_left(0)),
+                        None if self.round > 0 => return Err(self.has_left(0)),
                         // Unless it has left over a refusal, its successor may be of another run.
                         None if is_fresh
                             && Refusal::read(group.client, &group.prefix)?.is_none() =>
                         {
-                            return Err(has_left(0));
+                            return Err(self.has_left(0));
                         }
                         None => (self.call, self.kept, is_fresh) = (None, Vec::new(), true),
                     }
@@ -59,7 +59,12 @@ impl Meeting<'_> {
             }
             pace(start);
         };
-        verdict.map_err(|failure: Failure| failure.to_error(group))
+        let Decision { body, hosts } =
+            verdict.map_err(|failure: Failure| failure.to_error(group))?;
+        if let Some(hosts) = hosts {
+            self.hosts = hosts;
+        }
+        Ok(body)
     }
 
     /// Answers the roll call, unless that is over, as when rank 0 has died and left its post behind.
@@ -90,7 +95,7 @@ impl Meeting<'_> {
         let (group, round) = (self.group, self.round);
         let Some(call) = self.call else { return Err(self.unanswered(posted)) };
         let ranks = lacking(group.client, call, round, group.size)?;
-        let error = group.missing(if ranks.is_empty() { &[0] } else { &ranks }, round);
+        let error = if ranks.is_empty() { self.unheard() } else { self.missing(&ranks) };
         let (key, failure) = (verdict_key(call, round), Failure::new(group, &error));
         match group.client.claim_value(
             &key,
@@ -102,6 +107,12 @@ impl Meeting<'_> {
         }
     }
 
+    /// For when all have answered, as far as this rank can see, but there is no verdict.
+    fn unheard(&self) -> Error {
+        let (error, own) = (self.missing(&[0]), self.me.worker);
+        error.kind().because(format!("{error}. Also check that rank 0's host can reach {own}"))
+    }
+
     fn unanswered(&self, posted: Option<Call>) -> Error {
         let (rank, own) = (self.group.rank, self.group.size);
         match posted.filter(|call| call.size <= rank) {
@@ -109,7 +120,7 @@ impl Meeting<'_> {
                 "rank 0 counts {size} ranks, but rank {rank} counts {own}. Give all the same world \
                  size"
             )),
-            None => self.group.missing(&[0], 0),
+            None => self.missing(&[0]),
         }
     }
 }

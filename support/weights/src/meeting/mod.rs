@@ -25,6 +25,7 @@ mod member;
 mod refusal;
 pub(crate) mod seat;
 
+use std::net::SocketAddr;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -35,6 +36,7 @@ use yr_transport::{Client, LeasedValue};
 
 use self::refusal::Refusal;
 use self::seat::{Seat, Turn};
+use crate::hosts::Hosts;
 use crate::{Error, ErrorKind, Result, invalid, json};
 
 pub(crate) const MOST_RANKS: usize = 1 << 16;
@@ -93,6 +95,8 @@ pub(crate) struct Meeting<'a> {
     /// In rank 0, the answers to the roll call, and when that ended.
     roll: Vec<Attendee>,
     roll_ended: Instant,
+    /// From this roll call, or until then from the last.
+    hosts: Hosts,
     /// Set when a refusal ends the call, to this rank's new count of those.
     refused: Option<u64>,
 }
@@ -110,6 +114,7 @@ struct Attendee {
     /// New for each call that the process makes.
     id: Uuid,
     process: Uuid,
+    worker: SocketAddr,
     size: usize,
     job: Option<String>,
     version: Option<u64>,
@@ -125,7 +130,14 @@ struct Answer<T> {
     body: T,
 }
 
-type Verdict<T> = std::result::Result<T, Failure>;
+type Verdict<T> = std::result::Result<Decision<T>, Failure>;
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Decision<T> {
+    body: T,
+    /// Only that on the roll call has them.
+    hosts: Option<Hosts>,
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct Failure {
@@ -161,6 +173,7 @@ impl Group<'_> {
         }
         // After a refusal, the same call may be waiting for this rank's next.
         turn.set_last_call(meeting.call.filter(|_| meeting.refused.is_none()));
+        turn.set_hosts(meeting.hosts.clone());
         meeting.leave(outcome.as_ref().err());
         outcome
     }
@@ -192,16 +205,6 @@ impl Group<'_> {
             tracing::debug!(%error, "the other ranks were not told");
         }
     }
-
-    fn missing(&self, ranks: &[usize], round: usize) -> Error {
-        let (what, advice) = match round {
-            0 => ("come", self.advice.if_missing),
-            _ => ("finish", "Check that they run, or raise the timeout"),
-        };
-        let size = self.size;
-        let message = format!("ranks {ranks:?} of {size} did not {what} in time. {advice}");
-        ErrorKind::TimedOut.because(message)
-    }
 }
 
 impl<'a> Meeting<'a> {
@@ -209,6 +212,7 @@ impl<'a> Meeting<'a> {
         let me = Attendee {
             id: Uuid::new_v4(),
             process: seat::this_process(),
+            worker: group.client.worker_address(),
             size: group.size,
             job: group.job.map(str::to_owned),
             version: group.version,
@@ -229,6 +233,7 @@ impl<'a> Meeting<'a> {
             kept,
             roll,
             roll_ended,
+            hosts: turn.hosts(),
             refused,
         }
     }
@@ -294,6 +299,25 @@ impl<'a> Meeting<'a> {
         });
     }
 
+    /// The error for a round that these ranks have not answered.
+    fn missing(&self, ranks: &[usize]) -> Error {
+        let (what, advice) = match self.round {
+            0 => ("come", self.group.advice.if_missing),
+            _ => ("finish", "Check that they run, or raise the timeout"),
+        };
+        let (size, hosts) = (self.group.size, self.hosts.last_seen(ranks));
+        let message = format!("ranks {ranks:?} of {size} did not {what} in time{hosts}. {advice}");
+        ErrorKind::TimedOut.because(message)
+    }
+
+    fn has_left(&self, rank: usize) -> Error {
+        ErrorKind::WorkerUnavailable.because(format!(
+            "rank {rank} died, was frozen or was restarted during the call{}. Make the call again \
+             in every rank, once all of them run",
+            self.hosts.last_seen(&[rank])
+        ))
+    }
+
     fn is_late(&self) -> bool {
         Instant::now() >= self.give_up
     }
@@ -327,13 +351,6 @@ fn lacking(client: &Client, call: Uuid, round: usize, size: usize) -> Result<Vec
     let keys = Vec::from_iter((1..size).map(|rank| answer_key(call, round, rank)));
     let answers = (1..).zip(client.values(&keys)?);
     Ok(answers.filter(|(_, answer)| answer.is_none()).map(|(rank, _)| rank).collect())
-}
-
-fn has_left(rank: usize) -> Error {
-    ErrorKind::WorkerUnavailable.because(format!(
-        "rank {rank} died, was frozen or was restarted during the call. Make the call again in \
-         every rank, once all of them run"
-    ))
 }
 
 /// Keeps a loop that began its turn at `start` from spinning.

@@ -18,6 +18,7 @@ use yr_transport::Client;
 
 use super::refusal::Refusal;
 use super::{Group, WATCH_PERIOD};
+use crate::hosts::Hosts;
 use crate::{Error, ErrorKind, Result, invalid, json};
 
 const TTL: Duration = Duration::from_secs(3);
@@ -39,6 +40,7 @@ struct History {
     has_succeeded: bool,
     refusals: u64,
     last_call: Option<Uuid>,
+    hosts: Hosts,
 }
 
 /// A rank that this process holds, until its last `Seat` for that rank is dropped.
@@ -77,7 +79,18 @@ pub(super) fn this_process() -> Uuid {
 impl Seat {
     /// Takes the group's rank, unless another live process has it.
     pub(crate) fn take(group: &Group) -> Result<Self> {
-        Self::occupy(group, |key| wait_until_ours(group, key))
+        let take = || Self::occupy(group, |key| wait_until_ours(group, key));
+        match take() {
+            // The last holder's host may be lost. The store gives up on it within about a request.
+            Err(error)
+                if error.kind() == ErrorKind::WorkerUnavailable
+                    && Instant::now() < group.give_up
+                    && group.client.health_check().is_ok() =>
+            {
+                take()
+            }
+            taken => taken,
+        }
     }
 
     /// Takes the rank at once, from whoever has it.
@@ -88,6 +101,11 @@ impl Seat {
     /// For a group of one that keeps nobody out.
     pub(crate) fn alone() -> Self {
         Self { _keeper: None, history: Arc::default() }
+    }
+
+    /// Where the group's ranks were at its last roll call.
+    pub(crate) fn hosts(&self) -> Hosts {
+        self.history.lock().hosts.clone()
     }
 
     fn occupy(group: &Group, get: impl FnOnce(&str) -> Result<()>) -> Result<Self> {
@@ -139,6 +157,14 @@ impl Turn<'_> {
 
     pub(super) fn set_last_call(&mut self, call: Option<Uuid>) {
         self.0.lock().last_call = call;
+    }
+
+    pub(super) fn hosts(&self) -> Hosts {
+        self.0.lock().hosts.clone()
+    }
+
+    pub(super) fn set_hosts(&mut self, hosts: Hosts) {
+        self.0.lock().hosts = hosts;
     }
 
     pub(super) fn succeed(&mut self) {

@@ -12,6 +12,8 @@ mod read;
 pub(crate) mod scan;
 mod write;
 
+use std::net::SocketAddr;
+
 pub use read::{Reader, Request, Stats};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -43,6 +45,11 @@ struct ChangesObject {
 }
 
 impl Part {
+    /// The datasystem worker that holds it.
+    pub(crate) fn worker(&self) -> Option<SocketAddr> {
+        self.object.worker()
+    }
+
     pub(crate) fn objects(&self) -> impl Iterator<Item = &Handle> {
         self.changes.iter().map(|changes| &changes.object).chain([&self.object])
     }

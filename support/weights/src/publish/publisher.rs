@@ -11,11 +11,12 @@ use super::PublishOptions;
 use super::record::{Listed, Record, Stamp};
 use crate::description::Binding;
 use crate::equality::Samples;
+use crate::hosts::Hosts;
 use crate::json::FORMAT;
 use crate::meeting::seat::Seat;
 use crate::meeting::{Advice, Group};
 use crate::part::{Deltas, Writer, Written};
-use crate::{Error, ErrorKind, Result, invalid};
+use crate::{Error, ErrorKind, Result, if_full, invalid};
 
 const ADVICE: Advice = Advice {
     if_missing: "Every rank must publish the version at the same time, each from its own process or \
@@ -35,6 +36,8 @@ pub struct Publisher {
     /// The rank whose record it has written.
     recorded_as: Option<usize>,
     pub(super) seat: Option<Seat>,
+    /// Where the trainers were at the last publish.
+    pub(super) hosts: Hosts,
     writer: Writer,
 }
 
@@ -52,8 +55,8 @@ impl Publisher {
     /// For the weights that workers know by `name`. A tensor that `layout` lacks is the whole of
     /// the checkpoint's tensor of its own name.
     pub fn new(name: impl Into<String>, layout: Layout) -> Self {
-        let (id, writer) = (Uuid::new_v4(), Writer::default());
-        Self { name: name.into(), layout, id, recorded_as: None, seat: None, writer }
+        let (recorded_as, seat, hosts, writer) = Default::default();
+        Self { name: name.into(), layout, id: Uuid::new_v4(), recorded_as, seat, hosts, writer }
     }
 
     /// For when the tensors have been sharded anew.
@@ -85,7 +88,7 @@ impl Publisher {
         deadline::timed!(span, self.try_publish(client, version, &named, options)).map_err(
             |error| {
                 let action = format!("publish rank {rank}'s share of version {version} of");
-                super::during(&action, &self.name, &error)
+                super::during(&action, &self.name, &self.hosts.explain("the trainer", error))
             },
         )
     }
@@ -192,13 +195,10 @@ impl Publisher {
     ) -> Result<(Listed, Vec<Owner>)> {
         let base = record.parts.last().map(|listed| &listed.part);
         let deltas = if share.deltas { Deltas::Since(base) } else { Deltas::Off };
-        let Written { part, owners } = self.writer.write(
-            group.client,
-            &share.binding,
-            &share.tensors,
-            share.stored,
-            deltas,
-        )?;
+        let Written { part, owners } = self
+            .writer
+            .write(group.client, &share.binding, &share.tensors, share.stored, deltas)
+            .map_err(|error| if_full(error, "two versions of the shares of all its ranks"))?;
         let (stamp, world_size, job) = (record.begun, group.size, group.job.map(str::to_owned));
         let samples = Some(share.samples);
         Ok((Listed { stamp, world_size, part, samples, job, is_in_doubt: false }, owners))

@@ -16,10 +16,11 @@ use super::catalog::Version;
 use super::search::Search;
 use crate::copy::check_cast;
 use crate::description::{Binding, Targets, hash};
+use crate::hosts::Hosts;
 use crate::meeting::seat::Seat;
 use crate::meeting::{Advice, Group, Meeting};
-use crate::part::{Reader, Request, Stats};
-use crate::{ErrorKind, Result, coverage, invalid};
+use crate::part::{Part, Reader, Request, Stats};
+use crate::{ErrorKind, Result, coverage, if_full, invalid};
 
 /// Even after its wait, a pull goes on until so many versions were freed before it had got them.
 const FEWEST_TRIES: usize = 16;
@@ -40,6 +41,8 @@ pub struct Puller {
     /// The last that was pulled, and how many ranks published it.
     version: Option<u64>,
     ranks: usize,
+    /// Where the ranks were that published the last version it tried.
+    trainers: Hosts,
     /// Its rank in its team.
     seat: Option<Seat>,
 }
@@ -48,8 +51,8 @@ impl Puller {
     /// For the weights that trainers publish under `name`. A tensor that `layout` lacks is the
     /// whole of the checkpoint's tensor of its own name.
     pub fn new(name: impl Into<String>, layout: Layout) -> Self {
-        let (reader, version, ranks, seat) = Default::default();
-        Self { name: name.into(), layout, reader, version, ranks, seat }
+        let (reader, version, ranks, trainers, seat) = Default::default();
+        Self { name: name.into(), layout, reader, version, ranks, trainers, seat }
     }
 
     /// For when the tensors have been sharded anew.
@@ -94,7 +97,11 @@ impl Puller {
         if pulled.is_err() && self.stats().writes != before.writes {
             self.forget();
         }
-        pulled.map_err(|error| super::during("pull", &self.name, &error))
+        pulled.map_err(|error| {
+            let team = self.seat.as_ref().map(Seat::hosts).unwrap_or_default();
+            let error = team.explain("the team", self.trainers.explain("the trainer", error));
+            super::during("pull", &self.name, &error)
+        })
     }
 
     /// Stands in for a [`pull`](Self::pull) that this worker can't make, so that the calls of the
@@ -161,6 +168,7 @@ impl Puller {
             let mut tries = 1;
             let version = loop {
                 let version = pick(meeting, &group, &mut search)?;
+                self.trainers = version.parts.iter().map(Part::worker).collect();
                 match self.read(meeting, client, &version, request, &mut targets) {
                     Err(error)
                         if error.kind() == ErrorKind::Expired
@@ -203,7 +211,9 @@ impl Puller {
             &mut targets.tensors,
             before_writing,
         ) {
-            Err(error) if error.kind() != ErrorKind::Expired => Err(error),
+            Err(error) if error.kind() != ErrorKind::Expired => {
+                Err(if_full(error, "a copy of what its workers pull from other hosts"))
+            }
             Err(error) => match reported {
                 None => report(Some(error.to_string())),
                 // The others have gone on. Only a worker that was frozen gets its objects again.

@@ -123,7 +123,8 @@ impl<'a> Search<'a> {
                 newest.stamp.version
             ),
             (None, None, None) => {
-                "rank 0 has published nothing. Check the name, and that both sides use one store"
+                "rank 0 has published nothing, or its store was lost since. Check the name, and that \
+                 both sides use one store"
                     .into()
             }
         };

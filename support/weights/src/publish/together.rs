@@ -54,6 +54,7 @@ impl Publisher {
             has_begun = true;
             self.attend(meeting, group, agreed, share, &past)
         });
+        self.hosts = seat.hosts();
         // No new run has begun after all, so the old one's numbers are served again.
         if let Some(before) =
             before.filter(|before| !has_begun && Some(before) != past.catalog.as_ref())
