@@ -3,9 +3,14 @@
 // A worker is a member while it renews a lease of `node_timeout_s`. Until that has run out, nobody
 // can replace or delete what it stored. The flag also cuts the patience of the worker's clients,
 // whatever their own timeout is. So here only the lease is shorter.
+//
+// A worker that takes a new lease may have missed a restart of the head's metastore. It then ends,
+// to be restarted empty, for the reasons in `worker/head.rs` of yr-transport.
 #include <atomic>
 #include <cstdint>
+#include <cstdio>
 #include <cstdlib>
+#include <string>
 
 #include "datasystem/utils/status.h"
 #include "original.h"
@@ -15,6 +20,7 @@ namespace datasystem {
 class EtcdStore {
 public:
     Status GetLeaseID(int64_t seconds, std::atomic<int64_t> &id);
+    Status Get(const std::string &table, const std::string &key, std::string &value);
 };
 
 class EtcdKeepAlive {
@@ -35,10 +41,25 @@ const char *const setting = std::getenv("RAY_ASCEND_MEMBERSHIP_LEASE_S");
 // 0 leaves the lease as it is. It must not be shortened unless its renewals are too.
 const int64_t lease_seconds = setting && take_lease && renewal_period_ms ? std::atoi(setting) : 0;
 
+// The address of a worker that has joined another's metastore, or null.
+const char *const joined_as = std::getenv("RAY_ASCEND_JOINED_AS");
+
+// Each worker adds its address to the ring once, before its first lease.
+bool is_forgotten(EtcdStore &store) {
+    std::string ring;
+    const Status status = store.Get("/datasystem/ring", "", ring);
+    return status.IsOk() ? ring.find(joined_as) == ring.npos : status.GetCode() == K_NOT_FOUND;
+}
+
 }  // namespace
 
 Status EtcdStore::GetLeaseID(int64_t seconds, std::atomic<int64_t> &id) {
-    return take_lease(this, lease_seconds > 0 ? lease_seconds : seconds, id);
+    Status status = take_lease(this, lease_seconds > 0 ? lease_seconds : seconds, id);
+    if (status.IsOk() && joined_as && is_forgotten(*this)) {
+        std::fputs("the head was restarted, and has forgotten this worker\n", stderr);
+        std::_Exit(1);
+    }
+    return status;
 }
 
 int64_t EtcdKeepAlive::GetLeaseRenewIntervalMs() {

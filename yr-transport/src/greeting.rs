@@ -31,3 +31,9 @@ pub(crate) fn greet(worker: SocketAddr, patience: Duration) -> io::Result<()> {
         _ => error,
     })
 }
+
+/// Whether its host says that nothing listens at `address`. A frozen or lost server is not down.
+pub(crate) fn is_down(address: SocketAddr) -> bool {
+    let probe = TcpStream::connect_timeout(&address, Duration::from_millis(50));
+    probe.is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+}

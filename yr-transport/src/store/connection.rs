@@ -12,6 +12,7 @@ use super::leases::Leases;
 use super::local::LocalWorker;
 use super::native::{Failure, HostClient, Outcome};
 use super::options::ClientOptions;
+use crate::greeting::is_down;
 use crate::remote::Links;
 use crate::stats::Counters;
 use crate::{Error, ErrorKind, Result, silent_workers};
@@ -263,11 +264,6 @@ fn probe(options: &ClientOptions) -> io::Result<SocketAddr> {
         }
     }
     reached
-}
-
-fn is_down(address: SocketAddr) -> bool {
-    let probe = TcpStream::connect_timeout(&address, RETRY_PAUSE);
-    probe.is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
 }
 
 /// `None` if a call gave no answer by its deadline.

@@ -6,7 +6,9 @@
 //!
 //! - A worker that starts where no other runs names itself.
 //! - Workers whose master has been gone for a while name one of themselves.
-//! - A worker that finds another name than its master's restarts, to follow the new one.
+//! - A master that is restarted has an empty index, so it names itself again.
+//!
+//! Each naming begins a *term*, and the other workers [restart](super::head) when they see it.
 //!
 //! Workers that others have started take no part. Where only those run, ours does as they do.
 
@@ -16,7 +18,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::START_TIMEOUT;
-use super::etcd::{Etcd, Member, Roll, is_refusal};
+use super::etcd::{Answer, Etcd, Member, Term, is_refusal};
 use super::launch::{failed, parse_flags};
 use super::options::{Cluster, WorkerOptions};
 use crate::Result;
@@ -33,15 +35,13 @@ const TIME_TO_OPEN: Duration = Duration::from_secs(5);
 const TIME_TO_RETURN: Duration = Duration::from_secs(20);
 const GREETING_TIMEOUT: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
-const LOOK_PERIOD: Duration = Duration::from_secs(2);
 
 /// One worker's part in the election.
 #[derive(Debug)]
 pub(super) struct Voter {
     etcd: Etcd,
     own: SocketAddr,
-    pub(super) master: SocketAddr,
-    next_look: Instant,
+    term: Term,
     missed_since: Option<Instant>,
 }
 
@@ -57,9 +57,8 @@ impl Voter {
         let (etcd, start, mut silent) = (Etcd::at(addresses), Instant::now(), HashMap::new());
         loop {
             let obstacle = match look_for_master(&etcd, own, &mut silent) {
-                Ok(Finding::Master(master)) => {
-                    let next_look = Instant::now() + LOOK_PERIOD;
-                    return Ok(Some(Self { etcd, own, master, next_look, missed_since: None }));
+                Ok(Finding::Term(term)) => {
+                    return Ok(Some(Self { etcd, own, term, missed_since: None }));
                 }
                 Ok(Finding::OthersCluster) => return Ok(None),
                 Ok(Finding::NotYet) => format!(
@@ -81,31 +80,44 @@ impl Voter {
         }
     }
 
-    /// Call it often. It says whether `master` has changed, so that the worker must restart.
-    pub(super) fn finds_new_master(&mut self) -> bool {
-        if Instant::now() < self.next_look {
-            return false;
-        }
-        let named = self.watch().inspect_err(|_| self.missed_since = None).unwrap_or(self.master);
-        self.next_look = Instant::now() + LOOK_PERIOD;
-        std::mem::replace(&mut self.master, named) != named
+    pub(super) fn master(&self) -> SocketAddr {
+        self.term.master
     }
 
-    fn watch(&mut self) -> Result<SocketAddr, ureq::Error> {
-        let roll = self.etcd.roll()?;
-        let named = roll.master.unwrap_or(self.master);
-        if named != self.master || named == self.own || is_member(&roll, named) {
-            self.missed_since = None;
-            return Ok(named);
+    /// Says whether a new term has begun. It may begin one, if the master is gone.
+    pub(super) fn finds_new_term(&mut self) -> bool {
+        let new = self.look().inspect_err(|_| self.missed_since = None).ok().flatten();
+        new.map(|term| (self.term, self.missed_since) = (term, None)).is_some()
+    }
+
+    /// Call it when the worker has died, and until it succeeds.
+    pub(super) fn report_death(&mut self) -> Answer<()> {
+        if self.term.master == self.own
+            && let Some(term) = self.etcd.begin_term(Some(&self.term), self.own)?
+        {
+            self.term = term;
         }
-        let is_gone = self.missed_since.get_or_insert_with(Instant::now).elapsed() > TIME_TO_RETURN;
-        let has_won = is_gone && !answers(named) && self.etcd.name_master(&roll, self.own)?;
-        Ok(if has_won { self.own } else { named })
+        Ok(())
+    }
+
+    fn look(&mut self) -> Answer<Option<Term>> {
+        let (stored, master) = (self.etcd.term()?, self.term.master);
+        if stored.as_ref().is_some_and(|stored| *stored != self.term) {
+            return Ok(stored);
+        }
+        if master == self.own || self.etcd.has_member(master)? {
+            self.missed_since = None;
+        } else if self.missed_since.get_or_insert_with(Instant::now).elapsed() > TIME_TO_RETURN
+            && !answers(master)
+        {
+            return self.etcd.begin_term(stored.as_ref(), self.own);
+        }
+        Ok(None)
     }
 }
 
 enum Finding {
-    Master(SocketAddr),
+    Term(Term),
     OthersCluster,
     NotYet,
 }
@@ -115,27 +127,25 @@ fn look_for_master(
     etcd: &Etcd,
     own: SocketAddr,
     silent: &mut HashMap<SocketAddr, Instant>,
-) -> Result<Finding, ureq::Error> {
-    let roll = etcd.roll()?;
+) -> Answer<Finding> {
     let (ours, others): (Vec<_>, Vec<_>) =
-        roll.members.iter().partition(|member| member.entry.ends_with(MARK));
+        etcd.members()?.into_iter().partition(|member| member.entry.ends_with(MARK));
     let runs = |member: &Member| member.address != own && answers(member.address);
-    let has_voters = ours.into_iter().any(runs);
-    if !has_voters && others.into_iter().any(runs) {
+    let has_voters = ours.iter().any(runs);
+    if !has_voters && others.iter().any(runs) {
         return Ok(Finding::OthersCluster);
     }
-    if let Some(master) = roll.master.filter(|&master| master == own || answers(master)) {
-        return Ok(Finding::Master(master));
+    let last = etcd.term()?;
+    if let Some(term) = last.as_ref().filter(|term| term.master != own) {
+        if answers(term.master) {
+            return Ok(Finding::Term(term.clone()));
+        }
+        let since = silent.entry(term.master).or_insert_with(Instant::now);
+        if has_voters || since.elapsed() < TIME_TO_OPEN {
+            return Ok(Finding::NotYet);
+        }
     }
-    let is_vacant = roll.master.is_none_or(|master| {
-        !has_voters && silent.entry(master).or_insert_with(Instant::now).elapsed() > TIME_TO_OPEN
-    });
-    let has_won = is_vacant && etcd.name_master(&roll, own)?;
-    Ok(if has_won { Finding::Master(own) } else { Finding::NotYet })
-}
-
-fn is_member(roll: &Roll, worker: SocketAddr) -> bool {
-    roll.members.iter().any(|member| member.address == worker)
+    Ok(etcd.begin_term(last.as_ref(), own)?.map_or(Finding::NotYet, Finding::Term))
 }
 
 fn answers(worker: SocketAddr) -> bool {

@@ -17,19 +17,19 @@ const MEMBERS: &str = "/datasystem/cluster/";
 const END_OF_MEMBERS: &str = "/datasystem/cluster0";
 const TIMEOUT: Duration = Duration::from_secs(2);
 
+pub(super) type Answer<T> = Result<T, ureq::Error>;
+
 #[derive(Debug)]
 pub(super) struct Etcd {
     addresses: String,
     agent: ureq::Agent,
 }
 
-/// The cluster, as etcd knows it.
-#[derive(Debug)]
-pub(super) struct Roll {
-    pub(super) master: Option<SocketAddr>,
-    /// Of the master's key. It is 0 if there is none.
+/// One worker's time as the master. Naming the same worker again begins another.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Term {
+    pub(super) master: SocketAddr,
     revision: String,
-    pub(super) members: Vec<Member>,
 }
 
 #[derive(Debug)]
@@ -61,32 +61,51 @@ impl Etcd {
         Self { addresses: addresses.to_owned(), agent: config.build().into() }
     }
 
-    pub(super) fn roll(&self) -> Result<Roll, ureq::Error> {
-        let members = json!({ "key": encode(MEMBERS), "range_end": encode(END_OF_MEMBERS) });
-        let members = self.ask::<Range>("range", &members)?.kvs.into_iter().filter_map(|pair| {
-            let address = decode(&pair.key)?.strip_prefix(MEMBERS)?.parse().ok()?;
-            Some(Member { address, entry: decode(&pair.value)? })
-        });
-        let master = self.ask::<Range>("range", &json!({ "key": encode(MASTER) }))?.kvs.pop();
-        Ok(Roll {
-            members: members.collect(),
-            master: master.as_ref().and_then(|pair| decode(&pair.value)?.parse().ok()),
-            revision: master.map_or_else(|| "0".to_owned(), |pair| pair.mod_revision),
-        })
+    pub(super) fn term(&self) -> Answer<Option<Term>> {
+        let term = |Pair { value, mod_revision, .. }| {
+            Some(Term { master: decode(&value)?.parse().ok()?, revision: mod_revision })
+        };
+        Ok(self.get(MASTER, "")?.pop().and_then(term))
     }
 
-    /// Says whether it has, which it does not if another was named since `seen`.
-    pub(super) fn name_master(&self, seen: &Roll, master: SocketAddr) -> Result<bool, ureq::Error> {
+    /// Gives `None` if another term has begun since `last`.
+    pub(super) fn begin_term(
+        &self,
+        last: Option<&Term>,
+        master: SocketAddr,
+    ) -> Answer<Option<Term>> {
         let (key, value) = (encode(MASTER), encode(&master.to_string()));
+        let revision = last.map_or("0", |last| &last.revision);
         let transaction = json!({
-            "compare": [{ "key": key, "target": "MOD", "mod_revision": seen.revision }],
+            "compare": [{ "key": key, "target": "MOD", "mod_revision": revision }],
             "success": [{ "request_put": { "key": key, "value": value } }],
         });
-        Ok(self.ask::<Value>("txn", &transaction)?["succeeded"] == true)
+        let answer: Value = self.ask("txn", &transaction)?;
+        let revision =
+            answer["header"]["revision"].as_str().filter(|_| answer["succeeded"] == true);
+        Ok(revision.map(|revision| Term { master, revision: revision.to_owned() }))
+    }
+
+    pub(super) fn members(&self) -> Answer<Vec<Member>> {
+        let member = |Pair { key, value, .. }| {
+            let address = decode(&key)?.strip_prefix(MEMBERS)?.parse().ok()?;
+            Some(Member { address, entry: decode(&value)? })
+        };
+        Ok(self.get(MEMBERS, END_OF_MEMBERS)?.into_iter().filter_map(member).collect())
+    }
+
+    pub(super) fn has_member(&self, worker: SocketAddr) -> Answer<bool> {
+        Ok(!self.get(&format!("{MEMBERS}{worker}"), "")?.is_empty())
+    }
+
+    /// With an empty `end`, it takes only `key`.
+    fn get(&self, key: &str, end: &str) -> Answer<Vec<Pair>> {
+        let range = json!({ "key": encode(key), "range_end": encode(end) });
+        Ok(self.ask::<Range>("range", &range)?.kvs)
     }
 
     /// Gives the first answer that a member has, or the last one's error.
-    fn ask<T: DeserializeOwned>(&self, call: &str, request: &Value) -> Result<T, ureq::Error> {
+    fn ask<T: DeserializeOwned>(&self, call: &str, request: &Value) -> Answer<T> {
         let ask = |address: &str| {
             let url = format!("http://{}/v3/kv/{call}", address.trim());
             let answer =

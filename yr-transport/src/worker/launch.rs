@@ -12,7 +12,7 @@ use std::{fmt, io};
 use sdk_loader::Installed;
 use tether::Tether;
 
-use super::election::{MARK, Voter};
+use super::election::MARK;
 use super::options::{Cluster, WorkerOptions};
 use crate::{Error, ErrorKind, Result};
 
@@ -130,7 +130,7 @@ impl Launch {
         size.unwrap_or(0u64).saturating_mul(1 << 20)
     }
 
-    pub(super) fn spawn(&self, tether: &mut Tether, voter: Option<&Voter>) -> io::Result<()> {
+    pub(super) fn spawn(&self, tether: &mut Tether, master: Option<SocketAddr>) -> io::Result<()> {
         // gRPC would share the metastore's port with another gRPC server, and say nothing.
         for address in &self.listens_on {
             tether::check_port(address.ip(), address.port()).map_err(|error| {
@@ -159,9 +159,12 @@ impl Launch {
             command.arg(format!("--{name}={}", folder.join(place).display()));
         }
         command.args(self.flags.iter().map(|(name, value)| format!("--{name}={value}")));
-        if let Some(Voter { master, .. }) = voter {
+        if let Some(master) = master {
             command.args(["--enable_distributed_master=false", "--host_id_env_name=HOST_ID"]);
             command.arg(format!("--master_address={master}")).env("HOST_ID", MARK);
+        }
+        if self.metastore.is_some_and(|metastore| !self.listens_on.contains(&metastore)) {
+            command.env("RAY_ASCEND_JOINED_AS", self.address.to_string());
         }
         if !self.flags.contains_key("node_timeout_s") {
             command.env("RAY_ASCEND_MEMBERSHIP_LEASE_S", MEMBERSHIP_LEASE_S);

@@ -2,6 +2,7 @@
 
 mod election;
 mod etcd;
+mod head;
 mod launch;
 mod memory;
 mod options;
@@ -16,7 +17,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tether::Tether;
 
-use self::election::Voter;
+use self::head::Watch;
 use self::launch::{Launch, failed, is_ready};
 pub use self::options::WorkerOptions;
 use crate::store::local::{self, LocalWorker};
@@ -32,8 +33,8 @@ pub(crate) const MOST_PREFAULTED: usize = 512 << 20;
 
 /// A running `datasystem_worker`, which holds one host's store.
 ///
-/// It is restarted, empty and at the same address, if it dies. It ends, and its files go, when this
-/// value is dropped or this process dies.
+/// It is restarted, empty and at the same address, if it or its cluster's head dies. It ends, and its
+/// files go, when this value is dropped or this process dies.
 #[derive(Debug)]
 pub struct Worker {
     launch: Arc<Launch>,
@@ -72,18 +73,18 @@ impl Worker {
         let sdk = yr_datasystem_sys::SDK.find()?;
         let started = Tether::on_free_ports("yr-", options.host, |tether, ports| {
             let launch = Launch::new(options, &sdk, ports).map_err(io::Error::other)?;
-            let voter = Voter::join(options, launch.address).map_err(io::Error::other)?;
-            launch.spawn(tether, voter.as_ref())?;
+            let watch = Watch::new(options, launch.address).map_err(io::Error::other)?;
+            launch.spawn(tether, watch.elected())?;
             tether.wait_until(START_TIMEOUT, || is_ready(tether).then_some(()))?;
-            Ok((Arc::new(launch), voter))
+            Ok((Arc::new(launch), watch))
         });
-        let (tether, (launch, voter)) =
+        let (tether, (launch, watch)) =
             started.map_err(|error| error.downcast().unwrap_or_else(failed))?;
 
         let process = Arc::new(Mutex::new(Process { tether, restarts: 0 }));
         let (stop, stopped) = mpsc::channel();
         let shared = (Arc::clone(&launch), Arc::clone(&process));
-        let supervise = move || supervise(&shared.0, &shared.1, voter, &stopped);
+        let supervise = move || supervise(&shared.0, &shared.1, watch, &stopped);
         let thread =
             thread::Builder::new().name("yr-worker".into()).spawn(supervise).map_err(failed)?;
         Ok(Self { launch, process, supervisor: Some((stop, thread)) })
@@ -136,40 +137,33 @@ impl Drop for Worker {
     }
 }
 
-fn supervise(
-    launch: &Launch,
-    process: &Mutex<Process>,
-    mut voter: Option<Voter>,
-    stopped: &Receiver<()>,
-) {
+fn supervise(launch: &Launch, process: &Mutex<Process>, mut watch: Watch, stopped: &Receiver<()>) {
     let pid = process.lock().tether.id();
     let bytes = (launch.capacity_bytes() as usize / 4).min(MOST_PREFAULTED);
     pid.inspect(|&pid| {
         memory::prefault(pid, bytes, || stopped.try_recv() == Err(TryRecvError::Empty))
     });
 
-    let (mut not_before, mut seen_alive) = (Instant::now(), Instant::now());
-    let mut is_outdated = false;
+    let (mut not_before, mut dead_since) = (Instant::now(), None);
     while stopped.recv_timeout(WATCH_PERIOD) == Err(RecvTimeoutError::Timeout) {
-        is_outdated |= voter.as_mut().is_some_and(Voter::finds_new_master);
-        let Process { tether, restarts } = &mut *process.lock();
-        if tether.is_running() && is_outdated {
-            tracing::warn!(address = %launch.address, "another worker now keeps the index");
-            // It is tried again in the next round.
-            let _ = tether.stop();
+        let was_ready = is_ready(&process.lock().tether);
+        if watch.has_lost_index(was_ready) {
+            tracing::warn!(address = %launch.address, "the head has lost the index of all objects");
+            // Only its watchdog can fail, and the next start then says so.
+            let _ = process.lock().tether.stop();
         }
-        if tether.is_running() {
-            seen_alive = Instant::now();
+        if dead_since.is_none() && !process.lock().tether.is_running() && watch.report_death() {
+            dead_since = Some(Instant::now());
         }
-        if Instant::now() < not_before.max(seen_alive + DOWNTIME) {
+        if dead_since.is_none_or(|since| Instant::now() < not_before.max(since + DOWNTIME)) {
             continue;
         }
+        let Process { tether, restarts } = &mut *process.lock();
         let output = tether.log_tail();
         tracing::warn!(address = %launch.address, output, "restarting a dead datasystem worker");
-        is_outdated = false;
-        not_before = Instant::now() + LEAST_BETWEEN_RESTARTS;
+        (not_before, dead_since) = (Instant::now() + LEAST_BETWEEN_RESTARTS, None);
         // Clients and other workers know its ports, so it waits for one that is taken.
-        match launch.spawn(tether, voter.as_ref()) {
+        match launch.spawn(tether, watch.elected()) {
             Ok(()) => *restarts += 1,
             Err(error) => tracing::warn!(%error, "the datasystem worker did not restart"),
         }

@@ -58,10 +58,7 @@ fn a_host_that_the_cluster_gave_up_on_comes_back_with_its_objects() {
     });
     hosts[1].set_link(false);
     // This needs the other host for as long as that is a member.
-    let head = hosts[0].run(|| hasty(&workers[0]));
-    wait_until("the head gives up on the other host", || {
-        hosts[0].run(|| head.delete(&deleted)).is_ok()
-    });
+    wait_until("the head gives up on that", || reader.ask(Order::Delete(deleted.clone())).is_ok());
     hosts[1].set_link(true);
 
     wait_until("the object can be had again", || {

@@ -34,6 +34,7 @@ pub(crate) enum Order {
     /// Answers after the first round, and goes on until it is killed.
     PutForEver(Contents),
     GetForEver(Handle),
+    Delete(Handle),
     Release,
     Drop,
     Detach,
@@ -153,6 +154,7 @@ fn obey(client: &Client, order: Order, held: &mut Held) -> Result<Option<Handle>
             return for_ever(|| client.put(&tensors)?.release());
         }
         Order::GetForEver(handle) => return for_ever(|| client.get_copy(&handle).map(drop)),
+        Order::Delete(handle) => client.delete(&handle)?,
         Order::Release => held.owners.drain(..).try_for_each(Owner::release)?,
         Order::Drop => held.owners.clear(),
         Order::Detach => drop(held.owners.remove(0).detach(testkit::PATIENCE)?),

@@ -217,6 +217,46 @@ fn two_hosts_share_objects_through_etcd() {
     two_nodes_share_objects(&hosts, start(&hosts[0]), start(&hosts[1]));
 }
 
+#[test]
+fn with_etcd_a_lost_head_is_replaced_and_a_later_cluster_has_its_own() {
+    let hosts = two_hosts();
+    let (options, _etcd, _data) = start_etcd(&hosts);
+    let start = |host: usize| Node::start(&hosts[host], options.clone());
+    let (head, mut first, mut second) = (start(0), start(1), start(0));
+    transfer(&mut first, &mut second, 1).unwrap();
+    drop(head);
+    wait_for_restart(&first.worker, 1);
+    wait_for_restart(&second.worker, 1);
+    wait_until("the others go on", || transfer(&mut first, &mut second, 2).is_ok());
+
+    drop((first, second));
+    let [mut first, mut second] = thread::scope(|scope| {
+        [0, 1].map(|host| scope.spawn(move || start(host))).map(|node| node.join().unwrap())
+    });
+    wait_until("a new cluster works", || transfer(&mut first, &mut second, 3).is_ok());
+}
+
+#[test]
+fn a_heads_restart_empties_the_other_workers_also_one_that_was_cut_off() {
+    let hosts = two_hosts();
+    let (with_etcd, _etcd, _data) = start_etcd(&hosts);
+    for options in [WorkerOptions::new(), with_etcd] {
+        let mut head = Node::start(&hosts[0], options.clone());
+        let options = head.worker.metastore().into_iter().fold(options, WorkerOptions::join);
+        let mut joiner = Node::start(&hosts[1], options);
+        for (restarts, is_cut_off) in [(1, false), (2, true)] {
+            let old = joiner.peer.put((1, 1, MIB));
+            joiner.peer.ask(Order::Detach).unwrap();
+            hosts[1].set_link(!is_cut_off);
+            head.kill_worker_and_wait();
+            hosts[1].set_link(true);
+            wait_for_restart(&joiner.worker, restarts);
+            wait_until("both work again", || transfer(&mut head, &mut joiner, 2).is_ok());
+            assert!(joiner.peer.get(&old, (1, 1, MIB)).unwrap_err().starts_with("Expired"));
+        }
+    }
+}
+
 /// Flags that make a worker list its clients' calls in `folder`.
 fn logging_calls(folder: &Path) -> [String; 3] {
     let folder = format!("--log_dir={}", folder.display());
@@ -242,7 +282,7 @@ fn with_one_master_a_call_renews_many_keys() {
 }
 
 #[test]
-fn with_etcd_many_keys_are_renewed_in_time_and_never_two_in_a_call() {
+fn with_several_masters_many_keys_are_renewed_in_time_and_never_two_in_a_call() {
     const LEASE: Duration = Duration::from_secs(2);
     let many = (1, 2000, 64);
     if testkit::role().is_some() {
@@ -263,7 +303,9 @@ fn with_etcd_many_keys_are_renewed_in_time_and_never_two_in_a_call() {
     }
     let (hosts, log) = (two_hosts(), tempfile::tempdir().unwrap());
     let (options, _etcd, _data) = start_etcd(&hosts);
-    let first = Node::start(&hosts[0], options.clone().arguments(logging_calls(log.path())));
+    // The second worker must do as the first does.
+    let spread = options.clone().arguments(["--enable_distributed_master=true"]);
+    let first = Node::start(&hosts[0], spread.arguments(logging_calls(log.path())));
     let mut second = Node::start(&hosts[1], options);
     let owner = hosts[0].adopt(connect_to(this_test(), first.worker.address()));
     let mut owner = Process::spawn(owner);
