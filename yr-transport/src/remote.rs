@@ -183,9 +183,10 @@ impl<'a> Source<'a> {
             )));
         }
         if error.to_string().contains(NO_COPY) && self.is_still_there() {
+            let head = self.connection.head().map(|head| format!(" at {head}")).unwrap_or_default();
             return Err(ErrorKind::WorkerUnavailable.because(format!(
-                "the datasystem worker at {}, which holds {}, was frozen or cut off, and has not yet \
-                 rejoined the cluster. Try again in some seconds",
+                "the datasystem worker at {}, which holds {}, has lost touch with the store's \
+                 head{head}, and has not yet rejoined. Try again in some seconds",
                 self.address,
                 self.packed.key('*')
             )));

@@ -1,6 +1,7 @@
 """Collectives on HCCL."""
 
 import contextlib
+import copy
 import os
 from typing import Any, Literal
 
@@ -46,6 +47,12 @@ class Communicator:
             self._native = _core.Communicator(meeting, device, name, timeout)
         self.rank, self.world_size = self._native.rank, self._native.world_size
         self.device = device
+
+    def with_timeout(self, timeout: float) -> "Communicator":
+        """The same communicator, whose operations may each take so many seconds."""
+        other = copy.copy(self)
+        other._native = self._native.with_timeout(timeout)
+        return other
 
     def all_reduce(self, tensors: Any, op: ReduceOp = "sum") -> None:
         """Combines all ranks' values in place, of one tensor or of each in a list."""

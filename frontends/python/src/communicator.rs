@@ -1,5 +1,6 @@
 //! Collectives. Each takes a batch: its inputs first, and then the tensors that it writes.
 
+use std::sync::Arc;
 use std::{mem, process};
 
 use deadline::Pool;
@@ -50,7 +51,7 @@ impl Meeting {
 #[derive(Debug)]
 pub(crate) struct Communicator {
     group: hccl::Communicator,
-    threads: Pool,
+    threads: Arc<Pool>,
     /// The process that joined. A forked child has none of its threads.
     process: u32,
 }
@@ -71,7 +72,7 @@ impl Communicator {
         let device = py.detach(|| import::open(device))?;
         let join = move || hccl::Communicator::new(device, &mut rendezvous, &options);
         let group = abandonable(py, join)?;
-        Ok(Self { group, threads: Pool::new("python-call"), process: process::id() })
+        Ok(Self { group, threads: Pool::new("python-call").into(), process: process::id() })
     }
 
     #[getter]
@@ -82,6 +83,11 @@ impl Communicator {
     #[getter]
     fn world_size(&self) -> usize {
         self.group.world_size()
+    }
+
+    fn with_timeout(&self, timeout: f64) -> PyResult<Self> {
+        let group = self.group.with_timeout(seconds("timeout", timeout)?);
+        Ok(Self { group, threads: Arc::clone(&self.threads), process: self.process })
     }
 
     /// Runs the operation of this name, with the first `inputs` tensors as its inputs.

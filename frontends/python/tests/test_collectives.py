@@ -1,6 +1,7 @@
 """Communicators, Ray's backend `"HCCL"` and `tensor_transport="HCCL"`, on the simulator."""
 
 import socket
+import time
 
 import numpy as np
 import pytest
@@ -174,6 +175,20 @@ def test_rays_collective_calls_work_in_a_group_that_is_made_twice(members):
 
     expected = [[[3, 10], [1, 5], [2, 5], [2 * own, 10], [1, 5], [2, 5]] for own in (1, 2)]
     assert [on_all(members, work) for _ in range(2)] == [expected] * 2
+
+
+def test_one_operation_has_a_timeout_of_its_own(members):
+    def work(rank):
+        group, values = ray_ascend.Communicator(rank, 2, name="hasty"), np.ones(2, np.float32)
+        group.with_timeout(100).all_reduce(values)
+        if rank == 0:
+            with pytest.raises(ray_ascend.Error, match="500ms"):
+                group.with_timeout(0.5).barrier()
+        else:
+            time.sleep(5)
+        return values.tolist()
+
+    assert on_all(members, work) == [[2, 2]] * 2
 
 
 def test_a_missing_rank_is_named_and_a_killed_rank_0_is_replaced(members):

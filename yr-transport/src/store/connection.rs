@@ -226,18 +226,26 @@ impl Connection {
         Err(self.blame_head(failure.explain(&describe(), options)))
     }
 
+    /// Where the cluster's index is kept, if our worker's process shows that.
+    pub(crate) fn head(&self) -> Option<SocketAddr> {
+        LocalWorker::at(self.address())?.head()
+    }
+
     /// Every request needs the head, and the datasystem does not say when that is why one failed.
-    fn blame_head(&self, error: Error) -> Error {
-        if error.kind() != ErrorKind::WorkerUnavailable {
-            return error;
-        }
-        let head = LocalWorker::at(self.address()).and_then(|worker| worker.head());
-        match silent_workers(head.filter(|head| head.ip() != self.address().ip())).pop() {
-            Some(head) => error.advising(&format!(
+    pub(super) fn blame_head(&self, error: Error) -> Error {
+        let head = (error.kind() == ErrorKind::WorkerUnavailable).then(|| self.head()).flatten();
+        let Some(head) = head.filter(|head| head.ip() != self.address().ip()) else { return error };
+        match silent_workers([self.address(), head])[..] {
+            [] => error.advising(&format!(
+                "this host's worker runs, but has waited in vain for another host, or for the \
+                 store's head at {head}. Check those, and try again: a link that was cut takes \
+                 some seconds to work again"
+            )),
+            [silent] if silent == head => error.advising(&format!(
                 "the store's head at {head}, which knows where every object is, is dead, frozen \
                  or out of reach. Check that host, and this one's link to it"
             )),
-            None => error,
+            _ => error,
         }
     }
 

@@ -208,14 +208,43 @@ impl Connection {
 
     /// Stores `value` for `time`, unless `key` is there. It says whether `key` now has `value`.
     pub(super) fn claim_as(&self, key: String, value: String, time: Duration) -> Result<bool> {
-        let claimed = self.request("claiming", Some(&key.clone()), move |client| {
-            let claimed = client.claim(&key, &value, whole_seconds(time));
-            claimed.map_err(|failure| detect_full_store(client, failure))
-        });
+        let (owned, size) = (key.clone(), value.len());
+        let claim = move |client: &HostClient| client.claim(&owned, &value, whole_seconds(time));
+        let claimed = self.write_value("claiming", &key, size, claim);
         match claimed {
             // The key stands until its time is over, though its value was lost with its host.
             Err(error) if error.kind() == ErrorKind::Expired => Ok(false),
             claimed => claimed,
+        }
+    }
+
+    /// Makes a request that stores `size` bytes and tells the head. One that times out on a healthy
+    /// worker has found no room, or has waited for another host.
+    pub(super) fn write_value<T: Send + 'static>(
+        &self,
+        operation: &str,
+        key: &String,
+        size: usize,
+        write: impl Fn(&HostClient) -> Outcome<T> + Send + 'static,
+    ) -> Result<T> {
+        let write = move |client: &Arc<HostClient>| {
+            write(client).map_err(|failure| detect_full_store(client, failure))
+        };
+        match self.request(operation, Some(key), write) {
+            Err(error) if error.kind() != ErrorKind::StoreFull => Err(error),
+            Err(_) if self.check_room_for_copy(key, size).is_ok() => {
+                let facts = format!("({operation} {key} at {}: no answer in time)", self.address());
+                Err(self.blame_head(ErrorKind::WorkerUnavailable.because(facts).advising(
+                    "a host that had stored this key is dead, frozen or out of reach. Try again, \
+                     since the store gives up on it within a minute",
+                )))
+            }
+            outcome => outcome.map_err(|error| {
+                error.advising(
+                    "this host's store is full. Release objects or withdraw weights that are done \
+                     with, or set a larger size with `YR_DS_WORKER_ARGS=--shared_memory_size_mb=N`",
+                )
+            }),
         }
     }
 

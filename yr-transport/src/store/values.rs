@@ -10,7 +10,7 @@ use serde::de::IgnoredAny;
 use super::connection::GETTING;
 use super::native::{HostClient, MOST_KEYS};
 use super::options::whole_seconds;
-use super::requests::{Ask, detect_full_store, get};
+use super::requests::{Ask, get};
 use super::{Buffer, Keys, Lease};
 use crate::{Client, ErrorKind, Result};
 
@@ -42,9 +42,9 @@ impl Client {
     /// Stores `value` until it is replaced or deleted, or for `ttl`.
     pub fn set_value(&self, key: &str, value: String, ttl: Option<Duration>) -> Result<()> {
         let (owned, ttl) = (key.to_owned(), ttl.map_or(0, whole_seconds));
-        self.connection.request("setting", Some(&owned.clone()), move |client| {
-            client.set(&owned, &value, ttl).map_err(|failure| detect_full_store(client, failure))
-        })
+        let size = value.len();
+        let set = move |client: &HostClient| client.set(&owned, &value, ttl);
+        self.connection.write_value("setting", &key.to_owned(), size, set)
     }
 
     /// Stores `value` under a [lease](crate::ClientOptions::lease).

@@ -72,6 +72,22 @@ fn a_host_that_the_cluster_gave_up_on_comes_back_with_its_objects() {
 }
 
 #[test]
+fn a_value_that_waits_for_a_lost_host_is_not_taken_for_a_full_store() {
+    let hosts = two_hosts();
+    let workers = cluster(&hosts, 256);
+    let mut peers = [0, 1].map(|one| peer(&hosts[one], &workers[one], true));
+    peers[1].ask(Order::SetValue).unwrap();
+    hosts[1].set_link(false);
+    let error = peers[1].ask(Order::SetValue).unwrap_err();
+    assert!(error.starts_with("WorkerUnavailable: the store's head at"), "{error}");
+    wait_until("the value is replaced", || {
+        let set = peers[0].ask(Order::SetValue);
+        assert!(set.as_ref().err().is_none_or(|error| error.starts_with("WorkerUnavailable")));
+        set.is_ok()
+    });
+}
+
+#[test]
 fn a_lost_head_is_named() {
     let hosts = two_hosts();
     let workers = cluster(&hosts, 256);
