@@ -15,23 +15,34 @@ pub struct ForeignWorker {
 impl ForeignWorker {
     /// Starts one on loopback, as the head of a metastore, with these flags besides.
     pub fn start(size_mb: u64, flags: &[&str]) -> Self {
+        Self::launch(size_mb, None, flags)
+    }
+
+    /// Starts one that joins another's metastore.
+    pub fn join(size_mb: u64, metastore: SocketAddr) -> Self {
+        Self::launch(size_mb, Some(metastore), &[])
+    }
+
+    fn launch(size_mb: u64, joined: Option<SocketAddr>, flags: &[&str]) -> Self {
         let (sdk, host) = (yr_datasystem_sys::SDK.find().unwrap().root, Ipv4Addr::LOCALHOST);
         let started =
             Tether::on_free_ports("foreign-", host.into(), |tether, [port, metastore]| {
                 let (folder, address) =
                     (tether.folder().to_owned(), SocketAddr::from((host, port)));
+                let metastore = joined.unwrap_or((host, metastore).into());
                 let mut worker = Command::new(sdk.join("datasystem_worker"));
                 worker.env("LD_LIBRARY_PATH", sdk.join("lib")).env("HOME", &folder);
                 worker.args([
                     format!("--worker_address={address}"),
-                    format!("--metastore_address={host}:{metastore}"),
+                    format!("--metastore_address={metastore}"),
+                    format!("--start_metastore_service={}", joined.is_none()),
                     format!("--shared_memory_size_mb={size_mb}"),
                     format!("--unix_domain_socket_dir={}/uds", folder.display()),
                     format!("--ready_check_path={}/ready", folder.display()),
                 ]);
-                // The second saves five seconds, and the third lets a small store hold a large value.
-                let usual = ["--start_metastore_service=true", "--enable_distributed_master=false"];
-                tether.spawn(worker.args(usual).arg("--arena_per_tenant=1").args(flags))?;
+                // The first saves five seconds, and the second lets a small store hold a large value.
+                let usual = ["--enable_distributed_master=false", "--arena_per_tenant=1"];
+                tether.spawn(worker.args(usual).args(flags))?;
                 tether.wait_until(PATIENCE, || folder.join("ready").exists().then_some(address))
             });
         let (tether, address) = started.unwrap();

@@ -9,12 +9,14 @@ use crate::shell::{self, cargo, isolated};
 use crate::{bindings, tools};
 
 /// Parts of the names of the slowest tests, which together take half of the time.
-const SLOW: [&str; 17] = [
+const SLOW: [&str; 19] = [
     // Each starts a cluster, several stores, or a store with devices.
     "direct::",
     "drivers::",
     "fan_out::",
     "full_store::",
+    "hosts_come_and_go_",
+    "lost_hosts::",
     "shared_clusters::",
     "two_nodes::",
     "_reach_another_node",

@@ -23,6 +23,10 @@ struct DLManagedTensorVersioned;
 // Goes up when a release adds to this header. Nothing in it is ever changed or removed.
 #define RAY_ASCEND_ABI_VERSION 1
 
+// For a group's `check`. It saves one small exchange a call, but ranks that disagree about a call
+// may then get wrong data.
+#define RAY_ASCEND_UNCHECKED 255
+
 // A connection to a datasystem worker.
 typedef struct ray_ascend_client ray_ascend_client;
 
@@ -100,13 +104,13 @@ typedef struct {
   uint64_t buffer_size_mb;
   // If not 0, a reduction gives the same bits on every run.
   uint64_t deterministic;
-  // If not 0, the ranks compare every call, not only the `_many` forms and `all_to_all_v`.
+  // The ranks compare every call, unless this is RAY_ASCEND_UNCHECKED.
   uint64_t check;
 } ray_ascend_group_options;
 
 // NULL makes an operation block until it is done. With an `aclrtStream` in the default context of
 // the group's device it is queued instead: after that stream's earlier work, before its later.
-// A call that the ranks compare (see `check`) still waits for the peers, and for earlier work.
+// If the ranks disagree about a queued call, `ray_ascend_group_synchronize` fails.
 typedef void *ray_ascend_stream;
 
 // A reduction: `RAY_ASCEND_SUM` and its neighbours.

@@ -133,7 +133,7 @@ class PythonStoreHead:
 
     def _retire_if_unused(self, node: str, joiner: Any) -> None:
         def is_due() -> bool:
-            # With etcd, every worker holds records of the others' objects, so none can go.
+            # With etcd, any worker may come to keep the index, so none can go.
             may_retire = self._worker.metastore is not None and not self._covers_all_nodes
             return may_retire and time.monotonic() - self._last_asked[node] > _CONNECT_TIME
 

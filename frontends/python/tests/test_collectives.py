@@ -182,7 +182,7 @@ def test_one_operation_has_a_timeout_of_its_own(members):
         group, values = ray_ascend.Communicator(rank, 2, name="hasty"), np.ones(2, np.float32)
         group.with_timeout(100).all_reduce(values)
         if rank == 0:
-            with pytest.raises(ray_ascend.Error, match="500ms"):
+            with pytest.raises(ray_ascend.Error, match="did not finish within"):
                 group.with_timeout(0.5).barrier()
         else:
             time.sleep(5)

@@ -61,7 +61,7 @@ impl Coverage {
 
     fn add_joiners(&mut self, wanted: &BTreeSet<String>) -> Result<()> {
         for node in self.ray.usable_nodes()? {
-            // With etcd, a worker holds records of the others' objects, and should always be there.
+            // With etcd, any worker may come to keep the index, so each should always be there.
             let is_due = !self.seen.contains(&node.id)
                 || wanted.contains(&node.address)
                 || self.metastore.is_none();

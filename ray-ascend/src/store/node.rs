@@ -39,7 +39,7 @@ impl StoreNode {
         let host = host.map_err(|_| {
             Error::invalid("the node's address is no IP address. Start it with --node-ip-address")
         })?;
-        // With etcd, every worker holds records of the others' objects, so none can go. At a fixed
+        // With etcd, any worker may come to keep the index, so none can go. At a fixed
         // port, programs outside the job may count on it, unless the node itself may be removed.
         let has_free_port = options == options.clone().port(0);
         let is_autoscaled = variable("RAY_NODE_TYPE_NAME").is_some();

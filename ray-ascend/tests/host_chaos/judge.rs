@@ -91,7 +91,7 @@ impl Judge {
             }
             failure @ (Outcome::Failed { .. } | Outcome::NoReply(_)) => {
                 state.tally.failures += 1;
-                broken.extend(fault_in(failure, excuse, member.address));
+                broken.extend(fault_in(failure, excuse, site, member.address));
             }
             _ => (),
         }
@@ -140,7 +140,12 @@ impl Judge {
 }
 
 /// What is wrong with a failure on the host `caller`, if anything.
-fn fault_in(failure: &Outcome, excuse: Option<Scene>, caller: IpAddr) -> Option<&'static str> {
+fn fault_in(
+    failure: &Outcome,
+    excuse: Option<Scene>,
+    site: Site,
+    caller: IpAddr,
+) -> Option<&'static str> {
     let Some(scene) = excuse else { return Some("a call failed that needs no lost host") };
     let is_victim = scene.address == Some(caller);
     match (scene.fault, failure) {
@@ -150,7 +155,8 @@ fn fault_in(failure: &Outcome, excuse: Option<Scene>, caller: IpAddr) -> Option<
         (_, Outcome::Failed { is_expired: true, .. }) => Some("a lost host was called `Expired`"),
         (_, Outcome::Failed { message, .. }) => {
             let is_named = scene.address.is_some_and(|address| names(message, address));
-            (!is_victim && !is_named).then_some("an error did not name the lost host")
+            // The victim's replacement has never heard of it.
+            (site != scene.victim && !is_named).then_some("an error did not name the lost host")
         }
         (Fault::Kill | Fault::Leave | Fault::Add | Fault::Cut | Fault::Freeze, _) if is_victim => {
             None

@@ -21,6 +21,7 @@ mod plan;
 mod report;
 mod traffic;
 
+use std::sync::Mutex;
 use std::{env, thread};
 
 use testkit::{Host, RayInstall, role, test_as, without_settings};
@@ -60,6 +61,9 @@ fn run(mode: Mode) {
 
 /// The director gets a process on the head's host, since Ray's driver must run on a node.
 fn start_director(test: &str, mode: Mode) {
+    // Each test keeps two cores busy, and Ray takes a node that starves for a dead one.
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _turn = ONE_AT_A_TIME.lock();
     // A killed host can't remove its files. The path is short, since sockets go deep inside.
     let files = tempfile::Builder::new().prefix("hc").tempdir_in("/tmp").unwrap();
     let mut director = Host::unplugged().adopt(without_settings(test_as(test, "director")));

@@ -80,7 +80,7 @@ impl Offers {
             thread::sleep(pause);
             let (offers, start) = (self.watched.lock().clone(), Instant::now());
             let news = look(&offers).inspect(|_| last_answer = Instant::now());
-            // Without a worker nothing is renewed. With etcd, an object outlasts three leases.
+            // Without a worker nothing is renewed. On some clusters an object outlasts three leases.
             let is_deleted = last_answer.elapsed() > offers[0].connection.lease().saturating_mul(3);
             // Pause for ten times as long as looking took, so that many offers cannot load the
             // worker.

@@ -82,7 +82,8 @@ impl ClientOptions {
     }
 
     /// How long this client's objects outlast it if it is killed or frozen: 30 s by default, and
-    /// rounded up to whole seconds. With etcd it is three times this, and 10 ms for each key.
+    /// rounded up to whole seconds. On workers with `enable_distributed_master` it is three times
+    /// this, and 10 ms for each key.
     pub fn lease(mut self, lease: Duration) -> Self {
         self.lease = Duration::from_secs(whole_seconds(lease).into());
         self

@@ -118,6 +118,20 @@ impl Client {
         Ok(values)
     }
 
+    /// Whether the store's head knows of `key`, whatever this host's worker holds.
+    pub fn head_knows(&self, key: &str) -> Result<bool> {
+        match self.connection.size(key) {
+            Err(error) if error.kind() == ErrorKind::Expired => Ok(false),
+            size => size.map(|_| true),
+        }
+    }
+
+    /// Whether its worker may go on serving values that a restarted head has forgotten. A managed
+    /// one restarts with its head.
+    pub fn worker_may_outlive_head(&self) -> bool {
+        !self.connection.worker_waits_for_frozen_clients()
+    }
+
     /// A key that is missing is no error.
     pub fn delete_value(&self, key: &str) -> Result<()> {
         self.connection.delete(&[key.to_owned()].into())

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use yr_transport::Client;
 
 use super::record::{Records, Stamp};
+use super::witness;
 use crate::Result;
 use crate::json::{self, FORMAT};
 use crate::part::Part;
@@ -31,10 +32,18 @@ pub(super) struct Version {
 
 impl Catalog {
     pub(super) fn read(client: &Client, prefix: &str) -> Result<Option<Self>> {
+        if witness::is_outdated(client, prefix)? {
+            return Ok(None);
+        }
         match client.current_objects(&[key(prefix)])?.pop().flatten() {
             Some(stored) => json::decode_lasting(&stored).map(Some),
             None => Ok(Self::of_format_1(&Records::read(client, prefix, 1)?)),
         }
+    }
+
+    /// Whether there is a catalog, but this host's worker has an old one in its place.
+    pub(super) fn is_hidden(client: &Client, prefix: &str) -> Result<bool> {
+        Ok(witness::is_outdated(client, prefix)? && client.head_knows(&key(prefix))?)
     }
 
     /// Format 1 has no catalog. A version is whole there when every rank's record lists it.
@@ -88,7 +97,8 @@ impl Catalog {
     }
 
     pub(super) fn write(&self, client: &Client, prefix: &str) -> Result<()> {
-        client.set_value(&key(prefix), json::encode(self)?, None)
+        client.set_value(&key(prefix), json::encode(self)?, None)?;
+        witness::write(client, prefix)
     }
 }
 

@@ -30,6 +30,7 @@ mod record;
 mod search;
 mod together;
 mod vouched;
+mod witness;
 
 use std::fmt::Write;
 
@@ -54,7 +55,11 @@ pub fn withdraw(client: &Client, name: &str) -> Result<()> {
     let erase = || {
         let prefix = prefix(name)?;
         Catalog::erase(client, &prefix)?;
-        Records::read(client, &prefix, RANKS_TO_SEARCH)?.erase_from(client, 0)
+        let records = Records::read(client, &prefix, RANKS_TO_SEARCH)?;
+        for worker in records.workers() {
+            witness::erase(client, &prefix, worker)?;
+        }
+        records.erase_from(client, 0)
     };
     erase().map_err(|error| during("withdraw", name, &error))
 }

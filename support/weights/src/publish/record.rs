@@ -1,5 +1,8 @@
 //! Each rank's record of the objects that it has in the store.
 
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 use yr_transport::{Client, Handle};
@@ -122,6 +125,12 @@ impl<'a> Records<'a> {
 
     pub(super) fn iter(&self) -> impl Iterator<Item = &Record> + Clone {
         self.ranks.iter().flatten()
+    }
+
+    /// The datasystem workers that hold the listed parts.
+    pub(super) fn workers(&self) -> BTreeSet<SocketAddr> {
+        let parts = self.iter().flat_map(|record| &record.parts);
+        parts.filter_map(|listed| listed.part.worker()).collect()
     }
 
     pub(super) fn of(&self, rank: usize) -> Option<&Record> {

@@ -1,5 +1,7 @@
 //! Finds the version that a pull asks for, or says why there is none.
 
+use std::time::{Duration, Instant};
+
 use yr_transport::Client;
 
 use super::catalog::{Catalog, Version};
@@ -7,6 +9,9 @@ use super::record::{Records, Stamp};
 use crate::meeting::Group;
 use crate::meeting::seat::Pulse;
 use crate::{Error, ErrorKind, Result};
+
+/// A catalog that is written through this host seems hidden until its witness has followed.
+const TIME_TO_WITNESS: Duration = Duration::from_secs(5);
 
 /// One pull's looks at the catalog.
 #[derive(Debug)]
@@ -19,6 +24,7 @@ pub(super) struct Search<'a> {
     missed: Option<(Stamp, Error)>,
     /// What the last look saw of a run that had passed the wanted number.
     seen: Option<Sighting>,
+    hidden_since: Option<Instant>,
 }
 
 #[derive(Debug)]
@@ -30,12 +36,19 @@ struct Sighting {
 
 impl<'a> Search<'a> {
     pub(super) fn new(client: &'a Client, prefix: &'a str, wanted: Option<u64>) -> Self {
-        Self { client, prefix, wanted, missed: None, seen: None }
+        Self { client, prefix, wanted, missed: None, seen: None, hidden_since: None }
     }
 
     /// The whole version to pull, or `None` if it may be yet to come.
     pub(super) fn look(&mut self) -> Result<Option<Version>> {
-        let Some(catalog) = Catalog::read(self.client, self.prefix)? else { return Ok(None) };
+        let Some(catalog) = Catalog::read(self.client, self.prefix)? else {
+            if Catalog::is_hidden(self.client, self.prefix)?
+                && self.hidden_since.get_or_insert_with(Instant::now).elapsed() > TIME_TO_WITNESS
+            {
+                return Err(self.hidden());
+            }
+            return Ok(None);
+        };
         let wanted = self.wanted.unwrap_or(catalog.newest.stamp.version);
         if self.wanted.is_some() && catalog.replaced_from.is_some_and(|from| from <= wanted) {
             return Ok(None);
@@ -81,8 +94,19 @@ impl<'a> Search<'a> {
         })
     }
 
+    fn hidden(&self) -> Error {
+        ErrorKind::WorkerUnavailable.because(format!(
+            "the datasystem worker at {} has outlived a restart of the store's head, and keeps an \
+             old version in the place of the newest. Restart that worker",
+            self.client.worker_address()
+        ))
+    }
+
     /// The error for a wait that has ended.
     pub(super) fn give_up(&self) -> Result<Error> {
+        if Catalog::is_hidden(self.client, self.prefix)? {
+            return Ok(self.hidden());
+        }
         let catalog = Catalog::read(self.client, self.prefix)?;
         if let Some((catalog, wanted)) = catalog.as_ref().zip(self.wanted)
             && wanted >= catalog.first

@@ -7,6 +7,7 @@ mod deltas;
 mod failures;
 mod format;
 mod layouts;
+mod lost_hosts;
 mod meetings;
 mod on_device;
 mod support;
