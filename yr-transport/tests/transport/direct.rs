@@ -48,6 +48,10 @@ fn peer() -> Peer {
     Peer(Process::spawn(Peer::command()))
 }
 
+fn patient_peer() -> Peer {
+    Peer(Process::spawn(Peer::patient_command()))
+}
+
 fn hasty_from_env() -> Client {
     ClientOptions::from_env().unwrap().timeout(TIMEOUT).connect().unwrap()
 }
@@ -66,7 +70,7 @@ fn wait_until_device_is_empty() {
 #[test]
 fn the_headline_workload_takes_a_handful_of_calls() {
     on_plugin(|client| {
-        let (mut sender, contents) = (peer(), (1, 9216, 32 << 10));
+        let (mut sender, contents) = (patient_peer(), (1, 9216, 32 << 10));
         let handle = sender.ask(Order::PutFromNpu(2, contents)).unwrap().unwrap();
         let received = client.get_on(&handle, npu(3)).unwrap();
         assert_same(received.as_slice(), &patterns(1, 9216, 32 << 10));
@@ -110,7 +114,7 @@ fn every_reader_gets_the_snapshot_whatever_the_sender_and_other_readers_write() 
         let owner = client.put(&tensors).unwrap();
         tensors[1].write_bytes(&vec![0; 30 * MIB + 1]).unwrap();
 
-        let mut readers = [(); 3].map(|()| peer());
+        let mut readers = [(); 3].map(|()| patient_peer());
         thread::scope(|scope| {
             for (device, reader) in (1..).zip(&mut readers) {
                 let order = || Order::GetDirect(device, owner.handle().clone(), contents);

@@ -28,7 +28,7 @@ fn many_read_at_once_and_none_takes_more_than_one_copy() {
     let joining = WorkerOptions::new().join(workers[0].metastore().unwrap());
     workers.extend((1..5).map(|index| start(index, joining.clone())));
     let peer = |index: usize| {
-        let command = connect_to(Peer::command(), workers[index].address());
+        let command = connect_to(Peer::patient_command(), workers[index].address());
         let mut peer = Peer(Process::spawn(hosts[index].adopt(command)));
         // It answers once it has connected, so that all start their gets together.
         peer.ask(Order::Release).unwrap();

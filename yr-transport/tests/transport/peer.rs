@@ -4,7 +4,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use ascend_tensor::DType;
-use testkit::Process;
+use testkit::{PATIENCE, Process};
 use yr_transport::{Client, ClientOptions, Format, Handle, Owner, PutOptions, Result, Tensors};
 
 use crate::staged::{npu, upload};
@@ -54,6 +54,13 @@ impl Peer {
         testkit::test_as("peer::another_process_reads_an_object_and_we_read_its_own", "peer")
     }
 
+    /// For a peer that meets no fault, but moves so much that a busy machine may stall it.
+    pub(crate) fn patient_command() -> Command {
+        let mut command = Self::command();
+        command.env("PEER_IS_PATIENT", "1");
+        command
+    }
+
     pub(crate) fn start(address: std::net::SocketAddr) -> Self {
         Self(Process::spawn(connect_to(Self::command(), address)))
     }
@@ -96,8 +103,13 @@ struct Held {
 
 fn serve() {
     let options = ClientOptions::from_env();
-    let timeout = if std::env::var_os("PEER_IS_HASTY").is_some() { TIMEOUT } else { TIMEOUT * 4 };
-    let client = options.and_then(|options| options.lease(LEASE).timeout(timeout).connect());
+    let is = |temper| std::env::var_os(format!("PEER_IS_{temper}")).is_some();
+    let (lease, timeout) = match (is("PATIENT"), is("HASTY")) {
+        (true, _) => (PATIENCE, PATIENCE),
+        (_, true) => (LEASE, TIMEOUT),
+        _ => (LEASE, TIMEOUT * 4),
+    };
+    let client = options.and_then(|options| options.lease(lease).timeout(timeout).connect());
     let mut held = Held::default();
     while let Some(line) = testkit::hear() {
         let order = serde_json::from_str(&line).unwrap();
