@@ -112,8 +112,11 @@ impl Etcd {
                 self.agent.post(url).send(request.to_string())?.body_mut().read_to_vec()?;
             serde_json::from_slice(&answer).map_err(|error| ureq::Error::Io(error.into()))
         };
-        let members = self.addresses.split(',');
-        members.fold(Err(ureq::Error::HostNotFound), |answer, next| answer.or_else(|_| ask(next)))
+        let mut answer = Err(ureq::Error::HostNotFound);
+        for member in self.addresses.split(',') {
+            answer = answer.or_else(|_| ask(member));
+        }
+        answer
     }
 }
 
