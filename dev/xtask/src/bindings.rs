@@ -48,10 +48,10 @@ const TARGETS: &[Target] = &[
         },
     },
     Target {
-        folder: "support/ray-sys",
+        folder: "ray-actor/sys",
         table: "function_table",
         configure: |builder| {
-            Ok(builder.header("support/ray-sys/bridge/bridge.h").allowlist_item("rb_.*"))
+            Ok(builder.header("ray-actor/sys/bridge/bridge.h").allowlist_item("rb_.*"))
         },
     },
 ];
