@@ -1,17 +1,20 @@
 //! Starting a job, and what an actor of it has been given.
 
 use std::env;
+use std::sync::OnceLock;
 
 use ascend_tensor::{Device, PhysicalId};
 use ray_actor::{ActorId, Config, Context, Ray};
 
 use crate::accelerators::Inventory;
-use crate::process::PROCESS;
 use crate::{Error, Result};
 
 /// Actors on an existing cluster don't inherit the driver's environment.
 const FORWARDED: [&str; 4] =
     ["RAY_ASCEND_SIM", "RAY_ASCEND_STORE_WAIT", "YR_DS_WORKER_HOST", "YR_DS_WORKER_PORT"];
+
+/// The NPU that Ray assigned to this actor.
+static DEVICE: OnceLock<Device> = OnceLock::new();
 
 /// Installs Ray and the datasystem unless they are there, and compiles the bridges to them.
 /// It is safe to repeat, and tells `progress` each step.
@@ -62,14 +65,14 @@ pub(crate) fn assigned_device() -> Result<Option<Device>> {
     let Some(context) = Context::current() else { return Ok(None) };
     let is_actor = context.actor_id()?.is_some();
     // A process that runs functions may be given another device for each.
-    if let Some(device) = PROCESS.device.get().filter(|_| is_actor) {
+    if let Some(device) = DEVICE.get().filter(|_| is_actor) {
         return Ok(Some(*device));
     }
     let Some(id) = context.accelerator_ids("NPU")?.into_iter().next() else { return Ok(None) };
     let unreadable =
         |_| Error::invalid(format!("{id:?} in ASCEND_RT_VISIBLE_DEVICES is no device number"));
     let device = Device::open_physical(PhysicalId(id.parse().map_err(unreadable)?))?;
-    let _ = PROCESS.device.set(device);
+    let _ = DEVICE.set(device);
     Ok(Some(device))
 }
 

@@ -52,8 +52,6 @@ pub mod collective;
 mod error;
 #[cfg(feature = "ray")]
 mod job;
-#[cfg(feature = "ray")]
-mod process;
 #[cfg(feature = "safetensors")]
 pub mod safetensors;
 #[cfg(feature = "ray")]

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::ops::Deref;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use ray_actor::{PlacementGroup, Ray, Remote, Strategy, TypedHandle, remote};
@@ -10,10 +11,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::accelerators::Accelerator;
 use crate::collective::{self, Communicator, Group, GroupOptions};
-use crate::process::PROCESS;
 use crate::{Error, Result, calls, job};
 
 const GROUP: &str = "train";
+
+static CONTEXT: OnceLock<TrainContext> = OnceLock::new();
 
 /// How many workers to start, and with what.
 #[derive(Clone, Debug)]
@@ -180,7 +182,7 @@ impl<H> Deref for WorkerGroup<H> {
 impl TrainContext {
     /// This worker's context.
     pub fn current() -> Result<&'static Self> {
-        PROCESS.train_context.get().ok_or_else(|| {
+        CONTEXT.get().ok_or_else(|| {
             Error::invalid(
                 "there is no training context here. Ask in a method, not the `new`, of an actor \
                  that a `WorkerGroup` started",
@@ -214,5 +216,5 @@ fn locate(resource: &str) -> Result<Placement> {
 #[remote]
 fn set_context(context: TrainContext, variables: Vec<(String, String)>) {
     variables.iter().for_each(|(name, value)| sdk_loader::set_variable(name, value));
-    let _ = PROCESS.train_context.set(context);
+    let _ = CONTEXT.set(context);
 }

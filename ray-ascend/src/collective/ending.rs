@@ -3,15 +3,20 @@
 //! An abort travels out of turn, and an actor that runs several calls at once keeps no order. So a
 //! call that depends on a group's end carries that end with it.
 
+use std::collections::VecDeque;
+
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::member;
 use crate::Result;
-use crate::process::PROCESS;
 
 /// Only news that is still on its way matters, so older endings are forgotten.
 const REMEMBERED: usize = 256;
+
+/// Newest first.
+static ENDINGS: Mutex<VecDeque<Ending>> = Mutex::new(VecDeque::new());
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Ending {
@@ -23,7 +28,7 @@ pub(crate) struct Ending {
 impl Ending {
     /// A group ends once: a second call for it gives the first ending.
     pub(super) fn record(name: &str, incarnation: Uuid, abort_reason: Option<&str>) -> Self {
-        let mut endings = PROCESS.endings.lock();
+        let mut endings = ENDINGS.lock();
         if let Some(first) = endings.iter().find(|ending| ending.incarnation == incarnation) {
             return first.clone();
         }
@@ -35,7 +40,7 @@ impl Ending {
     }
 
     pub(super) fn all_named(name: &str) -> Vec<Self> {
-        PROCESS.endings.lock().iter().filter(|ending| ending.name == name).cloned().collect()
+        ENDINGS.lock().iter().filter(|ending| ending.name == name).cloned().collect()
     }
 
     /// In a member: fails the group's operations, if it was aborted.

@@ -1,20 +1,24 @@
 //! A group, as one of its actors sees it.
 
+use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::sync::Arc;
 
 use hccl::Communicator;
+use parking_lot::Mutex;
 use ray_actor::ActorId;
 use uuid::Uuid;
 
 use super::GroupOptions;
 use super::rendezvous::{Meeting, MeetingPointHandle, Participant};
 use super::watch::{self, Peer};
-use crate::process::PROCESS;
 use crate::{Error, Result, job};
 
+/// The groups that this actor is in, by name.
+static GROUPS: Mutex<BTreeMap<String, Arc<Joined>>> = Mutex::new(BTreeMap::new());
+
 #[derive(Debug)]
-pub(crate) struct Joined {
+pub(super) struct Joined {
     pub(crate) communicator: Communicator,
     /// By rank.
     pub(crate) peers: Vec<Peer>,
@@ -28,7 +32,7 @@ pub struct Membership(Arc<Joined>);
 
 /// This actor's communicator for the group of this name.
 pub fn get(name: &str) -> Result<Communicator> {
-    let groups = PROCESS.groups.lock();
+    let groups = GROUPS.lock();
     groups.get(name).map(|joined| joined.communicator.clone()).ok_or_else(|| {
         Error::invalid(format!(
             "this actor is in no group named {name:?}, only in {:?}. Create the group, and keep \
@@ -63,7 +67,7 @@ pub(super) fn enter(
     }
     let (ray, actor, device) = (job::context()?.ray().clone(), job::own_actor()?, job::device()?);
 
-    let earlier = PROCESS.groups.lock().get(name).cloned();
+    let earlier = GROUPS.lock().get(name).cloned();
     if let Some(earlier) = earlier {
         earlier.check_ranks(&ray, 0..earlier.peers.len());
         if earlier.communicator.health_check().is_ok() {
@@ -83,13 +87,13 @@ pub(super) fn enter(
     let joined =
         Arc::new(Joined { communicator, peers: std::mem::take(&mut meeting.peers), incarnation });
     watch::start(ray, &joined)?;
-    PROCESS.groups.lock().insert(name.to_owned(), Arc::clone(&joined));
+    GROUPS.lock().insert(name.to_owned(), Arc::clone(&joined));
     Ok(joined)
 }
 
 /// Waits for the group's queued operations, and destroys it. It may be repeated.
 pub(super) fn leave(name: &str, incarnation: Uuid) -> Result<()> {
-    let mut groups = PROCESS.groups.lock();
+    let mut groups = GROUPS.lock();
     let is_current = groups.get(name).is_some_and(|joined| joined.incarnation == incarnation);
     let left = is_current.then(|| groups.remove(name)).flatten();
     drop(groups);
@@ -97,7 +101,7 @@ pub(super) fn leave(name: &str, incarnation: Uuid) -> Result<()> {
 }
 
 pub(super) fn abort(name: &str, incarnation: Uuid, reason: &str) {
-    let joined = PROCESS.groups.lock().get(name).cloned();
+    let joined = GROUPS.lock().get(name).cloned();
     if let Some(joined) = joined.filter(|joined| joined.incarnation == incarnation) {
         joined.communicator.poison(reason);
     }
@@ -105,7 +109,7 @@ pub(super) fn abort(name: &str, incarnation: Uuid, reason: &str) {
 
 /// The working groups that hold both this actor and `other`, by name, each with its rank there.
 pub(crate) fn groups_with(other: ActorId) -> Vec<(Arc<Joined>, usize)> {
-    let groups: Vec<_> = PROCESS.groups.lock().values().cloned().collect();
+    let groups: Vec<_> = GROUPS.lock().values().cloned().collect();
     let working = groups.into_iter().filter(|joined| joined.communicator.health_check().is_ok());
     let with_rank = |joined: Arc<Joined>| {
         let rank = joined.peers.iter().position(|peer| peer.actor == other)?;

@@ -4,12 +4,12 @@ use std::net::SocketAddr;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use ray_actor::{Context, Ray};
 use sdk_loader::variable;
 use yr_transport::{Client, ErrorKind};
 
 use super::node::{HEAD, START_TIMEOUT, StoreNodeHandle, node_name, pythons_head};
-use crate::process::PROCESS;
 use crate::{Error, Result};
 
 const CHECK_PERIOD: Duration = Duration::from_secs(5);
@@ -17,7 +17,9 @@ const CHECK_PERIOD: Duration = Duration::from_secs(5);
 /// its node's worker could never retire.
 const KEPT_IN_FUNCTIONS: Duration = Duration::from_secs(10);
 
-pub(crate) struct CachedClient {
+static CLIENT: Mutex<Option<CachedClient>> = Mutex::new(None);
+
+struct CachedClient {
     client: Client,
     /// `None` for the worker that the variables name.
     address: Option<SocketAddr>,
@@ -32,10 +34,10 @@ pub(super) fn is_external() -> bool {
 ///
 /// Ask again rather than keep it, since a worker that is replaced has another address.
 pub fn client() -> Result<Client> {
-    let checked = PROCESS.store_client.lock().as_ref().and_then(|cached| cached.checked);
+    let checked = CLIENT.lock().as_ref().and_then(|cached| cached.checked);
     if checked.is_none_or(|checked| checked.elapsed() > CHECK_PERIOD) {
         with_client(Client::health_check)?;
-        if let Some(cached) = &mut *PROCESS.store_client.lock() {
+        if let Some(cached) = &mut *CLIENT.lock() {
             cached.checked = Some(Instant::now());
         }
     }
@@ -43,7 +45,7 @@ pub fn client() -> Result<Client> {
 }
 
 fn cached_client() -> Result<Client> {
-    let mut cached = PROCESS.store_client.lock();
+    let mut cached = CLIENT.lock();
     if let Some(cached) = &*cached {
         return Ok(cached.client.clone());
     }
@@ -54,7 +56,7 @@ fn cached_client() -> Result<Client> {
     if address.is_some() && runs_functions {
         let _ = thread::Builder::new().name("store-client".to_owned()).spawn(|| {
             thread::sleep(KEPT_IN_FUNCTIONS);
-            let expired = PROCESS.store_client.lock().take();
+            let expired = CLIENT.lock().take();
             drop(expired);
         });
     }
@@ -68,7 +70,7 @@ pub(crate) fn with_client<T>(
     match work(&cached_client()?) {
         Err(error) if error.kind() == ErrorKind::WorkerUnavailable => {
             let address = local_worker()?;
-            match PROCESS.store_client.lock().take_if(|cached| cached.address != address) {
+            match CLIENT.lock().take_if(|cached| cached.address != address) {
                 Some(_) => (),
                 None => return Err(error.into()),
             }

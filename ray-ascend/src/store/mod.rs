@@ -11,17 +11,20 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 pub use client::client;
-pub(crate) use client::{CachedClient, with_client};
+pub(crate) use client::with_client;
+use parking_lot::Mutex;
 use ray_actor::Ray;
 use sdk_loader::variable;
 use yr_transport::{Client, StoreStats, WorkerOptions};
 
 use self::coverage::Coverage;
 use self::node::{HEAD, START_TIMEOUT, StoreNodeHandle};
-use crate::process::PROCESS;
 use crate::{Error, Result};
 
 const UPDATE_PERIOD: Duration = Duration::from_secs(1);
+
+/// Set if this process has started the job's [`Store`].
+static THREAD: Mutex<Weak<StoreThread>> = Mutex::new(Weak::new());
 
 /// The datasystem workers that the YR transport uses: one on every node that can run this program,
 /// also on later ones. A worker that has no client and no object retires until it is needed again,
@@ -37,7 +40,7 @@ pub struct Store {
 
 /// The thread that owns the workers. Dropping the sender makes it remove them.
 #[derive(Debug)]
-pub(crate) struct StoreThread(Option<(Sender<()>, JoinHandle<()>)>);
+struct StoreThread(Option<(Sender<()>, JoinHandle<()>)>);
 
 impl Store {
     /// Starts the workers, unless the job has them already, and waits until they are ready.
@@ -61,7 +64,7 @@ impl Store {
             Client::from_env()?.health_check()?;
             return Ok(Self { _thread: None });
         }
-        let mut current = PROCESS.store_thread.lock();
+        let mut current = THREAD.lock();
         let thread = match current.upgrade() {
             None if !node::is_running(ray, HEAD)? => {
                 Some(Arc::new(StoreThread::start(ray, options)?))

@@ -1,8 +1,9 @@
 //! The results that this process holds refs to, which it adopts if their sender dies.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, LazyLock, Weak};
 
+use parking_lot::Mutex;
 use ray_actor::extension::{self, Encoded};
 use ray_actor::{ActorHandle, ActorId, ActorState, ObjectRef};
 use uuid::Uuid;
@@ -10,14 +11,15 @@ use yr_transport::Owner;
 
 use super::stored::Stored;
 use super::{Location, upkeep};
-use crate::process::PROCESS;
 use crate::store::with_client;
 
 /// The results that one request adopts.
 const AT_ONCE: usize = 2000;
 
+static HELD: LazyLock<Mutex<Held>> = LazyLock::new(Mutex::default);
+
 #[derive(Default)]
-pub(crate) struct Held {
+struct Held {
     /// The functions' results are under `None`.
     senders: HashMap<Option<ActorId>, Sender>,
     /// By their encoded handles.
@@ -46,7 +48,7 @@ struct Adopted {
 
 pub(super) fn hold(sender: Option<&ActorHandle>, id: Uuid, result: ObjectRef<Encoded>) {
     let new = || Sender { actor: sender.cloned(), restarts: 0, results: HashMap::new() };
-    let mut held = PROCESS.held.lock();
+    let mut held = HELD.lock();
     let sender = held.senders.entry(sender.map(ActorHandle::id)).or_insert_with(new);
     sender.results.insert(id, Entry::Watched(result));
     upkeep::start();
@@ -54,7 +56,7 @@ pub(super) fn hold(sender: Option<&ActorHandle>, id: Uuid, result: ObjectRef<Enc
 
 /// Forgets a result that is ready, and frees it unless its sender will. It does not block.
 pub(super) fn let_go(sender: Option<ActorId>, id: Uuid) {
-    let mut held = PROCESS.held.lock();
+    let mut held = HELD.lock();
     let Some(results) = held.senders.get_mut(&sender).map(|one| &mut one.results) else { return };
     let entry = results.remove(&id);
     let emptied = results.is_empty().then(|| held.senders.remove(&sender));
@@ -71,7 +73,7 @@ pub(super) fn let_go(sender: Option<ActorId>, id: Uuid) {
 }
 
 pub(super) fn adopt_from_the_dead() {
-    let held = PROCESS.held.lock();
+    let held = HELD.lock();
     let senders: Vec<_> =
         held.senders.values().map(|one| (one.actor.clone(), one.restarts)).collect();
     drop(held);
@@ -85,10 +87,10 @@ pub(super) fn adopt_from_the_dead() {
         };
         // If the store is out of reach, the next round tries again.
         if adopt_from(sender, has_ended).is_ok() {
-            PROCESS.held.lock().senders.entry(sender).and_modify(|one| one.restarts = restarts);
+            HELD.lock().senders.entry(sender).and_modify(|one| one.restarts = restarts);
         }
     }
-    PROCESS.held.lock().adopted.retain(|_, adopted| adopted.strong_count() > 0);
+    HELD.lock().adopted.retain(|_, adopted| adopted.strong_count() > 0);
 }
 
 fn adopt_from(sender: Option<ActorId>, has_ended: bool) -> crate::Result<()> {
@@ -101,7 +103,7 @@ fn adopt_from(sender: Option<ActorId>, has_ended: bool) -> crate::Result<()> {
                 continue;
             }
             let mut entry = Entry::Settled { _adopted };
-            let mut held = PROCESS.held.lock();
+            let mut held = HELD.lock();
             if let Some(old) = held.senders.get_mut(&sender).and_then(|one| one.results.get_mut(id))
             {
                 std::mem::swap(old, &mut entry);
@@ -114,7 +116,7 @@ fn adopt_from(sender: Option<ActorId>, has_ended: bool) -> crate::Result<()> {
 }
 
 fn watched(sender: Option<ActorId>) -> Vec<(Uuid, ObjectRef<Encoded>)> {
-    let held = PROCESS.held.lock();
+    let held = HELD.lock();
     let results = held.senders.get(&sender).into_iter().flat_map(|sender| &sender.results);
     let watched = |(id, entry): (&Uuid, &Entry)| match entry {
         Entry::Watched(result) => Some((*id, result.clone())),
@@ -135,7 +137,7 @@ fn adopt(results: &[ObjectRef<Encoded>]) -> crate::Result<Vec<Option<Arc<Adopted
     // An object gets one owner, however many refs stand for it.
     let (mut adopted, mut new) = (HashMap::new(), BTreeMap::new());
     for (key, stored) in all.iter().flatten() {
-        let known = PROCESS.held.lock().adopted.get(key).and_then(Weak::upgrade);
+        let known = HELD.lock().adopted.get(key).and_then(Weak::upgrade);
         match known {
             Some(known) => drop(adopted.insert(key, known)),
             None => drop(new.insert(key, stored)),
@@ -146,7 +148,7 @@ fn adopt(results: &[ObjectRef<Encoded>]) -> crate::Result<Vec<Option<Arc<Adopted
         let owners = with_client(|client| client.adopt(&handles))?;
         for ((key, stored), owner) in new.into_iter().zip(owners).filter(|(_, one)| one.is_some()) {
             let one = Arc::new(Adopted { owner, is_shared: stored.is_shared });
-            PROCESS.held.lock().adopted.insert(key.clone(), Arc::downgrade(&one));
+            HELD.lock().adopted.insert(key.clone(), Arc::downgrade(&one));
             adopted.insert(key, one);
         }
     }

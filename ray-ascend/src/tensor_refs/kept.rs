@@ -1,8 +1,9 @@
 //! What an actor keeps for others, until it is told to release it or they die.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use ray_actor::extension::Caller;
 use ray_actor::{Ray, remote};
 use uuid::Uuid;
@@ -10,29 +11,31 @@ use yr_transport::Owner;
 
 use super::two_sided::Packed;
 use super::{stored, upkeep};
-use crate::process::PROCESS;
+
+/// By the id that the caller chose.
+static KEPT: Mutex<BTreeMap<Uuid, Entry>> = Mutex::new(BTreeMap::new());
 
 pub(crate) enum Kept {
     Stored { _owner: Arc<Owner> },
     OnDevice(Packed),
 }
 
-pub(crate) struct Entry {
+struct Entry {
     kept: Kept,
     holder: Option<Arc<Caller>>,
 }
 
 pub(super) fn keep(id: Uuid, kept: Kept, holder: Option<Arc<Caller>>) {
-    PROCESS.kept.lock().insert(id, Entry { kept, holder });
+    KEPT.lock().insert(id, Entry { kept, holder });
     upkeep::start();
 }
 
 pub(super) fn take(id: Uuid) -> Option<Kept> {
-    PROCESS.kept.lock().remove(&id).map(|entry| entry.kept)
+    KEPT.lock().remove(&id).map(|entry| entry.kept)
 }
 
 pub(super) fn on_device(id: Uuid) -> Option<Packed> {
-    match &PROCESS.kept.lock().get(&id)?.kept {
+    match &KEPT.lock().get(&id)?.kept {
         Kept::OnDevice(packed) => Some(packed.clone()),
         Kept::Stored { .. } => None,
     }
@@ -45,7 +48,7 @@ pub(super) fn release(id: Uuid) {
 
 pub(super) fn release_for_the_dead() {
     let mut holders = HashMap::<_, (Arc<Caller>, Vec<Uuid>)>::new();
-    for (id, entry) in &*PROCESS.kept.lock() {
+    for (id, entry) in &*KEPT.lock() {
         let Some(holder) = &entry.holder else { continue };
         let new = || (Arc::clone(holder), Vec::new());
         holders.entry(Arc::as_ptr(holder)).or_insert_with(new).1.push(*id);

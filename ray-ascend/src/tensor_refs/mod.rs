@@ -34,7 +34,7 @@
 //! Rust and Python a result is left in the store for a fixed time, and its holder adopts it.
 
 mod carrier;
-pub(crate) mod held;
+mod held;
 pub(crate) mod kept;
 mod route;
 pub(crate) mod stored;

@@ -12,7 +12,7 @@ use super::kept::release;
 use super::two_sided::{accept, offer, receive, send};
 use super::{Location, Transport, held};
 use crate::Error;
-use crate::process::PROCESS;
+use crate::collective::SUBMISSION_ORDER;
 
 /// Tells the sender what to do with a result's tensors.
 #[derive(Debug, Serialize, Deserialize)]
@@ -74,7 +74,7 @@ impl Route for ResultRoute {
         if result.is_ready() && result.get().is_ok_and(|value| Location::of(&value).is_none()) {
             return Ok(whole);
         }
-        let _order = PROCESS.submission_order.lock();
+        let _order = SUBMISSION_ORDER.lock();
         // Each step takes the result of the one before, and fails if that did. So neither side
         // calls HCCL, where it would wait for the other, unless both are ready.
         let offered = offer::remote(result, reader.id()).run_in(sender);

@@ -1,7 +1,7 @@
 //! A value's tensors as one object in the store.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use deadline::waits;
@@ -9,9 +9,11 @@ use serde::{Deserialize, Serialize};
 use yr_transport::{ErrorKind, Handle, Owner, PutOptions};
 
 use super::Tensors;
-use crate::process::PROCESS;
 use crate::store::with_client;
 use crate::{Error, Result, Tensor, job};
+
+/// Set from a put's wait for room that was in vain, until there is some again.
+static STAYED_FULL: AtomicBool = AtomicBool::new(false);
 
 /// How long a function's result waits for its holder to adopt it.
 pub(super) const HANDOVER_LEASE: Duration = Duration::from_secs(120);
@@ -66,11 +68,11 @@ fn put_when_there_is_room(tensors: &Tensors, options: &PutOptions) -> Result<Own
             outcome if bytes <= INLINE_BYTES => return outcome,
             outcome => return outcome.inspect(|_| note_room()),
         };
-        if error.exceeds_store() || PROCESS.store_stayed_full.load(Ordering::Relaxed) {
+        if error.exceeds_store() || STAYED_FULL.load(Ordering::Relaxed) {
             return Err(error.into());
         }
         if start.elapsed() >= patience()? {
-            PROCESS.store_stayed_full.store(true, Ordering::Relaxed);
+            STAYED_FULL.store(true, Ordering::Relaxed);
             return Err(Error::from(error).so(format!(
                 "no room was freed in {:.0?}. Ask for fewer results ahead of their readers, or \
                  raise {WAIT_VARIABLE} if those are only slow",
@@ -83,7 +85,7 @@ fn put_when_there_is_room(tensors: &Tensors, options: &PutOptions) -> Result<Own
 }
 
 pub(super) fn note_room() {
-    PROCESS.store_stayed_full.store(false, Ordering::Relaxed);
+    STAYED_FULL.store(false, Ordering::Relaxed);
 }
 
 fn patience() -> Result<Duration> {

@@ -8,7 +8,7 @@
 //! | Publish them in the store, for workers to pull when they like | [`Publisher`] and [`Puller`], or the same calls of `Weights` |
 
 #[cfg(feature = "ray")]
-pub(crate) mod registered;
+mod registered;
 #[cfg(feature = "ray")]
 mod sync;
 

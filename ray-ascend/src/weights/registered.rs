@@ -11,8 +11,9 @@ use yr_transport::Client;
 
 use super::sync::{Inbox, Outbox, Schedules};
 use super::{Layout, LayoutError, PublishOptions, Publisher, PullOptions, Puller, Stats};
-use crate::process::PROCESS;
 use crate::{Error, Result, Tensor};
+
+static REGISTERED: Mutex<BTreeMap<String, Weak<Shared>>> = Mutex::new(BTreeMap::new());
 
 /// Named tensors, which a [`WeightSync`](crate::WeightSync) or a [pull](Self::pull) overwrites in
 /// place.
@@ -23,7 +24,7 @@ pub struct Weights(pub(super) Arc<Shared>);
 
 /// Take `state` before any of the other locks.
 #[derive(Debug)]
-pub(crate) struct Shared {
+pub(super) struct Shared {
     pub(super) state: RwLock<State>,
     publisher: Mutex<Publisher>,
     pub(super) outbox: Mutex<Outbox>,
@@ -66,7 +67,7 @@ impl Weights {
         layout: Layout,
         tensors: impl IntoIterator<Item = (impl Into<String>, Tensor)>,
     ) -> Result<Self> {
-        let mut registered = PROCESS.weights.lock();
+        let mut registered = REGISTERED.lock();
         if registered.get(name).is_some_and(|weights| weights.strong_count() > 0) {
             return Err(Error::invalid(format!(
                 "this actor has weights named {name:?} already. Choose another name"
@@ -157,7 +158,7 @@ impl Weights {
     }
 
     pub(super) fn named(name: &str) -> Result<Self> {
-        PROCESS.weights.lock().get(name).and_then(Weak::upgrade).map(Self).ok_or_else(|| {
+        REGISTERED.lock().get(name).and_then(Weak::upgrade).map(Self).ok_or_else(|| {
             Error::invalid(format!(
                 "this actor has no weights named {name:?}. Keep the result of \
                  `Weights::register` in it"

@@ -23,8 +23,7 @@ use super::by_store;
 use super::prepare::Prepared;
 use super::run::{Run, is_own_error};
 use super::steps::{Step, changed};
-use crate::collective::{self, Communicator};
-use crate::process::PROCESS;
+use crate::collective::{self, Communicator, SUBMISSION_ORDER};
 use crate::{DType, Error, ErrorKind, Result, Tensor, Transport, calls};
 
 const ID_BYTES: usize = size_of::<Uuid>();
@@ -87,7 +86,7 @@ fn take_over_after_stall(run: &mut Run, outcome: &Result<()>) -> Option<u64> {
 
 /// Fails if a source does. A target that does is left out.
 fn transfer(run: &mut Run, prepared: &Prepared, route: &Route) -> Result<()> {
-    let order = PROCESS.submission_order.lock();
+    let order = SUBMISSION_ORDER.lock();
     let sends = run.sources.iter().enumerate().map(|(role, actor)| {
         send::remote(prepared.step(&run.sync.name, role, 0), route).run_in(actor)
     });

@@ -84,10 +84,6 @@ impl<'a> Run<'a> {
             Some((_, Error::TimedOut(why))) => {
                 Err(self.sync.error(Error::TimedOut, format!("{lack}: {why}")))
             }
-            // Callers of `send` may match on this variant.
-            Some((_, first)) if self.wants_all => {
-                Err(self.sync.error(Error::Other, format!("{lack}: {first}")))
-            }
             Some((_, first)) => {
                 Err(first.so(format!("{lack} of the weights {:?}", self.sync.name)))
             }
