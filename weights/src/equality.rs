@@ -7,14 +7,15 @@
 
 use std::collections::HashMap;
 
+use ascend_tensor::cpu::{TASK_BYTES, in_parallel, threads};
 use ascend_tensor::{DType, Tensor};
 use reshard::{Block, LocalTensor, Move, Planner, Replicas, View};
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
 
-use crate::copy::{self, Job, TASK_BYTES, device};
+use crate::copy::{self, Job, device};
 use crate::description::Description;
-use crate::{Result, invalid, parallel};
+use crate::{Result, invalid};
 
 const MOST_SAMPLES: usize = 16;
 const SAMPLE_BYTES: usize = 256;
@@ -71,7 +72,7 @@ pub fn digest<'a>(sources: &[&Tensor], jobs: impl IntoIterator<Item = &'a Job>) 
         let blocks = job.block.in_writing_order().split(usize::MAX, TASK_BYTES / job.to.1.size());
         blocks.into_iter().map(move |block| (job, block))
     });
-    let sums = parallel::map(tasks.collect(), |(job, block)| {
+    let sums = in_parallel(threads(), tasks, |(job, block)| {
         let (dtype, dense) = (job.to.1, View::dense(0, &block.extent));
         let mut values = Tensor::zeros(DType::U8, &[block.elements() * dtype.size()])?;
         let gather = Block { to: dense.clone(), ..block.clone() };

@@ -33,15 +33,15 @@ impl Hosts {
         let unnamed = ranks.keys().copied().filter(|worker| !message.contains(&silence(worker)));
         let describe =
             |worker| format!("{}, where {group} has ranks {:?}", silence(&worker), ranks[&worker]);
-        let lost = Vec::from_iter(silent_workers(unnamed).into_iter().map(describe));
-        if lost.is_empty() {
-            return error;
-        }
-        error.kind().because(format!(
-            "{}. Check that host, or start those ranks on another, and call again. Meanwhile, \
-             {message}",
-            lost.join(", and ")
-        ))
+        let lost = silent_workers(unnamed);
+        let Some(&first) = lost.first() else { return error };
+        let lost = Vec::from_iter(lost.into_iter().map(describe)).join(", and ");
+        error.at_worker(first).reworded(|error| {
+            format!(
+                "{lost}. Check that host, or start those ranks on another, and call again. \
+                 Meanwhile, {error}"
+            )
+        })
     }
 
     fn ranks_by_worker(&self) -> BTreeMap<SocketAddr, Vec<usize>> {

@@ -43,6 +43,6 @@ pub(crate) fn wait_for<T: DeserializeOwned>(
     key: &str,
     wait: Duration,
 ) -> Result<Option<T>> {
-    let value = client.await_values(&[key.to_owned()], wait)?.pop().flatten();
+    let value = client.values().wait_for(&[key.to_owned()], wait)?.pop().flatten();
     value.as_deref().map(decode).transpose()
 }

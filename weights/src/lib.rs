@@ -46,7 +46,6 @@ mod hosts;
 mod json;
 mod meeting;
 mod packer;
-mod parallel;
 mod part;
 mod publish;
 mod routines;
@@ -76,7 +75,7 @@ fn if_full(error: Error, need: &str) -> Error {
     if error.kind() != ErrorKind::StoreFull {
         return error;
     }
-    error.advising(&format!(
+    error.advising(format!(
         "this host's store is full, and needs room for {need}. Withdraw the weights that are no \
          longer used, or set a larger size with `YR_DS_WORKER_ARGS=--shared_memory_size_mb=N`"
     ))

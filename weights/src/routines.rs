@@ -1,8 +1,7 @@
 //! The inner loops, each in portable Rust and as it runs on this processor, for `ray-ascend bench`.
 
-use reshard::Run;
+use ascend_tensor::cpu::Kernel;
 
-use crate::copy::kernel::Kernel;
 use crate::part::scan::{self, LINE};
 
 /// Reads the first slice, and writes some of the second, which has the same length.
@@ -29,7 +28,7 @@ pub const ROUTINES: [(&str, Loop, Loop); 4] = [
 ];
 
 fn run(kernel: Kernel, from: &[u8], to: &mut [u8]) {
-    kernel.write_runs(from, to, [Run { from: 0, to: 0 }].into_iter(), from.len() / 4);
+    kernel.stream(to, [(from, 0)].into_iter());
 }
 
 /// Compares the two halves of `from`.

@@ -7,8 +7,8 @@ use crate::device::offers::Offers;
 use crate::handle::{Packed, Place};
 use crate::store::local::LocalWorker;
 use crate::store::private::PrivateMappings;
-use crate::store::{Connection, Keys};
-use crate::{ClientOptions, ErrorKind, Handle, Owner, Result, Stats, StoreStats};
+use crate::store::{Connection, Keys, shared};
+use crate::{ClientOptions, Error, ErrorKind, Handle, Owner, Result, Stats, StoreStats, Values, WorkerInfo};
 
 /// A connection to a datasystem worker. Clones share it, and any thread may use one.
 ///
@@ -20,6 +20,15 @@ pub struct Client {
     pub(crate) device_clients: Arc<DeviceClients>,
     pub(crate) offers: Arc<Offers>,
     pub(crate) private_mappings: Arc<PrivateMappings>,
+}
+
+impl ClientOptions {
+    /// Connects. The first connection on a machine also compiles the bridge, unless `setup` has.
+    pub fn connect(&self) -> Result<Client> {
+        let connection = Connection::connect(self)?;
+        let (device_clients, offers, private_mappings) = Default::default();
+        Ok(Client { connection, device_clients, offers, private_mappings })
+    }
 }
 
 impl Client {
@@ -41,6 +50,32 @@ impl Client {
         let mut client = self.clone();
         client.connection.deadline = Some(deadline);
         client
+    }
+
+    /// A clone with no deadline of a caller's, for work that outlasts the call.
+    #[must_use]
+    pub fn without_deadline(&self) -> Self {
+        Self { connection: self.connection.without_deadline(), ..self.clone() }
+    }
+
+    /// The store's small values, by which processes can find each other.
+    pub fn values(&self) -> Values<'_> {
+        Values(&self.connection)
+    }
+
+    /// What it can tell of its worker.
+    pub fn worker(&self) -> WorkerInfo<'_> {
+        WorkerInfo(&self.connection)
+    }
+
+    /// Runs `copy`, which gets objects and reads their views, so that its result is right even if
+    /// this process is frozen meanwhile. A worker that is not [managed](WorkerInfo::is_managed) may
+    /// then reuse the memory, so there `copy` runs again.
+    pub fn without_pause<T, E: From<Error>>(
+        &self,
+        copy: impl FnMut() -> Result<T, E>,
+    ) -> Result<T, E> {
+        self.connection.without_pause(copy)
     }
 
     /// Succeeds if the worker answers and can serve.
@@ -65,9 +100,7 @@ impl Client {
     }
 
     /// Becomes an owner of objects that another process has put. It gives `None` for one that is
-    /// gone, is still on its sender's NPU, or is this client's already. For the crates of this
-    /// project; not a stable API.
-    #[doc(hidden)]
+    /// gone, is still on its sender's NPU, or is this client's already.
     pub fn adopt(&self, handles: &[&Handle]) -> Result<Vec<Option<Owner>>> {
         let objects: Vec<_> = handles.iter().map(|handle| handle.keys()).collect();
         let mut exist = &self.connection.exist(&objects.concat())?[..];
@@ -95,9 +128,7 @@ impl Client {
         Ok(keys.is_empty() || !self.connection.exist(&keys)?.contains(&false))
     }
 
-    /// Whether each object's first buffer is in the store, in one request. For the crates of this
-    /// project; not a stable API.
-    #[doc(hidden)]
+    /// Whether each object's first buffer is in the store, in one request.
     pub fn still_stored(&self, handles: &[Handle]) -> Result<Vec<bool>> {
         let first_keys = handles.iter().map(|handle| handle.keys().first().cloned());
         let first_keys: Vec<_> = first_keys.collect();
@@ -111,6 +142,12 @@ impl Client {
         self.connection.delete(&handle.keys())
     }
 
+    /// Starts a thread that spares this process's first transfers their page faults. Unlike
+    /// [`Client::warm_up`], it takes no room in the store.
+    pub fn map_in_background(&self) {
+        shared::map_in_background();
+    }
+
     /// Maps `bytes` of the store's free memory into this process. The first put or get of that
     /// much is then as fast as later ones, instead of several times slower.
     pub fn warm_up(&self, bytes: usize) -> Result<()> {
@@ -120,5 +157,12 @@ impl Client {
             copy::map_ahead(buffers.iter_mut().map(AsMut::as_mut).collect());
         }
         Ok(())
+    }
+}
+
+/// Clones of one client are equal, whatever their deadlines.
+impl PartialEq for Client {
+    fn eq(&self, other: &Self) -> bool {
+        self.connection.is_same(&other.connection)
     }
 }

@@ -19,8 +19,15 @@ enum Found<'a> {
     OnDevice(Opened<'a>, Device),
 }
 
-/// Each tensor's name, dtype and shape, and the object's metadata.
-pub type Description = (Vec<(String, &'static str, Vec<usize>)>, Metadata);
+/// What an object holds, without its bytes.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Description {
+    /// Each tensor's name, dtype and shape.
+    pub tensors: Vec<(String, DType, Vec<usize>)>,
+    /// What it was put with.
+    pub metadata: Metadata,
+}
 
 impl Client {
     /// Gives an object's tensors as read-only views of the store's shared memory.
@@ -103,8 +110,7 @@ impl Client {
     }
 
     /// What a caller needs to make targets for an object that is on an NPU of this host, which
-    /// [`Client::get`] would have staged. For the Python package; not a stable API.
-    #[doc(hidden)]
+    /// [`Client::get`] would have staged. It gives `None` for any other object.
     pub fn describe_on_npu(&self, handle: &Handle) -> Result<Option<Description>> {
         let Place::Packed(packed) = &handle.0 else { return Ok(None) };
         if !self.can_import(packed) {
@@ -113,9 +119,9 @@ impl Client {
         let Opened { table, .. } = Opened::new(&self.connection, packed, None)?;
         let tensors = table.names.iter().zip(&table.entries);
         let tensors = tensors.map(|(name, entry)| {
-            (name.to_owned(), entry.dtype.name(), table.shape(entry).to_vec())
+            (name.to_owned(), entry.dtype, table.shape(entry).to_vec())
         });
-        Ok(Some((tensors.collect(), table.metadata)))
+        Ok(Some(Description { tensors: tensors.collect(), metadata: table.metadata }))
     }
 
     /// Like [`Client::counted`], for a get that copies out of the store.
@@ -209,28 +215,28 @@ impl Found<'_> {
     }
 
     fn check(&self, targets: &[&mut Tensor]) -> Result<()> {
-        let refuse = |problem| Err(ErrorKind::InvalidInput.because(problem));
+        let refusal = |problem| ErrorKind::InvalidInput.because(problem);
         let (has, given) = (self.names().len(), targets.len());
         if has != given {
-            return refuse(format!(
+            return Err(refusal(format!(
                 "the object has {has} tensors, but the list of targets has {given}. Give one for \
                  each, or name the targets"
-            ));
+            )));
         }
         for ((name, (dtype, shape)), target) in self.names().iter().zip(self.layouts()).zip(targets)
         {
             let (target_dtype, target_shape) = (target.dtype(), target.shape());
             if (dtype, shape) != (target_dtype, target_shape) {
-                return refuse(format!(
+                return Err(refusal(format!(
                     "tensor {name:?} is {dtype}{shape:?}, but its target is \
                      {target_dtype}{target_shape:?}. They must match"
-                ));
+                )).of_tensor(name));
             }
             if !target.is_writable() {
-                return refuse(format!(
+                return Err(refusal(format!(
                     "the target of tensor {name:?} is read-only, or shares its memory with a clone \
                      or view. Drop those, or give another target"
-                ));
+                )).of_tensor(name));
             }
         }
         Ok(())

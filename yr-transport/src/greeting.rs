@@ -2,24 +2,18 @@
 
 use std::io::{self, Read};
 use std::net::{SocketAddr, TcpStream};
-use std::thread;
 use std::time::Duration;
+
+use ascend_tensor::cpu::in_parallel;
 
 /// For a call that has failed already, and should end soon.
 const SHORT_PATIENCE: Duration = Duration::from_millis(500);
 
-/// Those of `workers` that are dead, frozen or out of reach, or very slow. It asks all at once. For
-/// the crates of this project; not a stable API.
-#[doc(hidden)]
+/// Those of `workers` that are dead, frozen, out of reach or very slow. It asks all at once, and
+/// takes about a second at most, so it suits finding out why a call has failed.
 pub fn silent_workers(workers: impl IntoIterator<Item = SocketAddr>) -> Vec<SocketAddr> {
-    thread::scope(|scope| {
-        let ask = |worker| {
-            let if_silent = move || greet(worker, SHORT_PATIENCE).err().map(|_| worker);
-            thread::Builder::new().name("yr-greet".into()).spawn_scoped(scope, if_silent).ok()
-        };
-        let asking = Vec::from_iter(workers.into_iter().filter_map(ask));
-        asking.into_iter().filter_map(|thread| thread.join().ok()?).collect()
-    })
+    let if_silent = |worker| greet(worker, SHORT_PATIENCE).err().map(|_| worker);
+    in_parallel(usize::MAX, workers, if_silent).into_iter().flatten().collect()
 }
 
 /// A worker speaks first on each new connection. A frozen one's kernel only accepts it.

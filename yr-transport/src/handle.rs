@@ -101,8 +101,7 @@ impl Packed {
 }
 
 impl Handle {
-    /// The worker that holds the object, if the handle says. Not a stable API.
-    #[doc(hidden)]
+    /// The worker that holds the object, if the handle says.
     pub fn worker(&self) -> Option<SocketAddr> {
         let Place::Packed(packed) = &self.0 else { return None };
         packed.worker.as_ref()?.parse().ok()

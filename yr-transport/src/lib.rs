@@ -31,12 +31,11 @@ mod device;
 mod draft;
 mod error;
 mod format;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 mod get;
 mod greeting;
 mod handle;
-#[cfg(any(test, feature = "internals"))]
-#[doc(hidden)]
-pub mod internals;
 mod names;
 mod owner;
 mod put;
@@ -51,32 +50,26 @@ mod worker;
 mod writable;
 
 pub use client::Client;
-/// For the command line. Not a stable API.
-#[doc(hidden)]
-pub use copy::copy_past_cache;
-/// For the Python package. Not a stable API.
-#[doc(hidden)]
-pub use device::offers::freeze_offers;
 pub use draft::Draft;
-pub use error::{Error, ErrorKind, Result};
-/// For the Python package. Not a stable API.
-#[doc(hidden)]
+pub use error::{Error, ErrorKind, Result, Shortfall};
 pub use get::Description;
 pub use greeting::silent_workers;
 pub use handle::Handle;
 pub use owner::Owner;
 pub use put::{Format, PutOptions};
 pub use stats::Stats;
-/// For the weights' crate. Not a stable API.
-#[doc(hidden)]
-pub use store::LeasedValue;
 pub use store::local::StoreStats;
 pub use store::options::ClientOptions;
-/// For the Python package. Not a stable API.
-#[doc(hidden)]
-pub use store::private::copy_lent_pages;
+pub use store::values::{LeasedValue, Values};
+pub use store::worker_info::WorkerInfo;
 pub use tensors::{Source, Target, Tensors};
 pub use worker::{Worker, WorkerOptions, WorkerStats};
+
+/// For a language runtime that forks, or that finalizes ACL by itself, as Python with torch_npu does.
+pub mod hooks {
+    pub use crate::device::offers::freeze_offers;
+    pub use crate::store::private::copy_lent_pages;
+}
 
 /// Installs the datasystem unless it is there, and compiles the bridge to it. It is safe to
 /// repeat, and tells `progress` each step. Nothing else in this crate installs anything.

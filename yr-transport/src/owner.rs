@@ -39,8 +39,7 @@ impl Owner {
     }
 
     /// Stops renewing an [adopted](crate::Client::adopt) object, and leaves it to its other owners
-    /// or its lease. For the crates of this project; not a stable API.
-    #[doc(hidden)]
+    /// or its lease.
     pub fn abandon(self) {
         drop(self.lease.map(Lease::abandon));
     }

@@ -91,8 +91,7 @@ impl PutOptions {
     }
 
     /// Says whether all the readers will be NPUs of this host. If so, an object of any size stays
-    /// on its device. If not, IPC is not tried. For the crates of this project; not a stable API.
-    #[doc(hidden)]
+    /// on its device. If not, IPC is not tried.
     pub fn readers_are_local(mut self, readers_are_local: bool) -> Self {
         self.readers_are_local = Some(readers_are_local);
         self

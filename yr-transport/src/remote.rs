@@ -5,20 +5,19 @@
 //! might not fit in the timeout in ranges. A timeout looks the same with a link that has just become
 //! slow as with a dead host, so we then ask the sender's worker for a sign of life.
 
-use std::collections::HashMap;
 use std::net::SocketAddr;
-use std::thread;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use ascend_tensor::cpu::in_parallel;
 use ascend_tensor::{DType, Tensor};
-use parking_lot::Mutex;
 use uuid::Uuid;
 
 use crate::format::malformed;
 use crate::format::packed::SEGMENT_BYTES;
 use crate::greeting::greet;
 use crate::handle::Packed;
-use crate::store::{Buffer, Connection, NO_COPY, STEP_BYTES};
+use crate::store::{Buffer, Connection, STEP_BYTES};
 use crate::{Error, ErrorKind, Result};
 
 /// One request's round trips and page faults pass while the other's bytes cross the link.
@@ -29,10 +28,6 @@ const SAMPLE: usize = 4 << 20;
 const MEASURE_LASTS: Duration = Duration::from_secs(60);
 /// The bytes of requests that have timed out come ahead of the next range's.
 const MOST_SILENT_RANGES: u32 = 32;
-
-/// The last measure of the link from each worker, in bytes a second, and when it was taken.
-#[derive(Debug, Default)]
-pub(crate) struct Links(Mutex<HashMap<SocketAddr, (f64, Instant)>>);
 
 /// The worker on another host that holds an object.
 pub(crate) struct Source<'a> {
@@ -61,26 +56,17 @@ impl<'a> Source<'a> {
         }
         // Each request has one timeout, in which it shares the link with the others.
         let largest = indices.iter().map(|&index| sizes[index]).max().unwrap_or(0);
-        let threads = (STEP_BYTES / largest.max(1)).clamp(1, AT_ONCE).min(indices.len());
-        let (waiting, outcomes) = (Mutex::new(indices), Mutex::new(Vec::new()));
-        let next = || waiting.lock().pop();
-        let drain = || {
-            while let Some(index) = next() {
-                let outcome = self.segment(index, Some(sizes[index]));
-                let outcome = outcome.inspect_err(|_| waiting.lock().clear());
-                outcomes.lock().push(outcome.map(|segment| (index, segment)));
+        let threads = (STEP_BYTES / largest.max(1)).clamp(1, AT_ONCE);
+        let (span, has_failed) = (tracing::Span::current(), AtomicBool::new(false));
+        let get = |index: usize| {
+            if has_failed.load(Ordering::Relaxed) {
+                return None;
             }
+            let outcome = span.in_scope(|| self.segment(index, Some(sizes[index])));
+            has_failed.fetch_or(outcome.is_err(), Ordering::Relaxed);
+            Some(outcome.map(|segment| (index, segment)))
         };
-        let span = tracing::Span::current();
-        thread::scope(|scope| {
-            for _ in 1..threads {
-                // If a thread can't be had, the others do its share.
-                let helper = thread::Builder::new().name("yr-get".into());
-                let _ = helper.spawn_scoped(scope, || span.in_scope(drain));
-            }
-            drain();
-        });
-        outcomes.into_inner().into_iter().collect()
+        in_parallel(threads, indices, get).into_iter().flatten().collect()
     }
 
     pub(crate) fn segment(&self, index: usize, size: Option<usize>) -> Result<Tensor> {
@@ -146,7 +132,7 @@ impl<'a> Source<'a> {
 
     /// The bytes that cross in a quarter of the timeout, if the link has been measured lately.
     fn affordable(&self) -> Option<usize> {
-        let (rate, taken) = *self.connection.links().0.lock().get(&self.address)?;
+        let (rate, taken) = *self.connection.links().lock().get(&self.address)?;
         let bytes = rate * self.connection.timeout().as_secs_f64() / 4.0;
         (taken.elapsed() < MEASURE_LASTS).then_some(bytes as usize)
     }
@@ -158,7 +144,7 @@ impl<'a> Source<'a> {
         // The time of a small transfer is mostly round trips.
         if bytes >= SMALLEST_RANGE {
             let measured = (bytes as f64 / seconds, Instant::now());
-            self.connection.links().0.lock().insert(self.address, measured);
+            self.connection.links().lock().insert(self.address, measured);
         }
         Ok(buffer)
     }
@@ -175,23 +161,25 @@ impl<'a> Source<'a> {
             return Err(error);
         }
         if let Err(cause) = greet(self.address, patience) {
-            return Err(ErrorKind::WorkerUnavailable.because(format!(
-                "the datasystem worker at {}, which holds {}, is dead, frozen or out of reach: \
-                 {cause}. Check that host. If its worker has died, put or publish again",
-                self.address,
-                self.packed.key('*')
+            return Err(self.unavailable(&format!(
+                "is dead, frozen or out of reach: {cause}. Check that host. If its worker has \
+                 died, put or publish again"
             )));
         }
-        if error.to_string().contains(NO_COPY) && self.is_still_there() {
+        if error.holder_has_left() && self.is_still_there() {
             let head = self.connection.head().map(|head| format!(" at {head}")).unwrap_or_default();
-            return Err(ErrorKind::WorkerUnavailable.because(format!(
-                "the datasystem worker at {}, which holds {}, has lost touch with the store's \
-                 head{head}, and has not yet rejoined. Try again in some seconds",
-                self.address,
-                self.packed.key('*')
+            return Err(self.unavailable(&format!(
+                "has lost touch with the store's head{head}, and has not yet rejoined. Try again \
+                 in some seconds"
             )));
         }
         if has_timed_out { Ok(error) } else { Err(error) }
+    }
+
+    fn unavailable(&self, state: &str) -> Error {
+        let (address, key) = (self.address, self.packed.key('*'));
+        let message = format!("the datasystem worker at {address}, which holds {key}, {state}");
+        ErrorKind::WorkerUnavailable.because(message).at_worker(address).of_key(Some(&key))
     }
 
     /// Asks the worker itself, which says no only if it is in the cluster and lacks the object.

@@ -54,7 +54,7 @@ pub(super) fn datasystem_worker(context: Context) -> Result<Outcome, Outcome> {
     })?;
     let client = options.connect()?;
     client.health_check()?;
-    let Some(missing) = client.missing_worker_flags() else {
+    let Some(missing) = client.worker().missing_flags() else {
         return Ok(ok(format!("{host}:{port} answers. Its flags can't be seen from here")));
     };
     if missing.is_empty() {

@@ -26,6 +26,7 @@
 
 #[doc(hidden)]
 pub mod bulk;
+pub mod cpu;
 mod device;
 pub mod dlpack;
 mod dtype;

@@ -82,7 +82,7 @@ pub(crate) fn run(command: Command) -> Result<ExitCode> {
         Command::Get { handle, output } => {
             let handle = handle.read()?;
             let client = Client::from_env()?;
-            let tensors = match client.views_outlast_a_freeze() {
+            let tensors = match client.worker().is_managed() {
                 true => client.get(&handle)?,
                 false => client.get_copy(&handle)?,
             };

@@ -14,7 +14,7 @@ fn every_routine_is_timed_both_ways_and_gives_the_same_bytes() {
     let names: Vec<_> = rows.iter().map(|row| &row["routine"]).collect();
     assert_eq!(
         names,
-        ["copy of a put", "copy", "cast to bfloat16", "cast to float16", "delta scan"]
+        ["copy", "cast to bfloat16", "cast to float16", "delta scan"]
     );
     for row in rows {
         assert!(row["correct"] == true && row["vector_s"].is_f64() && row["portable_s"].is_f64());

@@ -45,7 +45,7 @@ mod _core {
 
     #[pyfunction]
     fn before_fork() {
-        ray_ascend::yr::copy_lent_pages();
+        ray_ascend::yr::hooks::copy_lent_pages();
     }
 
     #[pyfunction]

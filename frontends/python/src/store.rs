@@ -5,12 +5,15 @@ use std::collections::BTreeMap;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
+use ray_ascend::DType;
 use ray_ascend::yr::{self, ClientOptions, Handle, PutOptions};
 
 use crate::error::invalid;
 use crate::export::Received;
 use crate::import::Batch;
 use crate::waiting::{abandonable, on_store, seconds};
+
+type Description = (Vec<(String, &'static str, Vec<usize>)>, BTreeMap<String, String>);
 
 #[pyclass(frozen)]
 #[derive(Debug)]
@@ -57,7 +60,7 @@ impl Client {
     /// For `atexit`, ahead of torch_npu's own handler.
     #[staticmethod]
     fn freeze_offers(py: Python<'_>) {
-        py.detach(yr::freeze_offers);
+        py.detach(yr::hooks::freeze_offers);
     }
 
     fn health_check(&self, py: Python<'_>) -> PyResult<()> {
@@ -88,9 +91,11 @@ impl Client {
     }
 
     /// Each tensor's name, dtype and shape, and the metadata, if they are on an NPU of this host.
-    fn describe_on_npu(&self, py: Python<'_>, handle: &str) -> PyResult<Option<yr::Description>> {
+    fn describe_on_npu(&self, py: Python<'_>, handle: &str) -> PyResult<Option<Description>> {
         let handle = decode(handle)?;
-        on_store(py, || self.0.describe_on_npu(&handle))
+        let plain = |(name, dtype, shape): (_, DType, _)| (name, dtype.name(), shape);
+        let found = on_store(py, || self.0.describe_on_npu(&handle))?;
+        Ok(found.map(|found| (found.tensors.into_iter().map(plain).collect(), found.metadata)))
     }
 
     /// Without names, the batch has a target for each tensor, in order.

@@ -4,10 +4,10 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
+use ascend_tensor::cpu::Kernel;
 use ascend_tensor::{DType, Tensor};
 use reshard::{Block, View};
 
-use super::kernel::Kernel;
 use super::{bytes_of, host};
 use crate::Result;
 

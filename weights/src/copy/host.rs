@@ -1,8 +1,7 @@
 //! One thread's strided copy in host memory.
 
+use ascend_tensor::cpu::Kernel;
 use reshard::{Block, Run};
-
-use super::kernel::Kernel;
 
 /// A transposing copy goes through all rows for this many columns, and then for the next. The cache
 /// lines that it reads for one row are then still there for the next row.
@@ -15,7 +14,8 @@ pub(super) fn copy(source: &[u8], target: &mut [u8], block: &Block, kernel: Kern
     let last = block.extent.len() - 1;
     let (length, step) = (block.extent[last], block.from.strides[last]);
     if step == 1 {
-        return kernel.write_runs(source, target, block.runs(), length);
+        let bytes = |run: Run| (&source[run.from * read..][..length * read], run.to * written);
+        return kernel.stream(target, block.runs().map(bytes));
     }
     let gather = match read {
         1 => gather::<1>,

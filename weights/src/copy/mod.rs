@@ -3,20 +3,17 @@
 pub(crate) mod device;
 mod direct;
 mod host;
-pub(crate) mod kernel;
+pub(crate) mod parallel;
 
 use std::ops::Range;
 
+use ascend_tensor::cpu::{Kernel, TASK_BYTES};
 use ascend_tensor::{DType, Tensor};
 use reshard::{Block, View};
 use serde::{Deserialize, Serialize};
 
-use self::kernel::Kernel;
-use crate::parallel::{self, Write};
+use self::parallel::Write;
 use crate::{Result, invalid};
-
-/// The bytes that a thread writes at a time: few enough that all threads finish together.
-pub(crate) const TASK_BYTES: usize = 2 << 20;
 
 /// A copy from one tensor of a list to one of another. Each is taken as flat memory of the dtype
 /// given here, whatever its own.
@@ -53,7 +50,10 @@ pub fn copy(sources: &[&Tensor], targets: &mut [&mut Tensor], jobs: &[Job]) -> R
     let (mut writes, mut is_written) = (Vec::new(), vec![false; targets.len()]);
     for job in others {
         let (source, target) = (sources[job.from.0], &mut *targets[job.to.0]);
-        let kernel = Kernel::new(job.from.1, job.to.1)?;
+        let (from, to) = (job.from.1, job.to.1);
+        let kernel = Kernel::new(from, to).ok_or_else(|| {
+            invalid(format!("{from} is not cast to {to}. Use one dtype on both sides"))
+        })?;
         if !source.is_cpu() || !target.is_cpu() {
             device::copy(source, target, &job.block, kernel)?;
             continue;

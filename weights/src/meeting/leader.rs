@@ -71,7 +71,7 @@ impl Meeting<'_> {
             let (start, ranks) = (Instant::now(), lacking(&answers));
             let keys = Vec::from_iter(ranks.iter().map(|&rank| answer_key(call, self.round, rank)));
             for (rank, value) in
-                ranks.into_iter().zip(group.client.await_values(&keys, WATCH_PERIOD)?)
+                ranks.into_iter().zip(group.client.values().wait_for(&keys, WATCH_PERIOD)?)
             {
                 answers[rank] = value.as_deref().map(json::decode).transpose()?;
             }
@@ -105,7 +105,7 @@ impl Meeting<'_> {
         }
         let call = Call { id: Uuid::new_v4(), size: self.group.size, version: self.group.version };
         let key = call_key(&self.group.prefix);
-        self.kept.push(self.group.client.lease_value(&key, json::encode(&call)?)?);
+        self.kept.push(self.group.client.values().lease(&key, json::encode(&call)?)?);
         Ok(*self.call.insert(call.id))
     }
 
@@ -207,7 +207,7 @@ impl Meeting<'_> {
         let known = attendees.enumerate().skip(1).filter_map(|(rank, one)| Some((rank, one?.id)));
         let known = Vec::from_iter(known);
         let keys = Vec::from_iter(known.iter().map(|&(rank, _)| answer_key(call, 0, rank)));
-        for ((rank, id), value) in known.into_iter().zip(self.group.client.values(&keys)?) {
+        for ((rank, id), value) in known.into_iter().zip(self.group.client.values().get(&keys)?) {
             let answer = value.as_deref().map(json::decode::<Answer<IgnoredAny>>).transpose()?;
             if answer.is_none_or(|answer| answer.from.id != id) {
                 // It may have said why, just before it left.
@@ -241,7 +241,7 @@ impl Meeting<'_> {
         let hosts = (self.round == 0).then(|| self.hosts.clone());
         let text = json::encode(&Verdict::Ok(Decision { body: &verdict, hosts }))?;
         let key = verdict_key(call, self.round);
-        if self.group.client.claim_value(&key, text, VERDICT_TTL)? {
+        if self.group.client.values().claim(&key, text, VERDICT_TTL)? {
             return Ok(verdict);
         }
         self.check_for_failure()?;

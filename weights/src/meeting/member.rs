@@ -75,18 +75,18 @@ impl Meeting<'_> {
             thread::sleep(self.entered.elapsed().min(WATCH_PERIOD));
             return Ok(());
         }
-        if !self.me.is_new || client.values(&[verdict_key(id, 0)])?[0].is_none() {
+        if !self.me.is_new || client.values().get(&[verdict_key(id, 0)])?[0].is_none() {
             return self.answer(id, answer);
         }
         self.past_call = Some(id);
         // The others need not wait for a predecessor's lease to end.
-        client.delete_value(&answer_key(id, 0, rank))
+        client.values().delete(&answer_key(id, 0, rank))
     }
 
     fn answer(&mut self, call: Uuid, answer: &str) -> Result<()> {
         let key = answer_key(call, self.round, self.group.rank);
         self.call = Some(call);
-        self.kept.push(self.group.client.lease_value(&key, answer.to_owned())?);
+        self.kept.push(self.group.client.values().lease(&key, answer.to_owned())?);
         Ok(())
     }
 
@@ -97,7 +97,7 @@ impl Meeting<'_> {
         let ranks = lacking(group.client, call, round, group.size)?;
         let error = if ranks.is_empty() { self.unheard() } else { self.missing(&ranks) };
         let (key, failure) = (verdict_key(call, round), Failure::new(group, &error));
-        match group.client.claim_value(
+        match group.client.values().claim(
             &key,
             json::encode(&Verdict::<()>::Err(failure))?,
             FAILURE_TTL,
@@ -110,7 +110,7 @@ impl Meeting<'_> {
     /// For when all have answered, as far as this rank can see, but there is no verdict.
     fn unheard(&self) -> Error {
         let (error, own) = (self.missing(&[0]), self.me.worker);
-        error.kind().because(format!("{error}. Also check that rank 0's host can reach {own}"))
+        error.reworded(|error| format!("{error}. Also check that rank 0's host can reach {own}"))
     }
 
     fn unanswered(&self, posted: Option<Call>) -> Error {

@@ -212,7 +212,7 @@ impl<'a> Meeting<'a> {
         let me = Attendee {
             id: Uuid::new_v4(),
             process: seat::this_process(),
-            worker: group.client.worker_address(),
+            worker: group.client.worker().address(),
             size: group.size,
             job: group.job.map(str::to_owned),
             version: group.version,
@@ -293,9 +293,9 @@ impl<'a> Meeting<'a> {
         self.group.in_farewell(|client| {
             if let Some(failure) = failure {
                 let key = verdict_key(call, self.round);
-                client.claim_value(&key, json::encode(&failure)?, FAILURE_TTL)?;
+                client.values().claim(&key, json::encode(&failure)?, FAILURE_TTL)?;
             }
-            first.map_or(Ok(()), |first| first.release(client))
+            first.map_or(Ok(()), |first| first.release(client.values()))
         });
     }
 
@@ -349,7 +349,7 @@ fn answer_key(call: Uuid, round: usize, rank: usize) -> String {
 /// The ranks after the first that have not answered a round.
 fn lacking(client: &Client, call: Uuid, round: usize, size: usize) -> Result<Vec<usize>> {
     let keys = Vec::from_iter((1..size).map(|rank| answer_key(call, round, rank)));
-    let answers = (1..).zip(client.values(&keys)?);
+    let answers = (1..).zip(client.values().get(&keys)?);
     Ok(answers.filter(|(_, answer)| answer.is_none()).map(|(rank, _)| rank).collect())
 }
 

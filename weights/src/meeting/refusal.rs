@@ -41,7 +41,7 @@ impl Refusal {
     }
 
     pub(super) fn post(&self, client: &Client, prefix: &str) -> Result<()> {
-        client.set_value(&key(prefix), json::encode(self)?, Some(TTL))
+        client.values().set(&key(prefix), json::encode(self)?, Some(TTL))
     }
 
     pub(super) fn read(client: &Client, prefix: &str) -> Result<Option<Self>> {
@@ -49,7 +49,7 @@ impl Refusal {
     }
 
     pub(super) fn erase(client: &Client, prefix: &str) -> Result<()> {
-        client.delete_value(&key(prefix))
+        client.values().delete(&key(prefix))
     }
 
     /// For a process that is new to its rank.

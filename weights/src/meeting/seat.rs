@@ -110,13 +110,13 @@ impl Seat {
 
     fn occupy(group: &Group, get: impl FnOnce(&str) -> Result<()>) -> Result<Self> {
         let key = key(&group.prefix, group.rank);
-        let known_as = format!("{} {key}", group.client.worker_address());
+        let known_as = format!("{} {key}", group.client.worker().address());
         let history = Arc::clone(HISTORIES.lock().entry(known_as).or_default());
         let (keeper, is_stranger) = {
             let known = history.lock();
             (known.keeper.upgrade(), !known.has_succeeded && known.refusals == 0)
         };
-        let keeper = keeper.filter(|keeper| keeper.client.is_same(group.client));
+        let keeper = keeper.filter(|keeper| keeper.client == *group.client);
         if keeper.as_ref().is_none_or(|keeper| keeper.confirmed.lock().elapsed() >= TTL) {
             if is_stranger && group.size > 1 {
                 Refusal::erase_predecessors(group)?;
@@ -190,13 +190,13 @@ fn wait_until_ours(group: &Group, key: &str) -> Result<()> {
             }
             (Some(pulse), Some((first, since))) if pulse == first => {
                 if Instant::now() >= since + LONGEST_SILENCE {
-                    client.delete_value(key)?;
+                    client.values().delete(key)?;
                 }
             }
             (Some(pulse), _) => {
                 first_seen = Some((pulse, Instant::now()));
                 let contest = json::encode(&(group.rank, pulse.process))?;
-                client.set_value(&contest_key(&group.prefix), contest, Some(CONTEST_TTL))?;
+                client.values().set(&contest_key(&group.prefix), contest, Some(CONTEST_TTL))?;
             }
         }
         if Instant::now() >= group.give_up {
@@ -240,11 +240,11 @@ impl Pulse {
     }
 
     fn claim(self, client: &Client, key: &str) -> Result<bool> {
-        client.claim_value(key, json::encode(&self)?, TTL)
+        client.values().claim(key, json::encode(&self)?, TTL)
     }
 
     fn write(self, client: &Client, key: &str) -> Result<()> {
-        client.set_value(key, json::encode(&self)?, Some(TTL))
+        client.values().set(key, json::encode(&self)?, Some(TTL))
     }
 
     /// Says whether the seat is ours.
@@ -285,7 +285,7 @@ fn keep(client: &Client, key: &str, confirmed: &Mutex<Instant>, stopped: &Receiv
     }
     if json::read(client, key).is_ok_and(|stored| stored.is_some_and(Pulse::is_ours)) {
         // Otherwise it ends by itself.
-        let _ = client.delete_value(key);
+        let _ = client.values().delete(key);
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
+use ascend_tensor::cpu::{in_parallel, threads};
 use reshard::{Move, Piece, Planner, Replicas};
 use uuid::Uuid;
 use yr_transport::Client;
@@ -11,7 +12,7 @@ use super::{INDEX, Part, Request, hash_index};
 use crate::copy::Job;
 use crate::description::hash;
 use crate::equality::{Tie, digest};
-use crate::{Result, coverage, invalid, malformed, parallel};
+use crate::{Result, coverage, invalid, malformed};
 
 #[derive(Debug)]
 pub(super) struct Plan {
@@ -50,7 +51,7 @@ impl Plan {
             let tensors = entries.iter_mut().map(Entry::take_tensor).collect::<Result<Vec<_>>>()?;
             Ok((entries, tensors, coverage))
         };
-        let indexes = parallel::map(parts.iter().collect(), read_index);
+        let indexes = in_parallel(threads(), parts.iter(), read_index);
         let indexes = indexes.into_iter().collect::<Result<Vec<_>>>()?;
         let entry = |copy: &Move| &indexes[copy.source].0[copy.from_tensor];
         let job = |copy: Move| {

@@ -12,6 +12,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use ascend_tensor::cpu::{TASK_BYTES, in_parallel, threads};
 use ascend_tensor::{DType, Tensor};
 use reshard::Block;
 use serde::{Deserialize, Serialize};
@@ -23,9 +24,9 @@ use super::Part;
 use super::changes::{self, Changes};
 use super::plan::Plan;
 use crate::Result;
-use crate::copy::{self, Job, TASK_BYTES, bytes_of, device};
+use crate::copy::{self, Job, bytes_of, device};
 use crate::description::{Binding, address, hash};
-use crate::parallel::{self, Write};
+use crate::copy::parallel::{self, Write};
 
 /// What has been written into one process's tensors so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -155,7 +156,7 @@ impl Reader {
                 *is_intact = now.is_some() && now == *then;
             }
         }
-        let got = parallel::map(plan.ranks.iter().enumerate().collect(), |(rank, chunks)| {
+        let got = in_parallel(threads(), plan.ranks.iter().enumerate(), |(rank, chunks)| {
             let can_patch =
                 |job: &Job| has_base(rank) && job.from.1 == job.to.1 && is_intact[job.to.0];
             get(client, &parts[rank], chunks, can_patch)
@@ -265,7 +266,7 @@ fn checksums(tensors: &[&mut Tensor]) -> Vec<Option<u64>> {
     let windows = tensors.iter().enumerate().flat_map(|(place, tensor)| {
         (0..tensor.byte_len()).step_by(TASK_BYTES).map(move |start| (place, &**tensor, start))
     });
-    let hashes = parallel::map(windows.collect(), |(place, tensor, start)| {
+    let hashes = in_parallel(threads(), windows, |(place, tensor, start)| {
         let bytes = device::read(tensor, start..tensor.byte_len().min(start + TASK_BYTES));
         (place, bytes.ok().map(|bytes| XxHash3_64::oneshot_with_seed(start as u64, &bytes)))
     });

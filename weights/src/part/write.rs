@@ -1,3 +1,4 @@
+use ascend_tensor::cpu::{in_parallel, threads};
 use ascend_tensor::{DType, Tensor};
 use uuid::Uuid;
 use yr_transport::ErrorKind::{Expired, StoreFull};
@@ -8,7 +9,7 @@ use super::{ChangesObject, INDEX, Part, changes, hash_index};
 use crate::copy::{self, bytes_of};
 use crate::description::Binding;
 use crate::packer::ALIGNMENT;
-use crate::{Result, parallel};
+use crate::{Result};
 
 /// The chunks that are compared at once. Their changes take at most half of their size.
 const CHUNKS_AT_ONCE: usize = 8;
@@ -130,7 +131,7 @@ fn store_changes(
     let pairs = pairs.map(|(old, new)| Ok((old.as_bytes()?, new.as_bytes()?)));
     let (mut objects, mut waiting, mut done) = (Vec::new(), Vec::new(), 0);
     for pairs in pairs.collect::<Result<Vec<_>>>()?.chunks(CHUNKS_AT_ONCE) {
-        for encoded in parallel::map(pairs.to_vec(), |(old, new)| changes::encode(old, new)) {
+        for encoded in in_parallel(threads(), pairs, |(old, new)| changes::encode(old, new)) {
             waiting.push((done.to_string(), Tensor::from_owner(encoded)));
             done += 1;
         }

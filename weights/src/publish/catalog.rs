@@ -35,7 +35,7 @@ impl Catalog {
         if witness::is_outdated(client, prefix)? {
             return Ok(None);
         }
-        match client.current_objects(&[key(prefix)])?.pop().flatten() {
+        match client.values().current(&[key(prefix)])?.pop().flatten() {
             Some(stored) => json::decode_lasting(&stored).map(Some),
             None => Ok(Self::of_format_1(&Records::read(client, prefix, 1)?)),
         }
@@ -43,7 +43,7 @@ impl Catalog {
 
     /// Whether there is a catalog, but this host's worker has an old one in its place.
     pub(super) fn is_hidden(client: &Client, prefix: &str) -> Result<bool> {
-        Ok(witness::is_outdated(client, prefix)? && client.head_knows(&key(prefix))?)
+        Ok(witness::is_outdated(client, prefix)? && client.values().head_knows(&key(prefix))?)
     }
 
     /// Format 1 has no catalog. A version is whole there when every rank's record lists it.
@@ -93,11 +93,11 @@ impl Catalog {
     }
 
     pub(super) fn erase(client: &Client, prefix: &str) -> Result<()> {
-        client.delete_value(&key(prefix))
+        client.values().delete(&key(prefix))
     }
 
     pub(super) fn write(&self, client: &Client, prefix: &str) -> Result<()> {
-        client.set_value(&key(prefix), json::encode(self)?, None)?;
+        client.values().set(&key(prefix), json::encode(self)?, None)?;
         witness::write(client, prefix)
     }
 }

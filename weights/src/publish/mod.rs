@@ -61,7 +61,7 @@ pub fn withdraw(client: &Client, name: &str) -> Result<()> {
         }
         records.erase_from(client, 0)
     };
-    erase().map_err(|error| during("withdraw", name, &error))
+    erase().map_err(|error| during("withdraw", name, error))
 }
 
 /// The start of the keys of the weights of this name.
@@ -75,6 +75,6 @@ fn prefix(name: &str) -> Result<String> {
     }))
 }
 
-fn during(action: &str, name: &str, error: &Error) -> Error {
-    error.kind().because(format!("cannot {action} the weights {name:?}: {error}"))
+fn during(action: &str, name: &str, error: Error) -> Error {
+    error.reworded(|error| format!("cannot {action} the weights {name:?}: {error}"))
 }

@@ -100,7 +100,7 @@ impl Puller {
         pulled.map_err(|error| {
             let team = self.seat.as_ref().map(Seat::hosts).unwrap_or_default();
             let error = team.explain("the team", self.trainers.explain("the trainer", error));
-            super::during("pull", &self.name, &error)
+            super::during("pull", &self.name, error)
         })
     }
 
@@ -260,7 +260,8 @@ fn pick(meeting: &mut Meeting, group: &Group, search: &mut Search) -> Result<Ver
                 && group.rank > 0
                 && matches!(search.look(), Ok(None)) =>
         {
-            Err(error.kind().because(format!("{error}. Besides, {}", search.give_up()?)))
+            let besides = search.give_up()?;
+            Err(error.reworded(|error| format!("{error}. Besides, {besides}")))
         }
         picked => picked,
     }

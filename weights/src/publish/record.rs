@@ -73,11 +73,11 @@ impl Record {
     }
 
     pub(super) fn write(&self, client: &Client, prefix: &str, rank: usize) -> Result<()> {
-        client.set_value(&key(prefix, rank), json::encode(self)?, None)
+        client.values().set(&key(prefix, rank), json::encode(self)?, None)
     }
 
     pub(super) fn read(client: &Client, prefix: &str, rank: usize) -> Result<Option<Self>> {
-        let value = client.current_objects(&[key(prefix, rank)])?.pop().flatten();
+        let value = client.values().current(&[key(prefix, rank)])?.pop().flatten();
         value.as_deref().map(Self::decode).transpose()
     }
 
@@ -115,7 +115,7 @@ impl<'a> Records<'a> {
         let mut records = Self { prefix, ranks: Vec::new() };
         while records.ranks.len() < count {
             let keys: Vec<_> = (records.ranks.len()..count).map(|rank| key(prefix, rank)).collect();
-            for value in client.current_objects(&keys)? {
+            for value in client.values().current(&keys)? {
                 records.ranks.push(value.as_deref().map(Record::decode).transpose()?);
             }
             count = records.iter().flat_map(Record::world_sizes).max().unwrap_or(0);
@@ -167,7 +167,7 @@ impl<'a> Records<'a> {
         for rank in (first..self.ranks.len()).rev() {
             let Some(record) = self.of(rank) else { continue };
             record.clone().free(client, |_| false)?;
-            client.delete_value(&key(self.prefix, rank))?;
+            client.values().delete(&key(self.prefix, rank))?;
         }
         Ok(())
     }

@@ -98,7 +98,7 @@ impl<'a> Search<'a> {
         ErrorKind::WorkerUnavailable.because(format!(
             "the datasystem worker at {} has outlived a restart of the store's head, and keeps an \
              old version in the place of the newest. Restart that worker",
-            self.client.worker_address()
+            self.client.worker().address()
         ))
     }
 

@@ -14,22 +14,22 @@ use crate::description::hash;
 
 /// Call it after each write of the catalog.
 pub(super) fn write(client: &Client, prefix: &str) -> Result<()> {
-    match client.worker_may_outlive_head() {
-        true => client.set_value(&key(prefix, client.worker_address()), "{}".into(), None),
-        false => Ok(()),
+    if client.worker().is_managed() {
+        return Ok(());
     }
+    client.values().set(&key(prefix, client.worker().address()), "{}".into(), None)
 }
 
 /// Whether this host's worker would give a catalog from before the head's restart.
 pub(super) fn is_outdated(client: &Client, prefix: &str) -> Result<bool> {
-    let keys = [key(prefix, client.worker_address())];
-    Ok(client.worker_may_outlive_head()
-        && !client.head_knows(&keys[0])?
-        && client.values(&keys)?[0].is_some())
+    let keys = [key(prefix, client.worker().address())];
+    Ok(!client.worker().is_managed()
+        && !client.values().head_knows(&keys[0])?
+        && client.values().get(&keys)?[0].is_some())
 }
 
 pub(super) fn erase(client: &Client, prefix: &str, worker: SocketAddr) -> Result<()> {
-    client.delete_value(&key(prefix, worker))
+    client.values().delete(&key(prefix, worker))
 }
 
 fn key(prefix: &str, worker: SocketAddr) -> String {

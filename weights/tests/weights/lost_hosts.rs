@@ -50,6 +50,7 @@ fn a_pull_names_the_host_of_a_frozen_trainer() {
     freeze(joined.stats().pid.unwrap());
     let outcome = reader.pull();
     thaw(joined.stats().pid.unwrap());
+    assert_eq!(outcome.as_ref().unwrap_err().worker(), Some(joined.address()));
     assert_fails(outcome, ErrorKind::WorkerUnavailable, &joined.address().to_string());
     assert!(reader.holds(Values::new(1)));
 

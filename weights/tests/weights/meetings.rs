@@ -36,7 +36,7 @@ fn wait_for_answer(name: &str, rank: usize) {
     wait_until("the rank has answered", || {
         let Some(call) = value(&client(), name, "call") else { return false };
         let key = format!("ra-call-{}-0-{rank}", call["id"].as_str().unwrap().replace('-', ""));
-        client().values(&[key]).unwrap()[0].is_some()
+        client().values().get(&[key]).unwrap()[0].is_some()
     });
 }
 

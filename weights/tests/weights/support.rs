@@ -288,7 +288,7 @@ pub(crate) fn value(
     name: &str,
     suffix: impl Display,
 ) -> Option<serde_json::Value> {
-    let value = client.values(&[key(name, suffix)]).unwrap().pop()??;
+    let value = client.values().get(&[key(name, suffix)]).unwrap().pop()??;
     Some(serde_json::from_slice(&value).unwrap())
 }
 
@@ -298,7 +298,7 @@ pub(crate) fn set_value(
     suffix: impl Display,
     json: &serde_json::Value,
 ) {
-    client.set_value(&key(name, suffix), json.to_string(), None).unwrap();
+    client.values().set(&key(name, suffix), json.to_string(), None).unwrap();
 }
 
 fn key(name: &str, suffix: impl Display) -> String {

@@ -1,22 +1,13 @@
 //! Copies on the CPU, into and out of the store. Large ones use several threads and skip the cache.
 
 pub(crate) mod pages;
-mod streaming;
 
-use std::num::NonZero;
-use std::sync::LazyLock;
-use std::thread;
+use std::ops::Range;
 
-use parking_lot::Mutex;
+use ascend_tensor::cpu::{Kernel, TASK_BYTES, in_parallel, threads};
 
-pub use self::streaming::copy_past_cache;
-
-/// The bytes that a thread takes at a time: few enough that all threads finish together.
-const BLOCK: usize = 2 << 20;
 /// Copying less than this takes less time than starting a thread.
 const BYTES_PER_THREAD: usize = 4 << 20;
-/// About this many threads use all the memory bandwidth of a CPU socket.
-const MOST_THREADS: usize = 8;
 /// From this size on, a copy bypasses the cache. A smaller one is best left there for its reader.
 const STREAM_FROM: usize = 4 << 20;
 
@@ -42,10 +33,16 @@ pub(crate) fn gather(targets: Vec<&mut [u8]>, destination: Destination, parts: &
         if destination == Destination::Shared {
             pages::map_ahead(block);
         }
+        let (runs, mut filled) = (runs_in(start..start + block.len(), parts), 0);
+        for (bytes, at) in runs.clone() {
+            block[filled..at].fill(0);
+            filled = at + bytes.len();
+        }
+        block[filled..].fill(0);
         if is_large {
-            streaming::with_copy(|copy| fill(start, block, parts, copy));
+            Kernel::Copy(1).stream(block, runs);
         } else {
-            fill(start, block, parts, <[u8]>::copy_from_slice);
+            runs.for_each(|(bytes, at)| block[at..][..bytes.len()].copy_from_slice(bytes));
         }
     });
 }
@@ -55,41 +52,29 @@ pub(crate) fn map_ahead(targets: Vec<&mut [u8]>) {
     for_each_block(targets, |_, block| pages::map_ahead(block));
 }
 
-fn fill(start: usize, block: &mut [u8], parts: &[Part], copy: fn(&mut [u8], &[u8])) {
-    let end = start + block.len();
+/// The bytes of each part that lie in `block`, and their offset there.
+fn runs_in<'a>(
+    block: Range<usize>,
+    parts: &[Part<'a>],
+) -> impl Iterator<Item = (&'a [u8], usize)> + Clone {
+    let Range { start, end } = block;
     let first = parts.partition_point(|part| part.offset + part.bytes.len() <= start);
-    let mut filled = 0;
-    for part in parts[first..].iter().take_while(|part| part.offset < end) {
-        let from = part.offset.max(start);
-        let to = end.min(part.offset + part.bytes.len());
-        block[filled..from - start].fill(0);
-        filled = to - start;
-        copy(&mut block[from - start..filled], &part.bytes[from - part.offset..to - part.offset]);
-    }
-    block[filled..].fill(0);
+    parts[first..].iter().take_while(move |part| part.offset < end).map(move |part| {
+        let (from, to) = (part.offset.max(start), end.min(part.offset + part.bytes.len()));
+        (&part.bytes[from - part.offset..to - part.offset], from - start)
+    })
 }
 
 fn for_each_block(targets: Vec<&mut [u8]>, work: impl Fn(usize, &mut [u8]) + Sync) {
-    static CORES: LazyLock<usize> =
-        LazyLock::new(|| thread::available_parallelism().map_or(1, NonZero::get));
     let total: usize = targets.iter().map(|target| target.len()).sum();
-    let threads = (total / BYTES_PER_THREAD).min(*CORES).min(MOST_THREADS);
-
-    let blocks = targets.into_iter().flat_map(|target| target.chunks_mut(BLOCK));
-    let blocks = Mutex::new(blocks.scan(0, |next, block| {
+    let blocks = targets.into_iter().flat_map(|target| target.chunks_mut(TASK_BYTES));
+    let blocks = blocks.scan(0, |next, block| {
         let start = *next;
         *next += block.len();
         Some((start, block))
-    }));
-    let next = || blocks.lock().next();
-    let drain = || std::iter::from_fn(next).for_each(|(start, block)| work(start, block));
-    thread::scope(|scope| {
-        for _ in 1..threads {
-            // If a thread can't be had, the others do its share.
-            let _ = thread::Builder::new().name("yr-copy".into()).spawn_scoped(scope, drain);
-        }
-        drain();
     });
+    let threads = threads().min(total / BYTES_PER_THREAD);
+    in_parallel(threads, blocks, |(start, block)| work(start, block));
 }
 
 #[cfg(test)]

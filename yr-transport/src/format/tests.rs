@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::packed::{Metadata, Table};
 use super::{pickle, upstream};
 use crate::handle::Place;
-use crate::internals::{check_packed, check_upstream};
+use crate::fuzzing::{check_packed, check_upstream};
 use crate::names::Names;
 use crate::read::read_inline;
 use crate::testing::seeded;

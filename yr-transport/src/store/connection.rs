@@ -1,11 +1,13 @@
 //! Requests to a datasystem worker: each has a deadline, and its error says what to do.
 
+use std::collections::HashMap;
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 use std::{io, process, thread};
 
+use parking_lot::Mutex;
 use yr_datasystem_sys::yr_status;
 
 use super::leases::Leases;
@@ -13,7 +15,6 @@ use super::local::LocalWorker;
 use super::native::{Failure, HostClient, Outcome};
 use super::options::ClientOptions;
 use crate::greeting::is_down;
-use crate::remote::Links;
 use crate::stats::Counters;
 use crate::{Error, ErrorKind, Result, silent_workers};
 
@@ -21,10 +22,13 @@ use crate::{Error, ErrorKind, Result, silent_workers};
 pub(super) const GETTING: &str = "getting";
 /// What the datasystem says of a key that it knows, but whose worker is not in the cluster or has
 /// been restarted.
-pub(crate) const NO_COPY: &str = "no object copy exists";
+const NO_COPY: &str = "no object copy exists";
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 /// How often a caller whose request is slow looks whether the worker still listens.
 const PROBE_PERIOD: Duration = Duration::from_millis(250);
+
+/// The last measure of the link from each other worker, in bytes a second, and when it was taken.
+pub(crate) type Links = Mutex<HashMap<SocketAddr, (f64, Instant)>>;
 
 /// A connection to one worker. Clones share it, but each has its own deadline.
 #[derive(Clone, Debug)]
@@ -99,6 +103,10 @@ impl Connection {
         let mut options = self.options().clone().timeout(timeout);
         options.address = worker.to_string();
         Self::connect(&options)
+    }
+
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.shared, &other.shared)
     }
 
     pub(crate) fn without_deadline(&self) -> Self {
@@ -223,7 +231,8 @@ impl Connection {
                 Failure::silence(options.timeout)
             }
         };
-        Err(self.blame_head(failure.explain(&describe(), options)))
+        let error = failure.explain(&describe(), options).at_worker(self.address()).of_key(key);
+        Err(self.blame_head(error))
     }
 
     /// Where the cluster's index is kept, if our worker's process shows that.
@@ -236,12 +245,12 @@ impl Connection {
         let head = (error.kind() == ErrorKind::WorkerUnavailable).then(|| self.head()).flatten();
         let Some(head) = head.filter(|head| head.ip() != self.address().ip()) else { return error };
         match silent_workers([self.address(), head])[..] {
-            [] => error.advising(&format!(
+            [] => error.advising(format!(
                 "this host's worker runs, but has waited in vain for another host, or for the \
                  store's head at {head}. Check those, and try again: a link that was cut takes \
                  some seconds to work again"
             )),
-            [silent] if silent == head => error.advising(&format!(
+            [silent] if silent == head => error.at_worker(head).advising(format!(
                 "the store's head at {head}, which knows where every object is, is dead, frozen \
                  or out of reach. Check that host, and this one's link to it"
             )),
@@ -358,6 +367,7 @@ impl Failure {
             _ => "the datasystem failed. Look in the worker's log",
         };
         let (address, code, text) = (&options.address, self.status.0, &self.text);
-        kind.because(format!("({operation} at {address}; code {code}: {text})")).advising(advice)
+        let error = kind.because(format!("({operation} at {address}; code {code}: {text})"));
+        error.with_status(code as i32, text.contains(NO_COPY)).advising(advice)
     }
 }

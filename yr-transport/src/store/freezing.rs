@@ -11,30 +11,20 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
-use super::no_thread;
-use crate::{Client, Error, ErrorKind, Result};
+use super::{Connection, no_thread};
+use crate::{Error, ErrorKind, Result};
 
 const TICK: Duration = Duration::from_millis(250);
 /// The least `client_dead_timeout_s` that a worker accepts, less the time between two heartbeats.
 const LONGEST_SAFE_PAUSE: Duration = Duration::from_secs(2);
 const MOST_TRIES: usize = 3;
 
-impl Client {
-    /// Whether the views that this client gets stay as they are while the process is frozen. For the
-    /// crates of this project; not a stable API.
-    #[doc(hidden)]
-    pub fn views_outlast_a_freeze(&self) -> bool {
-        self.connection.worker_waits_for_frozen_clients()
-    }
-
-    /// Runs `copy`, which gets objects and reads them, until their memory can't have been reused
-    /// meanwhile. For the crates of this project; not a stable API.
-    #[doc(hidden)]
-    pub fn without_pause<T, E: From<Error>>(
+impl Connection {
+    pub(crate) fn without_pause<T, E: From<Error>>(
         &self,
         mut copy: impl FnMut() -> Result<T, E>,
     ) -> Result<T, E> {
-        if self.views_outlast_a_freeze() {
+        if self.worker_waits_for_frozen_clients() {
             return copy();
         }
         for _ in 0..MOST_TRIES {

@@ -6,7 +6,6 @@
 
 mod anchor;
 mod connection;
-mod flags;
 mod freezing;
 mod leases;
 pub(crate) mod local;
@@ -15,13 +14,13 @@ pub(crate) mod options;
 pub(crate) mod private;
 mod requests;
 pub(crate) mod shared;
-mod values;
+pub(crate) mod values;
+pub(crate) mod worker_info;
 
-pub(crate) use connection::{Connection, NO_COPY, no_thread};
+pub(crate) use connection::{Connection, no_thread};
 pub(crate) use leases::Keys;
 pub(crate) use native::{Buffer, Unpublished};
 pub(crate) use requests::{FIRST_STEP_KEYS, Lease, STEP_BYTES, steps};
-pub use values::LeasedValue;
 
 /// How long a destructor waits for its last request. That is ample if the worker is healthy.
 const DROP_TIMEOUT: std::time::Duration = std::time::Duration::from_millis(250);

@@ -6,7 +6,7 @@ use sdk_loader::variable;
 use yr_datasystem_sys::yr_connect_options;
 
 use super::Connection;
-use crate::{Client, ErrorKind, Result};
+use crate::{ErrorKind, Result};
 
 /// The datasystem refuses a timeout that is much shorter than this.
 const SHORTEST_TIMEOUT: Duration = Duration::from_secs(1);
@@ -119,13 +119,6 @@ impl ClientOptions {
         self.credentials.client_private_key = client_private.into();
         self.credentials.server_public_key = server_public.into();
         self
-    }
-
-    /// Connects. The first connection on a machine also compiles the bridge, unless `setup` has.
-    pub fn connect(&self) -> Result<Client> {
-        let connection = Connection::connect(self)?;
-        let (device_clients, offers, private_mappings) = Default::default();
-        Ok(Client { connection, device_clients, offers, private_mappings })
     }
 
     /// The result points into `self` and `host`.

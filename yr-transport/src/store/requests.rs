@@ -13,7 +13,7 @@ use super::connection::GETTING;
 use super::native::{Failure, HostClient, MOST_KEYS, Outcome};
 use super::options::whole_seconds;
 use super::{Buffer, Connection, Keys, Unpublished};
-use crate::{ErrorKind, Result};
+use crate::{ErrorKind, Result, Shortfall};
 
 /// Roughly the most bytes that one request allocates, or brings from another host.
 pub(crate) const STEP_BYTES: usize = 512 << 20;
@@ -31,12 +31,14 @@ impl Connection {
         // No store is smaller than 1 MiB, so a small put need not look its size up.
         let capacity = (total > 1 << 20).then(|| self.capacity_bytes()).flatten();
         if let Some(capacity) = capacity.filter(|&capacity| total > capacity) {
-            return Err(crate::Error::too_large(format!(
+            let error = ErrorKind::StoreFull.because(format!(
                 "({} MiB can never fit in the store at {}, which is full at {} MiB)",
                 total.div_ceil(1 << 20),
                 self.address(),
                 capacity >> 20
-            ))
+            ));
+            let shortfall = Shortfall { needed_bytes: total, capacity_bytes: capacity };
+            return Err(error.with_shortfall(shortfall).at_worker(self.address())
             .advising(
                 "the store is too small. Send the tensors in parts, or set a larger size with \
                  `YR_DS_WORKER_ARGS=--shared_memory_size_mb=N`",
@@ -234,7 +236,7 @@ impl Connection {
             Err(error) if error.kind() != ErrorKind::StoreFull => Err(error),
             Err(_) if self.check_room_for_copy(key, size).is_ok() => {
                 let facts = format!("({operation} {key} at {}: no answer in time)", self.address());
-                Err(self.blame_head(ErrorKind::WorkerUnavailable.because(facts).advising(
+                Err(self.blame_head(ErrorKind::WorkerUnavailable.because(facts).of_key(Some(key)).advising(
                     "a host that had stored this key is dead, frozen or out of reach. Try again, \
                      since the store gives up on it within a minute",
                 )))
@@ -255,6 +257,7 @@ impl Connection {
              that both sides' workers are in one cluster",
             self.shared.options.address
         ))
+        .of_key(Some(&key.to_owned()))
     }
 }
 

@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use std::{ptr, thread};
 
 use super::local;
-use crate::Client;
 use crate::copy::pages::page_size;
-use crate::worker::MOST_PREFAULTED;
 
+/// How much of its store a managed worker allocates at its start, and so is worth mapping ahead.
+pub(crate) const MOST_PREFAULTED: usize = 512 << 20;
 /// A call holds up the process's other changes to its mappings, so each is short.
 const STEP: usize = 4 << 20;
 /// A new worker may still be allocating the pages.
@@ -76,15 +76,8 @@ fn is_resident(step: *mut libc::c_void) -> bool {
     outcome == 0 && pages.iter().all(|page| page & 1 == 1)
 }
 
-impl Client {
-    /// Starts a thread that spares this process's first transfers their page faults. Unlike
-    /// [`Client::warm_up`], it takes no room in the store. For the crates of this project; not a
-    /// stable API.
-    #[doc(hidden)]
-    pub fn map_in_background(&self) {
-        let map = || {
-            Vec::from_iter(SharedMapping::all()).iter().for_each(SharedMapping::map_resident_start)
-        };
-        let _ = thread::Builder::new().name("yr-map".into()).spawn(map);
-    }
+pub(crate) fn map_in_background() {
+    let map =
+        || Vec::from_iter(SharedMapping::all()).iter().for_each(SharedMapping::map_resident_start);
+    let _ = thread::Builder::new().name("yr-map".into()).spawn(map);
 }

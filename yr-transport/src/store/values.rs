@@ -1,5 +1,4 @@
-//! Small values under keys that the caller chooses, by which processes find each other and their
-//! objects. These calls are for the crates of this project, and are not a stable API.
+//! Small values under keys that the caller chooses.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,13 +10,32 @@ use super::connection::GETTING;
 use super::native::{HostClient, MOST_KEYS};
 use super::options::whole_seconds;
 use super::requests::{Ask, get};
-use super::{Buffer, Keys, Lease};
-use crate::{Client, ErrorKind, Result};
+use super::{Buffer, Connection, Keys, Lease};
+use crate::{ErrorKind, Result};
 
 const MOST_REREADS: u32 = 20;
 const REREAD_PAUSE: Duration = Duration::from_millis(1);
 
-type Values = Vec<Option<Vec<u8>>>;
+/// Each key's value, or `None` if it is missing or was lost with its worker.
+type Found = Vec<Option<Vec<u8>>>;
+
+/// Small JSON values under keys that the caller chooses, by which processes find each other and
+/// their objects. [`Client::values`](crate::Client::values) gives one.
+///
+/// A key has at most 255 letters, digits and hyphens. Those that start with `ra-` are this
+/// project's own.
+///
+/// ```
+/// let worker = yr_transport::Worker::start()?;
+/// let client = worker.connect()?;
+///
+/// client.values().set("step", "{\"number\": 7}".to_owned(), None)?;
+/// let found = client.values().current(&["step".to_owned()])?;
+/// assert_eq!(found, [Some(b"{\"number\": 7}".to_vec())]);
+/// # Ok::<(), yr_transport::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct Values<'a>(pub(crate) &'a Connection);
 
 /// Keeps a value in the store while this process lives, and deletes it when dropped.
 #[derive(Debug)]
@@ -30,29 +48,27 @@ impl LeasedValue {
         self.0.abandon();
     }
 
-    /// Deletes the value by `client`'s deadline, and never later, so that its key can be used again.
-    pub fn release(self, client: &Client) -> Result<()> {
-        client.connection.delete(&self.0.abandon())
+    /// Deletes the value by the deadline of `values`, and never later, so that its key can be used again.
+    pub fn release(self, values: Values<'_>) -> Result<()> {
+        values.0.delete(&self.0.abandon())
     }
 }
 
-/// Each value is JSON, and one that is overwritten is an object.
-#[doc(hidden)]
-impl Client {
+impl Values<'_> {
     /// Stores `value` until it is replaced or deleted, or for `ttl`.
-    pub fn set_value(&self, key: &str, value: String, ttl: Option<Duration>) -> Result<()> {
+    pub fn set(self, key: &str, value: String, ttl: Option<Duration>) -> Result<()> {
         let (owned, ttl) = (key.to_owned(), ttl.map_or(0, whole_seconds));
         let size = value.len();
         let set = move |client: &HostClient| client.set(&owned, &value, ttl);
-        self.connection.write_value("setting", &key.to_owned(), size, set)
+        self.0.write_value("setting", &key.to_owned(), size, set)
     }
 
     /// Stores `value` under a [lease](crate::ClientOptions::lease).
-    pub fn lease_value(&self, key: &str, value: String) -> Result<LeasedValue> {
+    pub fn lease(self, key: &str, value: String) -> Result<LeasedValue> {
         let keys = Keys::from([key.to_owned()]);
-        let ttl = self.connection.first_ttl(&keys)?;
-        let lease = Lease::new(&self.connection, keys, 0).into_part();
-        if let Err(error) = self.set_value(key, value, Some(ttl)) {
+        let ttl = self.0.first_ttl(&keys)?;
+        let lease = Lease::new(self.0, keys, 0).into_part();
+        if let Err(error) = self.set(key, value, Some(ttl)) {
             // A late deletion could hit the key's next value.
             lease.abandon();
             return Err(error);
@@ -62,37 +78,37 @@ impl Client {
 
     /// Stores `value` for `ttl`, unless the key has one. It says whether the key now has `value`.
     /// Of those who try with different values, on any hosts, one gets `true`.
-    pub fn claim_value(&self, key: &str, value: String, ttl: Duration) -> Result<bool> {
-        self.connection.claim_as(key.to_owned(), value, ttl)
+    pub fn claim(self, key: &str, value: String, ttl: Duration) -> Result<bool> {
+        self.0.claim_as(key.to_owned(), value, ttl)
     }
 
     /// Each key's value, or `None` if it is missing or was lost with its worker.
-    pub fn values(&self, keys: &[String]) -> Result<Values> {
-        self.await_values(keys, Duration::ZERO)
+    pub fn get(self, keys: &[String]) -> Result<Found> {
+        self.wait_for(keys, Duration::ZERO)
     }
 
-    /// Like [`Client::values`], but waits for the missing ones for about `wait`, which is well
+    /// Like [`get`](Self::get), but waits for the missing ones for about `wait`, which is well
     /// below the timeout.
-    pub fn await_values(&self, keys: &[String], wait: Duration) -> Result<Values> {
-        whole_json(keys, self.ask_for_values(keys, &Ask::Whole(wait))?, |key| {
-            self.ask_for_values(key, &Ask::AT_ONCE)
+    pub fn wait_for(self, keys: &[String], wait: Duration) -> Result<Found> {
+        whole_json(keys, self.ask(keys, &Ask::Whole(wait))?, |key| {
+            self.ask(key, &Ask::AT_ONCE)
         })
     }
 
-    /// Like [`Client::values`], for JSON objects that are overwritten, where an earlier one won't do.
+    /// Like [`get`](Self::get), for JSON objects that are overwritten, where an earlier one won't do.
     ///
     /// A whole value can be an older copy, which another get has brought to this host. A part of one
     /// always comes from its writer's host. So this asks for all but the opening brace.
-    pub fn current_objects(&self, keys: &[String]) -> Result<Values> {
+    pub fn current(self, keys: &[String]) -> Result<Found> {
         let read = |keys: &[String]| -> Result<_> {
-            let mut values = self.ask_for_values(keys, &Ask::Part(1..i32::MAX as usize))?;
+            let mut values = self.ask(keys, &Ask::Part(1..i32::MAX as usize))?;
             values.iter_mut().flatten().for_each(|rest| rest.insert(0, b'{'));
             Ok(values)
         };
         whole_json(keys, read(keys)?, read)
     }
 
-    fn ask_for_values(&self, keys: &[String], ask: &Ask) -> Result<Values> {
+    fn ask(self, keys: &[String], ask: &Ask) -> Result<Found> {
         let mut values = Vec::with_capacity(keys.len());
         for step in keys.chunks(MOST_KEYS) {
             let (owned, asked) = (step.to_vec(), ask.clone());
@@ -100,8 +116,8 @@ impl Client {
                 let copy = |one: &Option<Buffer>| Some(one.as_ref()?.as_ref().to_vec());
                 Ok(Vec::from_iter(get(client, &owned, &asked)?.iter().map(copy)))
             };
-            let read = || self.connection.request(GETTING, step.first(), read.clone());
-            match self.without_pause(read) {
+            let read = || self.0.request(GETTING, step.first(), read.clone());
+            match self.0.without_pause(read) {
                 Ok(found) => values.extend(found),
                 Err(error) if error.kind() != ErrorKind::Expired => return Err(error),
                 Err(_) if step.len() == 1 => values.push(None),
@@ -109,7 +125,7 @@ impl Client {
                 Err(_) => {
                     for key in step {
                         values.extend(
-                            self.ask_for_values(slice::from_ref(key), &ask.without_wait())?,
+                            self.ask(slice::from_ref(key), &ask.without_wait())?,
                         );
                     }
                 }
@@ -119,38 +135,16 @@ impl Client {
     }
 
     /// Whether the store's head knows of `key`, whatever this host's worker holds.
-    pub fn head_knows(&self, key: &str) -> Result<bool> {
-        match self.connection.size(key) {
+    pub fn head_knows(self, key: &str) -> Result<bool> {
+        match self.0.size(key) {
             Err(error) if error.kind() == ErrorKind::Expired => Ok(false),
             size => size.map(|_| true),
         }
     }
 
-    /// Whether its worker may go on serving values that a restarted head has forgotten. A managed
-    /// one restarts with its head.
-    pub fn worker_may_outlive_head(&self) -> bool {
-        !self.connection.worker_waits_for_frozen_clients()
-    }
-
     /// A key that is missing is no error.
-    pub fn delete_value(&self, key: &str) -> Result<()> {
-        self.connection.delete(&[key.to_owned()].into())
-    }
-
-    /// The same connection, with no deadline of a caller's.
-    #[must_use]
-    pub fn without_deadline(&self) -> Self {
-        Self { connection: self.connection.without_deadline(), ..self.clone() }
-    }
-
-    /// The address of its worker.
-    pub fn worker_address(&self) -> std::net::SocketAddr {
-        self.connection.address()
-    }
-
-    /// Whether the two are clones of one client.
-    pub fn is_same(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.connection.shared, &other.connection.shared)
+    pub fn delete(self, key: &str) -> Result<()> {
+        self.0.delete(&[key.to_owned()].into())
     }
 }
 
@@ -158,9 +152,9 @@ impl Client {
 /// this reads again each value that is no JSON. One that stays so was stored like that.
 fn whole_json(
     keys: &[String],
-    mut values: Values,
-    read: impl Fn(&[String]) -> Result<Values>,
-) -> Result<Values> {
+    mut values: Found,
+    read: impl Fn(&[String]) -> Result<Found>,
+) -> Result<Found> {
     let is_broken = |json: &Vec<u8>| serde_json::from_slice::<IgnoredAny>(json).is_err();
     for (key, value) in keys.iter().zip(&mut values) {
         let mut pauses = (0..MOST_REREADS).map(|tries| tries * REREAD_PAUSE);

@@ -20,6 +20,7 @@ use tether::Tether;
 use self::head::Watch;
 use self::launch::{Launch, failed, is_ready};
 pub use self::options::WorkerOptions;
+use crate::store::shared::MOST_PREFAULTED;
 use crate::store::local::{self, LocalWorker};
 use crate::{Client, Result, StoreStats};
 
@@ -29,7 +30,6 @@ const WATCH_PERIOD: Duration = Duration::from_millis(100);
 const DOWNTIME: Duration = Duration::from_millis(750);
 /// Keeps a worker that can't start from spinning.
 const LEAST_BETWEEN_RESTARTS: Duration = Duration::from_secs(2);
-pub(crate) const MOST_PREFAULTED: usize = 512 << 20;
 
 /// A running `datasystem_worker`, which holds one host's store.
 ///

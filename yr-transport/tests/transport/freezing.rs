@@ -60,7 +60,7 @@ fn a_frozen_writer_harms_nothing_in_our_store() {
         return act_as_writer(&address, || ());
     }
     let worker = WorkerOptions::new().size_mb(128).arguments([IMPATIENT]).start().unwrap();
-    assert!(connect(worker.address()).views_outlast_a_freeze());
+    assert!(connect(worker.address()).worker().is_managed());
     a_frozen_writer_harms_nothing(worker.address());
 }
 
@@ -70,7 +70,7 @@ fn a_frozen_writer_harms_nothing_in_a_store_that_we_did_not_start() {
         return act_as_writer(&address, || ());
     }
     let worker = ForeignWorker::start(128, &[IMPATIENT]);
-    assert!(!connect(worker.address()).views_outlast_a_freeze());
+    assert!(!connect(worker.address()).worker().is_managed());
     a_frozen_writer_harms_nothing(worker.address());
 }
 

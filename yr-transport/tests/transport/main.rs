@@ -1,6 +1,7 @@
 //! The transport against the real datasystem.
 
 mod direct;
+mod errors;
 mod failures;
 mod fan_out;
 mod freezing;

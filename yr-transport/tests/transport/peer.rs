@@ -168,7 +168,7 @@ fn obey(client: &Client, order: Order, held: &mut Held) -> Result<Option<Handle>
             return for_ever(|| client.put(&tensors)?.release());
         }
         Order::GetForEver(handle) => return for_ever(|| client.get_copy(&handle).map(drop)),
-        Order::SetValue => client.set_value("peers-value", "{}".to_owned(), None)?,
+        Order::SetValue => client.values().set("peers-value", "{}".to_owned(), None)?,
         Order::Delete(handle) => client.delete(&handle)?,
         Order::Release => held.owners.drain(..).try_for_each(Owner::release)?,
         Order::Drop => held.owners.clear(),

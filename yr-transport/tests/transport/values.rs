@@ -15,7 +15,7 @@ fn a_claim_has_one_winner_among_hosts() {
     for round in 0..30 {
         let key = format!("claim-{round}");
         let claim = |(number, client): (usize, &Client)| {
-            client.claim_value(&key, number.to_string(), testkit::PATIENCE).unwrap()
+            client.values().claim(&key, number.to_string(), testkit::PATIENCE).unwrap()
         };
         let won = thread::scope(|scope| {
             let claims = clients.iter().enumerate().map(|one| scope.spawn(move || claim(one)));
@@ -28,12 +28,12 @@ fn a_claim_has_one_winner_among_hosts() {
 
 #[test]
 fn an_overwritten_object_is_whole_and_current_on_another_host() {
-    overwrite_while_polled(Client::current_objects, true);
+    overwrite_while_polled(|client, keys| client.values().current(keys), true);
 }
 
 #[test]
 fn an_overwritten_value_is_whole_on_another_host() {
-    overwrite_while_polled(Client::values, false);
+    overwrite_while_polled(|client, keys| client.values().get(keys), false);
 }
 
 type Read = fn(&Client, &[String]) -> Result<Vec<Option<Vec<u8>>>>;
@@ -47,7 +47,7 @@ fn overwrite_while_polled(read: Read, is_current: bool) {
         // Above 500 kB, a value is in shared memory.
         for (round, length) in (0..60).zip([0, 100, 600_000].into_iter().cycle()) {
             let object = format!(r#"{{"{round}":"{}"}}"#, "x".repeat(length));
-            writer.set_value(&keys[0], object.clone(), None).unwrap();
+            writer.values().set(&keys[0], object.clone(), None).unwrap();
             let current = [Some(object.into_bytes()), None];
             assert!(read(&writer, &keys).unwrap() == current, "round {round}");
             assert!(read(&reader, &keys).unwrap() == current || !is_current, "round {round}");

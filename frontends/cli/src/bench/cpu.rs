@@ -5,7 +5,6 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::Result;
-use ray_ascend::yr::copy_past_cache;
 use ray_ascend_weights::internals::{Loop, ROUTINES};
 use serde::Serialize;
 
@@ -31,10 +30,8 @@ struct Row {
 
 pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     let source = weights(usize::from(arguments.size_mb) << 20);
-    let put: (_, Loop, Loop) =
-        ("copy of a put", |from, to| to.copy_from_slice(from), copy_past_cache);
     let mut all_correct = true;
-    for (routine, portable, vector) in [put].into_iter().chain(ROUTINES) {
+    for (routine, portable, vector) in ROUTINES {
         let row = measure(routine, [vector, portable], &source);
         all_correct &= row.correct;
         if arguments.json {

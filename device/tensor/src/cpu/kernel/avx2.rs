@@ -12,21 +12,21 @@ const VECTOR: usize = 32;
 /// fifth.
 const PREFETCH: usize = 2048;
 
-/// Takes each run's bytes, and the byte of `target` at which it is written. They don't overlap.
+/// Takes each run's bytes, and the byte of `target` at which it is written. They don't overlap,
+/// and each is `shrink` times as long as what it becomes.
 #[target_feature(enable = "avx2,f16c")]
-pub(super) fn write_runs<'a>(
+pub(super) fn stream_runs<'a>(
     kernel: Kernel,
+    shrink: usize,
     target: &mut [u8],
     runs: impl Iterator<Item = (&'a [u8], usize)>,
 ) {
-    let (read, written) = kernel.sizes();
-    let shrink = read / written;
-    let mut runs = runs.peekable();
+    let (_fence, mut runs) = (Fence, runs.peekable());
     while let Some((source, start)) = runs.next() {
         let next = runs.peek().map_or(source.as_ptr_range().end, |(next, _)| next.as_ptr());
         let target = &mut target[start..][..source.len() / shrink];
         let lead = target.as_ptr().align_offset(LINE).min(target.len());
-        if shrink > 1 && !lead.is_multiple_of(written) {
+        if shrink > 1 && !lead.is_multiple_of(kernel.sizes().1) {
             kernel.convert(source, target);
             continue;
         }
@@ -47,8 +47,16 @@ pub(super) fn write_runs<'a>(
         }
         kernel.convert(source_tail, target_tail);
     }
-    // SAFETY: it has no preconditions. Streamed bytes must not be used again before it.
-    unsafe { _mm_sfence() };
+}
+
+/// Streamed bytes must not be used again before a fence, even after a panic.
+struct Fence;
+
+impl Drop for Fence {
+    fn drop(&mut self) {
+        // SAFETY: it has no preconditions.
+        unsafe { _mm_sfence() };
+    }
 }
 
 /// Makes each vector of `lines` from `N` of `source`. The following run starts at `next`.

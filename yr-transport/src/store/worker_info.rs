@@ -1,7 +1,9 @@
-//! Which flags of a worker that somebody else started cost safety or speed.
+//! What a client can tell of its worker, and which flags of that cost safety or speed.
 
+use std::net::SocketAddr;
+
+use super::Connection;
 use super::local::LocalWorker;
-use crate::Client;
 
 /// A flag, the datasystem's default, the value that we want, and what any other costs.
 const FLAGS: [(&str, &str, &str, &str); 5] = [
@@ -22,12 +24,27 @@ const FLAGS: [(&str, &str, &str, &str); 5] = [
     ("io_thread_nice", "-15", "0", "some threads can starve the others on a busy host"),
 ];
 
-#[doc(hidden)]
-impl Client {
-    /// Each flag that its worker should have, with what it costs to go without. `None` if that
-    /// worker's process can't be seen from here. For `ray-ascend doctor`; not a stable API.
-    pub fn missing_worker_flags(&self) -> Option<Vec<(String, &'static str)>> {
-        let worker = LocalWorker::at(self.connection.address())?;
+/// What a client can tell of its worker without asking it. [`Client::worker`](crate::Client::worker)
+/// gives one.
+#[derive(Clone, Copy, Debug)]
+pub struct WorkerInfo<'a>(pub(crate) &'a Connection);
+
+impl WorkerInfo<'_> {
+    /// Where it listens.
+    pub fn address(self) -> SocketAddr {
+        self.0.address()
+    }
+
+    /// Whether it is seen to be a [`Worker`](crate::Worker) of this library. Such a one keeps a
+    /// frozen client's views as they are, and restarts when its head has lost the index.
+    pub fn is_managed(self) -> bool {
+        self.0.worker_waits_for_frozen_clients()
+    }
+
+    /// Each flag that it should have, with what it costs to go without. `None` if its process
+    /// can't be seen from here.
+    pub fn missing_flags(self) -> Option<Vec<(String, &'static str)>> {
+        let worker = LocalWorker::at(self.address())?;
         let missing = FLAGS.into_iter().filter(|&(name, default, wanted, _)| {
             !worker.flag(name).unwrap_or(default).eq_ignore_ascii_case(wanted)
         });

@@ -8,15 +8,15 @@ use super::{BFLOAT16_NAN, Kernel};
 const VECTOR: usize = 16;
 const PAIR: usize = 2 * VECTOR;
 
-/// Takes each run's bytes, and the byte of `target` at which it is written. They don't overlap.
+/// Takes each run's bytes, and the byte of `target` at which it is written. They don't overlap,
+/// and each is `shrink` times as long as what it becomes.
 #[target_feature(enable = "neon")]
-pub(super) fn write_runs<'a>(
+pub(super) fn stream_runs<'a>(
     kernel: Kernel,
+    shrink: usize,
     target: &mut [u8],
     runs: impl Iterator<Item = (&'a [u8], usize)>,
 ) {
-    let (read, written) = kernel.sizes();
-    let shrink = read / written;
     for (source, start) in runs {
         let target = &mut target[start..][..source.len() / shrink];
         // A tail of whole elements, since `PAIR` is a multiple of every size.

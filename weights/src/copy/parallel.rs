@@ -1,33 +1,8 @@
-//! Work on several threads, for as long as one call lasts.
+//! Shares out writes to the same buffers among threads.
 
-use std::num::NonZero;
 use std::ops::Range;
-use std::sync::LazyLock;
-use std::thread;
 
-use parking_lot::Mutex;
-
-/// About this many threads use all the memory bandwidth of a CPU socket.
-const MOST_THREADS: usize = 8;
-
-/// Gives `work`'s result for each item, in order.
-pub(crate) fn map<T: Send, R: Send>(items: Vec<T>, work: impl Fn(T) -> R + Sync) -> Vec<R> {
-    static CORES: LazyLock<usize> =
-        LazyLock::new(|| thread::available_parallelism().map_or(1, NonZero::get));
-    let threads = items.len().min(*CORES).min(MOST_THREADS);
-    let mut results: Vec<Option<R>> = items.iter().map(|_| None).collect();
-    let queue = Mutex::new(items.into_iter().zip(&mut results));
-    let next = || queue.lock().next();
-    let drain = || std::iter::from_fn(next).for_each(|(item, result)| *result = Some(work(item)));
-    thread::scope(|scope| {
-        for _ in 1..threads {
-            // If a thread can't be had, the others do its share.
-            let _ = thread::Builder::new().name("weights".into()).spawn_scoped(scope, drain);
-        }
-        drain();
-    });
-    results.into_iter().flatten().collect()
-}
+use ascend_tensor::cpu::{in_parallel, threads};
 
 /// A task that writes only within some bytes of one buffer.
 pub(crate) struct Write<T> {
@@ -63,7 +38,7 @@ pub(crate) fn write<T: Sync>(
         rests[*buffer] = (end, rest);
         turns.push((together, *start, bytes));
     }
-    map(turns, |(together, start, bytes)| {
+    in_parallel(threads(), turns, |(together, start, bytes)| {
         for Write { bytes: range, task, .. } in together {
             work(task, &mut bytes[range.start - start..range.end - start]);
         }

@@ -5,45 +5,50 @@ mod avx2;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 
-use ascend_tensor::DType;
 use half::f16;
-use reshard::Run;
 
-use crate::{Result, invalid};
+use crate::DType;
 
 /// The NaN that torch's own rounding function gives. Its vector code gives another.
 const BFLOAT16_NAN: u16 = 0x7FC0;
 
 /// What happens to each element.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kernel {
-    /// For elements of this size.
+#[non_exhaustive]
+pub enum Kernel {
+    /// Copies elements of this size.
     Copy(usize),
+    /// Rounds float32 to bfloat16, as torch does.
     ToBfloat16,
+    /// Rounds float32 to float16.
     ToFloat16,
 }
 
 impl Kernel {
-    pub(super) fn new(from: DType, to: DType) -> Result<Self> {
+    /// The one that turns `from` into `to`, if there is one.
+    pub fn new(from: DType, to: DType) -> Option<Self> {
         match (from, to) {
-            _ if from == to => Ok(Self::Copy(from.size())),
-            (DType::F32, DType::BF16) => Ok(Self::ToBfloat16),
-            (DType::F32, DType::F16) => Ok(Self::ToFloat16),
-            _ => Err(invalid(format!("{from} is not cast to {to}. Use one dtype on both sides"))),
+            _ if from == to => Some(Self::Copy(from.size())),
+            (DType::F32, DType::BF16) => Some(Self::ToBfloat16),
+            (DType::F32, DType::F16) => Some(Self::ToFloat16),
+            _ => None,
         }
     }
 
     /// The size of an element where it is read, and where it is written.
-    pub(super) fn sizes(self) -> (usize, usize) {
+    pub fn sizes(self) -> (usize, usize) {
         match self {
             Self::Copy(size) => (size, size),
             Self::ToBfloat16 | Self::ToFloat16 => (4, 2),
         }
     }
 
-    /// Works on any processor. The slices have the same number of elements.
+    /// Converts in portable Rust, and leaves the result in the cache.
+    ///
+    /// # Panics
+    /// It may, unless the slices have the same number of elements.
     #[inline]
-    pub(crate) fn convert(self, source: &[u8], target: &mut [u8]) {
+    pub fn convert(self, source: &[u8], target: &mut [u8]) {
         match self {
             Self::Copy(_) => target.copy_from_slice(source),
             Self::ToBfloat16 => narrow(source, target, to_bfloat16),
@@ -51,27 +56,30 @@ impl Kernel {
         }
     }
 
-    /// Converts runs of `length` elements, as fast as this processor can.
-    pub(crate) fn write_runs(
-        self,
-        source: &[u8],
-        target: &mut [u8],
-        runs: impl Iterator<Item = Run>,
-        length: usize,
-    ) {
+    /// Converts each run of bytes, and writes it at its offset in `target`. It uses this
+    /// processor's vectors, and goes past the cache, so it suits what is too large for that.
+    ///
+    /// # Panics
+    /// If a run ends beyond `target`, or starts before the end of the last.
+    pub fn stream<'a>(self, target: &mut [u8], runs: impl Iterator<Item = (&'a [u8], usize)>) {
         let (read, written) = self.sizes();
-        let runs = runs.map(|run| (&source[run.from * read..][..length * read], run.to * written));
+        let (shrink, mut end) = (read.checked_div(written).unwrap_or(1), 0);
+        // Streamed bytes must not be touched again until the last run is done.
+        let runs = runs.inspect(|(source, start)| {
+            assert!(*start >= end, "the runs must be in order, and must not overlap");
+            end = start + source.len() / shrink;
+        });
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") {
             // SAFETY: the processor has both features.
-            return unsafe { avx2::write_runs(self, target, runs) };
+            return unsafe { avx2::stream_runs(self, shrink, target, runs) };
         }
         #[cfg(target_arch = "aarch64")]
         if std::arch::is_aarch64_feature_detected!("neon") {
             // SAFETY: the processor has NEON.
-            return unsafe { neon::write_runs(self, target, runs) };
+            return unsafe { neon::stream_runs(self, shrink, target, runs) };
         }
-        runs.for_each(|(from, to)| self.convert(from, &mut target[to..][..length * written]));
+        runs.for_each(|(from, to)| self.convert(from, &mut target[to..][..from.len() / shrink]));
     }
 }
 
@@ -100,8 +108,7 @@ mod tests {
         let (read, written) = kernel.sizes();
         let length = source.len() / read;
         let mut target = vec![0xAA; misalignment + length * written + 1];
-        let whole = [Run { from: 0, to: 0 }].into_iter();
-        kernel.write_runs(source, &mut target[misalignment..], whole, length);
+        kernel.stream(&mut target, [(source, misalignment)].into_iter());
         assert!(
             target.pop() == Some(0xAA) && target.drain(..misalignment).all(|byte| byte == 0xAA)
         );

@@ -1,0 +1,9 @@
+//! Copies and casts in host memory, as fast as that memory allows.
+//!
+//! A [`Kernel`] is one thread's loop, and [`in_parallel`] shares out the pieces of a large job.
+
+mod kernel;
+mod threads;
+
+pub use kernel::Kernel;
+pub use threads::{TASK_BYTES, in_parallel, threads};
