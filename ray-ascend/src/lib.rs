@@ -83,7 +83,7 @@ pub use {
     error::{Error, ErrorKind, Result},
     job::{config, device, init, setup},
     ray::{actor, remote},
-    store::{Store, client as store_client},
+    store::{NodeWorker, Store, client as store_client},
     tensor_refs::{Tensors, Transport, Via, actor_has_tensor_transport},
     weights::{WeightSync, Weights, WeightsGuard},
 };

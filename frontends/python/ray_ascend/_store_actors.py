@@ -1,10 +1,8 @@
 """The actors that run a store's datasystem workers, where Python has started it.
 
-A node gets its worker when a process there first asks for one. Any actor makes its node look busy
-to an autoscaler, so a worker that has no client and no object retires.
+Rust's `NodeWorker` decides which nodes have one, and for how long. These make the calls to Ray.
 """
 
-import contextlib
 import logging
 import threading
 import time
@@ -17,9 +15,8 @@ from . import _core
 from .errors import Error, SetupError
 
 START_TIMEOUT = 180
+_STOP_TIMEOUT = 30
 _WATCH_PERIOD = 2
-# Whoever was given an address has this long to connect, before its worker counts as unused.
-_CONNECT_TIME = 30
 
 _log = logging.getLogger("ray_ascend")
 
@@ -30,11 +27,11 @@ class PythonStoreNode:
     def __init__(self, options: str, metastore: str | None) -> None:
         self._worker = _core.Worker(options, ray.util.get_node_ip_address(), metastore)
 
-    def address(self) -> str:
-        return self._worker.address
+    def address(self) -> str | None:
+        return self._worker.address()
 
-    def is_unused(self) -> bool:
-        return self._worker.is_unused()
+    def retire_if_unused(self) -> bool:
+        return self._worker.retire_if_unused()
 
     def stop(self) -> None:
         self._worker.stop()
@@ -54,71 +51,67 @@ class PythonStoreHead:
             self._started = error
         self._lock = threading.Lock()
         self._joiners: dict[str, Any] = {}
-        self._last_asked: dict[str, float] = {}
-        self._covers_all_nodes = False
+        self._keeps_joiners = False
         own = ray.get_runtime_context().current_actor
         threading.Thread(target=self._watch, args=(job, own), daemon=True).start()
 
     @property
     def _worker(self) -> _core.Worker:
         if isinstance(self._started, Error):
-            raise SetupError(f"node {self._node} has no store: {self._started}")
+            raise SetupError(str(self._started))
         return self._started
 
     def failure(self) -> str | None:
         return str(self._started) if isinstance(self._started, Error) else None
 
     def worker_on(self, node: str) -> str:
-        if node == self._node:
-            return self._worker.address
-        with contextlib.suppress(SetupError):  # Its last joiner may have died.
-            return self._address_of(node, self._joiner(node))
-        return self._address_of(node, self._joiner(node))
+        problem: object = "it was stopped"
+        for _ in range(2):  # Its last joiner may have died or retired.
+            with self._lock:
+                nodes = _live_nodes()
+                if own := self._worker.ask(node, node in nodes):
+                    return own
+                self._start_due(nodes, ahead=False)
+                joiner = self._joiners.get(node)
+            try:
+                if joiner and (address := ray.get(joiner.address.remote(), timeout=START_TIMEOUT)):
+                    return str(address)
+            except ray.exceptions.RayError as error:
+                problem = error
+            self._remove(node, joiner)
+        fix = "Check that it has this package, and run `ray-ascend doctor` there"
+        raise SetupError(f"node {node} has no store: {problem}\n{fix}")
 
     def cover_all_nodes(self) -> dict[str, Any]:
         """Gives every node a worker for good, and describes the store."""
-        self._covers_all_nodes = True
-        others = {node: self._joiner(node) for node in _live_nodes() if node != self._node}
-        addresses = {self._node: self._worker.address}
-        for node, joiner in others.items():
+        self._keeps_joiners, nodes, addresses = True, _live_nodes(), {}
+        with self._lock:
+            self._start_due(nodes, ahead=True)
+        for node in nodes:
             try:
-                addresses[node] = self._address_of(node, joiner)
+                addresses[node] = self.worker_on(node)
             except SetupError as error:
                 _log.warning("%s", error)  # The job may never use that node.
-        return {
-            "options": self._options,
-            "metastore": self._worker.metastore,
-            "addresses": addresses,
-        }
+        metastore = self._worker.metastore()
+        return {"options": self._options, "metastore": metastore, "addresses": addresses}
 
     def stop(self) -> None:
         # The others can't end in order without this one.
         stops = [joiner.stop.remote() for joiner in list(self._joiners.values())]
-        ray.wait(stops, num_returns=len(stops), timeout=_CONNECT_TIME)
+        ray.wait(stops, num_returns=len(stops), timeout=_STOP_TIMEOUT)
         self._worker.stop()
 
-    def _joiner(self, node: str) -> Any:
-        with self._lock:
-            self._last_asked[node] = time.monotonic()
-            if node not in self._joiners:
-                if (node_id := _live_nodes().get(node)) is None:
-                    raise SetupError(f"{node} is no node of the cluster. Run the program on one")
-                there = NodeAffinitySchedulingStrategy(node_id, soft=False)
-                placed = ray.remote(PythonStoreNode).options(num_cpus=0, scheduling_strategy=there)
-                self._joiners[node] = placed.remote(self._options, self._worker.metastore)
-            return self._joiners[node]
+    def _start_due(self, nodes: dict[str, str], ahead: bool) -> None:
+        bare = {node: node_id for node, node_id in nodes.items() if node not in self._joiners}
+        for node in self._worker.due(bare, ahead):
+            there = NodeAffinitySchedulingStrategy(nodes[node], soft=False)
+            placed = ray.remote(PythonStoreNode).options(num_cpus=0, scheduling_strategy=there)
+            self._joiners[node] = placed.remote(self._options, self._worker.metastore())
 
-    def _address_of(self, node: str, joiner: Any) -> str:
-        try:
-            address = str(ray.get(joiner.address.remote(), timeout=START_TIMEOUT))
-        except ray.exceptions.RayError as error:
-            with self._lock:
-                if self._joiners.get(node) is joiner:
-                    ray.kill(self._joiners.pop(node))
-            fix = "Check that it has this package, and run `ray-ascend doctor` there"
-            raise SetupError(f"node {node} has no store: {error}\n{fix}") from None
-        self._last_asked[node] = time.monotonic()
-        return address
+    def _remove(self, node: str, joiner: Any) -> None:
+        with self._lock:
+            if joiner and self._joiners.get(node) is joiner:
+                ray.kill(self._joiners.pop(node))
 
     def _watch(self, job: str | None, own: Any) -> None:
         while True:
@@ -127,26 +120,15 @@ class PythonStoreHead:
                 if job is not None and _has_ended(job):
                     ray.kill(own)
                 for node, joiner in list(self._joiners.items()):
-                    self._retire_if_unused(node, joiner)
+                    if not self._keeps_joiners and _has_retired(joiner):
+                        self._remove(node, joiner)
             except ray.exceptions.RayError as error:
                 _log.debug("the store's next round tries again: %s", error)
 
-    def _retire_if_unused(self, node: str, joiner: Any) -> None:
-        def is_due() -> bool:
-            # With etcd, any worker may come to keep the index, so none can go.
-            may_retire = self._worker.metastore is not None and not self._covers_all_nodes
-            return may_retire and time.monotonic() - self._last_asked[node] > _CONNECT_TIME
 
-        if is_due() and _is_unused(joiner):
-            with self._lock:
-                if is_due() and self._joiners.get(node) is joiner:
-                    ray.wait([joiner.stop.remote()], timeout=_CONNECT_TIME)
-                    ray.kill(self._joiners.pop(node))
-
-
-def _is_unused(joiner: Any) -> bool:
+def _has_retired(joiner: Any) -> bool:
     try:
-        return bool(ray.get(joiner.is_unused.remote(), timeout=_WATCH_PERIOD))
+        return bool(ray.get(joiner.retire_if_unused.remote(), timeout=_WATCH_PERIOD))
     except ray.exceptions.RayError as error:
         return isinstance(error, ray.exceptions.ActorDiedError)
 

@@ -1,46 +1,35 @@
-//! A datasystem worker that this process runs.
+//! A datasystem worker that this process runs for its job's store.
 
-use std::net::{IpAddr, SocketAddr};
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use ray_ascend::yr::{self, WorkerOptions};
+use ray_ascend::NodeWorker;
 
 use crate::error::{OrRaise, invalid};
 use crate::waiting::abandonable;
 
+/// See [`NodeWorker`] for each method.
 #[pyclass(frozen)]
 #[derive(Debug)]
-pub(crate) struct Worker {
-    #[pyo3(get)]
-    address: String,
-    #[pyo3(get)]
-    metastore: Option<String>,
-    worker: Mutex<Option<yr::Worker>>,
+pub(crate) struct Worker(Mutex<NodeWorker>);
+
+fn text(address: Option<SocketAddr>) -> Option<String> {
+    address.map(|address| address.to_string())
 }
 
 #[pymethods]
 impl Worker {
     /// `options` are what [`Worker::options_from_env`] gave, in any process of the job.
     #[new]
-    fn new(py: Python<'_>, options: &str, host: &str, join: Option<&str>) -> PyResult<Self> {
-        let options: WorkerOptions = serde_json::from_str(options).map_err(invalid)?;
-        let host: IpAddr = host.parse().map_err(|_| {
-            invalid("the node's address is no IP address. Start it with --node-ip-address")
-        })?;
-        let join = join.map(str::parse::<SocketAddr>).transpose().map_err(invalid)?;
-        let own = sdk_loader::variable("YR_DS_WORKER_ARGS").unwrap_or_default();
-        let options = join.into_iter().fold(options.host(host), WorkerOptions::join);
-        let options = options.arguments(own.split_whitespace());
-        let worker = abandonable(py, move || options.start())?;
-        Ok(Self {
-            address: worker.address().to_string(),
-            metastore: worker.metastore().map(|address| address.to_string()),
-            worker: Mutex::new(Some(worker)),
-        })
+    fn new(py: Python<'_>, options: &str, node: String, join: Option<&str>) -> PyResult<Self> {
+        let options = serde_json::from_str(options).map_err(invalid)?;
+        let join = join.map(str::parse).transpose().map_err(invalid)?;
+        abandonable(py, move || NodeWorker::start(options, &node, join)).map(Mutex::new).map(Self)
     }
 
-    /// The `YR_DS_` variables with these in place of some. A port that neither gives is a free one.
+    /// With these in place of the variables.
     #[staticmethod]
     fn options_from_env(
         port: Option<u16>,
@@ -48,22 +37,40 @@ impl Worker {
         etcd: Option<String>,
         arguments: &str,
     ) -> PyResult<String> {
-        let or_free =
-            |port: Option<u16>, name| port.or(sdk_loader::variable(name).is_none().then_some(0));
-        let mut options =
-            WorkerOptions::from_env().or_raise()?.arguments(arguments.split_whitespace());
-        options = or_free(port, "YR_DS_WORKER_PORT").into_iter().fold(options, WorkerOptions::port);
-        options = (or_free(metastore_port, "YR_DS_METASTORE_PORT").into_iter())
-            .fold(options, WorkerOptions::metastore_port);
-        serde_json::to_string(&etcd.into_iter().fold(options, WorkerOptions::etcd)).map_err(invalid)
+        let mut options = NodeWorker::options_from_env().or_raise()?;
+        if let Some(port) = port {
+            options = options.port(port);
+        }
+        if let Some(port) = metastore_port {
+            options = options.metastore_port(port);
+        }
+        if let Some(address) = etcd {
+            options = options.etcd(address);
+        }
+        serde_json::to_string(&options.arguments(arguments.split_whitespace())).map_err(invalid)
     }
 
-    /// Whether it last reported no client and no object.
-    fn is_unused(&self, py: Python<'_>) -> bool {
-        py.detach(|| self.worker.lock().as_ref().is_none_or(yr::Worker::is_unused))
+    fn address(&self, py: Python<'_>) -> Option<String> {
+        py.detach(|| text(self.0.lock().address()))
+    }
+
+    fn metastore(&self, py: Python<'_>) -> Option<String> {
+        py.detach(|| text(self.0.lock().metastore()))
+    }
+
+    fn ask(&self, py: Python<'_>, node: String, can_have_joiner: bool) -> Option<String> {
+        py.detach(|| text(self.0.lock().ask(node, can_have_joiner)))
+    }
+
+    fn due(&self, py: Python<'_>, bare: BTreeMap<String, String>, ahead: bool) -> Vec<String> {
+        py.detach(|| self.0.lock().due(bare, ahead))
+    }
+
+    fn retire_if_unused(&self, py: Python<'_>) -> bool {
+        py.detach(|| self.0.lock().retire_if_unused())
     }
 
     fn stop(&self, py: Python<'_>) {
-        py.detach(|| drop(self.worker.lock().take()));
+        py.detach(|| self.0.lock().stop());
     }
 }

@@ -9,7 +9,7 @@ use ray_actor::{Context, Ray};
 use sdk_loader::variable;
 use yr_transport::{Client, ErrorKind};
 
-use super::node::{HEAD, START_TIMEOUT, StoreNodeHandle, node_name, pythons_head};
+use super::node::{HEAD, START_TIMEOUT, StoreNodeHandle, is_usable, node_name, pythons_head};
 use crate::{Error, Result};
 
 const CHECK_PERIOD: Duration = Duration::from_secs(5);
@@ -100,26 +100,22 @@ fn local_worker() -> Result<Option<SocketAddr>> {
         return address.parse().map(Some).map_err(wrong);
     }
     let head = ray.named_actor::<StoreNodeHandle>(HEAD)?.ok_or_else(not_started)?;
-    let heads_worker = head.address().get_timeout(START_TIMEOUT)?.ok_or_else(not_started)?;
     // A driver's node may be one that can run no actor. The driver then reads over the network.
-    let gets_no_worker = || -> Result<bool> {
-        Ok(Context::current().is_none()
-            && ray.usable_nodes()?.iter().all(|one| one.address != node))
-    };
-    if heads_worker.ip().to_string() == node || gets_no_worker()? {
-        return Ok(Some(heads_worker));
-    }
-    // This node may have only just joined, or its worker may have retired.
+    let can_have_joiner = Context::current().is_some() || is_usable(&ray, node)?;
     while start.elapsed() < START_TIMEOUT {
+        let asked = head.ask(node, can_have_joiner).get_timeout(START_TIMEOUT);
+        if let Some(address) = asked.map_err(|_| not_started())? {
+            return Ok(Some(address));
+        }
+        // This node may have only just joined, or its worker may have retired.
         let own = ray.named_actor::<StoreNodeHandle>(&node_name(node))?;
         match own.map(|own| own.address().get_timeout(START_TIMEOUT)) {
             Some(Ok(Some(address))) => return Ok(Some(address)),
             Some(Err(error)) if error.kind() != ray_actor::ErrorKind::ActorDied => {
                 return Err(error.into());
             }
-            _ => head.want_worker_on(node).get_timeout(START_TIMEOUT).map_err(|_| not_started())?,
+            _ => thread::sleep(Duration::from_millis(200)),
         }
-        thread::sleep(Duration::from_millis(200));
     }
     Err(Error::TimedOut(format!(
         "the `Store` gave {node} no datasystem worker within {START_TIMEOUT:?}. Check that the \

@@ -1,11 +1,7 @@
-//! Decides which nodes have a datasystem worker.
-//!
-//! The head stays on one node, the driver's if that is usable. Every other usable node gets a
-//! *joiner* when it is first seen. Any actor makes its node look busy to an autoscaler, so a joiner
-//! retires once its worker has no client and no object. A process that needs it again tells the
-//! head, and the next round starts a new one.
+//! Starts and ends the store's actors, as the [policy](super::policy) says. The head is on the
+//! driver's node if that is usable.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -25,13 +21,10 @@ pub(super) struct Coverage {
     metastore: Option<SocketAddr>,
     /// By their nodes' addresses.
     joiners: BTreeMap<String, NodeActor>,
-    /// The ids of the nodes that have had a joiner of this head.
-    seen: BTreeSet<String>,
 }
 
 struct NodeActor {
     actor: StoreNodeHandle,
-    node: String,
     /// The answer to the last question whether it has retired. It fails if the worker did not start.
     has_retired: ObjectRef<bool>,
 }
@@ -39,10 +32,9 @@ struct NodeActor {
 impl Coverage {
     pub(super) fn start(ray: Ray, options: WorkerOptions) -> Result<Self> {
         let head = NodeActor::spawn_head(&ray, &options)?;
-        let (joiners, seen) = Default::default();
-        let mut coverage = Self { ray, options, head, metastore: None, joiners, seen };
+        let mut coverage = Self { ray, options, head, metastore: None, joiners: BTreeMap::new() };
         coverage.meet_head()?;
-        coverage.add_joiners(&BTreeSet::new())?;
+        coverage.add_joiners()?;
         let started = coverage.joiners.values().map(|joiner| joiner.has_retired.clone()).collect();
         calls::all(&coverage.ray, started, START_TIMEOUT)?;
         Ok(coverage)
@@ -55,24 +47,18 @@ impl Coverage {
             self.meet_head()?;
         }
         self.joiners.retain(|_, joiner| !joiner.has_ended());
-        let wanted = self.head.actor.take_wanted().get_timeout(STOP_TIMEOUT)?;
-        self.add_joiners(&wanted)
+        self.add_joiners()
     }
 
-    fn add_joiners(&mut self, wanted: &BTreeSet<String>) -> Result<()> {
-        for node in self.ray.usable_nodes()? {
-            // With etcd, any worker may come to keep the index, so each should always be there.
-            let is_due = !self.seen.contains(&node.id)
-                || wanted.contains(&node.address)
-                || self.metastore.is_none();
-            if is_due && node.address != self.head.node && !self.joiners.contains_key(&node.address)
-            {
-                let name = node_name(&node.address);
-                let joiner =
-                    NodeActor::spawn(&self.ray, &self.options, self.metastore, &name, &node)?;
-                self.joiners.insert(node.address, joiner);
-                self.seen.insert(node.id);
-            }
+    fn add_joiners(&mut self) -> Result<()> {
+        let mut bare = self.ray.usable_nodes()?;
+        bare.retain(|node| !self.joiners.contains_key(&node.address));
+        let ids = BTreeMap::from_iter(bare.iter().map(|one| (one.address.clone(), one.id.clone())));
+        for address in self.head.actor.due(ids).get_timeout(STOP_TIMEOUT)? {
+            let Some(node) = bare.iter().find(|node| node.address == address) else { continue };
+            let name = node_name(&address);
+            let joiner = NodeActor::spawn(&self.ray, &self.options, self.metastore, &name, node)?;
+            self.joiners.insert(address, joiner);
         }
         Ok(())
     }
@@ -82,7 +68,6 @@ impl Coverage {
         if self.metastore.is_some() {
             // They are of no use without the metastore that they joined.
             self.joiners.values().for_each(|joiner| drop(joiner.actor.kill()));
-            self.seen.clear();
         }
         Ok(())
     }
@@ -104,7 +89,7 @@ impl NodeActor {
         node: &Node,
     ) -> Result<Self> {
         let actor = StoreNode::remote(options, metastore).name(name).on_node(node).spawn(ray)?;
-        Ok(Self { has_retired: actor.retire_if_unused(), actor, node: node.address.clone() })
+        Ok(Self { has_retired: actor.retire_if_unused(), actor })
     }
 
     /// Never waits. It kills an actor whose worker has retired or did not start, which then counts

@@ -3,6 +3,7 @@
 mod client;
 mod coverage;
 mod node;
+mod policy;
 
 use std::collections::BTreeMap;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
@@ -13,8 +14,8 @@ use std::time::Duration;
 pub use client::client;
 pub(crate) use client::with_client;
 use parking_lot::Mutex;
+pub use policy::NodeWorker;
 use ray_actor::Ray;
-use sdk_loader::variable;
 use yr_transport::{Client, StoreStats, WorkerOptions};
 
 use self::coverage::Coverage;
@@ -47,14 +48,7 @@ impl Store {
     ///
     /// They follow [`WorkerOptions::from_env`], but take free ports where no variable gives one.
     pub fn start(ray: &Ray) -> Result<Self> {
-        let mut options = WorkerOptions::from_env()?;
-        if variable("YR_DS_WORKER_PORT").is_none() {
-            options = options.port(0);
-        }
-        if variable("YR_DS_METASTORE_PORT").is_none() {
-            options = options.metastore_port(0);
-        }
-        Self::start_with(ray, &options)
+        Self::start_with(ray, &NodeWorker::options_from_env()?)
     }
 
     /// Like [`Store::start`], with options. Each worker's host is its node's address, and its
@@ -89,7 +83,7 @@ impl Store {
         let mut all = BTreeMap::new();
         for name in nodes.chain([HEAD.to_owned()]) {
             let Some(node) = ray.named_actor::<StoreNodeHandle>(&name)? else { continue };
-            match node.store_stats().get_timeout(START_TIMEOUT) {
+            match node.stats().get_timeout(START_TIMEOUT) {
                 Err(error) if error.kind() == ray_actor::ErrorKind::ActorDied => (),
                 found => all.extend(found?),
             }

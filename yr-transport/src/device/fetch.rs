@@ -97,13 +97,11 @@ impl Client {
             self.connection.request_once("fetching", Some(&packed.key('*')), move |host| {
                 let buffers = device_client.fetch(&keys, buffers, timeout)?;
                 drop(in_use);
-                // A lock that has expired may be someone else's by now, so leave it. And a sender
-                // of release 0.1 may have freed its snapshot by then, so discard what arrived.
-                let is_in_time = Instant::now() < lock_expires;
-                if is_in_time {
+                // A lock that has expired may be someone else's by now, so leave it.
+                if Instant::now() < lock_expires {
                     host.delete(&read_lock)?;
                 }
-                Ok(is_in_time.then_some(buffers))
+                Ok(Some(buffers))
             });
         fetched.or_else(|error| {
             // Stop using this device client, which would go on with the link that failed.
