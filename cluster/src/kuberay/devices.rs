@@ -2,7 +2,6 @@
 
 use ascend_tensor::VisibleDevices;
 
-use super::command;
 use super::kinds::{
     Counter, DCU, GPU, KINDS, Kind, NEURON, NPU, OTHERS, TPU, counted_by, is_confusable,
 };
@@ -10,6 +9,7 @@ use super::limits::{self, Grant, grants};
 use super::resources::Resources;
 use super::review::Review;
 use super::yaml::Node;
+use super::{command, spelling};
 
 /// The entry of a container's `env` that sets this variable.
 pub(super) fn variable<'a>(container: &'a Node, name: &str) -> Option<&'a Node> {
@@ -146,6 +146,9 @@ impl<'a> Devices<'a> {
         autoscales: bool,
     ) -> Vec<Mismatch> {
         let mut mismatches = Vec::<Mismatch>::new();
+        if declared.get(NPU.name) > Some(0.0) {
+            mismatches.extend(self.misspelt_npu_limits());
+        }
         let is_explained = |mismatches: &[Mismatch], name: &str| {
             mismatches.iter().any(|mismatch| mismatch.old_name.as_deref() == Some(name))
         };
@@ -170,6 +173,22 @@ impl<'a> Devices<'a> {
         }
         mismatches.iter_mut().for_each(|mismatch| mismatch.message.insert_str(0, group));
         mismatches
+    }
+
+    /// The messages lack the group's name.
+    fn misspelt_npu_limits(&self) -> impl Iterator<Item = Mismatch> {
+        let limits = self.container.entries_at(&["resources", "limits"]).into_iter();
+        limits.filter_map(|limit| {
+            // Comparing names takes time with their length, and no real one is longer.
+            let meant = Some(limit.name()).filter(|name| name.len() < 64).and_then(spelling::meant_by)?;
+            let message = format!(
+                " has a limit of {}, which no known device plugin offers, so its pods would stay \
+                 pending. It is probably {meant}: `kubectl describe node` lists the real names",
+                limit.name()
+            );
+            let (at, old_name) = (Some(limit.key.span.start), Some(NPU.name.to_owned()));
+            Some(Mismatch { message, at, old_name, remedy: None })
+        })
     }
 
     /// Whether `grant` is rightly declared as `name`. The message lacks the group's name.

@@ -38,6 +38,7 @@ mod review;
 mod serve;
 mod shell;
 mod source;
+mod spelling;
 mod strings;
 mod yaml;
 

@@ -49,6 +49,38 @@ fn a_declaration_needs_a_device_by_some_way() {
 }
 
 #[test]
+fn a_misspelt_limit_of_npus_is_reported_with_the_likely_name() {
+    for (written, meant) in [
+        ("huawei.com/ascend910", "Ascend910"),
+        ("huawei.com/Ascend-910", "Ascend910"),
+        ("hauwei.com/Ascend910", "Ascend910"),
+        ("Huawei.com/Acsend910", "Ascend910"),
+        ("huawei.com/Ascend9100", "Ascend910"),
+        ("Ascend910", "Ascend910"),
+        ("huawei.com/Ascend310p", "Ascend310P"),
+        ("huawei.cn/Ascend910B4-1", "Ascend910B4-1"),
+        ("huawei.com/ascend1980", "ascend-1980"),
+        ("huawei.com/NPU", "npu"),
+    ] {
+        let limits = &format!("{written}: 2");
+        let advice = format!("probably huawei.com/{meant}:");
+        assert_unfixable(&Cluster { limits, ..declared() }.text(), &advice);
+        assert_clean(&Cluster { limits, ..Cluster::default() }.text());
+    }
+}
+
+#[test]
+fn the_names_of_real_plugins_are_not_taken_for_misspelt() {
+    let chips = "Ascend910 Ascend310 Ascend310P Ascend310B Ascend910A Ascend910B3 Ascend910B4-1 \
+        Ascend910-2c Ascend310P-4c.3cpu ascend-1980 ascend-310 ascend-snt9 ascend-snt3 npu";
+    for chip in chips.split(' ') {
+        let others = "huawei.com/Ascend910B-memory: 9, huawei.com/npu-core: 4, rdma/hca: 1, cpu: 8";
+        let limits = &format!("huawei.com/{chip}: 2, {others}");
+        assert_clean(&Cluster { limits, ..declared() }.text());
+    }
+}
+
+#[test]
 fn a_limit_on_a_later_container_gives_ray_nothing() {
     let after = |first: &str, group, limits| {
         let manifest = Cluster { group, limits, container: "name: ray-worker", ..declared() };
