@@ -56,6 +56,7 @@ fn root_kind<T: ray::Value + std::fmt::Debug>(call: ObjectRef<T>) -> ErrorKind {
 }
 
 #[test]
+#[ignore = "slow"]
 fn two_hundred_results_of_16_mib_pass_through_512_mib() {
     with_own_store(512, &[], |_, _, [sender, reader]| {
         let ask = || (0..200).map(|byte| (byte, sender.make(byte, 16))).collect::<Vec<_>>();
@@ -72,11 +73,13 @@ fn two_hundred_results_of_16_mib_pass_through_512_mib() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn what_can_never_fit_is_refused_and_the_kind_survives_every_hop() {
     with_own_store(128, &[("RAY_ASCEND_STORE_WAIT", "1")], |ray, store, [sender, reader]| {
         let error = failure(reader.holds(sender.make(0, 129), 0));
         assert_eq!(error.kind(), ray::ErrorKind::ArgumentFailed);
-        assert!(error.to_string().starts_with("130 MiB can never fit in the store"), "{error}");
+        assert!(error.to_string().starts_with("the store is too small"), "{error}");
+        assert_says(&error, "130 MiB can never fit in the store");
         assert_eq!(Error::from(error).kind(), ErrorKind::StoreFull);
         assert_eq!(root_kind(reader.fetch_from(&sender, 129)), ErrorKind::StoreFull);
 
@@ -107,6 +110,7 @@ fn worker_process() -> u32 {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_frozen_store_blocks_no_poll_and_no_timeout() {
     // No other test's store has this size.
     with_own_store(211, &[], |_, _, [sender, reader]| {

@@ -180,10 +180,16 @@ impl Drop for Turn<'_> {
 }
 
 fn wait_until_ours(group: &Group, key: &str) -> Result<()> {
-    let (client, mut first_seen) = (group.client, None);
+    let (client, mut first_seen, mut unreadable_since) = (group.client, None, None);
     while !Pulse::first().claim(client, key)? {
         match (json::read::<Pulse>(client, key)?, first_seen) {
-            (None, _) => (),
+            // Its value went with the holder's host, and the store does not always end such a key.
+            (None, _) => {
+                if unreadable_since.get_or_insert_with(Instant::now).elapsed() >= LONGEST_SILENCE {
+                    client.values().delete(key)?;
+                    unreadable_since = None;
+                }
+            }
             (Some(pulse), _) if pulse.is_ours() => break,
             (Some(pulse), Some((first, _))) if pulse.follows(first) => {
                 return Err(taken(group, group.rank));
@@ -194,7 +200,7 @@ fn wait_until_ours(group: &Group, key: &str) -> Result<()> {
                 }
             }
             (Some(pulse), _) => {
-                first_seen = Some((pulse, Instant::now()));
+                (first_seen, unreadable_since) = (Some((pulse, Instant::now())), None);
                 let contest = json::encode(&(group.rank, pulse.process))?;
                 client.values().set(&contest_key(&group.prefix), contest, Some(CONTEST_TTL))?;
             }
