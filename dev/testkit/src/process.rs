@@ -20,14 +20,19 @@ pub fn test_as(test: &str, role: &str) -> Command {
     words.push(env::current_exe().unwrap().into());
     let mut command = Command::new(&words[0]);
     command.args(&words[1..]);
-    command.args([test, "--exact", "--nocapture"]).env(ROLE, role);
+    command.args([test, "--exact", "--include-ignored", "--nocapture"]).env(ROLE, role);
     command
 }
 
 /// `wrapper`, with `command`'s program and arguments at its end, and with `command`'s variables.
 pub fn wrap(mut wrapper: Command, command: &Command) -> Command {
     wrapper.arg(command.get_program()).args(command.get_args());
-    wrapper.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    for (name, value) in command.get_envs() {
+        match value {
+            Some(value) => wrapper.env(name, value),
+            None => wrapper.env_remove(name),
+        };
+    }
     wrapper
 }
 

@@ -7,6 +7,7 @@ use std::{env, fs, iter};
 use anyhow::{Context, Result};
 use sdk_loader::{Bridge, PythonEnv, Sdk, Wheels};
 
+use crate::jobs::Job;
 use crate::{shell, tools};
 
 const TARGET: &str = "aarch64-unknown-linux-gnu";
@@ -19,15 +20,14 @@ pub(crate) fn run() -> Result<()> {
     tools::system_program(CXX, "g++-aarch64-linux-gnu")?;
     tools::system_program("qemu-aarch64", "qemu-user")?;
     let toolchain = toolchain()?;
-    for words in [
-        "check --workspace --all-targets --all-features",
-        // Without candle, which is slow to build and has none of our code for this processor.
-        // The model checker takes minutes under QEMU, and finds the same there.
-        "test -p ascend-tensor -p yr-transport -p ray-ascend-weights --lib --test tensor \
-         --features ascend-tensor/ndarray,ascend-tensor/serde,yr-transport/sim -- --skip ::model::",
-    ] {
-        shell::run(&mut cargo(&toolchain, words)?)?;
+    // Without candle, which is slow to build and has none of our code for this processor.
+    let test = "test -p ascend-tensor -p yr-transport -p ray-ascend-weights --lib --test tensor \
+                --features ascend-tensor/ndarray,ascend-tensor/serde,yr-transport/sim";
+    for build in ["check --workspace --all-targets --all-features", &format!("{test} --no-run")] {
+        shell::run_yielding(&mut cargo(&toolchain, build)?)?;
     }
+    // The model checker takes minutes under QEMU, and finds the same there.
+    Job::new("aarch64", cargo(&toolchain, &format!("{test} --offline -- --skip ::model::"))?).run()?;
 
     // The flags that `cc` would choose are this machine's.
     sdk_loader::set_variable("CRATE_CC_NO_DEFAULTS", "1");

@@ -5,7 +5,8 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use sdk_loader::{PythonEnv, Wheels};
 
-use crate::shell::{self, cargo, isolated};
+use crate::jobs::Job;
+use crate::shell::{self, cargo};
 use crate::{python, tools};
 
 const UPSTREAM: &str = "ray-ascend==0.1.1";
@@ -38,5 +39,5 @@ pub(crate) fn run() -> Result<()> {
     python.env("PYTHONPATH", alone.package("").context("upstream's environment has no packages")?);
     python.env("DATASYSTEM_CLIENT_LOG_DIR", sdk_loader::home()?.join("logs"));
     python.env("DATASYSTEM_MIN_LOG_LEVEL", "3").env("DATASYSTEM_LOG_MONITOR_ENABLE", "false");
-    shell::run(&mut isolated(python))
+    Job::new("interop", python).run()
 }

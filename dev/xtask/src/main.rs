@@ -5,6 +5,7 @@ mod bindings;
 mod cann;
 mod compare;
 mod interop;
+mod jobs;
 mod package;
 mod python;
 mod real_model;
@@ -20,11 +21,11 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Install what the tests need, then run the linters and all but the slowest Rust tests
+    /// Install what the tests need, then run the linters and all but the slow tests
     Test(test::Options),
-    /// Run the Rust tests that `test` leaves out
+    /// Run the tests that `test` leaves out
     SlowTests,
-    /// Run the Python package's tests, for which this installs torch
+    /// Run all of the Python package's tests, or some
     Python(python::Options),
     /// Run the tests of actors again, on the oldest supported Ray
     OldestRay,
@@ -46,8 +47,8 @@ enum Task {
     Package,
     /// Run the demo and the Python example on real models, which this downloads
     RealModel,
-    /// Check that programs and files of the last release still work
-    Released(released::Options),
+    /// Check that each release's examples, manual and files still work
+    Released,
 }
 
 fn main() -> anyhow::Result<()> {
@@ -66,6 +67,6 @@ fn main() -> anyhow::Result<()> {
         Task::ComparePython => compare::python::run(),
         Task::Package => package::run(),
         Task::RealModel => real_model::run(),
-        Task::Released(options) => released::run(&options),
+        Task::Released => released::run(),
     }
 }

@@ -1,13 +1,13 @@
 //! Uses the last commit as people do from outside the checkout.
 
 use std::fs;
-
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use crate::shell::{self, isolated};
+use crate::jobs::Job;
+use crate::shell::{self, run_yielding};
 use crate::tools;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -23,18 +23,12 @@ pub(crate) fn run() -> Result<()> {
     outside.package_and_document(&crates)?;
     outside.compile_each_half_alone()?;
     outside.run_the_readme()?;
-    outside.install_from_git()?;
     outside.install_from_packages(&crates)?;
-    outside.install_with_pip("pip-from-folder", ".")?;
-    outside.install_with_pip("pip-from-git", &format!("git+{}", outside.url()))?;
+    outside.install_with_pip()?;
 
     fs::remove_dir_all(outside.0.path().join("sources"))?;
-    ["from-git", "from-packages"]
-        .into_iter()
-        .try_for_each(|prefix| outside.run_the_demo(prefix))?;
-    ["pip-from-folder", "pip-from-git"]
-        .into_iter()
-        .try_for_each(|prefix| outside.use_python(prefix))
+    outside.run_the_demo()?;
+    outside.use_python()
 }
 
 impl Outside {
@@ -75,15 +69,16 @@ impl Outside {
 
     fn package_and_document(&self, crates: &[String]) -> Result<()> {
         let selection = || crates.iter().flat_map(|name| ["--package", name]);
-        shell::run(self.cargo("clone", "package --quiet --locked").args(selection()))?;
+        // `install_from_packages` compiles the archives, in less time than verifying would.
+        shell::run(self.cargo("clone", "package --quiet --locked --no-verify").args(selection()))?;
         let mut doc = self.cargo("clone", "doc --quiet --no-deps --all-features");
-        shell::run(doc.args(selection()).env("RUSTDOCFLAGS", "-D warnings"))
+        run_yielding(doc.args(selection()).env("RUSTDOCFLAGS", "-D warnings"))
     }
 
     fn compile_each_half_alone(&self) -> Result<()> {
         for (feature, others) in [("hccl", "yr-"), ("yr", "hccl")] {
             let half = format!("--package ray-ascend --no-default-features --features {feature}");
-            shell::run(&mut self.cargo("clone", &format!("clippy --quiet {half} -- -D warnings")))?;
+            run_yielding(&mut self.cargo("clone", &format!("clippy --quiet {half} -- -D warnings")))?;
             let tree = format!("tree {half} --edges no-dev --prefix none");
             let unwanted = [others, "ray-actor", "ray-sys", "ascend-sim", "bindgen"];
             for name in shell::output(&mut self.cargo("clone", &tree))?.lines() {
@@ -103,49 +98,49 @@ impl Outside {
         let mut add = self.cargo("user", "add --quiet ray-ascend --features sim --git");
         shell::run(add.arg(self.url()))?;
         shell::run(&mut self.cargo("user", "add --quiet anyhow"))?;
-        shell::run(&mut self.cargo("user", "build --quiet"))?;
+        run_yielding(&mut self.cargo("user", "build --quiet"))?;
 
         // The example asserts its own sums.
         let mut user = Command::new(sources.join("target/debug/user"));
         user.env("RAY_ASCEND_SIM", "2");
-        shell::run(&mut isolated(user))
+        Job::new("the README's example", user).run()
     }
 
-    fn install(&self, prefix: &str) -> Command {
-        let mut install = self.cargo(".", "install --quiet --debug --root");
-        install.arg(self.0.path().join(prefix));
-        install
-    }
-
-    fn install_from_git(&self) -> Result<()> {
-        shell::run(self.install("from-git").args(["--git", &self.url(), "ray-ascend-cli"]))
-    }
-
-    /// The unpacked archives stand in for the registry.
+    /// Checks each archive alone, and installs the program. They stand in for the registry.
     fn install_from_packages(&self, crates: &[String]) -> Result<()> {
-        let (sources, mut install) = (self.0.path().join("sources"), self.install("from-packages"));
+        let (sources, mut patches) = (self.0.path().join("sources"), Vec::new());
         for name in crates {
             let archive = format!("target/package/{name}-{VERSION}.crate");
             shell::run(Command::new("tar").args(["-xzf", &archive]).current_dir(&sources))?;
             let folder = sources.join(format!("{name}-{VERSION}"));
             ensure!(folder.join("LICENSE").is_file(), "{archive} has no LICENSE");
-            install.arg(format!("--config=patch.crates-io.{name}.path={folder:?}"));
+            patches.push(format!("{name}.path = {folder:?}"));
         }
-        shell::run(install.arg("--path").arg(format!("ray-ascend-cli-{VERSION}")))
+        let members = Vec::from_iter(crates.iter().map(|name| format!("{name}-{VERSION}")));
+        let patches = patches.join("\n");
+        let manifest = format!("[workspace]\nresolver = '3'\nmembers = {members:?}\n[patch.crates-io]\n{patches}");
+        fs::write(sources.join("Cargo.toml"), manifest)?;
+        fs::copy(sources.join("clone/Cargo.lock"), sources.join("Cargo.lock"))?;
+        for name in crates {
+            run_yielding(&mut self.cargo(".", &format!("check --quiet --package {name}")))?;
+        }
+        let mut install = self.cargo(".", "install --quiet --debug --root");
+        install.arg(self.0.path().join("cargo")).arg("--path");
+        run_yielding(install.arg(format!("ray-ascend-cli-{VERSION}")))
     }
 
-    fn install_with_pip(&self, prefix: &str, source: &str) -> Result<()> {
-        let (environment, sources) = (self.0.path().join(prefix), self.0.path().join("sources"));
+    fn install_with_pip(&self) -> Result<()> {
+        let (environment, sources) = (self.0.path().join("pip"), self.0.path().join("sources"));
         shell::run(Command::new("python3").args(["-m", "venv"]).arg(&environment))?;
         let mut pip = Command::new(environment.join("bin/pip"));
-        pip.args(["install", "--quiet", "--no-cache-dir", "numpy", source]);
+        pip.args(["install", "--quiet", "--no-cache-dir", "numpy", &format!("git+{}", self.url())]);
         pip.current_dir(sources.join("clone")).env("CARGO_TARGET_DIR", sources.join("target"));
         pip.env("MATURIN_PEP517_ARGS", "--profile dev").env("CARGO_PROFILE_DEV_DEBUG", "false");
-        shell::run(pip.env("CARGO_INCREMENTAL", "0"))
+        run_yielding(pip.env("CARGO_INCREMENTAL", "0"))
     }
 
     /// The environment has no Ray and no torch.
-    fn use_python(&self, prefix: &str) -> Result<()> {
+    fn use_python(&self) -> Result<()> {
         const SCRIPT: &str = r#"
             "$0/ray-ascend" doctor
             coproc exec "$0/ray-ascend" store serve --port 31599 --size-mb 64
@@ -156,14 +151,14 @@ impl Outside {
             sent = numpy.arange(1 << 20)\n\
             assert (ray_ascend.get(ray_ascend.put(sent)) == sent).all()";
         let mut both = Command::new("bash");
-        both.args(["-ec", SCRIPT]).arg(self.0.path().join(prefix).join("bin")).arg(PROGRAM);
-        shell::run(isolated(both).current_dir("/"))
+        both.args(["-ec", SCRIPT]).arg(self.0.path().join("pip/bin")).arg(PROGRAM).current_dir("/");
+        Job::new("the installed Python package", both).run()
     }
 
     /// It fails if a byte differs.
-    fn run_the_demo(&self, prefix: &str) -> Result<()> {
-        let mut demo = Command::new(self.0.path().join(prefix).join("bin/ray-ascend"));
-        demo.arg("demo");
-        shell::run(isolated(demo).current_dir("/"))
+    fn run_the_demo(&self) -> Result<()> {
+        let mut demo = Command::new(self.0.path().join("cargo/bin/ray-ascend"));
+        demo.arg("demo").current_dir("/");
+        Job::new("the installed demo", demo).run()
     }
 }

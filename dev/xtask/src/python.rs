@@ -1,5 +1,7 @@
 //! Builds the Python package, and runs its tests.
 
+use std::io::ErrorKind;
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs, iter};
@@ -7,6 +9,7 @@ use std::{env, fs, iter};
 use anyhow::{Context, Result};
 use sdk_loader::{PythonEnv, Wheels};
 
+use crate::jobs::{self, Job};
 use crate::shell::{self, cargo, isolated, target};
 use crate::tools;
 
@@ -19,12 +22,35 @@ pub(crate) struct Options {
 
 pub(crate) fn run(options: &Options) -> Result<()> {
     crate::test::install()?;
-    let mut pytest = unoptimized(&environment()?)?;
-    pytest.args(["-m", "pytest", "-p", "no:cacheprovider"]).args(&options.only);
-    pytest.env("TESTS_BUILT", target()?.join("debug")).env("TESTS_TORCH_NPU", torch_npu()?);
-    pytest.env("TESTS_TENSORDICT", tensordict()?);
-    pytest.env("TESTS_SDKS", sdk_loader::home()?.join("sdk"));
+    if options.only.is_empty() {
+        return jobs::run_all(jobs(true)?.into_iter().chain(jobs(false)?));
+    }
+    let mut pytest = pytest(&unoptimized()?)?;
+    pytest.args(&options.only);
     shell::run(&mut isolated(pytest))
+}
+
+/// A job for each file of tests that is slow, or for each that is not. In one process, the clients
+/// of earlier tests' stores would hold up each new connection.
+pub(crate) fn jobs(slow: bool) -> Result<Vec<Job>> {
+    let (staged, mut jobs) = (unoptimized()?, Vec::new());
+    for file in shell::files_in(Path::new("frontends/python/tests"))? {
+        let is_test = file.file_name().is_some_and(|name| name.to_string_lossy().starts_with("test_"));
+        if is_test && fs::read_to_string(&file)?.contains("pytest.mark.slow") == slow {
+            let mut pytest = pytest(&staged)?;
+            pytest.arg(&file);
+            jobs.push(Job::new(file.display().to_string(), pytest));
+        }
+    }
+    Ok(jobs)
+}
+
+fn pytest(staged: &Path) -> Result<Command> {
+    let mut pytest = python(staged)?;
+    pytest.args(["-m", "pytest", "-p", "no:cacheprovider"]);
+    pytest.env("TESTS_BUILT", target()?.join("debug")).env("TESTS_TORCH_NPU", torch_npu()?);
+    pytest.env("TESTS_TENSORDICT", tensordict()?).env("TESTS_SDKS", sdk_loader::home()?.join("sdk"));
+    Ok(pytest)
 }
 
 /// Ray, torch and what the tests and the example use beside them. It is several gigabytes.
@@ -66,33 +92,40 @@ fn tensordict() -> Result<PathBuf> {
     env.package("").context("tensordict's environment has no packages")
 }
 
-/// Builds the package, and gives the Python of `environment` that imports it.
-pub(crate) fn unoptimized(environment: &PythonEnv) -> Result<Command> {
+/// Builds the package, and gives the folder to import it from.
+pub(crate) fn unoptimized() -> Result<PathBuf> {
     // With the flags of `cargo xtask test`, so that its build is reused.
     let mut build = cargo("build --quiet --workspace --all-features --lib");
     shell::run(build.args(["--bin", "simulated-cann", "--example", "python_tests_peer"]))?;
-    python(environment, &stage(&target()?.join("debug"))?)
+    stage(&target()?.join("debug"))
 }
 
-pub(crate) fn optimized(environment: &PythonEnv) -> Result<Command> {
+pub(crate) fn optimized() -> Result<PathBuf> {
     shell::run(&mut cargo("build --release --package ray-ascend-python"))?;
-    python(environment, &stage(&target()?.join("release"))?)
+    stage(&target()?.join("release"))
 }
 
-fn python(environment: &PythonEnv, staged: &Path) -> Result<Command> {
-    let path = env::var_os("PATH").unwrap_or_default();
+/// The Python of [`environment`], which imports the package from `staged`.
+pub(crate) fn python(staged: &Path) -> Result<Command> {
+    let (environment, path) = (environment()?, env::var_os("PATH").unwrap_or_default());
     let path = iter::once(environment.program("")).chain(env::split_paths(&path));
     let mut python = Command::new(environment.program("python"));
     python.env("PATH", env::join_paths(path)?).env("PYTHONPATH", staged).env_remove("RAY_ADDRESS");
     Ok(python)
 }
 
-/// Puts the package's two halves together as a wheel has them, and gives the folder to import from.
+/// Joins the package's two halves as a wheel has them. Links let other chores use it meanwhile.
 fn stage(built: &Path) -> Result<PathBuf> {
-    let staged = built.join("python");
-    let _ = fs::remove_dir_all(&staged);
-    fs::create_dir_all(&staged)?;
-    shell::run(Command::new("cp").args(["-r", "frontends/python/ray_ascend"]).arg(&staged))?;
-    fs::copy(built.join("libray_ascend_python.so"), staged.join("ray_ascend/_core.abi3.so"))?;
+    let (staged, source) = (built.join("python"), Path::new("frontends/python/ray_ascend"));
+    fs::create_dir_all(staged.join("ray_ascend"))?;
+    let native = (built.join("libray_ascend_python.so"), "_core.abi3.so".into());
+    let sources = shell::files_in(&source.canonicalize()?)?.into_iter();
+    let sources = sources.filter_map(|file| Some((file.clone(), file.file_name()?.to_owned())));
+    for (file, name) in sources.chain([native]) {
+        match symlink(file, staged.join("ray_ascend").join(name)) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => (),
+            linked => linked?,
+        }
+    }
     Ok(staged)
 }

@@ -6,25 +6,26 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
+use crate::jobs::Job;
 use crate::shell::{self, cargo, isolated};
 use crate::{python, tools};
 
 pub(crate) fn run() -> Result<()> {
     demo()?;
-    python_example()
+    python_example(Path::new("."))
 }
 
-/// It fails unless the workers' logits are the trainers'.
-fn python_example() -> Result<()> {
+/// Runs the example of the project in `tree`. It fails unless the workers' logits are the trainers'.
+pub(crate) fn python_example(tree: &Path) -> Result<()> {
     const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
     for file in ["config.json", "tokenizer.json", "tokenizer_config.json"] {
         download(MODEL, file)?;
     }
     let folder = download(MODEL, "model.safetensors")?.with_file_name("");
-    let mut example = python::unoptimized(&python::environment()?)?;
-    example.arg("examples/python/fsdp2_to_tensor_parallel.py").arg(folder);
-    example.env("GLOO_SOCKET_IFNAME", "lo");
-    shell::run(&mut isolated(example))
+    let program = tree.join("examples/python/fsdp2_to_tensor_parallel.py");
+    let mut example = python::python(&python::unoptimized()?)?;
+    example.arg(&program).arg(folder).env("GLOO_SOCKET_IFNAME", "lo");
+    Job::new(program.display().to_string(), example).run()
 }
 
 fn demo() -> Result<()> {

@@ -1,10 +1,12 @@
 //! Runs tests under AddressSanitizer, which finds what unsafe code does to memory by mistake.
 
 use std::env::consts::ARCH;
+use std::process::Command;
 
 use anyhow::Result;
 
-use crate::shell::cargo;
+use crate::jobs::Job;
+use crate::shell::{self, cargo};
 use crate::test;
 
 /// The crates with unsafe code that a Rust test reaches. The C API's tests build C programs with
@@ -22,6 +24,7 @@ const LEFT_OUT: &[&str] = &[
     "drivers::",
     "fan_out::",
     "killed_clients_leave_room_",
+    "lost_hosts::",
     "shared_clusters::",
     "ten_thousand_cycles_",
 ];
@@ -45,12 +48,19 @@ const OPTIONS: &[&str] = &[
 
 pub(crate) fn run() -> Result<()> {
     test::install()?;
+    shell::run_yielding(&mut cargo_test("--no-run"))?;
+    let mut test = cargo_test("-- --include-ignored");
+    test.args(LEFT_OUT.iter().flat_map(|name| ["--skip", name]));
+    test.env("ASAN_OPTIONS", OPTIONS.join(":")).env("RUST_TEST_THREADS", test::threads());
+    Job::new("AddressSanitizer", test).run()
+}
+
+fn cargo_test(words: &str) -> Command {
     // Naming the target keeps the flags away from build scripts and macros.
     let mut test = cargo(&format!(
         "test --offline --no-fail-fast --tests {CRATES} --features yr-transport/sim,ascend-tensor/serde \
-         --target {ARCH}-unknown-linux-gnu --target-dir target/sanitize --"
+         --target {ARCH}-unknown-linux-gnu --target-dir target/sanitize {words}"
     ));
-    test.args(LEFT_OUT.iter().flat_map(|name| ["--skip", name]));
-    test.env("RUSTC_BOOTSTRAP", "1").env("RUSTFLAGS", FLAGS).env("ASAN_OPTIONS", OPTIONS.join(":"));
-    test::run_isolated(test)
+    test.env("RUSTC_BOOTSTRAP", "1").env("RUSTFLAGS", FLAGS);
+    test
 }

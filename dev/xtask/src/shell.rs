@@ -1,6 +1,8 @@
 //! Running other programs.
 
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -10,10 +12,18 @@ pub(crate) fn workspace() -> &'static Path {
     Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../.."))
 }
 
-pub(crate) fn target() -> Result<PathBuf> {
+pub(crate) fn metadata() -> Result<serde_json::Value> {
     let metadata = output(&mut cargo("metadata --offline --no-deps --format-version 1"))?;
-    let metadata: serde_json::Value = serde_json::from_str(&metadata)?;
-    Ok(metadata["target_directory"].as_str().context("cargo names no target folder")?.into())
+    Ok(serde_json::from_str(&metadata)?)
+}
+
+pub(crate) fn target() -> Result<PathBuf> {
+    Ok(metadata()?["target_directory"].as_str().context("cargo names no target folder")?.into())
+}
+
+pub(crate) fn files_in(folder: &Path) -> Result<BTreeSet<PathBuf>> {
+    let entries = fs::read_dir(folder).with_context(|| format!("cannot list {folder:?}"))?;
+    entries.map(|entry| Ok(entry?.path())).collect()
 }
 
 /// A cargo command, from its words.
@@ -30,6 +40,13 @@ pub(crate) fn run(command: &mut Command) -> Result<()> {
     let status = command.status().with_context(|| format!("cannot run `{line}`"))?;
     ensure!(status.success(), "`{line}` ended with {status}");
     Ok(())
+}
+
+/// Runs a build in the time that the tests of other chores leave over.
+pub(crate) fn run_yielding(build: &mut Command) -> Result<()> {
+    let mut nice = Command::new("nice");
+    nice.arg("-19").current_dir(build.get_current_dir().unwrap_or(workspace()));
+    run(&mut testkit::wrap(nice, build))
 }
 
 pub(crate) fn output(command: &mut Command) -> Result<String> {
@@ -63,5 +80,7 @@ pub(crate) fn isolated(command: Command) -> Command {
         eprintln!("warning: this machine allows no private network namespace; running without");
         return command;
     };
-    testkit::wrap(unshare(way), &command)
+    let mut isolated = testkit::wrap(unshare(way), &command);
+    isolated.current_dir(command.get_current_dir().unwrap_or(workspace()));
+    isolated
 }

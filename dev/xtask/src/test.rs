@@ -1,41 +1,22 @@
 //! The test command.
 
+use std::collections::BTreeSet;
 use std::process::Command;
 use std::{env, panic, thread};
 
 use anyhow::Result;
 
+use crate::jobs::{self, Job};
 use crate::shell::{self, cargo, isolated};
-use crate::{bindings, tools};
+use crate::{bindings, python, tools};
 
-/// Parts of the names of the slowest tests, which together take half of the time.
-const SLOW: [&str; 19] = [
-    // Each starts a cluster, several stores, or a store with devices.
-    "direct::",
-    "drivers::",
-    "fan_out::",
-    "full_store::",
-    "hosts_come_and_go_",
-    "lost_hosts::",
-    "shared_clusters::",
-    "two_nodes::",
-    "_reach_another_node",
-    "a_cluster_that_cannot_run_it_",
-    "a_folder_of_shards_arrives_",
-    "a_hidden_program_runs_",
-    "an_existing_cluster_and_store_",
-    "it_runs_on_every_supported_ray",
-    "nothing_outlives_",
-    // Each repeats something many times, or fills gigabytes.
-    "a_tensor_over_4_gib_",
-    "killed_clients_leave_room_",
-    "no_fault_hangs_a_sync_",
-    "ten_thousand_cycles_",
-];
+/// It keeps two cores busy, and Ray takes a node that starves for a dead one.
+const RUNS_ALONE: &str = "--test host_chaos";
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// Arguments of `cargo test`, such as `-p hccl`. With any, the linters are not run
+    /// Arguments of `cargo test`, such as `-p hccl`. With any, the slow tests among those
+    /// run too, and the linters and Python's tests don't
     #[arg(allow_hyphen_values = true)]
     only: Vec<String>,
 }
@@ -44,55 +25,71 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     if !options.only.is_empty() {
         install()?;
         let mut test = cargo_test("");
-        test.args(&options.only);
-        return run_isolated(test);
+        test.args(&options.only).args((!options.only.contains(&"--".into())).then_some("--"));
+        test.arg("--include-ignored");
+        return shell::run(&mut isolated(test));
     }
     install_programs()?;
     thread::scope(|scope| {
-        let installing = scope.spawn(install_sdks);
-        lint().and_then(|()| shell::run(&mut cargo_test("--workspace --no-run")))?;
+        let installing = scope.spawn(|| install_sdks().and_then(|()| python::environment()));
+        lint().and_then(|()| build())?;
         installing.join().unwrap_or_else(|panic| panic::resume_unwind(panic))
     })?;
-    run_isolated(without_slow("--workspace"))?;
-    eprintln!("That left out the slowest tests. Run them with `cargo xtask slow-tests`");
+    let targets = test_targets()?.into_iter().chain(["--lib --bins".into(), "--doc".into()]);
+    jobs::run_all(python::jobs(false)?.into_iter().chain(targets.map(|one| job(&one, ""))))?;
+    eprintln!("That left out the slow tests. Run them with `cargo xtask slow-tests`");
     Ok(())
 }
 
+/// Those that are marked `#[ignore = "slow"]`, or `pytest.mark.slow`.
 pub(crate) fn slow() -> Result<()> {
     install()?;
-    let mut test = cargo_test("--workspace --tests --");
-    test.args(SLOW);
-    run_isolated(test)
+    build()?;
+    let targets = test_targets()?.into_iter().filter(|target| target != RUNS_ALONE);
+    let rust = targets.map(|target| job(&target, "--ignored"));
+    let others = jobs::run_all(python::jobs(true)?.into_iter().chain(rust));
+    job(RUNS_ALONE, "--ignored").run_alone().and(others)
 }
 
 /// The tests that start their cluster in their own process.
 pub(crate) fn on_oldest_ray() -> Result<()> {
     install()?;
-    let mut test = without_slow("--workspace --test actors --test on_ray");
     // This Ray kills an actor whose last handle is dropped, so the test's exit handler never runs.
-    test.args(["--skip", "an_actor_that_ends_refuses_its_other_threads_calls"]);
+    let skip = "--skip an_actor_that_ends_refuses_its_other_threads_calls";
+    let mut test = cargo_test(&format!("--workspace --test actors --test on_ray -- {skip}"));
     test.env(ray_sys::SDK.variable, tools::rays()?);
-    run_isolated(test)
+    Job::new("the oldest Ray", test).run()
 }
 
+/// Every chore builds with these flags, so that they share one build.
+pub(crate) fn build() -> Result<()> {
+    shell::run(&mut cargo_test("--workspace --no-run"))
+}
+
+/// It runs more tests at once than there are cores, since most of them wait.
 pub(crate) fn cargo_test(words: &str) -> Command {
-    cargo(&format!("test --offline --all-features --no-fail-fast {words}"))
-}
-
-fn without_slow(words: &str) -> Command {
-    let mut test = cargo_test(words);
-    test.arg("--").args(SLOW.iter().flat_map(|tests| ["--skip", tests]));
+    let mut test = cargo(&format!("test --offline --all-features --no-fail-fast {words}"));
+    test.env("CARGO_NET_OFFLINE", "true").env("RUST_TEST_THREADS", threads());
     test
 }
 
-/// Runs a `cargo test`, with more tests at once than there are cores, since most of them wait.
-pub(crate) fn run_isolated(mut test: Command) -> Result<()> {
-    if env::var_os("RUST_TEST_THREADS").is_none() {
-        let cores = thread::available_parallelism()?.get();
-        test.env("RUST_TEST_THREADS", cores.max(4).to_string());
-    }
-    test.env("CARGO_NET_OFFLINE", "true");
-    shell::run(&mut isolated(test))
+pub(crate) fn threads() -> String {
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    env::var("RUST_TEST_THREADS").unwrap_or_else(|_| cores.max(4).to_string())
+}
+
+fn job(target: &str, flags: &str) -> Job {
+    let words = format!("{target} -- {flags}");
+    Job::new(format!("cargo test {words}"), cargo_test(&format!("--workspace {words}")))
+}
+
+/// Cargo's words for each program of tests.
+fn test_targets() -> Result<BTreeSet<String>> {
+    let metadata = shell::metadata()?;
+    let packages = metadata["packages"].as_array().into_iter().flatten();
+    let targets = packages.filter_map(|package| package["targets"].as_array()).flatten();
+    let names = targets.filter(|one| one["kind"][0] == "test").filter_map(|one| one["name"].as_str());
+    Ok(names.map(|name| format!("--test {name}")).collect())
 }
 
 /// All that needs the network, which the tests don't have.

@@ -40,6 +40,7 @@ fn four_readers_cost_the_sender_one_copy() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn tensors_written_in_place_reach_another_node() {
     let ([first, second], ray) = (two_hosts(), RayInstall::pinned());
     let address = format!("{}:6379", first.ip());

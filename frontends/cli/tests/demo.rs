@@ -91,6 +91,7 @@ fn awkward_tensors_arrive_and_nothing_is_left() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_folder_of_shards_arrives_as_its_index_says() {
     let data = Vec::from_iter((0..3_000_006u32).map(|at| (at % 251) as u8));
     let first = json!({"z": {"dtype": "F8_E4M3FNUZ", "shape": [3_000_000], "data_offsets": [0, 3_000_000]}});
@@ -118,6 +119,7 @@ fn small_model() -> (Vec<u8>, Value) {
 }
 
 #[test]
+#[ignore = "slow"]
 fn it_runs_on_every_supported_ray() {
     let (file, report) = small_model();
     for version in RayInstall::SUPPORTED {
@@ -130,6 +132,7 @@ fn it_runs_on_every_supported_ray() {
 const TWO_NPUS: &str = r#"--resources={"NPU": 2}"#;
 
 #[test]
+#[ignore = "slow"]
 fn a_hidden_program_runs_on_the_one_node_of_two_that_has_ray_cpp() {
     let (file, report) = small_model();
     let (ray, plain) = (RayInstall::pinned(), RayInstall::plain("2.61.0"));
@@ -144,6 +147,7 @@ fn a_hidden_program_runs_on_the_one_node_of_two_that_has_ray_cpp() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_cluster_that_cannot_run_it_is_refused_and_unharmed() {
     for (version, cause, fix) in [
         ("2.61.0", "node 10.77.0.1 lacks ray-cpp", "pip install ray-cpp==2.61.0"),
@@ -159,6 +163,7 @@ fn a_cluster_that_cannot_run_it_is_refused_and_unharmed() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn an_existing_cluster_and_store_are_used_and_left_running() {
     let reserved = tether::ReservedPort::new(Ipv4Addr::LOCALHOST.into()).unwrap();
     let port = reserved.number;
@@ -181,6 +186,7 @@ fn an_existing_cluster_and_store_are_used_and_left_running() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn nothing_outlives_ctrl_c_or_a_kill() {
     for number in [libc::SIGINT, libc::SIGKILL] {
         let mut demo = Demo::new();
@@ -203,6 +209,7 @@ fn nothing_outlives_ctrl_c_or_a_kill() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn nothing_outlives_a_panic() {
     let mut demo = Demo::new();
     let mut child = demo.command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();

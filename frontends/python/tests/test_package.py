@@ -28,10 +28,9 @@ def test_importing_it_imports_no_ray_torch_or_numpy():
     assert run_python(program) == "[]"
 
 
-def test_the_readmes_example_runs():
-    readme = Path(__file__).parents[3].joinpath("README.md").read_text()
-    example = readme.partition("```python\n")[2].partition("```")[0]
-    assert run_python(example + "print('done')").endswith("done") and "assert" in example
+def test_the_examples_in_the_readme_and_the_manual_run():
+    tests = Path(__file__).parent
+    subprocess.run([sys.executable, tests / "run_manual.py", tests.parents[2]], check=True)
 
 
 def test_a_pickled_handle_keeps_its_form():

@@ -11,7 +11,7 @@ import torch
 from ray_ascend import InvalidInputError, Layout, TimedOutError, Weights
 from support import output_of, start_python
 
-pytestmark = pytest.mark.usefixtures("store")
+pytestmark = [pytest.mark.usefixtures("store"), pytest.mark.slow]
 
 
 class Rank:

@@ -25,6 +25,8 @@ from support import (
     zoo,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("starter", ["rust", "python"])
 def test_a_rust_driver_calls_python_actors(starter):

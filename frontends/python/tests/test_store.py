@@ -17,6 +17,8 @@ from ray_ascend.utils import cleanup_yr_resources, start_etcd
 from ray_ascend.utils.yr_utils import ensure_yr_backend_initialized, get_yr_backend_info
 from support import run_python, run_ray, stores, wait_until, workers
 
+pytestmark = pytest.mark.slow
+
 SENT = np.arange(1 << 20)
 
 

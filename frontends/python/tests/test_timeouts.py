@@ -10,7 +10,7 @@ import pytest
 import ray_ascend
 from support import output_of, start_python, wait_until, workers
 
-pytestmark = pytest.mark.usefixtures("store")
+pytestmark = [pytest.mark.usefixtures("store"), pytest.mark.slow]
 
 SENT = np.arange(1 << 18)
 

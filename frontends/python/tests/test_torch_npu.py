@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 PROGRAMS = sorted(path.stem for path in Path(__file__).with_name("npu").glob("*.py"))
 
 

@@ -33,6 +33,7 @@ pub(crate) fn count(ray: &Ray) -> ray_actor::Result<i64> {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_wrong_address_is_an_error() {
     if role().is_none() {
         let mut driver = test_as("drivers::a_wrong_address_is_an_error", "driver");
@@ -50,6 +51,7 @@ fn a_wrong_address_is_an_error() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn an_existing_cluster_checks_its_drivers_and_outlives_them() {
     match role().as_deref() {
         Some("right") => return assert_eq!(count(&Ray::init().unwrap()).unwrap(), 2),
@@ -110,6 +112,7 @@ fn break_own_program(fault: &str) {
 }
 
 #[test]
+#[ignore = "slow"]
 fn actors_share_out_dcus_that_ray_does_not_number() {
     if role().is_none() {
         let reserved = tether::ReservedPort::new(Ipv4Addr::LOCALHOST.into()).unwrap();
@@ -141,6 +144,7 @@ fn actors_share_out_dcus_that_ray_does_not_number() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_driver_that_exits_is_disconnected_before_any_exit_handler() {
     extern "C" fn report() {
         let nodes = thread::spawn(|| ray().nodes().map_err(|error| error.kind())).join().unwrap();
@@ -161,6 +165,7 @@ fn greet() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_private_cluster_of_the_oldest_ray_is_quiet_and_can_be_started_again() {
     if role().is_none() {
         let name = "drivers::a_private_cluster_of_the_oldest_ray_is_quiet_and_can_be_started_again";
@@ -208,6 +213,7 @@ fn port_of_a_child() -> Option<u16> {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_private_cluster_starts_on_another_port_if_it_loses_its_own() {
     if role().is_none() {
         let name = "drivers::a_private_cluster_starts_on_another_port_if_it_loses_its_own";
@@ -236,6 +242,7 @@ fn handler(signal: libc::c_int) -> libc::sighandler_t {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_private_clusters_head_keeps_nothing_for_each_call() {
     if role().is_none() {
         succeed(&mut test_as(

@@ -44,6 +44,7 @@ fn ask(change: &str) {
 }
 
 #[test]
+#[ignore = "slow"]
 fn only_usable_nodes_are_used_also_among_later_ones() {
     if role().is_some() {
         return use_a_mixed_cluster();
@@ -134,6 +135,7 @@ fn add_one(number: u64) -> u64 {
 
 /// Requests pass through the driver's raylet, or through any, on their way to a usable node.
 #[test]
+#[ignore = "slow"]
 fn a_driver_on_a_node_without_ray_cpp_harms_no_node() {
     if role().is_some() {
         let ray = Ray::init().unwrap();
@@ -181,6 +183,7 @@ fn a_driver_on_a_node_without_ray_cpp_harms_no_node() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn an_actor_restarts_on_the_replacement_of_its_autoscaled_node() {
     if role().is_some() {
         let ray = Ray::init().unwrap();
@@ -211,6 +214,7 @@ fn an_actor_restarts_on_the_replacement_of_its_autoscaled_node() {
 const AWKWARD: &str = "a 'b' \"c\" $HOME ${PATH} $(id) `id` \\x41 \n 权重";
 
 #[test]
+#[ignore = "slow"]
 fn a_hidden_program_is_shipped_to_a_bare_node_of_its_architecture() {
     if role().is_some() {
         let ray =
@@ -246,6 +250,7 @@ fn a_hidden_program_is_shipped_to_a_bare_node_of_its_architecture() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_program_too_large_to_ship_runs_only_from_a_shared_path() {
     match role().as_deref() {
         Some("shared") => return assert_eq!(count(&Ray::init().unwrap()).unwrap(), 2),
@@ -292,6 +297,7 @@ fn say_and_fail() -> Result<(), String> {
 }
 
 #[test]
+#[ignore = "slow"]
 fn what_an_actor_prints_reaches_its_driver() {
     if role().is_some() {
         let ray = Ray::init().unwrap();

@@ -21,6 +21,7 @@ use crate::plan::{Plan, SHORT_RUN};
 const MOST_TRIES: usize = 20;
 
 #[test]
+#[ignore = "slow"]
 fn no_fault_hangs_a_sync_mixes_versions_or_spoils_the_next_sync() {
     let seed = setting("RAY_ASCEND_TEST_CHAOS_SEED").unwrap_or(1);
     let rounds = setting("RAY_ASCEND_TEST_CHAOS_ROUNDS").unwrap_or(0).max(SHORT_RUN);

@@ -34,16 +34,19 @@ use crate::report::Report;
 use crate::traffic::Traffic;
 
 #[test]
+#[ignore = "slow"]
 fn hosts_come_and_go_with_the_metastore() {
     run(Mode::Metastore);
 }
 
 #[test]
+#[ignore = "slow"]
 fn hosts_come_and_go_with_etcd() {
     run(Mode::Etcd);
 }
 
 #[test]
+#[ignore = "slow"]
 fn hosts_come_and_go_on_ray() {
     run(Mode::Ray);
 }

@@ -111,6 +111,7 @@ fn outlive(killed: StageHandle, restarted: StageHandle) -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_result_outlives_its_sender_and_a_functions_does_too() {
     let [killed, restarted, holder] = stages(0.0);
     outlive::remote(&killed, &restarted).run_in(&holder).get().unwrap();

@@ -31,6 +31,7 @@ fn has_store(ray: &Ray, node: &str) -> bool {
 }
 
 #[test]
+#[ignore = "slow"]
 fn the_store_leaves_a_node_that_holds_nothing_and_returns_when_needed() {
     if role().is_some() {
         return drive();

@@ -11,6 +11,7 @@ use crate::support::{
 use crate::training::child_variables;
 
 #[test]
+#[ignore = "slow"]
 fn a_job_spans_two_nodes_one_of_which_joins_late() {
     if role().is_some() {
         return drive();

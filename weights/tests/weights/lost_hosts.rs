@@ -39,6 +39,7 @@ fn restart(head: &Worker, restarts: u64) {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_pull_names_the_host_of_a_frozen_trainer() {
     let head = store(128);
     let joined = WorkerOptions::new().size_mb(128).join(head.metastore().unwrap()).start().unwrap();
@@ -60,6 +61,7 @@ fn a_pull_names_the_host_of_a_frozen_trainer() {
 
 /// Such workers keep copies of what they read, and are not restarted with the head.
 #[test]
+#[ignore = "slow"]
 fn workers_that_others_started_give_nothing_stale_after_the_heads_restart() {
     let head = store(128);
     let workers = [(); 2].map(|()| ForeignWorker::join(128, head.metastore().unwrap()));

@@ -68,6 +68,7 @@ fn wait_until_device_is_empty() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn the_headline_workload_takes_a_handful_of_calls() {
     on_plugin(|client| {
         let (mut sender, contents) = (patient_peer(), (1, 9216, 32 << 10));
@@ -92,6 +93,7 @@ fn the_headline_workload_takes_a_handful_of_calls() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn tensors_arrive_when_cann_is_not_on_the_loaders_path() {
     if testkit::role().is_none() {
         let (test, misuse) =
@@ -107,6 +109,7 @@ fn tensors_arrive_when_cann_is_not_on_the_loaders_path() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn every_reader_gets_the_snapshot_whatever_the_sender_and_other_readers_write() {
     on_plugin(|client| {
         let contents = (2, 3, 30 * MIB + 1);
@@ -134,6 +137,7 @@ fn every_reader_gets_the_snapshot_whatever_the_sender_and_other_readers_write() 
 }
 
 #[test]
+#[ignore = "slow"]
 fn an_object_is_fetched_again_after_its_sender_was_late_to_see_sends_end() {
     on_plugin(|client| {
         let contents = (2, 6, 33 * MIB);
@@ -158,6 +162,7 @@ fn an_object_is_fetched_again_after_its_sender_was_late_to_see_sends_end() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn some_tensors_come_directly_into_the_callers_own() {
     on_plugin(|client| {
         let (mut sender, expected) = (peer(), patterns(3, 4, 40 * MIB));
@@ -171,6 +176,7 @@ fn some_tensors_come_directly_into_the_callers_own() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_reader_that_the_direct_route_cannot_serve_has_the_sender_stage() {
     on_plugin(|client| {
         let (mut sender, expected) = (peer(), patterns(4, 3, 3 * MIB));
@@ -191,6 +197,7 @@ fn a_reader_that_the_direct_route_cannot_serve_has_the_sender_stage() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_sender_stages_for_a_communicator_a_time_to_live_or_when_told() {
     on_plugin(|client| {
         let expected = patterns(5, 2, 3 * MIB);
@@ -222,6 +229,7 @@ fn a_sender_stages_for_a_communicator_a_time_to_live_or_when_told() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_sender_killed_mid_transfer_is_an_error_and_the_next_one_works() {
     on_plugin(|_| {
         let options = ClientOptions::from_env().unwrap().timeout(Duration::from_secs(8));
@@ -241,6 +249,7 @@ fn a_sender_killed_mid_transfer_is_an_error_and_the_next_one_works() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_snapshot_is_freed_though_a_reader_died_while_fetching_it() {
     on_plugin(|_| {
         let (client, contents) = (hasty_from_env(), (9, 2, 4 * MIB));
@@ -258,6 +267,7 @@ fn a_snapshot_is_freed_though_a_reader_died_while_fetching_it() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_pending_send_keeps_its_snapshot_though_the_readers_store_is_lost() {
     on_plugin(|_| {
         let (worker, contents) = (worker(64), (10, 2, 4 * MIB));
@@ -279,6 +289,7 @@ fn a_pending_send_keeps_its_snapshot_though_the_readers_store_is_lost() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_snapshot_is_freed_though_its_worker_is_gone() {
     on_plugin(|_| {
         let worker = worker(64);
@@ -290,6 +301,7 @@ fn a_snapshot_is_freed_though_its_worker_is_gone() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_receive_that_fails_or_stalls_gives_the_right_bytes_and_leaks_nothing() {
     on_plugin(|_| {
         let (client, mut sender) = (hasty_from_env(), peer());
@@ -323,6 +335,7 @@ fn assert_a_communicator_waits(function: &str, transfer: impl FnOnce() + Send) {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_communicator_waits_for_a_send_and_the_object_stays_readable() {
     on_plugin(|client| {
         let (mut reader, contents) = (peer(), (13, 2, 4 * MIB));
@@ -335,6 +348,7 @@ fn a_communicator_waits_for_a_send_and_the_object_stays_readable() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_communicator_waits_for_a_receive() {
     on_plugin(|client| {
         let mut sender = peer();
@@ -348,6 +362,7 @@ fn a_communicator_waits_for_a_receive() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn staging_is_tried_again_after_the_worker_froze_while_publishing() {
     on_plugin(|_| {
         let (worker, expected) = (worker(64), patterns(15, 2, 4 * MIB));
@@ -376,6 +391,7 @@ fn staging_is_tried_again_after_the_worker_froze_while_publishing() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn one_snapshot_serves_its_own_host_by_ipc_and_the_first_device_of_another_by_hccl() {
     let (hosts, misuse) = (two_hosts(), tempfile::NamedTempFile::new().unwrap());
     let start = |host: &Host, options: WorkerOptions| {

@@ -19,6 +19,7 @@ fn all_get(readers: &mut [Peer], handle: &Handle) {
 }
 
 #[test]
+#[ignore = "slow"]
 fn many_read_at_once_and_none_takes_more_than_one_copy() {
     let hosts = hosts::<5>();
     let start = |index: usize, options: WorkerOptions| {

@@ -139,6 +139,7 @@ fn a_sender_and_a_reader_killed_mid_transfer_leave_the_store_empty() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn ten_thousand_cycles_leave_the_store_and_the_process_flat() {
     if testkit::role().is_none() {
         let (logs, mut command) = (tempfile::tempdir().unwrap(), this_test());

@@ -22,6 +22,7 @@ fn peer(host: &Host, worker: &Worker, is_hasty: bool) -> Peer {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_release_does_not_need_a_lost_reader() {
     let hosts = two_hosts();
     let workers = cluster(&hosts, 256);
@@ -34,6 +35,7 @@ fn a_release_does_not_need_a_lost_reader() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_lost_sender_is_named() {
     let hosts = two_hosts();
     let workers = cluster(&hosts, 256);
@@ -47,6 +49,7 @@ fn a_lost_sender_is_named() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_host_that_the_cluster_gave_up_on_comes_back_with_its_objects() {
     let hosts = two_hosts();
     let workers = cluster(&hosts, 256);
@@ -72,6 +75,7 @@ fn a_host_that_the_cluster_gave_up_on_comes_back_with_its_objects() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_value_that_waits_for_a_lost_host_is_not_taken_for_a_full_store() {
     let hosts = two_hosts();
     let workers = cluster(&hosts, 256);
@@ -88,6 +92,7 @@ fn a_value_that_waits_for_a_lost_host_is_not_taken_for_a_full_store() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_lost_head_is_named() {
     let hosts = two_hosts();
     let workers = cluster(&hosts, 256);
@@ -99,6 +104,7 @@ fn a_lost_head_is_named() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_get_that_outlasts_the_timeout_on_a_slow_link_arrives_whole() {
     let hosts = two_hosts();
     let workers = cluster(&hosts, 256);
@@ -114,6 +120,7 @@ fn a_get_that_outlasts_the_timeout_on_a_slow_link_arrives_whole() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_readers_store_that_is_too_small_is_not_taken_for_a_dead_worker() {
     let hosts = two_hosts();
     let workers = cluster(&hosts, 32);

@@ -101,6 +101,7 @@ fn upstreams_layout_takes_more_keys_than_one_request_does() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_tensor_over_4_gib_travels() {
     let worker = worker(6144);
     let client = patient(&worker).connect().unwrap();

@@ -328,6 +328,7 @@ fn assert_serves(client: &Client) {
 }
 
 #[test]
+#[ignore = "slow"]
 fn killed_clients_leave_room_for_others_under_a_low_limit_of_descriptors() {
     if testkit::role().is_none() {
         let mut shell = Command::new("sh");

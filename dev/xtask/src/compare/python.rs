@@ -16,7 +16,7 @@ const TARGETS: [(&str, &str, [f64; 2]); 3] = [
 ];
 
 pub(crate) fn run() -> Result<()> {
-    let mut peers = python::optimized(&python::environment()?)?;
+    let mut peers = python::python(&python::optimized()?)?;
     peers.args(["-W", "ignore", "dev/xtask/python/peers.py", "local", "numpy,yr,put,put-numpy"]);
     peers.args(WORKLOADS.map(|(_, [count, bytes])| format!("{count}x{bytes}")));
     peers.env("YR_DS_WORKER_ARGS", "--shared_memory_size_mb=2048");

@@ -1,103 +1,142 @@
-//! Checks that what was written for the release, or stored by it, still works.
+//! Checks that each release's examples and manual still run, and that what it stored is unchanged.
 
 mod c;
-mod golden;
-mod rust;
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use clap::ValueEnum;
 
-use crate::shell::{self, isolated};
-use crate::test;
+use crate::jobs::Job;
+use crate::shell::{self, cargo, files_in};
+use crate::{python, real_model, test};
 
-const RELEASE: &str = "c350a9316454813050eacafe2c73acfa54687c4c";
-
-#[derive(clap::Args)]
-pub(crate) struct Options {
-    /// Check only these
-    parts: Vec<Part>,
-    /// Check nothing, and write the release's Rust API to dev/released
-    #[arg(long, conflicts_with = "parts")]
-    record: bool,
+struct Release {
+    commit: &'static str,
+    capi: &'static str,
+    has_python: bool,
+    /// Each folder of golden files, then and now. Today's tests open every file in those.
+    golden: &'static [(&'static str, &'static str)],
+    /// The steps of `CHANGELOG.md` that its files need: a file, its text, and the replacement.
+    upgrades: &'static [[&'static str; 3]],
 }
 
-#[derive(Clone, Copy, Debug, ValueEnum)]
-enum Part {
-    /// Every public Rust item
-    Api,
-    /// The Rust examples, and the code in the manual
-    Examples,
-    /// The C and C++ headers, examples and test programs
-    C,
-    /// The stored objects and handles
-    Golden,
-}
+const OBJECTS: (&str, &str) = ("yr-transport/tests/golden", "yr-transport/tests/golden");
+const RELEASES: [Release; 2] = [
+    Release {
+        commit: "c350a9316454813050eacafe2c73acfa54687c4c",
+        capi: "capi",
+        has_python: false,
+        golden: &[OBJECTS],
+        upgrades: &[],
+    },
+    Release {
+        commit: "707c09ee4ebb1b16231723fd521be40ea4bf37ff",
+        capi: "frontends/capi",
+        has_python: true,
+        golden: &[OBJECTS, ("support/weights/tests/golden", "weights/tests/golden")],
+        // A worker that holds slices names a version or a team.
+        upgrades: &[["docs/from-python.md", "weights.pull()", "weights.pull(7)"]],
+    },
+];
 
-pub(crate) fn run(options: &Options) -> Result<()> {
-    let release = unpack_release()?;
-    if options.record {
-        return rust::record_api(&release);
-    }
+/// Takes the place of a release's own workspace, so that its examples use today's crates.
+const WORKSPACE: &str = r#"
+[workspace]
+resolver = "3"
+members = ["examples"]
+package.edition = "2024"
+
+[workspace.dependencies]
+anyhow = "1"
+ray-ascend.path = "../../../ray-ascend"
+sdk-loader.path = "../../../support/sdk-loader"
+serde = { version = "1", features = ["derive"] }
+serde_json = "1"
+tokio = { version = "1", features = ["macros", "rt", "time"] }
+
+[profile.dev]
+debug = false
+incremental = false
+"#;
+
+pub(crate) fn run() -> Result<()> {
     test::install()?;
-    let parts = if options.parts.is_empty() { Part::value_variants() } else { &options.parts };
-    let check = |part: &Part| {
-        let outcome = match part {
-            Part::Api => rust::check_api(),
-            Part::Examples => rust::run_examples(&release),
-            Part::C => c::check(&release),
-            Part::Golden => golden::check(&release),
+    test::build()?;
+    for release in RELEASES {
+        release.check().with_context(|| format!("this breaks release {:.7}", release.commit))?;
+    }
+    Ok(())
+}
+
+impl Release {
+    fn check(&self) -> Result<()> {
+        let tree = self.unpack()?;
+        for [file, old, new] in self.upgrades {
+            let text = fs::read_to_string(tree.join(file))?;
+            ensure!(text.contains(old), "{file} has no {old:?} to upgrade");
+            fs::write(tree.join(file), text.replace(old, new))?;
+        }
+        for (then, now) in self.golden {
+            compare_golden_files(&tree.join(then), Path::new(now))?;
+        }
+        run_rust(&tree)?;
+        c::check(&tree.join(self.capi))?;
+        if self.has_python {
+            let mut manual = python::python(&python::unoptimized()?)?;
+            manual.arg("frontends/python/tests/run_manual.py").arg(&tree);
+            manual.env("TESTS_BUILT", shell::target()?.join("debug"));
+            Job::new("a release's Python manual", manual).run()?;
+            real_model::python_example(&tree)?;
+        }
+        Ok(())
+    }
+
+    /// A fresh folder with its files, from Git's history.
+    fn unpack(&self) -> Result<PathBuf> {
+        let commit = self.commit;
+        let git = |words: &str| {
+            let mut git = Command::new("git");
+            git.args(words.split(' '));
+            git
         };
-        outcome.err().map(|error| format!("\n  {error:#}"))
-    };
-    let failures: String = parts.iter().filter_map(check).collect();
-    ensure!(failures.is_empty(), "this breaks release {RELEASE:.7}:{failures}");
+        if !shell::succeeds(&mut git(&format!("cat-file -e {commit}"))) {
+            shell::run(&mut git("fetch --quiet --unshallow")).context("use a clone with history")?;
+        }
+        let folder = shell::workspace().canonicalize()?.join("target/released").join(commit);
+        let archive = folder.with_extension("tar");
+        if folder.exists() {
+            fs::remove_dir_all(&folder)?;
+        }
+        fs::create_dir_all(&folder)?;
+        shell::run(git(&format!("archive {commit} --output")).arg(&archive))?;
+        shell::run(Command::new("tar").arg("-xmf").arg(archive).current_dir(&folder))?;
+        Ok(folder)
+    }
+}
+
+fn compare_golden_files(released: &Path, today: &Path) -> Result<()> {
+    for file in files_in(released)? {
+        let today = today.join(file.strip_prefix(released)?);
+        ensure!(
+            fs::read(&today).ok() == Some(fs::read(&file)?),
+            "{} was changed or removed. Restore it, and give a new format a new file",
+            today.display()
+        );
+    }
     Ok(())
 }
 
-/// A fresh folder with the release's files, from Git's history.
-fn unpack_release() -> Result<PathBuf> {
-    let git = |words: &str| {
-        let mut git = Command::new("git");
-        git.args(words.split(' '));
-        git
+/// The package `examples` runs the examples, and the code in the manual.
+fn run_rust(tree: &Path) -> Result<()> {
+    fs::write(tree.join("Cargo.toml"), WORKSPACE)?;
+    fs::copy("Cargo.lock", tree.join("Cargo.lock"))?;
+    let test = |words: &str| {
+        let mut test = cargo(&format!("test --offline --target-dir ../build {words}"));
+        test.current_dir(tree).env("RUST_TEST_THREADS", test::threads());
+        test
     };
-    let is_known = || shell::succeeds(&mut git(&format!("cat-file -e {RELEASE}")));
-    let help = format!("commit {RELEASE} is not in this checkout. Use a clone with its history");
-    if !is_known() {
-        shell::run(&mut git("fetch --quiet --unshallow")).context(help.clone())?;
-    }
-    ensure!(is_known(), help);
-
-    let folder = shell::workspace().canonicalize()?.join("target/released/tree");
-    let archive = folder.with_extension("tar");
-    if folder.exists() {
-        fs::remove_dir_all(&folder)?;
-    }
-    fs::create_dir_all(&folder)?;
-    shell::run(git(&format!("archive {RELEASE} --output")).arg(&archive))?;
-    shell::run(Command::new("tar").arg("-xf").arg(archive).current_dir(&folder))?;
-    Ok(folder)
-}
-
-/// Runs these of today's tests, as `cargo xtask test` builds them. A name that matches no test is
-/// a failure, which it is not for Cargo.
-fn run_tests(target: &str, names: &[&str], variables: &[(&str, &Path)]) -> Result<()> {
-    let mut test = test::cargo_test(&format!("--workspace {target} -- --exact"));
-    test.args(names).envs(variables.iter().copied());
-    let report = isolated(test).stderr(std::process::Stdio::inherit()).output()?.stdout;
-    let report = String::from_utf8_lossy(&report);
-    print!("{report}");
-    let passed = |name: &str| report.contains(&format!("test {name} ... ok"));
-    let others: Vec<_> = names.iter().filter(|name| !passed(name)).collect();
-    ensure!(others.is_empty(), "these tests failed or did not run: {others:?}");
-    Ok(())
-}
-
-fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
-    let entries = fs::read_dir(folder).with_context(|| format!("cannot list {folder:?}"))?;
-    entries.map(|entry| Ok(entry?.path())).collect()
+    shell::run_yielding(&mut test("--no-run"))?;
+    Job::new("a release's Rust examples", test("--no-fail-fast")).run()
 }

@@ -57,7 +57,9 @@ fn cpp_reads_what_rust_put_where_it_lies() {
 
 #[test]
 fn the_manuals_code_compiles() {
-    let manual = fs::read_to_string(package("../../docs/c-api.md")).unwrap();
+    // The package of a release may lie at another depth.
+    let read = |folder: &std::path::Path| fs::read_to_string(folder.join("docs/c-api.md")).ok();
+    let manual = package("").ancestors().find_map(read).unwrap();
     for language in ["c", "cpp"] {
         let blocks: Vec<_> = manual.split(&format!("```{language}\n")).skip(1).collect();
         assert!(!blocks.is_empty());

@@ -85,6 +85,20 @@ impl Peer {
     }
 }
 
+/// The actor of the manual's example.
+struct Rollouts;
+
+#[actor]
+impl Rollouts {
+    fn new(_seed: u64) -> Self {
+        Self
+    }
+
+    fn generate(&self, batch: Tensors) -> Result<Tensors> {
+        Ok(Tensors::new([("tokens", &batch["prompts"])])?)
+    }
+}
+
 fn main() -> Result<()> {
     let ray = ray_ascend::init()?;
     match env::args().nth(1).as_deref() {

@@ -1,0 +1,79 @@
+"""Runs the Python code in the README and the manual of the project in the folder that is given.
+
+The manual's examples take some names for granted, which this supplies.
+"""
+
+import os
+import re
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import ray
+import torch
+import transformers
+
+import ray_ascend
+from support import job_with_rust, run_python
+
+os.environ.update(RAY_ASCEND_SIM="1", RAY_AUTH_MODE="token", RAY_AUTH_TOKEN="token-for-tests")
+
+
+def run(code, **given):
+    names = {"ray": ray, "ray_ascend": ray_ascend, "torch": torch, "__name__": __name__, **given}
+    exec(code, names)
+    return SimpleNamespace(**names)
+
+
+def objects(code):
+    model = torch.nn.Linear(300, 300)
+    assert torch.equal(run(code, model=model).state["weight"], model.weight)
+
+
+def weights(code):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "vocab_size": 128}
+    config = transformers.LlamaConfig(num_attention_heads=4, **sizes)
+    trainer, worker = transformers.LlamaForCausalLM(config), torch.nn.Module()
+    with tempfile.TemporaryDirectory() as folder:
+        config.save_pretrained(folder)
+        for name, shape in ray_ascend.Layout.vllm(folder, 0, 1).shapes().items():
+            module, (*path, last) = worker, name.split(".")
+            for step in path:
+                module = module._modules.setdefault(step, torch.nn.Module())
+            setattr(module, last, torch.nn.Parameter(torch.zeros(shape, dtype=torch.bfloat16)))
+        in_trainer, in_worker = code.replace("path/to/model", folder).split("\n\n")
+        run(in_trainer, model=trainer)
+        run(in_worker, model=worker, rank=0, size=1)
+    assert torch.equal(worker.lm_head.weight, trainer.lm_head.weight.bfloat16())
+
+
+def collectives(code):
+    assert run(code, rank=0, world_size=1, gradients=torch.ones(4)).gradients.tolist() == [1] * 4
+
+
+def rust(code):
+    assert run(code, seed=1, prompts=torch.arange(5)).tokens.tolist() == [0, 1, 2, 3, 4]
+
+
+RUNNERS = {"Weights(": weights, "Communicator(": collectives, "RustActor(": rust, "put(": objects}
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def main(tree):
+    [readme] = examples(tree / "README.md")
+    run_python(readme)
+    ran = set()
+    with job_with_rust():
+        for code in (code for page in (tree / "docs").glob("*.md") for code in examples(page)):
+            runner = next(runner for sign, runner in RUNNERS.items() if sign in code)
+            runner(code)
+            ran.add(runner)
+    assert ran == set(RUNNERS.values())
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
