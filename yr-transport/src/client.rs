@@ -8,7 +8,9 @@ use crate::handle::{Packed, Place};
 use crate::store::local::LocalWorker;
 use crate::store::private::PrivateMappings;
 use crate::store::{Connection, Keys, shared};
-use crate::{ClientOptions, Error, ErrorKind, Handle, Owner, Result, Stats, StoreStats, Values, WorkerInfo};
+use crate::{
+    ClientOptions, Error, ErrorKind, Handle, Owner, Result, Stats, StoreStats, Values, WorkerInfo,
+};
 
 /// A connection to a datasystem worker. Clones share it, and any thread may use one.
 ///

@@ -118,9 +118,8 @@ impl Client {
         }
         let Opened { table, .. } = Opened::new(&self.connection, packed, None)?;
         let tensors = table.names.iter().zip(&table.entries);
-        let tensors = tensors.map(|(name, entry)| {
-            (name.to_owned(), entry.dtype, table.shape(entry).to_vec())
-        });
+        let tensors = tensors
+            .map(|(name, entry)| (name.to_owned(), entry.dtype, table.shape(entry).to_vec()));
         Ok(Some(Description { tensors: tensors.collect(), metadata: table.metadata }))
     }
 
@@ -230,13 +229,15 @@ impl Found<'_> {
                 return Err(refusal(format!(
                     "tensor {name:?} is {dtype}{shape:?}, but its target is \
                      {target_dtype}{target_shape:?}. They must match"
-                )).of_tensor(name));
+                ))
+                .of_tensor(name));
             }
             if !target.is_writable() {
                 return Err(refusal(format!(
                     "the target of tensor {name:?} is read-only, or shares its memory with a clone \
                      or view. Drop those, or give another target"
-                )).of_tensor(name));
+                ))
+                .of_tensor(name));
             }
         }
         Ok(())

@@ -180,7 +180,8 @@ impl<'a> Devices<'a> {
         let limits = self.container.entries_at(&["resources", "limits"]).into_iter();
         limits.filter_map(|limit| {
             // Comparing names takes time with their length, and no real one is longer.
-            let meant = Some(limit.name()).filter(|name| name.len() < 64).and_then(spelling::meant_by)?;
+            let meant =
+                Some(limit.name()).filter(|name| name.len() < 64).and_then(spelling::meant_by)?;
             let message = format!(
                 " has a limit of {}, which no known device plugin offers, so its pods would stay \
                  pending. It is probably {meant}: `kubectl describe node` lists the real names",

@@ -8,8 +8,7 @@ use crate::{Host, PATIENCE};
 
 const TOKEN: &str = "token-for-tests";
 /// `ray`, without the process that asks outside addresses.
-const RAY: &str =
-    concat!(env!("CARGO_MANIFEST_DIR"), "/../../ray-actor/src/connect/ray_start.py");
+const RAY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../ray-actor/src/connect/ray_start.py");
 
 /// One of the Rays that `cargo xtask test` installs, for clusters that a driver did not start.
 #[derive(Debug)]

@@ -27,7 +27,8 @@ pub(crate) fn run() -> Result<()> {
         shell::run_yielding(&mut cargo(&toolchain, build)?)?;
     }
     // The model checker takes minutes under QEMU, and finds the same there.
-    Job::new("aarch64", cargo(&toolchain, &format!("{test} --offline -- --skip ::model::"))?).run()?;
+    Job::new("aarch64", cargo(&toolchain, &format!("{test} --offline -- --skip ::model::"))?)
+        .run()?;
 
     // The flags that `cc` would choose are this machine's.
     sdk_loader::set_variable("CRATE_CC_NO_DEFAULTS", "1");

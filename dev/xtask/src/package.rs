@@ -78,7 +78,9 @@ impl Outside {
     fn compile_each_half_alone(&self) -> Result<()> {
         for (feature, others) in [("hccl", "yr-"), ("yr", "hccl")] {
             let half = format!("--package ray-ascend --no-default-features --features {feature}");
-            run_yielding(&mut self.cargo("clone", &format!("clippy --quiet {half} -- -D warnings")))?;
+            run_yielding(
+                &mut self.cargo("clone", &format!("clippy --quiet {half} -- -D warnings")),
+            )?;
             let tree = format!("tree {half} --edges no-dev --prefix none");
             let unwanted = [others, "ray-actor", "ray-sys", "ascend-sim", "bindgen"];
             for name in shell::output(&mut self.cargo("clone", &tree))?.lines() {
@@ -118,7 +120,9 @@ impl Outside {
         }
         let members = Vec::from_iter(crates.iter().map(|name| format!("{name}-{VERSION}")));
         let patches = patches.join("\n");
-        let manifest = format!("[workspace]\nresolver = '3'\nmembers = {members:?}\n[patch.crates-io]\n{patches}");
+        let manifest = format!(
+            "[workspace]\nresolver = '3'\nmembers = {members:?}\n[patch.crates-io]\n{patches}"
+        );
         fs::write(sources.join("Cargo.toml"), manifest)?;
         fs::copy(sources.join("clone/Cargo.lock"), sources.join("Cargo.lock"))?;
         for name in crates {

@@ -35,7 +35,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 pub(crate) fn jobs(slow: bool) -> Result<Vec<Job>> {
     let (staged, mut jobs) = (unoptimized()?, Vec::new());
     for file in shell::files_in(Path::new("frontends/python/tests"))? {
-        let is_test = file.file_name().is_some_and(|name| name.to_string_lossy().starts_with("test_"));
+        let is_test =
+            file.file_name().is_some_and(|name| name.to_string_lossy().starts_with("test_"));
         if is_test && fs::read_to_string(&file)?.contains("pytest.mark.slow") == slow {
             let mut pytest = pytest(&staged)?;
             pytest.arg(&file);
@@ -49,7 +50,9 @@ fn pytest(staged: &Path) -> Result<Command> {
     let mut pytest = python(staged)?;
     pytest.args(["-m", "pytest", "-p", "no:cacheprovider"]);
     pytest.env("TESTS_BUILT", target()?.join("debug")).env("TESTS_TORCH_NPU", torch_npu()?);
-    pytest.env("TESTS_TENSORDICT", tensordict()?).env("TESTS_SDKS", sdk_loader::home()?.join("sdk"));
+    pytest
+        .env("TESTS_TENSORDICT", tensordict()?)
+        .env("TESTS_SDKS", sdk_loader::home()?.join("sdk"));
     Ok(pytest)
 }
 

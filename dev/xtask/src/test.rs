@@ -88,7 +88,8 @@ fn test_targets() -> Result<BTreeSet<String>> {
     let metadata = shell::metadata()?;
     let packages = metadata["packages"].as_array().into_iter().flatten();
     let targets = packages.filter_map(|package| package["targets"].as_array()).flatten();
-    let names = targets.filter(|one| one["kind"][0] == "test").filter_map(|one| one["name"].as_str());
+    let names =
+        targets.filter(|one| one["kind"][0] == "test").filter_map(|one| one["name"].as_str());
     Ok(names.map(|name| format!("--test {name}")).collect())
 }
 

@@ -18,7 +18,7 @@ use crate::{Error, Result, job};
 static GROUPS: Mutex<BTreeMap<String, Arc<Joined>>> = Mutex::new(BTreeMap::new());
 
 #[derive(Debug)]
-pub(super) struct Joined {
+pub(crate) struct Joined {
     pub(crate) communicator: Communicator,
     /// By rank.
     pub(crate) peers: Vec<Peer>,

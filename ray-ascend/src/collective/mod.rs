@@ -14,11 +14,10 @@ mod watch;
 
 use std::time::Duration;
 
-pub(crate) use ending::Ending;
 pub use group::Group;
 pub(crate) use group::{check_distinct, untyped};
 pub use hccl::{Communicator, ReduceOp};
-pub(crate) use member::groups_with;
+pub(crate) use member::{Joined, groups_with};
 pub use member::{Membership, get, join};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;

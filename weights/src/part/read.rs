@@ -24,9 +24,9 @@ use super::Part;
 use super::changes::{self, Changes};
 use super::plan::Plan;
 use crate::Result;
+use crate::copy::parallel::{self, Write};
 use crate::copy::{self, Job, bytes_of, device};
 use crate::description::{Binding, address, hash};
-use crate::copy::parallel::{self, Write};
 
 /// What has been written into one process's tensors so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -6,10 +6,10 @@ use yr_transport::{Client, Owner, PutOptions};
 
 use super::index::Packing;
 use super::{ChangesObject, INDEX, Part, changes, hash_index};
+use crate::Result;
 use crate::copy::{self, bytes_of};
 use crate::description::Binding;
 use crate::packer::ALIGNMENT;
-use crate::{Result};
 
 /// The chunks that are compared at once. Their changes take at most half of their size.
 const CHUNKS_AT_ONCE: usize = 8;

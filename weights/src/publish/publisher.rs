@@ -88,7 +88,7 @@ impl Publisher {
         deadline::timed!(span, self.try_publish(client, version, &named, options)).map_err(
             |error| {
                 let action = format!("publish rank {rank}'s share of version {version} of");
-                super::during(&action, &self.name, &self.hosts.explain("the trainer", error))
+                super::during(&action, &self.name, self.hosts.explain("the trainer", error))
             },
         )
     }

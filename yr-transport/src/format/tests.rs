@@ -8,8 +8,8 @@ use serde_json::Value;
 
 use super::packed::{Metadata, Table};
 use super::{pickle, upstream};
-use crate::handle::Place;
 use crate::fuzzing::{check_packed, check_upstream};
+use crate::handle::Place;
 use crate::names::Names;
 use crate::read::read_inline;
 use crate::testing::seeded;

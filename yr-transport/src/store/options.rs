@@ -5,7 +5,6 @@ use std::time::Duration;
 use sdk_loader::variable;
 use yr_datasystem_sys::yr_connect_options;
 
-use super::Connection;
 use crate::{ErrorKind, Result};
 
 /// The datasystem refuses a timeout that is much shorter than this.

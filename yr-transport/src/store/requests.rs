@@ -38,8 +38,7 @@ impl Connection {
                 capacity >> 20
             ));
             let shortfall = Shortfall { needed_bytes: total, capacity_bytes: capacity };
-            return Err(error.with_shortfall(shortfall).at_worker(self.address())
-            .advising(
+            return Err(error.with_shortfall(shortfall).at_worker(self.address()).advising(
                 "the store is too small. Send the tensors in parts, or set a larger size with \
                  `YR_DS_WORKER_ARGS=--shared_memory_size_mb=N`",
             ));

@@ -90,9 +90,7 @@ impl Values<'_> {
     /// Like [`get`](Self::get), but waits for the missing ones for about `wait`, which is well
     /// below the timeout.
     pub fn wait_for(self, keys: &[String], wait: Duration) -> Result<Found> {
-        whole_json(keys, self.ask(keys, &Ask::Whole(wait))?, |key| {
-            self.ask(key, &Ask::AT_ONCE)
-        })
+        whole_json(keys, self.ask(keys, &Ask::Whole(wait))?, |key| self.ask(key, &Ask::AT_ONCE))
     }
 
     /// Like [`get`](Self::get), for JSON objects that are overwritten, where an earlier one won't do.
@@ -124,9 +122,7 @@ impl Values<'_> {
                 // One lost value fails the whole request.
                 Err(_) => {
                     for key in step {
-                        values.extend(
-                            self.ask(slice::from_ref(key), &ask.without_wait())?,
-                        );
+                        values.extend(self.ask(slice::from_ref(key), &ask.without_wait())?);
                     }
                 }
             }

@@ -20,8 +20,8 @@ use tether::Tether;
 use self::head::Watch;
 use self::launch::{Launch, failed, is_ready};
 pub use self::options::WorkerOptions;
-use crate::store::shared::MOST_PREFAULTED;
 use crate::store::local::{self, LocalWorker};
+use crate::store::shared::MOST_PREFAULTED;
 use crate::{Client, Result, StoreStats};
 
 const START_TIMEOUT: Duration = Duration::from_secs(60);

@@ -102,7 +102,8 @@ impl Release {
             git
         };
         if !shell::succeeds(&mut git(&format!("cat-file -e {commit}"))) {
-            shell::run(&mut git("fetch --quiet --unshallow")).context("use a clone with history")?;
+            shell::run(&mut git("fetch --quiet --unshallow"))
+                .context("use a clone with history")?;
         }
         let folder = shell::workspace().canonicalize()?.join("target/released").join(commit);
         let archive = folder.with_extension("tar");
