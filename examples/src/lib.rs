@@ -11,9 +11,6 @@ struct Collectives;
 #[doc = include_str!("../../docs/ray.md")]
 struct Ray;
 
-#[doc = include_str!("../../docs/tensor-refs.md")]
-struct TensorRefs;
-
 #[doc = include_str!("../../docs/transport.md")]
 struct Transport;
 

@@ -18,6 +18,8 @@
 //!
 //! Arguments are checked before anything is queued, every wait has a deadline, and a buffer stays
 //! alive for as long as the device may use it. [`Communicator`] has the rules.
+//!
+#![doc = include_str!("details.md")]
 
 // An operation (`ops`) checks its arguments against a `plan`, which writes the raw calls down as a
 // `program`. The `endpoint` runs that on its stream, and its comment tells what follows a failure.

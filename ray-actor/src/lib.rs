@@ -28,6 +28,8 @@
 //! ```
 //!
 //! Ray itself ends a process that has lost its cluster's head for a minute.
+//!
+#![doc = include_str!("details.md")]
 
 // Generated code names the crate, also inside it.
 extern crate self as ray_actor;

@@ -21,6 +21,8 @@
 //! ```
 //!
 //! The datasystem must be installed: by `ray-ascend setup`, by [`setup`], or with pip.
+//!
+#![doc = include_str!("details.md")]
 
 // `put`, `draft`, `get` and `read` are the calls. They turn tensors into bytes (`format`), move
 // those with `copy` or `device`, and keep them under keys in a datasystem worker (`store`).

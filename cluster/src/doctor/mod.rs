@@ -6,6 +6,8 @@
 //!     println!("{}: {}", check.name, check.detail);
 //! }
 //! ```
+//!
+#![doc = include_str!("checks.md")]
 
 mod ascend;
 mod memory;

@@ -13,6 +13,8 @@
 //! assert!(ray_ascend_cluster::kuberay::check(&report.mended[..])?.findings.is_empty());
 //! # Ok::<(), ray_ascend_cluster::kuberay::Error>(())
 //! ```
+//!
+#![doc = include_str!("rules.md")]
 
 // A check has three steps:
 // 1. `source` and `yaml` turn the input into a tree whose nodes know their place in the text.

@@ -5,7 +5,7 @@
 //! host, fresh memory holds garbage, and every broken rule is recorded for [`take_misuse`], even
 //! if the caller ignores the return code. Ranks may be threads or processes of one machine.
 //!
-//! `RAY_ASCEND_SIM` gives the number of devices. `docs/simulator.md` lists the other settings and
+//! `RAY_ASCEND_SIM` gives the number of devices. The rest of this page has the other settings and
 //! the rules.
 //!
 //! ```
@@ -18,6 +18,8 @@
 //! assert_eq!(code, 100_001);
 //! assert_eq!(ascend_sim::take_misuse(), ["aclrtSetDevice: aclInit has not been called"]);
 //! ```
+//!
+#![doc = include_str!("rules.md")]
 
 #[macro_use]
 mod error;

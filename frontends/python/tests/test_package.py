@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import ray_ascend
-from support import run_python
+from support import BUILT, run_python
 
 
 def command(*arguments, **variables):
@@ -31,6 +31,13 @@ def test_importing_it_imports_no_ray_torch_or_numpy():
 def test_the_examples_in_the_readme_and_the_manual_run():
     tests = Path(__file__).parent
     subprocess.run([sys.executable, tests / "run_manual.py", tests.parents[2]], check=True)
+
+
+def test_the_reference_is_not_stale():
+    root, fresh = Path(__file__).parents[3], BUILT / "python-api.md"
+    fresh.write_text(run_python((root / "dev/xtask/python/reference.py").read_text()) + "\n")
+    committed = root / "docs/python-api.md"
+    assert committed.read_text() == fresh.read_text(), f"run `cp {fresh} {committed}`"
 
 
 def test_a_pickled_handle_keeps_its_form():

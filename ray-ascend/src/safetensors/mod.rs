@@ -20,6 +20,8 @@
 //! assert_eq!(checkpoint.read("bias")?.to_vec::<f32>()?, [0.5, 1.5]);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+#![doc = include_str!("rules.md")]
 
 mod checkpoint;
 mod dtypes;

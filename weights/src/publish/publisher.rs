@@ -27,6 +27,24 @@ const ADVICE: Advice = Advice {
 
 /// One trainer's side of some weights. Keep it from one version to the next: no other process can
 /// publish as its rank while it lives.
+///
+/// ```
+/// use ascend_tensor::{DType, Tensor};
+/// use ray_ascend_weights::{Layout, PublishOptions, Publisher};
+///
+/// let store = yr_transport::Worker::start()?;
+/// let client = store.connect()?;
+///
+/// // Rank 0 of 1. With more ranks, each makes these calls for its own rows, at the same time.
+/// let mut publisher = Publisher::new("policy", Layout::fsdp2([("w", [2, 2])], 0, 1)?);
+/// let options = PublishOptions::new(0, 1).cast(DType::BF16);
+/// for step in 1..=3 {
+///     let rows = Tensor::from_slice(&[step as f32; 4], &[2, 2])?;
+///     publisher.publish(&client, step, [("w", &rows)], &options)?;
+/// }
+/// ray_ascend_weights::withdraw(&client, "policy")?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug)]
 pub struct Publisher {
     name: String,

@@ -33,6 +33,30 @@ const ADVICE: Advice = Advice {
 
 /// One worker's side of some weights. Keep it from one version to the next: it has the plan, and
 /// knows which version the tensors hold.
+///
+/// ```
+/// use ascend_tensor::{DType, Tensor};
+/// use ray_ascend_weights::{Layout, Piece, PullOptions, Puller};
+/// # use ray_ascend_weights::{PublishOptions, Publisher};
+///
+/// let store = yr_transport::Worker::start()?;
+/// let client = store.connect()?;
+/// // A trainer has published the matrix [[1, 2], [3, 4]] as version 7.
+/// # let matrix = Tensor::from_slice(&[1.0f32, 2.0, 3.0, 4.0], &[2, 2])?;
+/// # let mut publisher = Publisher::new("policy", Layout::new());
+/// # publisher.publish(&client, 7, [("w", &matrix)], &PublishOptions::new(0, 1))?;
+///
+/// // This worker holds its second column, and is the only one of its engine.
+/// let mut layout = Layout::new();
+/// layout.insert("column", [2, 1], [Piece::of("w", [2, 2]).narrow(1, 1..2)])?;
+/// let mut column = Tensor::zeros(DType::F32, &[2, 1])?;
+///
+/// let mut puller = Puller::new("policy", layout);
+/// let newest = PullOptions::new().team("engine", 0, 1);
+/// assert_eq!(puller.pull(&client, [("column", &mut column)], &newest)?, 7);
+/// assert_eq!(column.to_vec::<f32>()?, [2.0, 4.0]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug)]
 pub struct Puller {
     name: String,
