@@ -14,6 +14,7 @@ import time
 import numpy as np
 import pytest
 import torch
+from values import Pair, Rollout
 
 import ray_ascend
 from ray_ascend import ExpiredError, InvalidInputError, get, put
@@ -30,7 +31,6 @@ from support import (
     workers,
     zoo,
 )
-from values import Pair, Rollout
 
 pytestmark = pytest.mark.usefixtures("store")
 
