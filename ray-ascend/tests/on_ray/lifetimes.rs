@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use ray_ascend::ray::{ErrorKind, ObjectRef, extension};
-use ray_ascend::{DType, Group, Tensors, Transport, Via, actor, remote, store_client};
+use ray_ascend::{DType, Tensors, Transport, Via, actor, remote, store_client};
 use testkit::wait_until;
 
 use crate::support::{failure, owned_objects, ray, value};
-use crate::transport::{device_bytes, wait_for_file};
+use crate::transport::{device_bytes, used_group, wait_for_file};
 use crate::values::{Batch, StageHandle, batch, expected, seen, stages};
 
 #[test]
@@ -34,7 +34,7 @@ fn a_free_does_not_wait_for_the_senders_turn() {
 #[test]
 fn a_cancelled_reader_keeps_nothing_that_was_delivered_to_it() {
     let peers @ [sender, reader] = &stages(1.0);
-    let _group = Group::create(ray(), "cancelled", peers).unwrap();
+    let _group = used_group("cancelled", peers);
     let in_use = || peers.each_ref().map(|peer| value(device_bytes::remote().run_in(peer)));
     let read = || reader.check(sender.via(Transport::Hccl).make(1, true), 1, true);
     let (idle, folder) = (in_use(), tempfile::tempdir().unwrap());

@@ -1,11 +1,11 @@
 use std::path::PathBuf;
 
-use ray_ascend::ray::ErrorKind;
+use ray_ascend::ray::{ErrorKind, TypedHandle};
 use ray_ascend::{Group, Tensors, Transport, Via, actor_has_tensor_transport, remote};
 use testkit::wait_until;
 
 use crate::support::{
-    Peer, assert_says, contents, failure, misuse, on_npus, owned_objects, ray, value,
+    Peer, assert_says, contents, failure, finish, misuse, on_npus, owned_objects, ray, value,
 };
 
 #[remote]
@@ -39,10 +39,22 @@ pub(crate) fn device_bytes() -> anyhow::Result<u64> {
     Ok(ascend_sim::live().device_bytes)
 }
 
+#[remote]
+fn barrier(group: &str) -> anyhow::Result<()> {
+    Ok(ray_ascend::collective::get(group)?.barrier()?)
+}
+
+/// A group whose members have the few bytes already that their first call makes them keep.
+pub(crate) fn used_group(name: &str, peers: &[impl TypedHandle; 2]) -> Group {
+    let group = Group::create(ray(), name, peers).unwrap();
+    finish(peers.each_ref().map(|peer| barrier::remote(name).run_in(peer)));
+    group
+}
+
 #[test]
 fn an_hccl_result_is_freed_on_both_sides_with_its_last_ref() {
     let peers @ [sender, reader] = &on_npus();
-    let _group = Group::create(ray(), "freed", peers).unwrap();
+    let _group = used_group("freed", peers);
     let in_use = || peers.each_ref().map(|peer| value(device_bytes::remote().run_in(peer)));
     let transfer = || {
         let sent = sender.via(Transport::Hccl).produce(1, true);

@@ -352,6 +352,7 @@ fn hesitant_datasystem(folder: &Path) -> PathBuf {
     let real = yr_datasystem_sys::SDK.find().unwrap().root;
     let program = folder.join("datasystem_worker");
     symlink(real.join("lib"), folder.join("lib")).unwrap();
+    symlink(real.join("include"), folder.join("include")).unwrap();
     symlink(real.join("datasystem_worker"), folder.join("real")).unwrap();
     let script = r#"#!/bin/sh
         here=${0%/*}
