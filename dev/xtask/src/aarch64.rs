@@ -33,10 +33,13 @@ pub(crate) fn run() -> Result<()> {
     // The flags that `cc` would choose are this machine's.
     sdk_loader::set_variable("CRATE_CC_NO_DEFAULTS", "1");
     sdk_loader::set_variable("CXX", CXX);
-    sdk_loader::set_variable("CXXFLAGS", "-Wl,--no-undefined,--copy-dt-needed-entries");
+    let strict = "-Wl,--no-undefined,--copy-dt-needed-entries";
+    sdk_loader::set_variable("CXXFLAGS", strict);
     link_bridge(&yr_datasystem_sys::SDK, &yr_datasystem_sys::BRIDGE)?;
-    link_bridge(&yr_datasystem_sys::SDK, &yr_datasystem_sys::WORKER_MENDS)?;
-    link_bridge(&ray_sys::SDK, &ray_sys::BRIDGE)
+    link_bridge(&ray_sys::SDK, &ray_sys::BRIDGE)?;
+    // The mends call the library of the worker that they are loaded into.
+    sdk_loader::set_variable("CXXFLAGS", &format!("{strict},--no-as-needed -ldatasystem_worker"));
+    link_bridge(&yr_datasystem_sys::SDK, &yr_datasystem_sys::WORKER_MENDS)
 }
 
 /// The root of a Rust toolchain that has the target.

@@ -1,6 +1,6 @@
 //! What a pull gives after a trainer's host is lost, or the store's head is restarted.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ascend_tensor::DType;
 use testkit::{ForeignWorker, freeze, signal, thaw, wait_until};
@@ -57,6 +57,28 @@ fn a_pull_names_the_host_of_a_frozen_trainer() {
 
     publish_soon(&mut trainer, 2);
     expect_soon(&mut reader, 2);
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_trainer_goes_on_from_a_host_that_joined_after_its_old_one_was_given_up() {
+    let head = store(128);
+    let join = || WorkerOptions::new().size_mb(128).join(head.metastore().unwrap()).start();
+    let (lost, on_head) = (join().unwrap(), hasty(head.address()));
+    let (on_lost, keys) = (connect(lost.address()), ["sign".to_owned()]);
+    on_lost.values().set(&keys[0], "{}".into(), None).unwrap();
+    trainer(&on_lost).publish(1, Values::new(1));
+
+    freeze(lost.stats().pid.unwrap());
+    let is_given_up = || on_head.values().current(&keys).is_ok_and(|found| found == [None]);
+    wait_until("the cluster has given up on it", is_given_up);
+    let new = join().unwrap();
+    // Each read of what the lost host wrote must not take half of this client's long timeout.
+    let patient = connect(new.address()).with_deadline(Instant::now() + testkit::PATIENCE / 2);
+    let outcome = trainer(&patient).try_publish(2, Values::new(2));
+    signal(lost.stats().pid.unwrap(), libc::SIGKILL);
+    outcome.unwrap();
+    reader(&on_head).expect(2, Values::new(2));
 }
 
 /// Such workers keep copies of what they read, and are not restarted with the head.
