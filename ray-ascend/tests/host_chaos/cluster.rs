@@ -149,7 +149,10 @@ impl Cluster {
             node = ray.usable_nodes().unwrap().into_iter().find(|node| node.address == address);
             node.is_some()
         });
-        let members = site.roles().map(|role| Member::actor(role, ray, node.as_ref().unwrap()));
+        let node = node.unwrap();
+        // Ray's errors name a node by its id alone.
+        println!("  {site:?} at {address} is node {}", node.id);
+        let members = site.roles().map(|role| Member::actor(role, ray, &node));
         (Server::Node { id: guard.id().unwrap(), _guard: Box::new(guard) }, members)
     }
 }

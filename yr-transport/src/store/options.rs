@@ -74,7 +74,8 @@ impl ClientOptions {
 
     /// How long the worker may take over any one request: 10 s by default, and at least 1 s.
     ///
-    /// A large object takes several requests. [`Client::with_deadline`] bounds whole calls.
+    /// A large object takes several requests. To bound whole calls, use
+    /// [`Client::with_deadline`](crate::Client::with_deadline).
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout.clamp(SHORTEST_TIMEOUT, LONGEST_TIMEOUT);
         self
