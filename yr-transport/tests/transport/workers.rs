@@ -257,6 +257,22 @@ fn a_heads_restart_empties_the_other_workers_also_one_that_was_cut_off() {
     }
 }
 
+/// After a head's restart, a joiner may get to the new metastore before the head has named itself.
+#[test]
+#[ignore = "slow"]
+fn a_joiner_never_takes_the_index_over() {
+    let [host, _] = two_hosts();
+    host.run(|| {
+        // With this flag, a head does not name itself at all.
+        let master = ["--master_address=127.0.0.1:31501"];
+        let head = WorkerOptions::new().size_mb(64).port(31501).arguments(master).start().unwrap();
+        let joiner = WorkerOptions::new().size_mb(64).join(head.metastore().unwrap());
+        let error = joiner.clone().start().unwrap_err().to_string();
+        assert!(error.contains("the head's metastore names no master"), "{error}");
+        joiner.arguments(master).start().unwrap();
+    });
+}
+
 /// Flags that make a worker list its clients' calls in `folder`.
 fn logging_calls(folder: &Path) -> [String; 3] {
     let folder = format!("--log_dir={}", folder.display());
