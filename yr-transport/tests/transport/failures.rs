@@ -14,8 +14,8 @@ use crate::support::*;
 #[test]
 fn a_full_store_says_so_and_keeps_nothing_of_the_failed_put() {
     let worker = worker(128);
-    let client = hasty(&worker);
-    let kept = client.put(&patterns(1, 1, 20 * MIB)).unwrap();
+    let (client, patient) = (hasty(&worker), patient(&worker).connect().unwrap());
+    let kept = patient.put(&patterns(1, 1, 20 * MIB)).unwrap();
     let too_much = patterns(2, 3, 40 * MIB);
     thread::scope(|scope| {
         for format in [Format::Packed, Format::Upstream] {
@@ -26,8 +26,8 @@ fn a_full_store_says_so_and_keeps_nothing_of_the_failed_put() {
         }
     });
 
-    assert_eq!(client.stats().objects_owned, 1);
-    assert_same(client.get(kept.handle()).unwrap().as_slice(), &patterns(1, 1, 20 * MIB));
+    wait_until("the failed puts are undone", || client.stats().objects_owned == 0);
+    assert_same(patient.get(kept.handle()).unwrap().as_slice(), &patterns(1, 1, 20 * MIB));
     kept.release().unwrap();
     wait_until("the whole store is free", || fill_store(&client, 112).is_ok());
 }

@@ -35,9 +35,14 @@ pub(crate) fn patient_from_env() -> Client {
     ClientOptions::from_env().unwrap().timeout(testkit::PATIENCE).connect().unwrap()
 }
 
-/// For the tests that wait for a timeout.
+/// For the tests that wait for a timeout. On a busy machine, connecting may take longer than that.
 pub(crate) fn hasty(worker: &Worker) -> Client {
-    ClientOptions::new(worker.address()).timeout(TIMEOUT).connect().unwrap()
+    let mut client = None;
+    testkit::wait_until("a client with a short timeout connects", || {
+        client = ClientOptions::new(worker.address()).timeout(TIMEOUT).connect().ok();
+        client.is_some()
+    });
+    client.unwrap()
 }
 
 pub(crate) fn client() -> Client {
