@@ -29,9 +29,18 @@ pub struct Obstacle {
 
 impl Survey {
     /// Where a task with one of these requests may run.
+    ///
+    /// It lists no node that is of no use. Ray hands an actor's request to any listed node, and if
+    /// that one has just vanished, the actor dies with it.
     pub(super) fn selector(&self, requests: &[Request]) -> Selector {
-        let node_groups = self.node_groups(requests);
-        node_groups.map_or_else(|| Selector::only(&self.usable), Selector::node_groups)
+        match self.node_groups(requests) {
+            Some(groups) => Selector::node_groups(groups),
+            None => Selector::only(self.fitting(requests)),
+        }
+    }
+
+    fn fitting(&self, requests: &[Request]) -> impl Iterator<Item = &Node> {
+        self.usable.iter().filter(|node| requests.iter().any(|request| fits(request, node)))
     }
 
     pub(super) fn except_unusable(&self) -> Selector {
@@ -48,9 +57,7 @@ impl Survey {
         fn group(node: &Node) -> Option<&str> {
             node.labels.get(GROUP_LABEL).map(String::as_str)
         }
-        let fitting =
-            self.usable.iter().filter(|node| requests.iter().any(|request| fits(request, node)));
-        let groups: BTreeSet<_> = fitting.map(group).collect::<Option<_>>()?;
+        let groups: BTreeSet<_> = self.fitting(requests).map(group).collect::<Option<_>>()?;
         let mut mixed = self.unusable.iter().filter_map(|(node, _)| group(node));
         (!groups.is_empty() && !mixed.any(|name| groups.contains(name))).then_some(groups)
     }

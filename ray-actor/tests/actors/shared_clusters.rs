@@ -211,6 +211,29 @@ fn an_actor_restarts_on_the_replacement_of_its_autoscaled_node() {
     cluster.assert_unharmed();
 }
 
+#[test]
+#[ignore = "slow"]
+fn a_new_actor_needs_no_node_that_it_cannot_run_on() {
+    if role().is_some() {
+        let ray = Ray::init().unwrap();
+        let target = ray.usable_nodes().unwrap().into_iter().find(|node| node.address == HEAD);
+        let target = target.unwrap();
+        ask("silence the other nodes");
+        // Ray's choice of a node for each request is arbitrary.
+        let actors = [(); 6].map(|()| Counter::remote(0).on_node(&target).spawn(&ray).unwrap());
+        return assert!(actors.iter().all(|actor| node_of(actor) == HEAD));
+    }
+    let ray = RayInstall::pinned();
+    let mut cluster = Cluster::start(&ray, &[], &[]);
+    (1..=2).for_each(|_| cluster.add(&ray, &[], &[]));
+    let name = "shared_clusters::a_new_actor_needs_no_node_that_it_cannot_run_on";
+    let mut driver = Process::spawn(cluster.driver(&ray, test_as(name, "driver")));
+    assert_eq!(driver.hear(), "silence the other nodes");
+    (1..=2).for_each(|number| cluster.silence(number));
+    driver.say("done");
+    assert!(driver.finish().success());
+}
+
 const AWKWARD: &str = "a 'b' \"c\" $HOME ${PATH} $(id) `id` \\x41 \n 权重";
 
 #[test]
