@@ -3,7 +3,7 @@ use std::process::Command;
 
 use tether::Tether;
 
-use crate::{Host, RayInstall, freeze, threads, two_hosts};
+use crate::{Host, RayInstall, threads, two_hosts};
 
 /// A Ray cluster that the driver did not start. Its head is at 10.77.0.1, and each later node has
 /// the next address, on a second host.
@@ -37,9 +37,9 @@ impl Cluster {
         self.nodes[number] = None;
     }
 
-    /// Makes a node silent. The head lists it until it has missed enough heartbeats.
-    pub fn silence(&self, number: usize) {
-        freeze(self.nodes[number].as_ref().unwrap().1);
+    /// The process id of a node's raylet.
+    pub fn raylet(&self, number: usize) -> u32 {
+        self.nodes[number].as_ref().unwrap().1
     }
 
     /// Makes `command` a driver that runs on the head's host, and uses `ray`.

@@ -6,7 +6,8 @@ use std::{env, fs};
 
 use ray_actor::{ActorState, Context, Error, ErrorKind, PlacementGroup, Ray, Strategy, remote};
 use testkit::{
-    Cluster, PATIENCE, Process, RayInstall, from_hidden_mount, hear, role, say, test_as, wait_until,
+    Cluster, PATIENCE, Process, RayInstall, freeze, from_hidden_mount, hear, role, say, test_as,
+    thaw, wait_until,
 };
 
 use crate::drivers::{count, refusal, succeed};
@@ -214,23 +215,34 @@ fn an_actor_restarts_on_the_replacement_of_its_autoscaled_node() {
 #[test]
 #[ignore = "slow"]
 fn a_new_actor_needs_no_node_that_it_cannot_run_on() {
+    // Ray hands a request to any one of the two nodes, so each is frozen in turn.
+    const TURNS: [(usize, &str); 2] = [(1, "10.77.0.3"), (2, "10.77.0.2")];
     if role().is_some() {
         let ray = Ray::init().unwrap();
-        let target = ray.usable_nodes().unwrap().into_iter().find(|node| node.address == HEAD);
-        let target = target.unwrap();
-        ask("silence the other nodes");
-        // Ray's choice of a node for each request is arbitrary.
-        let actors = [(); 6].map(|()| Counter::remote(0).on_node(&target).spawn(&ray).unwrap());
-        return assert!(actors.iter().all(|actor| node_of(actor) == HEAD));
+        let nodes = ray.usable_nodes().unwrap();
+        for (_, address) in TURNS {
+            ask("freeze a node");
+            let target = nodes.iter().find(|node| node.address == address).unwrap();
+            let actors = [(); 2].map(|()| Counter::remote(0).on_node(target).spawn(&ray).unwrap());
+            assert!(actors.iter().all(|actor| node_of(actor) == address));
+            ask("thaw it");
+        }
+        return;
     }
     let ray = RayInstall::pinned();
-    let mut cluster = Cluster::start(&ray, &[], &[]);
-    (1..=2).for_each(|_| cluster.add(&ray, &[], &[]));
+    // However slow the machine is, a frozen node stays listed.
+    let slow_deaths = [("RAY_health_check_failure_threshold", "1000")];
+    let mut cluster = Cluster::start(&RayInstall::plain("2.61.0"), &[], &slow_deaths);
+    TURNS.iter().for_each(|_| cluster.add(&ray, &[], &[]));
     let name = "shared_clusters::a_new_actor_needs_no_node_that_it_cannot_run_on";
     let mut driver = Process::spawn(cluster.driver(&ray, test_as(name, "driver")));
-    assert_eq!(driver.hear(), "silence the other nodes");
-    (1..=2).for_each(|number| cluster.silence(number));
-    driver.say("done");
+    for (number, _) in TURNS {
+        for (change, make) in [("freeze a node", freeze as fn(u32)), ("thaw it", thaw)] {
+            assert_eq!(driver.hear(), change);
+            make(cluster.raylet(number));
+            driver.say("done");
+        }
+    }
     assert!(driver.finish().success());
 }
 

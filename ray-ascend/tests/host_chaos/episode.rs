@@ -57,7 +57,8 @@ impl Episode {
     ) -> Duration {
         thread::sleep(self.after);
         let address = cluster.host(self.victim).map(|host| host.ip());
-        judge.set_scene(number, Some(Scene { fault: self.fault, victim: self.victim, address }));
+        let scene = Scene { fault: self.fault, victim: self.victim, address, is_back: false };
+        judge.set_scene(number, Some(scene));
 
         self.strike(cluster, traffic);
         let start = Instant::now();
@@ -72,6 +73,8 @@ impl Episode {
         if !matches!(self.fault, Fault::Add | Fault::RestartHead) {
             thread::sleep(self.lasts.saturating_sub(start.elapsed()));
         }
+        let is_back = matches!(self.fault, Fault::Freeze | Fault::Cut);
+        judge.set_scene(number, Some(Scene { is_back, ..scene }));
         self.mend(cluster, traffic);
 
         let recovery = traffic.wait_for_progress(&cluster.sites(), "after the fault");

@@ -21,6 +21,8 @@ pub(crate) struct Scene {
     pub(crate) victim: Site,
     /// The victim's, before it was replaced.
     pub(crate) address: Option<IpAddr>,
+    /// Whether the victim answers again. A call that it has delayed then finds no lost host.
+    pub(crate) is_back: bool,
 }
 
 pub(crate) struct Judge {
@@ -156,7 +158,8 @@ fn fault_in(
         (_, Outcome::Failed { message, .. }) => {
             let is_named = scene.address.is_some_and(|address| names(message, address));
             // The victim's replacement has never heard of it.
-            (site != scene.victim && !is_named).then_some("an error did not name the lost host")
+            let must_name = site != scene.victim && !scene.is_back;
+            (must_name && !is_named).then_some("an error did not name the lost host")
         }
         (Fault::Kill | Fault::Leave | Fault::Add | Fault::Cut | Fault::Freeze, _) if is_victim => {
             None
