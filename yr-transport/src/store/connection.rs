@@ -328,6 +328,8 @@ impl Failure {
             _ if self.is_unregistered() => ErrorKind::WorkerUnavailable,
             // We have waited for that, so the key's host does not answer.
             _ if self.text.contains("is being deleted") => ErrorKind::WorkerUnavailable,
+            // Our worker has given up on the head.
+            _ if self.text.contains("master get failed") => ErrorKind::WorkerUnavailable,
             yr_status::YR_OUT_OF_MEMORY => ErrorKind::StoreFull,
             yr_status::YR_NOT_FOUND => ErrorKind::Expired,
             yr_status::YR_INVALID => ErrorKind::InvalidInput,
@@ -369,5 +371,17 @@ impl Failure {
         let (address, code, text) = (&options.address, self.status.0, &self.text);
         let error = kind.because(format!("({operation} at {address}; code {code}: {text})"));
         error.with_status(code as i32, text.contains(NO_COPY)).advising(advice)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A real worker says this only for a moment, after etcd and the head were frozen together.
+    #[test]
+    fn a_write_without_a_head_is_no_unknown_failure() {
+        let text = "Runtime error. hash master get failed, CreateMetadataToMaster failed".into();
+        assert_eq!(Failure { status: yr_status(5), text }.kind(), ErrorKind::WorkerUnavailable);
     }
 }
