@@ -58,6 +58,7 @@ pub const WORKER_MENDS: Bridge = Bridge {
         ("original.h", include_str!("../bridge/original.h")),
         ("frozen_clients.cc", include_str!("../bridge/frozen_clients.cc")),
         ("membership.cc", include_str!("../bridge/membership.cc")),
+        ("unasked_head.cc", include_str!("../bridge/unasked_head.cc")),
         ("unknown_hosts.cc", include_str!("../bridge/unknown_hosts.cc")),
     ],
     flags: &["-D_GLIBCXX_USE_CXX11_ABI=1", "-ldl"],

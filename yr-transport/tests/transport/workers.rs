@@ -4,11 +4,11 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use tempfile::TempDir;
-use testkit::{Host, PATIENCE, Process, kill, two_hosts, wait_until};
+use testkit::{Host, PATIENCE, Process, freeze, kill, thaw, two_hosts, wait_until};
 use yr_transport::{Client, ClientOptions, ErrorKind, Format, PutOptions, Worker, WorkerOptions};
 
 use crate::peer::{Order, Peer, connect_to};
@@ -234,6 +234,31 @@ fn with_etcd_a_lost_head_is_replaced_and_a_later_cluster_has_its_own() {
         [0, 1].map(|host| scope.spawn(move || start(host))).map(|node| node.join().unwrap())
     });
     wait_until("a new cluster works", || transfer(&mut first, &mut second, 3).is_ok());
+}
+
+/// Once etcd runs again it ends every lease, so the workers give up on the head for a moment.
+#[test]
+#[ignore = "slow"]
+fn no_object_seems_expired_after_a_long_pause_of_etcd() {
+    let hosts = two_hosts();
+    let (options, etcd, _data) = start_etcd(&hosts);
+    let [mut head, mut joiner] = [0, 1].map(|one| Node::start(&hosts[one], options.clone()));
+    let handle = head.peer.put((1, 1, MIB));
+    head.peer.ask(Order::Detach).unwrap();
+    let paused = [etcd.id(), head.worker.stats().pid.unwrap()];
+    paused.into_iter().for_each(freeze);
+    thread::sleep(Duration::from_millis(12_700));
+    paused.into_iter().for_each(thaw);
+
+    let thawed = Instant::now();
+    wait_until("the leases are renewed", || {
+        let got = joiner.peer.get(&handle, (1, 1, MIB));
+        // If another head is elected meanwhile, the object is really gone.
+        let has_restarted = [&head, &joiner].iter().any(|node| node.worker.stats().restarts > 0);
+        let seems_expired = got.as_ref().is_err_and(|error| error.starts_with("Expired"));
+        assert!(has_restarted || !seems_expired, "{got:?}");
+        has_restarted || got.is_ok() && thawed.elapsed() > Duration::from_secs(3)
+    });
 }
 
 #[test]
