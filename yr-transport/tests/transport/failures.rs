@@ -19,9 +19,15 @@ fn a_full_store_says_so_and_keeps_nothing_of_the_failed_put() {
     let too_much = patterns(2, 3, 40 * MIB);
     thread::scope(|scope| {
         for format in [Format::Packed, Format::Upstream] {
-            let put = |options| client.put_with(&too_much, &options);
+            let (client, too_much) = (&client, &too_much);
             scope.spawn(move || {
-                assert_fails(put(PutOptions::new().format(format)), ErrorKind::StoreFull, "is full")
+                let mut put = Ok(());
+                // A full store is told by a health check, which a busy process may miss.
+                wait_until("the worker counts as well", || {
+                    put = client.put_with(too_much, &PutOptions::new().format(format)).map(drop);
+                    !put.as_ref().is_err_and(|error| error.kind() == ErrorKind::WorkerUnavailable)
+                });
+                assert_fails(put, ErrorKind::StoreFull, "is full");
             });
         }
     });
