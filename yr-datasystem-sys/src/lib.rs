@@ -36,6 +36,8 @@ pub const BRIDGE: Bridge = Bridge {
         ("guard.h", include_str!("../bridge/guard.h")),
         ("bridge.cc", include_str!("../bridge/bridge.cc")),
         ("mend.cc", include_str!("../bridge/mend.cc")),
+        ("original.h", include_str!("../bridge/original.h")),
+        ("dead_workers.cc", include_str!("../bridge/dead_workers.cc")),
         ("device_manager.h", include_str!("../bridge/device_manager.h")),
         ("events.cc", include_str!("../bridge/events.cc")),
         ("links.cc", include_str!("../bridge/links.cc")),

@@ -8,7 +8,7 @@ use crate::support::*;
 #[test]
 fn errors_carry_their_tensor_key_sizes_and_worker() {
     let worker = worker(16);
-    let client = patient(&worker).connect().unwrap();
+    let client = hasty(&worker);
     let owner = client.put([("bias", &pattern(1, DType::U8, &[MIB]))]).unwrap();
     let handle = owner.handle().clone();
 
@@ -24,9 +24,9 @@ fn errors_carry_their_tensor_key_sizes_and_worker() {
     let id = serde_json::to_value(&handle).unwrap()["id"].as_str().unwrap().to_owned();
     assert_eq!(client.get(&handle).unwrap_err().key(), Some(&*format!("ra-{id}-0")));
 
-    let (address, hasty) = (worker.address(), hasty(&worker));
+    let address = worker.address();
     drop(worker);
-    let error = hasty.health_check().unwrap_err();
+    let error = client.health_check().unwrap_err();
     assert_eq!((error.kind(), error.worker()), (ErrorKind::WorkerUnavailable, Some(address)));
     assert!(error.to_string().contains(&format!("code {}:", error.code().unwrap())));
 }

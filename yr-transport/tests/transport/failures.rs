@@ -14,26 +14,20 @@ use crate::support::*;
 #[test]
 fn a_full_store_says_so_and_keeps_nothing_of_the_failed_put() {
     let worker = worker(128);
-    let (client, patient) = (hasty(&worker), patient(&worker).connect().unwrap());
-    let kept = patient.put(&patterns(1, 1, 20 * MIB)).unwrap();
+    let client = hasty(&worker);
+    let kept = client.put(&patterns(1, 1, 20 * MIB)).unwrap();
     let too_much = patterns(2, 3, 40 * MIB);
     thread::scope(|scope| {
         for format in [Format::Packed, Format::Upstream] {
-            let (client, too_much) = (&client, &too_much);
+            let put = |options| client.put_with(&too_much, &options);
             scope.spawn(move || {
-                let mut put = Ok(());
-                // A full store is told by a health check, which a busy process may miss.
-                wait_until("the worker counts as well", || {
-                    put = client.put_with(too_much, &PutOptions::new().format(format)).map(drop);
-                    !put.as_ref().is_err_and(|error| error.kind() == ErrorKind::WorkerUnavailable)
-                });
-                assert_fails(put, ErrorKind::StoreFull, "is full");
+                assert_fails(put(PutOptions::new().format(format)), ErrorKind::StoreFull, "is full")
             });
         }
     });
 
-    wait_until("the failed puts are undone", || client.stats().objects_owned == 0);
-    assert_same(patient.get(kept.handle()).unwrap().as_slice(), &patterns(1, 1, 20 * MIB));
+    assert_eq!(client.stats().objects_owned, 1);
+    assert_same(client.get(kept.handle()).unwrap().as_slice(), &patterns(1, 1, 20 * MIB));
     kept.release().unwrap();
     wait_until("the whole store is free", || fill_store(&client, 112).is_ok());
 }

@@ -35,14 +35,9 @@ pub(crate) fn patient_from_env() -> Client {
     ClientOptions::from_env().unwrap().timeout(testkit::PATIENCE).connect().unwrap()
 }
 
-/// For the tests that wait for a timeout. On a busy machine, connecting may take longer than that.
+/// For the tests that wait for a timeout.
 pub(crate) fn hasty(worker: &Worker) -> Client {
-    let mut client = None;
-    testkit::wait_until("a client with a short timeout connects", || {
-        client = ClientOptions::new(worker.address()).timeout(TIMEOUT).connect().ok();
-        client.is_some()
-    });
-    client.unwrap()
+    ClientOptions::new(worker.address()).timeout(TIMEOUT).connect().unwrap()
 }
 
 pub(crate) fn client() -> Client {
