@@ -62,7 +62,9 @@ pub(crate) fn succeeds(command: &mut Command) -> bool {
 
 /// The command in private network, mount and PID namespaces: it reaches only loopback, and
 /// nothing that it starts outlives it. Where the machine forbids that, the command itself.
-pub(crate) fn isolated(command: Command) -> Command {
+pub(crate) fn isolated(mut command: Command) -> Command {
+    // At Ray's default of 15, an actor hardly runs while another test keeps the cores busy.
+    command.env("RAY_worker_niceness", "1");
     let unshare = |user_flags: &[&str]| {
         let mut unshare = Command::new("unshare");
         unshare.args(user_flags).args(["--net", "--pid", "--fork", "--kill-child", "--mount-proc"]);

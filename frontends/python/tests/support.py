@@ -18,7 +18,8 @@ MIB = 1 << 20
 def run_ray(**options):
     import ray
 
-    with tempfile.TemporaryDirectory(prefix="ray") as folder:
+    # Ray's workers outlive `shutdown` for a moment, and may still write their logs.
+    with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder:
         ray.init(
             address="local",
             num_cpus=8,
