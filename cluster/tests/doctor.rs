@@ -180,13 +180,17 @@ fn real_servers_pass_and_a_wrong_token_does_not() {
 
 #[test]
 fn a_workers_costly_flags_are_named() {
-    let flags = ["--enable_data_replication=true", "--arena_per_tenant=2"];
+    let flags = ["--enable_data_replication=true", "--arena_per_tenant=2", "--node_timeout_s=30"];
     let worker = WorkerOptions::new().size_mb(64).arguments(flags).start().unwrap();
     let mut command = doctor();
     command
         .env("YR_DS_WORKER_HOST", "127.0.0.1")
         .env("YR_DS_WORKER_PORT", worker.address().port().to_string());
-    let named = ["--enable_data_replication=false, a lost reader", "--arena_per_tenant=1"];
+    let named = [
+        "--enable_data_replication=false, a lost reader",
+        "--arena_per_tenant=1",
+        "--node_timeout_s=10",
+    ];
     Report::of(&mut command).expect("datasystem-worker", "warning", &named);
 }
 

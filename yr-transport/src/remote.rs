@@ -166,12 +166,21 @@ impl<'a> Source<'a> {
                  died, put or publish again"
             )));
         }
-        if error.holder_has_left() && self.is_still_there() {
+        if error.holder_has_left() && self.has_object() != Some(false) {
             let head = self.connection.head().map(|head| format!(" at {head}")).unwrap_or_default();
             return Err(self.unavailable(&format!(
                 "has lost touch with the store's head{head}, and has not yet rejoined. Try again \
                  in some seconds"
             )));
+        }
+        // Without our mends, a worker that can't reach a key's index reports the key as missing.
+        let is_in_doubt =
+            kind == ErrorKind::Expired && !self.connection.worker_waits_for_frozen_clients();
+        if is_in_doubt && self.has_object() == Some(true) {
+            return Err(self.unavailable(
+                "still has it, but the host with its index is out of reach or was restarted. Try \
+                 again when that is back, or put or publish again",
+            ));
         }
         if has_timed_out { Ok(error) } else { Err(error) }
     }
@@ -183,9 +192,9 @@ impl<'a> Source<'a> {
     }
 
     /// Asks the worker itself, which says no only if it is in the cluster and lacks the object.
-    fn is_still_there(&self) -> bool {
+    fn has_object(&self) -> Option<bool> {
         let holder = self.connection.to_other(self.address, self.connection.timeout() / 2);
         let exists = holder.and_then(|holder| holder.exist(&[self.packed.key(0)]));
-        !exists.is_ok_and(|exists| exists == [false])
+        exists.ok()?.pop()
     }
 }

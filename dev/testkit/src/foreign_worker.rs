@@ -10,6 +10,7 @@ use crate::PATIENCE;
 pub struct ForeignWorker {
     tether: Tether,
     address: SocketAddr,
+    metastore: SocketAddr,
 }
 
 impl ForeignWorker {
@@ -19,8 +20,8 @@ impl ForeignWorker {
     }
 
     /// Starts one that joins another's metastore.
-    pub fn join(size_mb: u64, metastore: SocketAddr) -> Self {
-        Self::launch(size_mb, Some(metastore), &[])
+    pub fn join(size_mb: u64, metastore: SocketAddr, flags: &[&str]) -> Self {
+        Self::launch(size_mb, Some(metastore), flags)
     }
 
     fn launch(size_mb: u64, joined: Option<SocketAddr>, flags: &[&str]) -> Self {
@@ -43,15 +44,21 @@ impl ForeignWorker {
                 // The first saves five seconds, and the second lets a small store hold a large value.
                 let usual = ["--enable_distributed_master=false", "--arena_per_tenant=1"];
                 tether.spawn(worker.args(usual).args(flags))?;
-                tether.wait_until(PATIENCE, || folder.join("ready").exists().then_some(address))
+                let ready = || folder.join("ready").exists().then_some((address, metastore));
+                tether.wait_until(PATIENCE, ready)
             });
-        let (tether, address) = started.unwrap();
-        Self { tether, address }
+        let (tether, (address, metastore)) = started.unwrap();
+        Self { tether, address, metastore }
     }
 
     /// Where clients connect.
     pub fn address(&self) -> SocketAddr {
         self.address
+    }
+
+    /// What others join.
+    pub fn metastore(&self) -> SocketAddr {
+        self.metastore
     }
 
     /// Its process id.

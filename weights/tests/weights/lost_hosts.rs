@@ -86,7 +86,7 @@ fn a_trainer_goes_on_from_a_host_that_joined_after_its_old_one_was_given_up() {
 #[ignore = "slow"]
 fn workers_that_others_started_give_nothing_stale_after_the_heads_restart() {
     let head = store(128);
-    let workers = [(); 2].map(|()| ForeignWorker::join(128, head.metastore().unwrap()));
+    let workers = [(); 2].map(|()| ForeignWorker::join(128, head.metastore().unwrap(), &[]));
     let [near, far] = workers.each_ref().map(|worker| hasty(worker.address()));
     let (mut first, mut readers) = (trainer(&near), [&near, &far].map(reader));
     first.publish(1, Values::new(1));

@@ -23,6 +23,8 @@ pub(super) const GETTING: &str = "getting";
 /// What the datasystem says of a key that it knows, but whose worker is not in the cluster or has
 /// been restarted.
 const NO_COPY: &str = "no object copy exists";
+/// What it says when a key's host does not answer a deletion, and when it has given up on the head.
+const NO_OTHER_HOST: [&str; 2] = ["is being deleted", "master get failed"];
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 /// How often a caller whose request is slow looks whether the worker still listens.
 const PROBE_PERIOD: Duration = Duration::from_millis(250);
@@ -326,10 +328,9 @@ impl Failure {
             _ if self.text.contains("Out of memory *") => ErrorKind::StoreFull,
             _ if self.text.contains("AK/SK") => ErrorKind::NotAuthorized,
             _ if self.is_unregistered() => ErrorKind::WorkerUnavailable,
-            // We have waited for that, so the key's host does not answer.
-            _ if self.text.contains("is being deleted") => ErrorKind::WorkerUnavailable,
-            // Our worker has given up on the head.
-            _ if self.text.contains("master get failed") => ErrorKind::WorkerUnavailable,
+            _ if NO_OTHER_HOST.iter().any(|text| self.text.contains(text)) => {
+                ErrorKind::WorkerUnavailable
+            }
             yr_status::YR_OUT_OF_MEMORY => ErrorKind::StoreFull,
             yr_status::YR_NOT_FOUND => ErrorKind::Expired,
             yr_status::YR_INVALID => ErrorKind::InvalidInput,

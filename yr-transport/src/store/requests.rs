@@ -13,6 +13,7 @@ use super::connection::GETTING;
 use super::native::{Failure, HostClient, MOST_KEYS, Outcome};
 use super::options::whole_seconds;
 use super::{Buffer, Connection, Keys, Unpublished};
+use crate::greeting::greet;
 use crate::{ErrorKind, Result, Shortfall};
 
 /// Roughly the most bytes that one request allocates, or brings from another host.
@@ -60,11 +61,13 @@ impl Connection {
     ) -> Result<Vec<Unpublished>> {
         let create = |ttl: Option<u32>| {
             let (all, held) = (Arc::clone(keys), Arc::clone(&self.shared.leases.held));
-            let (step, sizes) = (step.clone(), sizes.clone());
+            let (step, sizes, detect_full) =
+                (step.clone(), sizes.clone(), self.detect_full_store());
             self.request("allocating", keys.get(step.start), move |client| {
                 let leased = held.first_ttl(client, all.len())?;
-                let created = client.create(&all[step.clone()], &sizes, ttl.unwrap_or(leased));
-                created.map_err(|failure| detect_full_store(client, failure))
+                client
+                    .create(&all[step.clone()], &sizes, ttl.unwrap_or(leased))
+                    .map_err(detect_full)
             })
         };
         if self.worker_waits_for_frozen_clients() {
@@ -183,9 +186,9 @@ impl Connection {
     /// Fails if this host's store can't take in another host's value of `size` bytes.
     pub(crate) fn check_room_for_copy(&self, key: &str, size: usize) -> Result<()> {
         let spare = [format!("ra-{}-room", uuid::Uuid::new_v4().simple())];
+        let detect_full = self.detect_full_store();
         self.request(GETTING, Some(&key.to_owned()), move |client| {
-            let room = client.create(&spare, &[size as u64], 1);
-            room.map(drop).map_err(|failure| detect_full_store(client, failure))
+            client.create(&spare, &[size as u64], 1).map(drop).map_err(detect_full)
         })
     }
 
@@ -228,10 +231,8 @@ impl Connection {
         size: usize,
         write: impl Fn(&HostClient) -> Outcome<T> + Send + 'static,
     ) -> Result<T> {
-        let write = move |client: &Arc<HostClient>| {
-            write(client).map_err(|failure| detect_full_store(client, failure))
-        };
-        match self.request(operation, Some(key), write) {
+        let detect_full = self.detect_full_store();
+        match self.request(operation, Some(key), move |client| write(client).map_err(detect_full)) {
             Err(error) if error.kind() != ErrorKind::StoreFull => Err(error),
             Err(_) if self.check_room_for_copy(key, size).is_ok() => {
                 let facts = format!("({operation} {key} at {}: no answer in time)", self.address());
@@ -246,6 +247,20 @@ impl Connection {
                      with, or set a larger size with `YR_DS_WORKER_ARGS=--shared_memory_size_mb=N`",
                 )
             }),
+        }
+    }
+
+    /// A full worker waits for room before it refuses, often for longer than the request's timeout.
+    /// So an allocation that timed out on a live worker means that the store is full. The sign of
+    /// life comes by a connection of its own, since the client's health check can fail on a live one.
+    fn detect_full_store(&self) -> impl Fn(Failure) -> Failure + Copy + use<> {
+        let (worker, patience) = (self.address(), self.timeout() / 5);
+        move |failure| {
+            if !failure.text.contains("RPC_RECV_TIMEOUT") || greet(worker, patience).is_err() {
+                return failure;
+            }
+            let text = "the worker is well, but found no room in time".to_owned();
+            Failure { status: yr_status::YR_OUT_OF_MEMORY, text }
         }
     }
 
@@ -271,16 +286,6 @@ pub(crate) fn steps(mut sizes: &[usize], most_bytes: usize) -> impl Iterator<Ite
         });
         sizes.split_off(..fit.count().max(1)).map(<[usize]>::len)
     })
-}
-
-/// A full worker waits for room before it refuses, often for longer than the request's timeout. So
-/// an allocation that timed out on a healthy worker means that the store is full.
-pub(super) fn detect_full_store(client: &HostClient, failure: Failure) -> Failure {
-    if failure.text.contains("RPC_RECV_TIMEOUT") && client.health_check().is_ok() {
-        let text = "the worker is well, but found no room in time".to_owned();
-        return Failure { status: yr_status::YR_OUT_OF_MEMORY, text };
-    }
-    failure
 }
 
 /// What a get wants of each value.

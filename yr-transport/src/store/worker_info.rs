@@ -23,6 +23,9 @@ const FLAGS: [(&str, &str, &str, &str); 5] = [
     ("enable_fallocate", "true", "false", "a large put waits for one thread to take its pages"),
     ("io_thread_nice", "-15", "0", "some threads can starve the others on a busy host"),
 ];
+/// For so long after a host is lost, what it had stored can't be replaced. See `membership.cc`.
+pub(crate) const MEMBERSHIP_LEASE_S: u32 = 10;
+const LONG_LEASE_COST: &str = "a job waits longer after it has lost a host, a minute by default";
 
 /// What a client can tell of its worker without asking it. [`Client::worker`](crate::Client::worker)
 /// gives one.
@@ -48,6 +51,11 @@ impl WorkerInfo<'_> {
         let missing = FLAGS.into_iter().filter(|&(name, default, wanted, _)| {
             !worker.flag(name).unwrap_or(default).eq_ignore_ascii_case(wanted)
         });
-        Some(missing.map(|(name, _, wanted, cost)| (format!("--{name}={wanted}"), cost)).collect())
+        let missing = missing.map(|(name, _, wanted, cost)| (format!("--{name}={wanted}"), cost));
+        // A managed worker that is not given the flag has the short lease by a mend.
+        let lease = worker.flag("node_timeout_s").and_then(|seconds| seconds.parse::<u32>().ok());
+        let is_slow = lease.map_or(!self.is_managed(), |seconds| seconds > MEMBERSHIP_LEASE_S);
+        let short_lease = (format!("--node_timeout_s={MEMBERSHIP_LEASE_S}"), LONG_LEASE_COST);
+        Some(missing.chain(is_slow.then_some(short_lease)).collect())
     }
 }

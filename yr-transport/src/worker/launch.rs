@@ -14,6 +14,7 @@ use tether::Tether;
 
 use super::election::MARK;
 use super::options::{Cluster, WorkerOptions};
+use crate::store::worker_info::MEMBERSHIP_LEASE_S;
 use crate::{Error, ErrorKind, Result};
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
@@ -22,8 +23,6 @@ const READY_FILE: &str = "ready";
 /// until `client_dead_timeout_s` has passed.
 const MOST_CLIENTS: u32 = 10_000;
 const REQUEST_THREADS: u32 = 64;
-/// For so long after a host is lost, what it had stored can't be replaced. See `membership.cc`.
-const MEMBERSHIP_LEASE_S: &str = "10";
 /// A link in the worker's folder, since `LD_PRELOAD` can't hold a path with a space or a colon.
 const MENDS: &str = "mends.so";
 /// Each client takes descriptors, and the usual limit of 1,024 would do for only a few hundred.
@@ -167,7 +166,7 @@ impl Launch {
             command.env("RAY_ASCEND_JOINED_AS", self.address.to_string());
         }
         if !self.flags.contains_key("node_timeout_s") {
-            command.env("RAY_ASCEND_MEMBERSHIP_LEASE_S", MEMBERSHIP_LEASE_S);
+            command.env("RAY_ASCEND_MEMBERSHIP_LEASE_S", MEMBERSHIP_LEASE_S.to_string());
         }
         command.arg(format!("--ready_check_path={}", folder.join(READY_FILE).display()));
         tether.spawn(&command)

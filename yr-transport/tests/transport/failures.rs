@@ -1,6 +1,7 @@
 //! Each failure is its own error, and comes in time.
 
 use std::net::TcpListener;
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
@@ -47,6 +48,32 @@ fn a_dead_worker_fails_every_call() {
         scope.spawn(|| unavailable(client.get(&handle).map(drop)));
         scope.spawn(|| unavailable(client.health_check()));
         unavailable(owner.release());
+    });
+}
+
+#[test]
+fn a_dead_workers_client_leaves_the_connecting_thread_idle() {
+    if testkit::role().is_none() {
+        return assert_passes(this_test());
+    }
+    let worker = worker(64);
+    let client = hasty(&worker);
+    drop(worker);
+    assert_fails(client.health_check(), ErrorKind::WorkerUnavailable, "dead");
+
+    let threads = fs::read_dir("/proc/self/task").unwrap().map(|task| task.unwrap().path());
+    let is_it = |task: &PathBuf| {
+        fs::read_to_string(task.join("comm")).is_ok_and(|name| name.starts_with("ZmqHandleConn"))
+    };
+    let thread = Vec::from_iter(threads.filter(is_it)).pop().unwrap();
+    let user_ticks = || -> u64 {
+        let stat = fs::read_to_string(thread.join("stat")).unwrap();
+        stat.split(' ').nth(13).unwrap().parse().unwrap()
+    };
+    wait_until("it rests for longer than it waits for an answer", || {
+        let before = user_ticks();
+        thread::sleep(Duration::from_secs(2));
+        user_ticks() - before < 5
     });
 }
 

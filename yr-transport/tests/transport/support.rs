@@ -35,9 +35,11 @@ pub(crate) fn patient_from_env() -> Client {
     ClientOptions::from_env().unwrap().timeout(testkit::PATIENCE).connect().unwrap()
 }
 
-/// For the tests that wait for a timeout.
+/// For the tests that wait for a timeout. Their frozen workers hold up this process's one connecting
+/// thread, so on a busy machine a first try can take longer than that.
 pub(crate) fn hasty(worker: &Worker) -> Client {
-    ClientOptions::new(worker.address()).timeout(TIMEOUT).connect().unwrap()
+    let options = ClientOptions::new(worker.address()).timeout(TIMEOUT);
+    options.connect().or_else(|_| options.connect()).unwrap()
 }
 
 pub(crate) fn client() -> Client {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use tempfile::TempDir;
-use testkit::{Host, PATIENCE, Process, freeze, kill, thaw, two_hosts, wait_until};
+use testkit::{ForeignWorker, Host, PATIENCE, Process, freeze, kill, thaw, two_hosts, wait_until};
 use yr_transport::{Client, ClientOptions, ErrorKind, Format, PutOptions, Worker, WorkerOptions};
 
 use crate::peer::{Order, Peer, connect_to};
@@ -259,6 +259,34 @@ fn no_object_seems_expired_after_a_long_pause_of_etcd() {
         assert!(has_restarted || !seems_expired, "{got:?}");
         has_restarted || got.is_ok() && thawed.elapsed() > Duration::from_secs(3)
     });
+}
+
+/// By default each foreign worker keeps a part of the index.
+#[test]
+#[ignore = "slow"]
+fn no_object_seems_expired_on_foreign_workers_when_its_index_is_lost() {
+    let flags =
+        ["--enable_distributed_master=true", "--node_timeout_s=5", "--add_node_wait_time_s=0"];
+    let holder = ForeignWorker::start(64, &flags);
+    let [reader, third] = thread::scope(|scope| {
+        let join = || ForeignWorker::join(64, holder.metastore(), &flags);
+        [(); 2].map(|()| scope.spawn(join)).map(|worker| worker.join().unwrap())
+    });
+    let [writer, reader] = [&holder, &reader].map(|one| Client::connect(one.address()).unwrap());
+    let tensors = patterns(1, 1, MIB / 4);
+    let owners = Vec::from_iter((0..60).map(|_| writer.put(&tensors).unwrap()));
+    kill(third.id());
+    thread::sleep(Duration::from_secs(8));
+
+    let gets = owners.iter().map(|owner| reader.get(owner.handle()));
+    let failures = Vec::from_iter(
+        gets.filter_map(|got| got.map(|got| assert_same(got.as_slice(), &tensors)).err()),
+    );
+    assert!(
+        failures.iter().any(|error| error.to_string().contains("still has it")),
+        "{failures:?}"
+    );
+    assert!(failures.iter().all(|error| error.kind() == ErrorKind::WorkerUnavailable));
 }
 
 #[test]
