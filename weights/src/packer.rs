@@ -31,6 +31,13 @@ impl Packer {
         Self { capacity: (capacity - capacity % ALIGNMENT).max(ALIGNMENT), buffer: 0, used: 0 }
     }
 
+    /// Goes on to the next buffer, unless this one is empty or has room for so many bytes.
+    pub fn make_room(&mut self, bytes: usize) {
+        if self.used > 0 && bytes > self.capacity - self.used {
+            (self.buffer, self.used) = (self.buffer + 1, 0);
+        }
+    }
+
     /// Places a box that is not empty.
     pub fn place(&mut self, extent: &[usize], dtype: DType) -> Vec<Tile> {
         let room =
@@ -39,9 +46,7 @@ impl Packer {
         let place = |(offset, extent): (Dims, Dims)| {
             let bytes =
                 (extent.iter().product::<usize>() * dtype.size()).next_multiple_of(ALIGNMENT);
-            if bytes > self.capacity - self.used {
-                (self.buffer, self.used) = (self.buffer + 1, 0);
-            }
+            self.make_room(bytes);
             self.used += bytes;
             Tile { buffer: self.buffer, offset, extent, bytes }
         };

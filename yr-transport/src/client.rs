@@ -1,5 +1,6 @@
+use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::copy;
 use crate::device::DeviceClients;
@@ -27,13 +28,16 @@ pub struct Client {
 impl ClientOptions {
     /// Connects. The first connection on a machine also compiles the bridge, unless `setup` has.
     pub fn connect(&self) -> Result<Client> {
-        let connection = Connection::connect(self)?;
-        let (device_clients, offers, private_mappings) = Default::default();
-        Ok(Client { connection, device_clients, offers, private_mappings })
+        Connection::connect(self).map(Client::new)
     }
 }
 
 impl Client {
+    fn new(connection: Connection) -> Self {
+        let (device_clients, offers, private_mappings) = Default::default();
+        Self { connection, device_clients, offers, private_mappings }
+    }
+
     /// Connects to the worker at `host:port`, with the default [`ClientOptions`].
     pub fn connect(address: impl ToString) -> Result<Self> {
         ClientOptions::new(address).connect()
@@ -58,6 +62,20 @@ impl Client {
     #[must_use]
     pub fn without_deadline(&self) -> Self {
         Self { connection: self.connection.without_deadline(), ..self.clone() }
+    }
+
+    /// A client of another worker of the cluster, with this `timeout`. It has this one's other
+    /// options and its deadline.
+    pub fn of_worker(&self, worker: SocketAddr, timeout: Duration) -> Result<Self> {
+        let mut connection = self.connection.to_other(worker, timeout)?;
+        connection.deadline = self.connection.deadline;
+        Ok(Self::new(connection))
+    }
+
+    /// A clone whose deadline is at most `time` from now.
+    #[must_use]
+    pub fn within(&self, time: Duration) -> Self {
+        Self { connection: self.connection.within(time), ..self.clone() }
     }
 
     /// The store's small values, by which processes can find each other.
@@ -154,8 +172,9 @@ impl Client {
     /// much is then as fast as later ones, instead of several times slower.
     pub fn warm_up(&self, bytes: usize) -> Result<()> {
         if bytes > 0 {
-            let mut buffers =
-                self.connection.create(&Packed::new(&self.connection, 1).keys(), &[bytes])?;
+            let mut buffers = self
+                .connection
+                .create(&Packed::new(&self.connection, &[bytes]).keys(), &[bytes])?;
             copy::map_ahead(buffers.iter_mut().map(AsMut::as_mut).collect());
         }
         Ok(())

@@ -11,6 +11,9 @@ use crate::names::Names;
 use crate::store::{Buffer, Connection, Unpublished};
 use crate::{Client, ErrorKind, Handle, Owner, Result, Tensors, copy, read};
 
+/// Below this, more requests cost more than the bytes that they spare.
+const APART_FROM: usize = 256 << 10;
+
 /// CPU tensors inside the store, to be filled and then published with no copy.
 ///
 /// They start out holding whatever was in that memory. Dropping the draft frees them.
@@ -36,16 +39,33 @@ impl Client {
         &self,
         tensors: impl IntoIterator<Item = (impl AsRef<str>, DType, impl AsRef<[usize]>)>,
     ) -> Result<Draft> {
-        let tensors: Vec<_> = tensors.into_iter().collect();
-        let names = Names::unique(tensors.iter().map(|(name, ..)| Some(name.as_ref())))?;
-        let layouts = tensors.iter().map(|(_, dtype, shape)| (*dtype, shape.as_ref()));
-        Draft::new(&self.connection, Table::plan(names, layouts, Metadata::new())?.joined())
+        Draft::new(&self.connection, plan(tensors)?.joined())
     }
+
+    /// Like [`Client::allocate`], but each tensor travels between hosts by itself, unless all are
+    /// small. That suits up to 65,535 large tensors, of which each reader [opens](Client::open) some.
+    pub fn allocate_apart(
+        &self,
+        tensors: impl IntoIterator<Item = (impl AsRef<str>, DType, impl AsRef<[usize]>)>,
+    ) -> Result<Draft> {
+        let table = plan(tensors)?;
+        let is_small = table.payload_bytes() < APART_FROM;
+        Draft::new(&self.connection, if is_small { table.joined() } else { table.apart()? })
+    }
+}
+
+fn plan(
+    tensors: impl IntoIterator<Item = (impl AsRef<str>, DType, impl AsRef<[usize]>)>,
+) -> Result<Table> {
+    let tensors: Vec<_> = tensors.into_iter().collect();
+    let names = Names::unique(tensors.iter().map(|(name, ..)| Some(name.as_ref())))?;
+    let layouts = tensors.iter().map(|(_, dtype, shape)| (*dtype, shape.as_ref()));
+    Table::plan(names, layouts, Metadata::new())
 }
 
 impl Draft {
     fn new(connection: &Connection, mut table: Table) -> Result<Self> {
-        let packed = Packed::new(connection, table.segments.len());
+        let packed = Packed::new(connection, &table.segments);
         let mut buffers = connection.create(&packed.keys(), &table.segments)?;
         copy::map_ahead(buffers.iter_mut().map(AsMut::as_mut).collect());
         let head = table.encode();

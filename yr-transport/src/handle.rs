@@ -6,6 +6,7 @@ use ascend_tensor::Device;
 use uuid::Uuid;
 
 use crate::names::Names;
+use crate::remote::RELAYED_FROM;
 use crate::store::{Connection, Keys};
 
 mod wire;
@@ -32,6 +33,8 @@ pub(crate) enum Place {
 pub(crate) struct Packed {
     pub(crate) id: Uuid,
     pub(crate) segments: usize,
+    /// The size of its only segment, if that is worth [relaying](crate::relay).
+    pub(crate) bytes: Option<usize>,
     /// The sender's device, if the object was put by the direct route. The payloads are only there
     /// until the sender stages them.
     pub(crate) npu: Option<Npu>,
@@ -64,9 +67,12 @@ impl Npu {
 }
 
 impl Packed {
-    pub(crate) fn new(connection: &Connection, segments: usize) -> Self {
+    /// For an object whose segments have these sizes.
+    pub(crate) fn new(connection: &Connection, sizes: &[usize]) -> Self {
         let worker = Some(connection.address().to_string());
-        Self { id: Uuid::new_v4(), segments, npu: None, worker }
+        let bytes =
+            sizes.first().copied().filter(|&bytes| sizes.len() == 1 && bytes >= RELAYED_FROM);
+        Self { id: Uuid::new_v4(), segments: sizes.len(), bytes, npu: None, worker }
     }
 
     pub(crate) fn key(&self, suffix: impl fmt::Display) -> String {

@@ -24,8 +24,9 @@
 //!
 #![doc = include_str!("details.md")]
 
-// `put`, `draft`, `get` and `read` are the calls. They turn tensors into bytes (`format`), move
-// those with `copy` or `device`, and keep them under keys in a datasystem worker (`store`).
+// `put`, `draft`, `get`, `open` and `read` are the calls. They turn tensors into bytes (`format`),
+// move those with `copy` or `device`, and keep them under keys in a datasystem worker (`store`).
+// `remote` and `relay` bring them from other hosts.
 
 mod client;
 mod copy;
@@ -39,9 +40,11 @@ mod get;
 mod greeting;
 mod handle;
 mod names;
+mod open;
 mod owner;
 mod put;
 mod read;
+mod relay;
 mod remote;
 mod stats;
 mod store;
@@ -57,6 +60,7 @@ pub use error::{Error, ErrorKind, Result, Shortfall};
 pub use get::Description;
 pub use greeting::silent_workers;
 pub use handle::Handle;
+pub use open::OpenObject;
 pub use owner::Owner;
 pub use put::{Format, PutOptions};
 pub use stats::Stats;

@@ -73,13 +73,17 @@ impl Names {
     /// The position of each of `wanted`, or of all.
     pub(crate) fn select(&self, wanted: Option<&Self>) -> Result<Vec<usize>> {
         let Some(wanted) = wanted else { return Ok((0..self.len()).collect()) };
-        let lacking = |name| {
+        wanted.iter().map(|name| self.find(name)).collect()
+    }
+
+    /// The position of a name that a caller has asked for.
+    pub(crate) fn find(&self, name: &str) -> Result<usize> {
+        self.position(name).ok_or_else(|| {
             let (count, some): (_, Vec<_>) = (self.len(), self.iter().take(3).collect());
             ErrorKind::InvalidInput.because(format!(
                 "the object has no tensor {name:?}. Ask for one of its {count}, such as {some:?}"
             ))
-        };
-        wanted.iter().map(|name| self.position(name).ok_or_else(|| lacking(name))).collect()
+        })
     }
 }
 

@@ -179,7 +179,7 @@ impl Client {
             )?;
             return Ok(Owner::new(Place::Inline(bytes.into()), None));
         }
-        let packed = Packed::new(&self.connection, table.segments.len());
+        let packed = Packed::new(&self.connection, &table.segments);
         let lease = self.connection.write(packed.keys(), &table.segments, &layout)?;
         Ok(Owner::new(Place::Packed(packed), Some(lease)))
     }

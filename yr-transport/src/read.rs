@@ -158,7 +158,8 @@ fn aligned(segment: Tensor) -> Result<Tensor> {
 }
 
 pub(crate) fn read_inline(bytes: &Arc<[u8]>, wanted: Option<Names>) -> Result<Tensors> {
-    let packed = Packed { id: uuid::Uuid::nil(), segments: 1, npu: None, worker: None };
+    let packed =
+        Packed { id: uuid::Uuid::nil(), segments: 1, bytes: None, npu: None, worker: None };
     let segment = aligned(Tensor::from_owner(Arc::clone(bytes)))?;
     Opened::with_segments(&packed, vec![segment], wanted)?.cut()
 }

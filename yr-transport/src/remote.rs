@@ -17,11 +17,18 @@ use crate::format::malformed;
 use crate::format::packed::SEGMENT_BYTES;
 use crate::greeting::greet;
 use crate::handle::Packed;
+use crate::relay::Relay;
 use crate::store::{Buffer, Connection, STEP_BYTES};
 use crate::{Error, ErrorKind, Result};
 
 /// One request's round trips and page faults pass while the other's bytes cross the link.
 const AT_ONCE: usize = 2;
+/// From this size, a get of a segment looks for other readers.
+pub(crate) const RELAYED_FROM: usize = 4 << 20;
+/// The same for a segment that is known to have them.
+const SHARED_FROM: usize = 256 << 10;
+/// Up to this size, the segment itself measures a link, and no sample is wasted on that.
+const MEASURES_ITSELF: usize = 16 << 20;
 const SMALLEST_RANGE: usize = 1 << 20;
 /// What a link is first measured with. It is more than a traffic shaper lets through at once.
 const SAMPLE: usize = 4 << 20;
@@ -30,6 +37,7 @@ const MEASURE_LASTS: Duration = Duration::from_secs(60);
 const MOST_SILENT_RANGES: u32 = 32;
 
 /// The worker on another host that holds an object.
+#[derive(Debug)]
 pub(crate) struct Source<'a> {
     connection: &'a Connection,
     packed: &'a Packed,
@@ -70,11 +78,35 @@ impl<'a> Source<'a> {
     }
 
     pub(crate) fn segment(&self, index: usize, size: Option<usize>) -> Result<Tensor> {
+        let large = size.or(self.packed.bytes).filter(|&bytes| bytes >= RELAYED_FROM);
+        let relay = large.and_then(|bytes| self.relay(bytes));
+        self.by_way_of(relay.filter(|relay| relay.has_company(self.packed)), index, size)
+    }
+
+    /// For a segment that other readers are likely to want.
+    pub(crate) fn shared_segment(&self, index: usize, size: usize) -> Result<Tensor> {
+        self.by_way_of(self.relay(size).filter(|_| size >= SHARED_FROM), index, Some(size))
+    }
+
+    /// A relay's segment comes in one request, which a slow link has no time for.
+    fn relay(&self, bytes: usize) -> Option<Relay<'a>> {
+        let is_quick = self.affordable().is_none_or(|most| bytes <= most);
+        Relay::for_segment(self.connection, bytes).filter(|_| is_quick)
+    }
+
+    fn by_way_of(&self, relay: Option<Relay>, index: usize, size: Option<usize>) -> Result<Tensor> {
+        match relay {
+            Some(relay) => relay.get(&self.packed.key(index), || self.direct(index, size)),
+            None => self.direct(index, size),
+        }
+    }
+
+    fn direct(&self, index: usize, size: Option<usize>) -> Result<Tensor> {
         let (key, began) = (self.packed.key(index), Instant::now());
         let size_of = || size.map_or_else(|| self.connection.size(&key), Ok);
         let error = match self.in_one_request(&key, size) {
             Ok(Some(segment)) => return Ok(Tensor::from_owner(segment)),
-            Ok(None) => return self.in_ranges(&key, size_of()?),
+            Ok(None) => return self.in_ranges(index, size_of()?),
             Err(error) => self.unless_slow(error, began)?,
         };
         // With no head, or no room here, the request was silent for another reason.
@@ -83,13 +115,13 @@ impl<'a> Source<'a> {
             return Err(error);
         }
         self.connection.check_room_for_copy(&key, size)?;
-        self.in_ranges(&key, size)
+        self.in_ranges(index, size)
     }
 
     /// `None` if the link is too slow for that.
     fn in_one_request(&self, key: &str, size: Option<usize>) -> Result<Option<Buffer>> {
         let most = size.unwrap_or(SEGMENT_BYTES);
-        if most > SAMPLE && self.affordable().is_none() {
+        if most > MEASURES_ITSELF && self.affordable().is_none() {
             let sample = self.measure(|| self.connection.get_range(key, 0..SAMPLE))?;
             if sample.as_ref().len() < SAMPLE {
                 return Ok(Some(sample));
@@ -101,33 +133,47 @@ impl<'a> Source<'a> {
         self.measure(|| Ok(self.connection.get(&[key.to_owned()])?.remove(0))).map(Some)
     }
 
-    fn in_ranges(&self, key: &str, size: usize) -> Result<Tensor> {
+    fn in_ranges(&self, index: usize, size: usize) -> Result<Tensor> {
         let mut segment = Tensor::zeros(DType::U8, &[size])?;
-        let bytes = segment.as_bytes_mut()?;
-        let (mut done, mut silent) = (0, 0);
-        while done < size {
+        self.fill(index, size, 0, segment.as_bytes_mut()?)?;
+        Ok(segment.into_read_only())
+    }
+
+    /// Overwrites `bytes` with those from `start` on, of a segment of this size.
+    pub(crate) fn fill(
+        &self,
+        index: usize,
+        size: usize,
+        start: usize,
+        bytes: &mut [u8],
+    ) -> Result<()> {
+        let (key, mut done, mut silent) = (self.packed.key(index), 0, 0);
+        while done < bytes.len() {
             // Half, since other transfers may begin meanwhile.
             let length = self.affordable().filter(|_| silent == 0).map_or(0, |bytes| bytes / 2);
-            let range = done..size.min(done + length.max(SMALLEST_RANGE));
+            let end = bytes.len().min(done + length.max(SMALLEST_RANGE));
             let began = Instant::now();
-            match self.measure(|| self.connection.get_range(key, range.clone())) {
-                Ok(got) if got.as_ref().len() != range.len() => {
+            match self.measure(|| self.connection.get_range(&key, start + done..start + end)) {
+                Ok(got) if got.as_ref().len() != end - done => {
                     return Err(malformed("a segment is not of its stated size"));
                 }
                 Ok(got) => {
-                    (done, silent) = (range.end, 0);
-                    bytes[range].copy_from_slice(got.as_ref());
+                    bytes[done..end].copy_from_slice(got.as_ref());
+                    (done, silent) = (end, 0);
                 }
                 Err(error) => {
                     let error = self.unless_slow(error, began)?;
                     silent += 1;
-                    if silent == MOST_SILENT_RANGES {
-                        return Err(error);
+                    match silent {
+                        // Even for a range, the worker takes room for the whole segment.
+                        1 => self.connection.check_room_for_copy(&key, size)?,
+                        MOST_SILENT_RANGES => return Err(error),
+                        _ => (),
                     }
                 }
             }
         }
-        Ok(segment.into_read_only())
+        Ok(())
     }
 
     /// The bytes that cross in a quarter of the timeout, if the link has been measured lately.

@@ -266,11 +266,6 @@ impl<'a> Meeting<'a> {
         self.roll.iter().map(|attendee| attendee.process).collect()
     }
 
-    /// Whether there is any other rank.
-    pub(crate) fn is_shared(&self) -> bool {
-        self.group.size > 1
-    }
-
     /// Fails if a refusal concerns this rank and is due.
     fn heed(&mut self, refusal: Option<&Refusal>) -> Result<()> {
         match refusal.filter(|refusal| refusal.is_due(&self.me, self.entered)) {

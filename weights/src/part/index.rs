@@ -1,18 +1,24 @@
-//! Where a rank's pieces lie in the chunks of its part.
+//! What a part says of its chunks.
+//!
+//! The index lists the entries of one audience together, as a *section*. A part that was cut for
+//! some wishes also has a *directory*, by which a worker with such a wish reads only its sections.
 
-use std::collections::HashMap;
+use std::ops::Range;
 
 use ascend_tensor::DType;
-use reshard::{Block, LocalTensor, Piece, View};
+use reshard::{LocalTensor, Piece};
 use serde::{Deserialize, Serialize};
+use twox_hash::XxHash3_64;
+use yr_transport::OpenObject;
 
-use crate::copy::Job;
-use crate::description::Description;
-use crate::packer::{Packer, Tile};
-use crate::{Result, malformed};
+use super::Part;
+use super::audience::Wish;
+use super::cut::Audience;
+use crate::{Result, json, malformed};
 
-/// Four fill a segment of a packed object, which is what travels between hosts.
-const CHUNK_BYTES: usize = (16 << 20) - (32 << 10);
+/// The names of the two in the main object. A chunk, and its changes, are named by its number.
+pub(super) const INDEX: &str = "index";
+pub(super) const DIRECTORY: &str = "directory";
 
 /// A box of elements in row-major order. Each of its pieces is all of it, under another name.
 #[derive(Debug, Serialize, Deserialize)]
@@ -23,65 +29,105 @@ pub(super) struct Entry {
     pub(super) pieces: Vec<Piece>,
 }
 
-/// How to write a part from the tensors of one description.
+#[derive(Serialize, Deserialize)]
+struct Directory {
+    wishes: Vec<String>,
+    sections: Vec<Section>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Section {
+    audience: Audience,
+    /// Where its entries lie in the index, with commas between them.
+    bytes: Range<usize>,
+    hash: String,
+}
+
+/// The JSON of both.
 #[derive(Debug, Default)]
-pub(super) struct Packing {
-    /// As it is stored.
-    pub(super) index: Vec<u8>,
-    pub(super) chunk_bytes: Vec<usize>,
-    /// From the tensors to the chunks.
-    pub(super) jobs: Vec<Job>,
+pub(super) struct Stored {
+    pub(super) index: String,
+    pub(super) directory: Option<String>,
 }
 
-impl Packing {
-    /// `stored` has the dtype that each tensor is stored as.
-    pub(super) fn new(description: &Description, stored: &[DType]) -> Result<Self> {
-        let (mut packing, mut packer) = (Self::default(), Packer::new(CHUNK_BYTES));
-        let mut entries = Vec::new();
-        for (place, tensor) in description.tensors.iter().enumerate() {
-            let (from, dtype) = ((place, description.dtypes[place]), stored[place]);
-            for (view, tied) in distinct_boxes(tensor) {
-                for tile in packer.place(tied[0].extent(), dtype) {
-                    let chunk = tile.buffer;
-                    packing.chunk_bytes.resize(chunk + 1, 0);
-                    let start = packing.chunk_bytes[chunk];
-                    packing.chunk_bytes[chunk] += tile.bytes;
-
-                    let pieces = tied.iter().map(|piece| cut(piece, &tile)).collect();
-                    entries.push(Entry { chunk, byte_offset: start as u32, dtype, pieces });
-                    let to = View::dense(start / dtype.size(), &tile.extent);
-                    let block =
-                        Block { from: view.starting_at(&tile.offset), to, extent: tile.extent };
-                    packing.jobs.push(Job { from, to: (chunk, dtype), block });
-                }
-            }
-        }
-        Ok(Self { index: serde_json::to_vec(&entries).map_err(malformed)?, ..packing })
+/// Takes each audience's entries, none of them empty.
+pub(super) fn store(entries: Vec<(Audience, Vec<Entry>)>, wishes: &[Wish]) -> Result<Stored> {
+    let (mut index, mut sections) = (String::from("["), Vec::new());
+    for (audience, entries) in entries {
+        let list = json::encode(&entries)?;
+        let text = &list[1..list.len() - 1];
+        index += if sections.is_empty() { "" } else { "," };
+        let bytes = index.len()..index.len() + text.len();
+        sections.push(Section { audience, bytes, hash: hash(text) });
+        index += text;
     }
+    let directory = Directory { wishes: wishes.iter().map(name).collect(), sections };
+    let directory = (!wishes.is_empty()).then(|| json::encode(&directory)).transpose()?;
+    Ok(Stored { index: index + "]", directory })
 }
 
-/// The boxes of a tensor that its pieces cover, each with all the pieces that it is.
-fn distinct_boxes(tensor: &LocalTensor) -> Vec<(View, Vec<&Piece>)> {
-    let (mut boxes, mut places) = (Vec::new(), HashMap::new());
-    for piece in tensor.pieces().iter().filter(|piece| !piece.extent().contains(&0)) {
-        let view = piece.view(tensor.shape());
-        let place = *places.entry((view.clone(), piece.extent())).or_insert(boxes.len());
-        if place == boxes.len() {
-            boxes.push((view, Vec::new()));
+/// The entries that a worker has read of one part.
+pub(super) struct Found {
+    pub(super) entries: Vec<Entry>,
+    /// Whether the part was cut for its wish.
+    pub(super) is_heard: bool,
+}
+
+/// Unless `needs_all`, it leaves out the sections that the part knows `wish` not to want.
+pub(super) fn read(
+    part: &Part,
+    object: &OpenObject,
+    wish: &Wish,
+    needs_all: bool,
+) -> Result<Found> {
+    let mut own = None;
+    if let Some(stated) = &part.directory_hash {
+        let Directory { wishes, mut sections } =
+            json::decode(checked(object.bytes(DIRECTORY)?.as_bytes()?, stated)?)?;
+        let name = name(wish);
+        if let Some(place) = wishes.iter().position(|one| *one == name) {
+            sections.retain(|section| section.audience.contains(&place));
+            own = Some(sections);
         }
-        boxes[place].1.push(piece);
     }
-    boxes
+    let is_heard = own.is_some();
+    let Some(sections) = own.filter(|_| !needs_all) else {
+        let entries = json::decode(checked(object.bytes(INDEX)?.as_bytes()?, &part.index_hash)?)?;
+        return Ok(Found { entries, is_heard });
+    };
+    let ranges = Vec::from_iter(sections.iter().map(|section| section.bytes.clone()));
+    let (index, mut entries) = (object.some_bytes(INDEX, &ranges)?, Vec::new());
+    for Section { bytes, hash, .. } in sections {
+        let text = checked(index.as_bytes()?.get(bytes).unwrap_or_default(), &hash)?;
+        entries.append(&mut json::decode(&[b"[", text, b"]"].concat())?);
+    }
+    Ok(Found { entries, is_heard })
 }
 
-fn cut(piece: &Piece, tile: &Tile) -> Piece {
-    (0..tile.extent.len()).fold(Piece::of(piece.name(), piece.shape()), |cut, axis| {
-        let start = piece.offset()[axis] + tile.offset[axis];
-        cut.narrow(axis, start..start + tile.extent[axis])
-    })
+pub(super) fn hash(json: impl AsRef<[u8]>) -> String {
+    format!("{:016x}", XxHash3_64::oneshot(json.as_ref()))
+}
+
+fn name(wish: &Wish) -> String {
+    format!("{:016x}", wish.id)
+}
+
+fn checked<'a>(json: &'a [u8], stated: &str) -> Result<&'a [u8]> {
+    if hash(json) != stated {
+        return Err(malformed("an index has another hash than its part states"));
+    }
+    Ok(json)
 }
 
 impl Entry {
+    /// Where it lies in its chunk.
+    pub(super) fn bytes(&self) -> Range<usize> {
+        let extent = self.pieces.first().map_or(&[0][..], Piece::extent);
+        let length = extent.iter().fold(self.dtype.size(), |bytes, &one| bytes.saturating_mul(one));
+        let start = self.byte_offset as usize;
+        start..start.saturating_add(length)
+    }
+
     /// The entry as the planner sees it, which takes its pieces. It fails if they make no sense.
     pub(super) fn take_tensor(&mut self) -> Result<LocalTensor> {
         if !(self.byte_offset as usize).is_multiple_of(self.dtype.size()) {

@@ -4,24 +4,30 @@
 //! lies. With deltas, more objects have the *changes* to each chunk since an earlier part, the
 //! *base*. The main object is always complete, so a reader can do without the changes of any chunk.
 //! `docs/formats.md` has the bytes.
+//!
+//! Once workers on other hosts have said what they hold, each chunk has only elements that the same
+//! workers want: its *audience*. Each byte then crosses only the links that it must.
 
+mod audience;
 mod changes;
+mod cut;
+mod fetch;
 mod index;
+mod packing;
 mod plan;
 mod read;
 pub(crate) mod scan;
+mod window;
 mod write;
 
 use std::net::SocketAddr;
 
+pub(crate) use audience::Mailbox;
 pub use read::{Reader, Request, Stats};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 pub use write::{Deltas, Writer, Written};
 use yr_transport::Handle;
-
-/// The name of the index in the main object. A chunk, and its changes, are named by its number.
-const INDEX: &str = "index";
 
 /// What a reader needs to find a part.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,6 +36,9 @@ pub struct Part {
     object: Handle,
     /// Parts with the same hash have the same index, so it need not be read again.
     index_hash: String,
+    /// Only if it was cut for some workers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    directory_hash: Option<String>,
     /// Whether later parts are likely to have changes.
     deltas: bool,
     base: Option<Uuid>,
@@ -53,8 +62,4 @@ impl Part {
     pub(crate) fn objects(&self) -> impl Iterator<Item = &Handle> {
         self.changes.iter().map(|changes| &changes.object).chain([&self.object])
     }
-}
-
-fn hash_index(json: &[u8]) -> String {
-    format!("{:016x}", twox_hash::XxHash3_64::oneshot(json))
 }

@@ -1,59 +1,85 @@
-//! What a reader copies out of each rank's part.
+//! What a reader fetches and copies out of each rank's part.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::ops::Range;
 
 use ascend_tensor::cpu::{in_parallel, threads};
-use reshard::{Move, Piece, Planner, Replicas};
+use reshard::{LocalTensor, Move, Piece, Planner, Replicas};
 use uuid::Uuid;
 use yr_transport::Client;
 
-use super::index::Entry;
-use super::{INDEX, Part, Request, hash_index};
-use crate::copy::Job;
-use crate::description::hash;
-use crate::equality::{Tie, digest};
-use crate::{Result, coverage, invalid, malformed};
+use super::audience::Wish;
+use super::index::{self, Entry, Found};
+use super::{Part, Request};
+use crate::copy::{Job, bytes_of};
+use crate::description::{Description, hash};
+use crate::equality::Tie;
+use crate::{Result, coverage, invalid};
+
+/// So many bytes cross a link in about the time of another request.
+const WIDEST_GAP: usize = 64 << 10;
+/// A chunk is fetched whole if no more than this part of it is wasted.
+const WASTED_PART: usize = 16;
 
 #[derive(Debug)]
 pub(super) struct Plan {
     /// See [`Plan::inputs`].
     pub(super) inputs: u64,
-    /// For each rank, the copies out of each chunk.
-    pub(super) ranks: Vec<BTreeMap<usize, Vec<Job>>>,
-    ties: Vec<Tie>,
+    /// For each rank, the chunks to read, rising.
+    pub(super) ranks: Vec<Vec<Chunk>>,
+    pub(super) ties: Vec<Tie>,
     /// An error if the target is only one stage of the model.
     pub(super) coverage: Result<()>,
+    pub(super) wish: Wish,
+    /// The ranks whose parts were not cut for that.
+    pub(super) unheard_by: Vec<usize>,
+}
+
+#[derive(Debug)]
+pub(super) struct Chunk {
+    pub(super) number: usize,
+    pub(super) size: usize,
+    pub(super) jobs: Vec<Job>,
+    /// The bytes to fetch from another host, if not all.
+    pub(super) ranges: Option<Vec<Range<usize>>>,
+}
+
+/// One part's index, as it concerns one target.
+struct Index {
+    /// Those of the checkpoint's tensors that the target holds some of, and each as a tensor.
+    entries: Vec<Entry>,
+    tensors: Vec<LocalTensor>,
+    /// The chunk and first byte of each other entry, rising.
+    others: Vec<(usize, usize)>,
+    chunk_sizes: HashMap<usize, usize>,
+    coverage: Result<()>,
+    is_heard: bool,
 }
 
 impl Plan {
     /// A hash of all that a plan is made from.
     pub(super) fn inputs(parts: &[Part], request: Request) -> u64 {
-        let indexes: Vec<_> = parts.iter().map(|part| &part.index_hash).collect();
-        hash(&(indexes, request.binding.fingerprint, request.cast))
+        let indexes = parts.iter().map(|part| {
+            let directory = part.directory_hash.as_ref();
+            (&part.index_hash, directory.map(|hash| (hash, request.needs_whole_model)))
+        });
+        hash(&(Vec::from_iter(indexes), request.binding.fingerprint, request.cast))
     }
 
     pub(super) fn new(client: &Client, parts: &[Part], request: Request) -> Result<Self> {
         let target = &request.binding.description;
-        let wanted: HashSet<_> =
-            target.tensors.iter().flat_map(|one| one.pieces()).map(Piece::name).collect();
-        let read_index = |part: &Part| {
-            let index = client.get_some(&part.object, [INDEX])?;
-            let json = index.as_slice()[0].as_bytes()?;
-            if hash_index(json) != part.index_hash {
-                return Err(malformed("an index has another hash than its part states"));
-            }
-            let entries: Vec<Entry> = serde_json::from_slice(json).map_err(malformed)?;
-            let is_wanted =
-                |entry: &Entry| entry.pieces.iter().any(|one| wanted.contains(one.name()));
-            let (mut entries, others): (Vec<_>, Vec<_>) = entries.into_iter().partition(is_wanted);
-            let not_held = others.iter().flat_map(|entry| &entry.pieces).map(Piece::name);
-            let coverage = coverage::check_no_stage(target, not_held);
-            let tensors = entries.iter_mut().map(Entry::take_tensor).collect::<Result<Vec<_>>>()?;
-            Ok((entries, tensors, coverage))
-        };
-        let indexes = in_parallel(threads(), parts.iter(), read_index);
+        let wish = Wish::of(target);
+        let names: HashSet<_> = wish.boxes.iter().map(Piece::name).collect();
+        let indexes = in_parallel(threads(), parts, |part| {
+            let object = client.open(&part.object)?;
+            Index::new(
+                index::read(part, &object, &wish, request.needs_whole_model)?,
+                target,
+                &names,
+            )
+        });
         let indexes = indexes.into_iter().collect::<Result<Vec<_>>>()?;
-        let entry = |copy: &Move| &indexes[copy.source].0[copy.from_tensor];
+        let entry = |copy: &Move| &indexes[copy.source].entries[copy.from_tensor];
         let job = |copy: Move| {
             let Entry { chunk, byte_offset, dtype, .. } = *entry(&copy);
             let (to, mut block) = ((copy.to_tensor, target.dtypes[copy.to_tensor]), copy.block);
@@ -64,38 +90,88 @@ impl Plan {
         // Readers don't know of each other, so chance spreads them over the replicas.
         let replicas = Replicas::Nth(Uuid::new_v4().as_u128() as usize);
         let mut planner =
-            Planner::new(indexes.iter().map(|(_, tensors, _)| &tensors[..])).map_err(invalid)?;
+            Planner::new(indexes.iter().map(|index| &index.tensors[..])).map_err(invalid)?;
         let mut ranks = vec![BTreeMap::<_, Vec<_>>::new(); parts.len()];
         for copy in planner.plan(&target.tensors, replicas).map_err(invalid)? {
             target.check_dtype(&copy, entry(&copy).dtype, request.cast)?;
             ranks[copy.source].entry(entry(&copy).chunk).or_default().push(job(copy));
         }
+        let ranks = ranks.into_iter().zip(&indexes).map(|(chunks, index)| {
+            chunks.into_iter().map(|(number, jobs)| index.chunk(number, jobs)).collect()
+        });
         Ok(Self {
             inputs: Self::inputs(parts, request),
-            ranks,
+            ranks: ranks.collect(),
             ties: Tie::all(&mut planner, &target.tensors, job)?,
-            coverage: indexes.iter().try_for_each(|(.., coverage)| coverage.clone()),
+            coverage: indexes.iter().try_for_each(|index| index.coverage.clone()),
+            unheard_by: (0..parts.len()).filter(|&rank| !indexes[rank].is_heard).collect(),
+            wish,
         })
     }
+}
 
-    /// Fails if two names that are tied in the target have different values in these parts.
-    pub(super) fn check_ties(&self, client: &Client, parts: &[Part]) -> Result<()> {
-        let side = |jobs: &[(usize, Job)]| {
-            let chunks: BTreeSet<_> = jobs.iter().map(|(rank, job)| (*rank, job.from.0)).collect();
-            let chunks = Vec::from_iter(chunks);
-            chunks.chunk_by(|a, b| a.0 == b.0).try_fold(0u64, |sum, chunks| -> Result<_> {
-                let rank = chunks[0].0;
-                let names = chunks.iter().map(|(_, chunk)| chunk.to_string());
-                let got = client.get_some(&parts[rank].object, names)?;
-                let own = jobs.iter().filter(|(source, _)| *source == rank).map(|(_, job)| {
-                    let place = chunks.partition_point(|(_, chunk)| *chunk < job.from.0);
-                    Job { from: (place, job.from.1), ..job.clone() }
-                });
-                let own = digest(&Vec::from_iter(got.as_slice()), &Vec::from_iter(own))?;
-                Ok(sum.wrapping_add(own))
-            })
-        };
-        let check = |tie: &Tie| tie.check(side(&tie.sides[0])?.wrapping_sub(side(&tie.sides[1])?));
-        self.ties.iter().try_for_each(check)
+impl Chunk {
+    /// The bytes that its jobs read.
+    pub(super) fn bytes_read(&self) -> usize {
+        self.jobs.iter().map(Job::bytes_read).sum()
     }
+
+    /// Whether one that is cut for the target would take fewer bytes or requests.
+    pub(super) fn is_wasteful(&self) -> bool {
+        self.ranges.is_some() || !is_nearly_all(self.bytes_read(), self.size)
+    }
+}
+
+fn is_nearly_all(bytes: usize, size: usize) -> bool {
+    size - size / WASTED_PART <= bytes
+}
+
+impl Index {
+    fn new(found: Found, target: &Description, names: &HashSet<&str>) -> Result<Self> {
+        let mut chunk_sizes = HashMap::new();
+        for entry in &found.entries {
+            let size = chunk_sizes.entry(entry.chunk).or_default();
+            *size = entry.bytes().end.max(*size);
+        }
+        let is_wanted = |entry: &Entry| entry.pieces.iter().any(|one| names.contains(one.name()));
+        let (mut entries, others): (Vec<_>, Vec<_>) =
+            found.entries.into_iter().partition(is_wanted);
+        let not_held = others.iter().flat_map(|entry| &entry.pieces).map(Piece::name);
+        let coverage = coverage::check_no_stage(target, not_held);
+        let mut others = Vec::from_iter(others.iter().map(|one| (one.chunk, one.bytes().start)));
+        others.sort_unstable();
+        let tensors = entries.iter_mut().map(Entry::take_tensor).collect::<Result<_>>()?;
+        Ok(Self { entries, tensors, others, chunk_sizes, coverage, is_heard: found.is_heard })
+    }
+
+    /// It fetches no byte of a tensor of which the target holds nothing.
+    fn chunk(&self, number: usize, jobs: Vec<Job>) -> Chunk {
+        let has_other = |bytes: Range<usize>| {
+            let next = self.others.partition_point(|&other| other < (number, bytes.start));
+            self.others.get(next).is_some_and(|&other| other < (number, bytes.end))
+        };
+        let ranges = merged(&jobs, |gap| gap.len() <= WIDEST_GAP && !has_other(gap));
+        let (size, fetched) = (self.chunk_sizes[&number], ranges.iter().map(Range::len).sum());
+        let is_whole = !has_other(0..size) && is_nearly_all(fetched, size);
+        Chunk { number, size, jobs, ranges: (!is_whole).then_some(ranges) }
+    }
+}
+
+/// The bytes that the jobs read of their chunk, and the gaps that they `may_cross`, rising.
+pub(super) fn merged(jobs: &[Job], may_cross: impl Fn(Range<usize>) -> bool) -> Vec<Range<usize>> {
+    let mut ranges = Vec::from_iter(jobs.iter().map(read_span));
+    ranges.sort_unstable_by_key(|range| range.start);
+    ranges.dedup_by(|next, last| {
+        let joins = next.start <= last.end || may_cross(last.end..next.start);
+        if joins {
+            last.end = last.end.max(next.end);
+        }
+        joins
+    });
+    ranges
+}
+
+/// From the first to the last byte that a job reads.
+pub(super) fn read_span(Job { from, block, .. }: &Job) -> Range<usize> {
+    bytes_of(&block.from, &block.extent, from.1.size())
 }

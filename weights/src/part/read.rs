@@ -4,13 +4,12 @@
 //! 2. For each chunk that the plan reads, decide whether its changes will do. They will if the
 //!    tensors hold the part's base, still have the checksums that they had then, and the changes
 //!    pass their own.
-//! 3. Get those changes, and the other chunks. What has been got stays in place even if it is
-//!    deleted, so nothing can go missing from here on.
-//! 4. Write, and take the tensors' new checksums.
+//! 3. Get those changes, and the other chunks: all that are on this host, and a first
+//!    [window](super::window) of the rest. What has been got stays in place even if it is deleted.
+//! 4. Write, while the rest is fetched. Then take the tensors' new checksums.
 //!
-//! So a refusal, or a part that is gone, leaves the tensors as they were.
-
-use std::collections::{BTreeMap, BTreeSet};
+//! So a refusal leaves the tensors as they were. So does a part that is lost, unless it is on another
+//! host and the writing has begun.
 
 use ascend_tensor::cpu::{TASK_BYTES, in_parallel, threads};
 use ascend_tensor::{DType, Tensor};
@@ -18,11 +17,13 @@ use reshard::Block;
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
 use uuid::Uuid;
-use yr_transport::{Client, Handle};
+use yr_transport::Client;
 
 use super::Part;
-use super::changes::{self, Changes};
-use super::plan::Plan;
+use super::changes::Changes;
+use super::fetch::{Got, Sources, wanted};
+use super::plan::{Chunk, Plan};
+use super::window::Window;
 use crate::Result;
 use crate::copy::parallel::{self, Write};
 use crate::copy::{self, Job, bytes_of, device};
@@ -63,6 +64,8 @@ pub struct Request<'a> {
     pub trusts_targets: bool,
     /// Whether to refuse a target that is only one stage of the model.
     pub needs_whole_model: bool,
+    /// The start of the keys of the ranks' mailboxes, if they have any.
+    pub mailboxes: Option<&'a str>,
 }
 
 #[derive(Debug)]
@@ -72,15 +75,6 @@ struct Held {
     parts: Vec<Uuid>,
     /// Of each tensor, if changes are expected.
     checksums: Vec<Option<u64>>,
-}
-
-/// A chunk or its changes, with the copies to make from it.
-struct Got<'a> {
-    bytes: Tensor,
-    is_changes: bool,
-    jobs: &'a [Job],
-    /// How many of its bytes those read.
-    read: usize,
 }
 
 impl Reader {
@@ -94,8 +88,8 @@ impl Reader {
         self.held.is_some()
     }
 
-    /// Takes the parts in the order of their ranks. `before_writing` is called once all that is
-    /// needed has been got, and its error ends the read. A process that was frozen starts over.
+    /// Takes the parts in the order of their ranks. `before_writing` is called just before the
+    /// first write, and its error ends the read. A process that was frozen starts over.
     pub fn read(
         &mut self,
         client: &Client,
@@ -127,7 +121,7 @@ impl Reader {
         before_writing: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         let inputs = Plan::inputs(parts, request);
-        let plan = match &mut self.plan {
+        let plan: &Plan = match &mut self.plan {
             Some(plan) if plan.inputs == inputs => plan,
             stale => {
                 let plan = Plan::new(client, parts, request)?;
@@ -144,7 +138,11 @@ impl Reader {
         if request.trusts_targets && held.is_some_and(|held| held.parts == ids) {
             return before_writing();
         }
-        plan.check_ties(client, parts)?;
+        let sources = Sources::open(client, parts, plan)?;
+        plan.ties.iter().try_for_each(|tie| sources.check_tie(tie))?;
+        if let Some(prefix) = request.mailboxes {
+            send_wish(client, prefix, parts, plan, &sources);
+        }
 
         let has_base =
             |rank: usize| held.is_some_and(|held| parts[rank].base == Some(held.parts[rank]));
@@ -156,29 +154,23 @@ impl Reader {
                 *is_intact = now.is_some() && now == *then;
             }
         }
-        let got = in_parallel(threads(), plan.ranks.iter().enumerate(), |(rank, chunks)| {
-            let can_patch =
-                |job: &Job| has_base(rank) && job.from.1 == job.to.1 && is_intact[job.to.0];
-            get(client, &parts[rank], chunks, can_patch)
-        });
-        let got: Vec<Got> =
-            got.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten().collect();
-        let (patches, chunks): (Vec<_>, Vec<_>) = got.iter().partition(|got| got.is_changes);
-        let mut jobs = Vec::new();
-        for (place, chunk) in chunks.iter().enumerate() {
-            for job in chunk.jobs {
-                job.check_bounds(Some(&chunk.bytes), Some(targets[job.to.0]))?;
-                jobs.push(Job { from: (place, job.from.1), ..job.clone() });
-            }
+        let can_patch =
+            |rank, job: &Job| has_base(rank) && job.from.1 == job.to.1 && is_intact[job.to.0];
+        let (mut remote, here): (Vec<_>, Vec<_>) =
+            wanted(plan, can_patch).partition(|one| sources.is_remote(one.rank));
+        let (window, get) = (Window::of(client), |wanted| sources.get(wanted));
+        let later = remote.split_off(window.fits(remote.iter().map(|one| one.chunk.size)));
+        let first = [in_parallel(threads(), here, get), in_parallel(window.fetchers, remote, get)];
+        let first = first.into_iter().flatten().collect::<Result<Vec<_>>>()?;
+        for Got { bytes, jobs, .. } in first.iter().filter(|got| !got.is_changes) {
+            jobs.iter()
+                .try_for_each(|job| job.check_bounds(Some(bytes), Some(targets[job.to.0])))?;
         }
 
         before_writing()?;
         self.held = None;
         self.stats.writes += 1;
-        let chunks: Vec<_> = chunks.iter().map(|chunk| &chunk.bytes).collect();
-        self.stats.bytes_by_device += copy::copy(&chunks, targets, &jobs)?;
-        patch(&patches, targets)?;
-        self.stats.bytes_read += got.iter().map(|got| got.read as u64).sum::<u64>();
+        window.slide(first, later, get, |got| write(&got, targets, &mut self.stats))?;
         let expects_changes = parts.iter().any(|part| part.deltas);
         let checksums = if expects_changes { checksums(targets) } else { Vec::new() };
         self.held = Some(Held { place, parts: ids, checksums });
@@ -186,52 +178,29 @@ impl Reader {
     }
 }
 
-/// Gets each chunk's changes if those will do for all its jobs, and otherwise the chunk.
-fn get<'a>(
-    client: &Client,
-    part: &Part,
-    chunks: &'a BTreeMap<usize, Vec<Job>>,
-    can_patch: impl Fn(&Job) -> bool,
-) -> Result<Vec<Got<'a>>> {
-    let get_some = |object: &Handle, chunks: &[usize]| -> Result<_> {
-        let names = chunks.iter().map(usize::to_string);
-        Ok(if chunks.is_empty() { Vec::new() } else { client.get_some(object, names)?.into_vec() })
-    };
-    let (mut got, mut lacking) = (Vec::new(), chunks.keys().copied().collect::<BTreeSet<_>>());
-    let ends = part.changes.iter().skip(1).map(|next| next.first_chunk).chain([usize::MAX]);
-    for (changes, end) in part.changes.iter().zip(ends) {
-        let within = chunks.range(changes.first_chunk..).take_while(|(chunk, _)| **chunk < end);
-        let wanted: Vec<_> = within
-            .filter(|(_, jobs)| jobs.iter().all(&can_patch))
-            .map(|(chunk, _)| *chunk)
-            .collect();
-        // Whatever keeps the changes from us, the chunks may yet be there.
-        for (chunk, bytes) in
-            wanted.iter().zip(get_some(&changes.object, &wanted).unwrap_or_default())
-        {
-            let jobs = &chunks[chunk];
-            let spans = jobs
-                .iter()
-                .map(|Job { from, block, .. }| bytes_of(&block.from, &block.extent, from.1.size()));
-            let stretches: BTreeSet<_> = spans.flat_map(changes::stretches).collect();
-            let changes = Changes(bytes.as_bytes()?);
-            if let Some(read) = stretches.into_iter().map(|one| changes.check(one)).sum() {
-                lacking.remove(chunk);
-                got.push(Got { bytes, is_changes: true, jobs, read });
-            }
-        }
+/// Tells the trainers on other hosts what the target holds, if it wants only some of a chunk there.
+fn send_wish(client: &Client, prefix: &str, parts: &[Part], plan: &Plan, sources: &Sources) {
+    let is_wasteful =
+        |&rank: &usize| sources.is_remote(rank) && plan.ranks[rank].iter().any(Chunk::is_wasteful);
+    if plan.unheard_by.iter().any(is_wasteful) {
+        // All of them, so that replicas are cut alike.
+        let ranks = plan.unheard_by.iter().filter_map(|&rank| Some((rank, parts[rank].worker()?)));
+        let own = client.worker().address();
+        plan.wish.send(client, prefix, ranks.filter(|&(_, worker)| worker != own));
     }
-    let lacking = Vec::from_iter(lacking);
-    for (chunk, bytes) in lacking.iter().zip(get_some(&part.object, &lacking)?) {
-        let jobs = &chunks[chunk];
-        got.push(Got {
-            bytes,
-            is_changes: false,
-            jobs,
-            read: jobs.iter().map(Job::bytes_read).sum(),
-        });
-    }
-    Ok(got)
+}
+
+fn write(got: &[Got], targets: &mut [&mut Tensor], stats: &mut Stats) -> Result<()> {
+    let (patches, chunks): (Vec<_>, Vec<_>) = got.iter().partition(|got| got.is_changes);
+    let jobs = chunks.iter().enumerate().flat_map(|(place, chunk)| {
+        chunk.jobs.iter().map(move |job| Job { from: (place, job.from.1), ..job.clone() })
+    });
+    let (jobs, chunks) =
+        (Vec::from_iter(jobs), Vec::from_iter(chunks.iter().map(|one| &one.bytes)));
+    stats.bytes_by_device += copy::copy(&chunks, targets, &jobs)?;
+    patch(&patches, targets)?;
+    stats.bytes_read += got.iter().map(|got| got.read as u64).sum::<u64>();
+    Ok(())
 }
 
 fn patch(patches: &[&Got], targets: &mut [&mut Tensor]) -> Result<()> {

@@ -2,10 +2,12 @@ use ascend_tensor::cpu::{in_parallel, threads};
 use ascend_tensor::{DType, Tensor};
 use uuid::Uuid;
 use yr_transport::ErrorKind::{Expired, StoreFull};
-use yr_transport::{Client, Owner, PutOptions};
+use yr_transport::{Client, Owner};
 
-use super::index::Packing;
-use super::{ChangesObject, INDEX, Part, changes, hash_index};
+use super::audience::{Mailbox, Wish};
+use super::index::{self, DIRECTORY, INDEX};
+use super::packing::Packing;
+use super::{ChangesObject, Part, changes};
 use crate::Result;
 use crate::copy::{self, bytes_of};
 use crate::description::Binding;
@@ -16,9 +18,23 @@ const CHUNKS_AT_ONCE: usize = 8;
 /// Changes are put in the store once there are this many bytes of them, so that memory is bounded.
 const CHANGES_BYTES: usize = 16 << 20;
 
-/// Writes parts. It works out their packing again only when the tensors' description changes.
+/// A worker never says that it has left, so the oldest wishes give way.
+const MOST_WISHES: usize = 1024;
+
+/// Writes parts. It works out their packing again only when the tensors or the wishes change.
 #[derive(Debug, Default)]
-pub struct Writer(Option<((u64, Vec<DType>), Packing)>);
+pub struct Writer {
+    /// From the oldest.
+    wishes: Vec<Wish>,
+    packing: Option<(Contents, Packing)>,
+}
+
+/// What a packing is for.
+#[derive(Debug, PartialEq)]
+struct Contents {
+    fingerprint: u64,
+    stored: Vec<DType>,
+}
 
 /// Whether a part gets changes.
 #[derive(Clone, Copy, Debug)]
@@ -38,6 +54,17 @@ pub struct Written {
 }
 
 impl Writer {
+    /// Cuts all later parts for the wishes that are in this mailbox too.
+    pub(crate) fn listen(&mut self, client: &Client, mailbox: Mailbox) {
+        for wish in mailbox.take(client) {
+            if self.wishes.iter().all(|known| known.id != wish.id) {
+                self.wishes.push(wish);
+                self.packing = None;
+            }
+        }
+        self.wishes.drain(..self.wishes.len().saturating_sub(MOST_WISHES));
+    }
+
     /// Stores the described `tensors`, each as its dtype in `stored`.
     pub fn write(
         &mut self,
@@ -47,12 +74,12 @@ impl Writer {
         stored: Vec<DType>,
         deltas: Deltas,
     ) -> Result<Written> {
-        let key = (binding.fingerprint, stored);
-        let packing = match self.0.take().filter(|(known, _)| *known == key) {
+        let contents = Contents { fingerprint: binding.fingerprint, stored };
+        let packing = match self.packing.take().filter(|(known, _)| *known == contents) {
             Some((_, packing)) => packing,
-            None => Packing::new(&binding.description, &key.1)?,
+            None => Packing::new(&binding.description, &contents.stored, &self.wishes)?,
         };
-        let (_, packing) = self.0.insert((key, packing));
+        let (_, packing) = self.packing.insert((contents, packing));
         Written::new(client, packing, tensors, deltas)
     }
 }
@@ -68,7 +95,8 @@ impl Written {
         let part = Part {
             id: Uuid::new_v4(),
             object: owner.handle().clone(),
-            index_hash: hash_index(&packing.index),
+            index_hash: index::hash(&packing.index.index),
+            directory_hash: packing.index.directory.as_ref().map(index::hash),
             deltas: matches!(deltas, Deltas::Since(_)),
             base: None,
             changes: Vec::new(),
@@ -105,10 +133,14 @@ impl Written {
 fn store(client: &Client, packing: &Packing, tensors: &[&Tensor]) -> Result<Owner> {
     let chunks =
         packing.chunk_bytes.iter().enumerate().map(|(chunk, &bytes)| (chunk.to_string(), bytes));
-    let sizes = chunks.chain([(INDEX.to_owned(), packing.index.len())]);
-    let mut draft = client.allocate(sizes.map(|(name, bytes)| (name, DType::U8, [bytes])))?;
+    let directory = packing.index.directory.iter().map(|json| (DIRECTORY, json));
+    let texts = Vec::from_iter([(INDEX, &packing.index.index)].into_iter().chain(directory));
+    let sizes = chunks.chain(texts.iter().map(|&(name, json)| (name.to_owned(), json.len())));
+    let mut draft = client.allocate_apart(sizes.map(|(name, bytes)| (name, DType::U8, [bytes])))?;
     let mut buffers: Vec<_> = draft.tensors_mut().iter_mut().collect();
-    buffers[packing.chunk_bytes.len()].write_bytes(&packing.index)?;
+    for (buffer, (_, json)) in buffers[packing.chunk_bytes.len()..].iter_mut().zip(texts) {
+        buffer.write_bytes(json.as_bytes())?;
+    }
     // The store's old bytes between the entries would count as changes.
     for copy::Job { to: (chunk, dtype), block, .. } in &packing.jobs {
         let end = bytes_of(&block.to, &block.extent, dtype.size()).end;
@@ -132,13 +164,17 @@ fn store_changes(
     let (mut objects, mut waiting, mut done) = (Vec::new(), Vec::new(), 0);
     for pairs in pairs.collect::<Result<Vec<_>>>()?.chunks(CHUNKS_AT_ONCE) {
         for encoded in in_parallel(threads(), pairs, |(old, new)| changes::encode(old, new)) {
-            waiting.push((done.to_string(), Tensor::from_owner(encoded)));
+            waiting.push((done.to_string(), encoded));
             done += 1;
         }
-        let bytes: usize = waiting.iter().map(|(_, changes)| changes.byte_len()).sum();
+        let bytes: usize = waiting.iter().map(|(_, changes)| changes.len()).sum();
         if bytes >= CHANGES_BYTES || done == chunks {
-            let owner = client.put_with(&waiting, &PutOptions::new().inline_limit(0))?;
-            objects.push((done - waiting.len(), owner));
+            let sizes = waiting.iter().map(|(name, changes)| (name, DType::U8, [changes.len()]));
+            let mut draft = client.allocate_apart(sizes)?;
+            for (tensor, (_, changes)) in draft.tensors_mut().iter_mut().zip(&waiting) {
+                tensor.write_bytes(changes)?;
+            }
+            objects.push((done - waiting.len(), draft.publish()?));
             waiting.clear();
         }
     }

@@ -19,8 +19,8 @@
 //! - The parts of a version in the catalog have one stamp, and are complete.
 //! - The newest version's parts are not deleted. An old view of the catalog makes a rank delete less.
 //! - An object without a lease is named in a record.
-//! - A worker gets all its objects before it writes, and those stay in place even if they are
-//!   deleted. If one is gone already, the worker [looks](search) again. A team does so as one.
+//! - What a worker has got stays in place even if it is deleted. If an object is gone before the
+//!   worker has all of it, the worker [looks](search) again, and starts over. A team does so as one.
 
 mod catalog;
 mod options;

@@ -15,7 +15,7 @@ use crate::hosts::Hosts;
 use crate::json::FORMAT;
 use crate::meeting::seat::Seat;
 use crate::meeting::{Advice, Group};
-use crate::part::{Deltas, Writer, Written};
+use crate::part::{Deltas, Mailbox, Writer, Written};
 use crate::{Error, ErrorKind, Result, if_full, invalid};
 
 const ADVICE: Advice = Advice {
@@ -213,6 +213,7 @@ impl Publisher {
     ) -> Result<(Listed, Vec<Owner>)> {
         let base = record.parts.last().map(|listed| &listed.part);
         let deltas = if share.deltas { Deltas::Since(base) } else { Deltas::Off };
+        self.writer.listen(group.client, Mailbox { prefix: &group.prefix, rank: group.rank });
         let Written { part, owners } = self
             .writer
             .write(group.client, &share.binding, &share.tensors, share.stored, deltas)

@@ -1,8 +1,9 @@
 //! A worker's side.
 //!
 //! A pull is a [meeting](crate::meeting) of the worker's team, or of the worker alone. In one round
-//! rank 0 picks the version, in the next all say whether they have got its objects, and only then do
-//! they write. If one came too late, they pick again. The last round says that all have written.
+//! rank 0 picks the version, in the next all say whether they have got its first chunks, and only
+//! then do they write. In the third they say whether they have got the rest. If one came too late
+//! for either, they all pick again.
 
 use std::time::Instant;
 
@@ -24,6 +25,8 @@ use crate::{ErrorKind, Result, coverage, if_full, invalid};
 
 /// Even after its wait, a pull goes on until so many versions were freed before it had got them.
 const FEWEST_TRIES: usize = 16;
+
+const SPOILT: &str = ". The tensors now hold no whole version, so pull again before using them";
 
 const ADVICE: Advice = Advice {
     if_missing: "Every worker of the team must pull at the same time, each from its own process or \
@@ -118,13 +121,15 @@ impl Puller {
                 span.record("bytes", self.stats().bytes_read - before.bytes_read);
             })
         );
-        if pulled.is_err() && self.stats().writes != before.writes {
+        let is_spoilt = pulled.is_err() && self.stats().writes != before.writes;
+        if is_spoilt {
             self.forget();
         }
         pulled.map_err(|error| {
             let team = self.seat.as_ref().map(Seat::hosts).unwrap_or_default();
             let error = team.explain("the team", self.trainers.explain("the trainer", error));
-            super::during("pull", &self.name, error)
+            let state = if is_spoilt { SPOILT } else { "" };
+            super::during("pull", &self.name, error.reworded(|error| format!("{error}{state}")))
         })
     }
 
@@ -182,6 +187,7 @@ impl Puller {
             cast: options.cast,
             trusts_targets: options.same_tensors,
             needs_whole_model: is_on_its_own(options),
+            mailboxes: Some(&prefix),
         };
         let seat = match group.size {
             1 => Seat::alone(),
@@ -206,7 +212,6 @@ impl Puller {
                 }
                 tries += 1;
             };
-            meeting.round((), |_| Ok(Some(())))?;
             (self.version, self.ranks) = (Some(version.stamp.version), version.parts.len());
             Ok(version.stamp.version)
         })
@@ -235,18 +240,12 @@ impl Puller {
             &mut targets.tensors,
             before_writing,
         ) {
-            Err(error) if error.kind() != ErrorKind::Expired => {
-                Err(if_full(error, "a copy of what its workers pull from other hosts"))
-            }
-            Err(error) => match reported {
-                None => report(Some(error.to_string())),
-                // The others have gone on. Only a worker that was frozen gets its objects again.
-                Some(Ok(())) if meeting.is_shared() => {
-                    Err(ErrorKind::TimedOut.because(format!("this worker was frozen, and {error}")))
-                }
-                Some(_) => Err(error),
-            },
-            Ok(()) => Ok(()),
+            Err(error) if error.kind() != ErrorKind::Expired => Err(if_full(
+                error,
+                "some chunks of 16 MiB for each worker that pulls from other hosts",
+            )),
+            Err(error) if matches!(reported, Some(Err(_))) => Err(error),
+            outcome => report(outcome.err().map(|error| error.to_string())),
         }
     }
 }

@@ -10,7 +10,7 @@ use yr_transport::{Client, Handle};
 use super::catalog::Version;
 use crate::equality::Samples;
 use crate::meeting::MOST_RANKS;
-use crate::part::Part;
+use crate::part::{Mailbox, Part};
 use crate::{Result, json, malformed};
 
 /// Stamps with a `call` have no order among themselves, or with the others.
@@ -167,6 +167,7 @@ impl<'a> Records<'a> {
         for rank in (first..self.ranks.len()).rev() {
             let Some(record) = self.of(rank) else { continue };
             record.clone().free(client, |_| false)?;
+            Mailbox { prefix: self.prefix, rank }.empty(client);
             client.values().delete(&key(self.prefix, rank))?;
         }
         Ok(())

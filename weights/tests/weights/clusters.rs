@@ -47,7 +47,7 @@ fn each_version_arrives_with_only_the_wanted_objects(near: &Worker, far: &Worker
 #[test]
 fn versions_cross_a_cluster_with_a_metastore() {
     let head = store(128);
-    let joined = WorkerOptions::new().size_mb(128).join(head.metastore().unwrap()).start().unwrap();
+    let joined = store_beside(&head, 128);
     each_version_arrives_with_only_the_wanted_objects(&head, &joined);
 }
 

@@ -42,7 +42,7 @@ fn restart(head: &Worker, restarts: u64) {
 #[ignore = "slow"]
 fn a_pull_names_the_host_of_a_frozen_trainer() {
     let head = store(128);
-    let joined = WorkerOptions::new().size_mb(128).join(head.metastore().unwrap()).start().unwrap();
+    let joined = store_beside(&head, 128);
     let (mut trainer, mut reader) =
         (trainer(&connect(joined.address())), reader(&hasty(head.address())));
     trainer.publish(1, Values::new(1));

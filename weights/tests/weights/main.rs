@@ -1,6 +1,7 @@
 //! Publish and pull on the real datasystem, with simulated NPUs.
 
 mod attempts;
+mod audiences;
 mod clusters;
 mod copies;
 mod deltas;
@@ -13,3 +14,4 @@ mod on_device;
 mod support;
 mod teams;
 mod versions;
+mod window;

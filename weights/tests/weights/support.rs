@@ -19,6 +19,11 @@ pub(crate) fn store(size_mb: u64) -> Worker {
     WorkerOptions::new().size_mb(size_mb).start().unwrap()
 }
 
+/// A worker of `head`'s cluster, which stands for another host.
+pub(crate) fn store_beside(head: &Worker, size_mb: u64) -> Worker {
+    WorkerOptions::new().size_mb(size_mb).join(head.metastore().unwrap()).start().unwrap()
+}
+
 pub(crate) fn connect(address: impl ToString) -> Client {
     ClientOptions::new(address).timeout(testkit::PATIENCE).connect().unwrap()
 }
@@ -301,7 +306,7 @@ pub(crate) fn set_value(
     client.values().set(&key(name, suffix), json.to_string(), None).unwrap();
 }
 
-fn key(name: &str, suffix: impl Display) -> String {
+pub(crate) fn key(name: &str, suffix: impl Display) -> String {
     format!("ra-weights-{}-{suffix}", hexadecimal(name.as_bytes()))
 }
 

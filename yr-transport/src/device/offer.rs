@@ -106,7 +106,7 @@ impl Client {
             return Ok(None);
         }
         let npu = Some(Npu { ipc, ipc_only, ..Npu::of(&self.connection, device) });
-        let packed = Packed { npu, ..Packed::new(&self.connection, table.segments.len()) };
+        let packed = Packed { npu, ..Packed::new(&self.connection, &table.segments) };
         let state = State { snapshot: snapshot.segments, export, ..State::default() };
         let offered = match self.offer(device, &packed, in_use, state) {
             Err(error) if matches!(error.kind(), ErrorKind::Other | ErrorKind::InvalidInput) => {

@@ -79,6 +79,28 @@ impl Table {
         Ok(table)
     }
 
+    /// Gives each payload of a [planned](Self::plan) table a segment of its own.
+    pub(crate) fn apart(mut self) -> Result<Self> {
+        self.segments.truncate(1);
+        for entry in &mut self.entries {
+            if entry.length > 0 {
+                self.segments.push(entry.length.next_multiple_of(ALIGNMENT));
+            }
+            // An empty payload lies at the end of the one before.
+            let segment = self.segments.len() - 1;
+            entry.segment = segment;
+            entry.offset = if entry.length > 0 { 0 } else { self.segments[segment] };
+        }
+        let table_bytes = self.encoded_len().next_multiple_of(ALIGNMENT);
+        if self.segments.len() > MOST_SEGMENTS || u32::try_from(table_bytes).is_err() {
+            return Err(too_large());
+        }
+        self.segments[0] = table_bytes;
+        let in_first = self.entries.iter_mut().take_while(|entry| entry.segment == 0);
+        in_first.for_each(|entry| entry.offset = table_bytes);
+        Ok(self)
+    }
+
     /// Merges the table's segment with the payloads' if there is only one of those. A larger object
     /// keeps its table apart, so that a reader of some tensors need not get others with the table.
     pub(crate) fn joined(mut self) -> Self {

@@ -20,7 +20,9 @@ impl Serialize for Handle {
         let fields = match &self.0 {
             Place::Upstream { .. } => 1,
             Place::Inline(_) => 2,
-            Place::Packed(packed) => 3 + packed.npu.iter().len() + packed.worker.iter().len(),
+            Place::Packed(Packed { bytes, npu, worker, .. }) => {
+                3 + bytes.iter().len() + npu.iter().len() + worker.iter().len()
+            }
         };
         let mut map = serializer.serialize_map(Some(fields))?;
         match &self.0 {
@@ -33,6 +35,7 @@ impl Serialize for Handle {
                 map.serialize_entry("version", &VERSION)?;
                 map.serialize_entry("id", &packed.id.simple().to_string())?;
                 map.serialize_entry("segments", &packed.segments)?;
+                packed.bytes.iter().try_for_each(|bytes| map.serialize_entry("bytes", bytes))?;
                 packed.npu.iter().try_for_each(|npu| map.serialize_entry("npu", npu))?;
                 packed
                     .worker
@@ -64,6 +67,7 @@ struct Fields {
     inline: Option<Bytes>,
     id: Option<String>,
     segments: Option<usize>,
+    bytes: Option<usize>,
     npu: Option<Npu>,
     worker: Option<String>,
     keys: Option<NamedKeys>,
@@ -92,7 +96,8 @@ impl Fields {
             (Some(VERSION), None, Some((id, segments @ 1..=MOST_SEGMENTS)), None) => {
                 let id =
                     id.parse().map_err(|error| format!("the handle's id is wrong: {error}"))?;
-                Ok(Place::Packed(Packed { id, segments, npu: self.npu, worker: self.worker }))
+                let Self { bytes, npu, worker, .. } = self;
+                Ok(Place::Packed(Packed { id, segments, bytes, npu, worker }))
             }
             (Some(version), ..) if version != VERSION => Err(format!(
                 "the handle has version {version}, and this build reads {VERSION}. Upgrade \

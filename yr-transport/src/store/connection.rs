@@ -15,6 +15,7 @@ use super::local::LocalWorker;
 use super::native::{Failure, HostClient, Outcome};
 use super::options::ClientOptions;
 use crate::greeting::is_down;
+use crate::relay::Relays;
 use crate::stats::Counters;
 use crate::{Error, ErrorKind, Result, silent_workers};
 
@@ -52,6 +53,7 @@ pub(super) struct SharedState {
     counters: Counters,
     worker: OnceLock<WorkerFacts>,
     links: Links,
+    relays: Relays,
     /// The id of the process that connected, by which a forked child is detected.
     process: u32,
 }
@@ -95,6 +97,7 @@ impl Connection {
             counters,
             worker: OnceLock::new(),
             links: Links::default(),
+            relays: Relays::default(),
             process,
         };
         Ok(Self { shared: Arc::new(shared), deadline: None })
@@ -113,6 +116,11 @@ impl Connection {
 
     pub(crate) fn without_deadline(&self) -> Self {
         Self { deadline: None, ..self.clone() }
+    }
+
+    pub(crate) fn within(&self, time: Duration) -> Self {
+        let soon = deadline::after(time);
+        Self { deadline: Some(self.deadline.map_or(soon, |own| own.min(soon))), ..self.clone() }
     }
 
     pub(crate) fn options(&self) -> &ClientOptions {
@@ -165,6 +173,10 @@ impl Connection {
 
     pub(crate) fn links(&self) -> &Links {
         &self.shared.links
+    }
+
+    pub(crate) fn relays(&self) -> &Relays {
+        &self.shared.relays
     }
 
     pub(crate) fn counters(&self) -> &Counters {

@@ -205,13 +205,18 @@ impl Connection {
         Ok(())
     }
 
+    /// Deletes the keys on another thread.
+    pub(crate) fn delete_soon(&self, keys: Keys) {
+        self.shared.leases.delete_soon(keys);
+    }
+
     /// Stores `key` for `time`, unless it is there. Of those who try, one gets `true`.
     pub(crate) fn claim(&self, key: String, time: Duration) -> Result<bool> {
         self.claim_as(key, uuid::Uuid::new_v4().to_string(), time)
     }
 
     /// Stores `value` for `time`, unless `key` is there. It says whether `key` now has `value`.
-    pub(super) fn claim_as(&self, key: String, value: String, time: Duration) -> Result<bool> {
+    pub(crate) fn claim_as(&self, key: String, value: String, time: Duration) -> Result<bool> {
         let (owned, size) = (key.clone(), value.len());
         let claim = move |client: &HostClient| client.claim(&owned, &value, whole_seconds(time));
         let claimed = self.write_value("claiming", &key, size, claim);

@@ -44,6 +44,11 @@ impl WorkerInfo<'_> {
         self.0.worker_waits_for_frozen_clients()
     }
 
+    /// The most that its store holds. `None` if its process can't be seen from here.
+    pub fn capacity_bytes(self) -> Option<u64> {
+        self.0.capacity_bytes()
+    }
+
     /// Each flag that it should have, with what it costs to go without. `None` if its process
     /// can't be seen from here.
     pub fn missing_flags(self) -> Option<Vec<(String, &'static str)>> {

@@ -11,6 +11,7 @@ mod lost_hosts;
 mod objects;
 mod peer;
 mod registered;
+mod relays;
 mod staged;
 mod support;
 mod values;

@@ -71,8 +71,13 @@ fn read(step: Step, parts: Vec<Part>, cast: Option<DType>) -> Result<()> {
         reader.forget();
     }
     let (writes, mut targets) = (reader.stats.writes, binding.targets(state.tensors.values_mut())?);
-    let request =
-        Request { binding: &binding, cast, trusts_targets: false, needs_whole_model: false };
+    let request = Request {
+        binding: &binding,
+        cast,
+        trusts_targets: false,
+        needs_whole_model: false,
+        mailboxes: None,
+    };
     let outcome =
         with_client(|client| reader.read(client, &parts, request, &mut targets.tensors, || Ok(())));
     drop(targets);

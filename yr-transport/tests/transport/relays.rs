@@ -1,0 +1,106 @@
+//! Readers on several hosts that take an object from each other.
+
+use std::thread;
+
+use ascend_tensor::{DType, Tensor};
+use testkit::{Host, Process, freeze, hosts, thaw, wait_until};
+use yr_transport::{Client, ErrorKind, Owner, Worker, WorkerOptions};
+
+use crate::peer::{Order, Peer, connect_to};
+use crate::support::*;
+
+fn joined(head: &Worker) -> WorkerOptions {
+    WorkerOptions::new().size_mb(256).join(head.metastore().unwrap())
+}
+
+fn put_apart(client: &Client, tensors: &[Tensor]) -> Owner {
+    let sizes = tensors.iter().enumerate();
+    let sizes = sizes.map(|(place, one)| (place.to_string(), DType::U8, [one.byte_len()]));
+    let mut draft = client.allocate_apart(sizes).unwrap();
+    draft.tensors_mut().iter_mut().zip(tensors).for_each(|(to, from)| to.copy_from(from).unwrap());
+    draft.publish().unwrap()
+}
+
+fn wait_until_empty(worker: &Worker) {
+    let buffers = || worker.store_stats().and_then(|stats| stats.buffers);
+    wait_until("its copies and nodes have ended", || buffers() == Some(0));
+}
+
+#[test]
+#[ignore = "slow"]
+fn an_object_leaves_its_host_at_most_twice_and_not_after_its_release() {
+    let [near, far @ ..] = &hosts::<5>();
+    let start = |host: &Host, options: WorkerOptions| host.run(|| options.host(host.ip()).start());
+    let head = start(near, WorkerOptions::new().size_mb(256)).unwrap();
+    let workers = far.each_ref().map(|host| start(host, joined(&head)).unwrap());
+    let peer = |host: &Host, worker: &Worker| {
+        Peer(Process::spawn(host.adopt(connect_to(Peer::patient_command(), worker.address()))))
+    };
+    let mut sender = peer(near, &head);
+    let mut readers = [0, 1, 2, 3, 3].map(|one| peer(&far[one], &workers[one]));
+
+    // On a busy machine a relay may be too slow, and a first get also measures its link.
+    let (contents, mut handle) = ((1, 3, 6 * MIB), None);
+    wait_until("five gets take two copies", || {
+        sender.ask(Order::Release).unwrap();
+        let (handle, before) = (&*handle.insert(sender.put(contents)), near.bytes_sent());
+        thread::scope(|scope| {
+            for reader in &mut readers {
+                scope.spawn(|| reader.get(handle, contents).unwrap());
+            }
+        });
+        near.bytes_sent() - before < (18 * MIB) as u64 * 21 / 10
+    });
+    sender.ask(Order::Release).unwrap();
+    for reader in &mut readers {
+        let error = reader.get(handle.as_ref().unwrap(), contents).unwrap_err();
+        assert!(error.starts_with("Expired"), "{error}");
+    }
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_frozen_relay_costs_no_get_and_no_release_and_copies_end_by_themselves() {
+    let head = worker(256);
+    let workers = [(); 2].map(|()| joined(&head).start().unwrap());
+    let [sender, relay, reader] =
+        [&head, &workers[0], &workers[1]].map(|one| patient(one).connect().unwrap());
+    let tensors = patterns(1, 3, 2 * MIB + 1);
+    let owner = put_apart(&sender, &tensors);
+    let get_all = |client: &Client| {
+        let object = client.open(owner.handle()).unwrap();
+        assert_same(&["0", "1", "2"].map(|name| object.bytes(name).unwrap()), &tensors);
+    };
+    get_all(&relay);
+    freeze(workers[0].stats().pid.unwrap());
+    get_all(&reader);
+    owner.release().unwrap();
+    thaw(workers[0].stats().pid.unwrap());
+    workers.iter().for_each(wait_until_empty);
+}
+
+#[test]
+fn an_open_object_gives_tensors_and_ranges_on_any_host() {
+    let head = worker(64);
+    let other = joined(&head).start().unwrap();
+    let [near, far] = [&head, &other].map(|one| patient(one).connect().unwrap());
+    let sizes = [0, MIB + 3, 0, 70, 3 * MIB, 0];
+    let tensors = Vec::from_iter(sizes.map(|bytes| pattern(bytes, DType::U8, &[bytes])));
+    for owner in [put_apart(&near, &tensors), near.put(&tensors).unwrap()] {
+        for client in [&near, &far] {
+            assert_same(client.get(owner.handle()).unwrap().as_slice(), &tensors);
+            let object = client.open(owner.handle()).unwrap();
+            let each = (0..sizes.len()).map(|place| object.bytes(&place.to_string()).unwrap());
+            assert_same(&Vec::from_iter(each), &tensors);
+
+            let ranges = [5..9, 9..9, MIB..3 * MIB];
+            let got = object.some_bytes("4", &ranges).unwrap();
+            let [got, sent] = [&got, &tensors[4]].map(|one| one.as_bytes().unwrap());
+            assert!(ranges.into_iter().all(|range| got[range.clone()] == sent[range]));
+            assert_fails(object.bytes("6"), ErrorKind::InvalidInput, "has no tensor");
+        }
+    }
+    let owner = put_apart(&near, &tensors);
+    let object = far.open(owner.handle()).unwrap();
+    assert_fails(object.some_bytes("3", &[0..1, 60..71]), ErrorKind::InvalidInput, "lacks 60..71");
+}
