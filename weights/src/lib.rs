@@ -62,8 +62,9 @@ pub mod internals {
     pub use crate::description::{Binding, Description, Targets, hash};
     pub use crate::equality::{Samples, Tie, digest};
     pub use crate::packer::{ALIGNMENT, Packer, Tile};
-    pub use crate::part::{Deltas, Part, Reader, Request, Writer, Written};
+    pub use crate::part::{Deltas, Forecast, Part, Reader, Request, Traffic, Writer, Written};
     pub use crate::routines::{Loop, ROUTINES};
+    pub use reshard::Mixture;
 }
 
 fn invalid(problem: impl ToString) -> Error {

@@ -60,7 +60,7 @@ pub use error::{Error, ErrorKind, Result, Shortfall};
 pub use get::Description;
 pub use greeting::silent_workers;
 pub use handle::Handle;
-pub use open::OpenObject;
+pub use open::{Arrangement, OpenObject};
 pub use owner::Owner;
 pub use put::{Format, PutOptions};
 pub use stats::Stats;

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::slice;
+use std::sync::Arc;
 
 use ascend_tensor::{DType, Tensor};
 
@@ -25,17 +26,36 @@ pub struct OpenObject<'a> {
 #[derive(Debug)]
 enum Contents<'a> {
     Here(Tensors),
-    Remote(Source<'a>, Box<Table>),
+    Remote(Source<'a>, Arc<Table>),
 }
+
+/// Where an object's tensors lie in it. Objects that are made by the same call, with the same names,
+/// dtypes and shapes, have the same.
+#[derive(Clone, Debug)]
+pub struct Arrangement(Arc<Table>);
 
 impl Client {
     /// Prepares to get an object's tensors one at a time.
     pub fn open<'a>(&'a self, handle: &'a Handle) -> Result<OpenObject<'a>> {
+        self.open_as(handle, None)
+    }
+
+    /// Like [`Client::open`], but it need not read the table of an object that the caller knows to
+    /// have this arrangement.
+    pub fn open_as<'a>(
+        &'a self,
+        handle: &'a Handle,
+        known: Option<&Arrangement>,
+    ) -> Result<OpenObject<'a>> {
         let contents = if let Place::Packed(packed @ Packed { segments: 2.., npu: None, .. }) =
             &handle.0
             && let Some(source) = Source::of(&self.connection, packed)
         {
-            Contents::Remote(source, Opened::new(&self.connection, packed, None)?.table.into())
+            let table = match known {
+                Some(Arrangement(table)) if starts_as(&source, table)? => Arc::clone(table),
+                _ => Opened::new(&self.connection, packed, None)?.table.into(),
+            };
+            Contents::Remote(source, table)
         } else {
             Contents::Here(self.read(handle, None)?)
         };
@@ -43,7 +63,20 @@ impl Client {
     }
 }
 
+/// This also shows that the object is still there, and that its host answers.
+fn starts_as(source: &Source, table: &Table) -> Result<bool> {
+    let mut header = table.header();
+    source.fill(0, table.segments[0], 0, &mut header)?;
+    Ok(header == table.header())
+}
+
 impl OpenObject<'_> {
+    /// For [`Client::open_as`]. Only an object whose bytes have yet to come has one.
+    pub fn arrangement(&self) -> Option<Arrangement> {
+        let Contents::Remote(_, table) = &self.contents else { return None };
+        Some(Arrangement(Arc::clone(table)))
+    }
+
     /// Whether its bytes have yet to come from another host.
     pub fn is_remote(&self) -> bool {
         matches!(self.contents, Contents::Remote(..))

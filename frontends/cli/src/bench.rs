@@ -3,6 +3,7 @@
 mod collective;
 mod cpu;
 mod memory;
+mod plan;
 mod sync;
 mod transport;
 
@@ -16,6 +17,8 @@ pub(crate) enum Command {
     Collective(collective::Arguments),
     /// Time and check a weight sync from FSDP2 trainers to tensor-parallel workers
     Sync(sync::Arguments),
+    /// Work out the bytes and requests of each host for a publish and its pulls, from layouts alone
+    Plan(plan::Arguments),
     /// Time and check the copy, the casts and the delta scan, beside their portable forms
     Cpu(cpu::Arguments),
 }
@@ -25,6 +28,7 @@ pub(crate) fn run(command: &Command) -> anyhow::Result<ExitCode> {
         Command::Transport(arguments) => transport::run(arguments),
         Command::Collective(arguments) => collective::run(arguments),
         Command::Sync(arguments) => sync::run(arguments),
+        Command::Plan(arguments) => plan::run(arguments),
         Command::Cpu(arguments) => cpu::run(arguments),
     }
 }

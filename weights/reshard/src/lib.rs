@@ -27,6 +27,7 @@
 
 mod block;
 mod layout;
+mod mixture;
 mod model;
 mod piece;
 mod plan;
@@ -34,6 +35,7 @@ mod region;
 
 pub use block::{Block, Run, View, tiles};
 pub use layout::{Layout, LocalTensor};
+pub use mixture::Mixture;
 pub use model::ModelConfig;
 pub use piece::Piece;
 pub use plan::{Move, Planner, Replicas};

@@ -1,18 +1,59 @@
-//! Gets the chunks that a plan reads, or their changes, from any host.
+//! Gets the parts' indexes, and then the chunks that a plan reads or their changes, from any host.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::sync::OnceLock;
 
 use ascend_tensor::Tensor;
 use ascend_tensor::cpu::{in_parallel, threads};
-use yr_transport::{Client, OpenObject};
+use yr_transport::{Arrangement, Client, OpenObject};
 
-use super::Part;
+use super::audience::Wish;
 use super::changes::{self, Changes};
 use super::plan::{Chunk, Plan, merged, read_span};
+use super::{Part, Request, index};
 use crate::Result;
 use crate::copy::Job;
+use crate::description::hash;
 use crate::equality::{Tie, digest};
+
+/// A plan, with what it knows of the parts that it serves for.
+#[derive(Debug)]
+pub(super) struct Prepared {
+    /// See [`Prepared::inputs`].
+    pub(super) inputs: u64,
+    pub(super) plan: Plan,
+    /// For each rank. Parts with the same index have the same.
+    arrangements: Vec<Option<Arrangement>>,
+}
+
+impl Prepared {
+    /// A hash of all that a plan is made from.
+    pub(super) fn inputs(parts: &[Part], request: Request) -> u64 {
+        let hashes = Vec::from_iter(parts.iter().map(|part| &part.hashes));
+        let has_sections = hashes.iter().any(|one| one.directory_hash.is_some());
+        let reads_all = has_sections && request.needs_whole_model;
+        hash(&(hashes, reads_all, request.binding.fingerprint, request.cast))
+    }
+
+    pub(super) fn new(client: &Client, parts: &[Part], request: Request) -> Result<Self> {
+        let target = &request.binding.description;
+        let wish = Wish::of(target);
+        let read = in_parallel(threads(), parts, |part| {
+            let object = client.open(&part.object)?;
+            let get = |name: &str, ranges: Option<&[_]>| get_bytes(&object, name, ranges);
+            let found = index::read(&part.hashes, &wish, request.needs_whole_model, get)?;
+            Ok((found, object.arrangement()))
+        });
+        let (found, arrangements) = read.into_iter().collect::<Result<_>>()?;
+        let plan = Plan::new(target, request.cast, wish, found)?;
+        Ok(Self { inputs: Self::inputs(parts, request), plan, arrangements })
+    }
+}
+
+fn get_bytes(object: &OpenObject, name: &str, ranges: Option<&[Range<usize>]>) -> Result<Tensor> {
+    ranges.map_or_else(|| object.bytes(name), |ranges| object.some_bytes(name, ranges))
+}
 
 /// The parts that a plan needs, by their ranks.
 pub(super) struct Sources<'a> {
@@ -61,14 +102,16 @@ pub(super) fn wanted(
 
 impl<'a> Sources<'a> {
     /// Fails if a part is gone or out of reach.
-    pub(super) fn open(client: &'a Client, parts: &'a [Part], plan: &Plan) -> Result<Self> {
+    pub(super) fn open(client: &'a Client, parts: &'a [Part], prepared: &Prepared) -> Result<Self> {
+        let Prepared { plan, arrangements, .. } = prepared;
         let tied = plan.ties.iter().flat_map(|tie| tie.sides.iter().flatten());
         let read = (0..parts.len()).filter(|&rank| !plan.ranks[rank].is_empty());
         let needed = BTreeSet::from_iter(read.chain(tied.map(|(rank, _)| *rank)));
         let ranks = in_parallel(threads(), needed, |rank| {
             let part = &parts[rank];
             let changes = part.changes.iter().map(|_| OnceLock::new()).collect();
-            Ok((rank, Source { part, main: client.open(&part.object)?, changes }))
+            let main = client.open_as(&part.object, arrangements[rank].as_ref())?;
+            Ok((rank, Source { part, main, changes }))
         });
         Ok(Self { client, ranks: ranks.into_iter().collect::<Result<_>>()? })
     }
@@ -85,10 +128,7 @@ impl<'a> Sources<'a> {
         if can_patch && let Some((bytes, read)) = source.changes(self.client, chunk, &name) {
             return Ok(Got { bytes, is_changes: true, jobs, read });
         }
-        let bytes = match &chunk.ranges {
-            Some(ranges) => source.main.some_bytes(&name, ranges)?,
-            None => source.main.bytes(&name)?,
-        };
+        let bytes = get_bytes(&source.main, &name, chunk.ranges.as_deref())?;
         Ok(Got { bytes, is_changes: false, jobs, read: chunk.bytes_read() })
     }
 

@@ -5,13 +5,11 @@
 
 use std::ops::Range;
 
-use ascend_tensor::DType;
+use ascend_tensor::{DType, Tensor};
 use reshard::{LocalTensor, Piece};
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
-use yr_transport::OpenObject;
 
-use super::Part;
 use super::audience::Wish;
 use super::cut::Audience;
 use crate::{Result, json, malformed};
@@ -50,6 +48,20 @@ pub(super) struct Stored {
     pub(super) directory: Option<String>,
 }
 
+/// Parts with the same hashes have the same index and directory, which need not be read again.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Hashes {
+    pub(super) index_hash: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) directory_hash: Option<String>,
+}
+
+impl Stored {
+    pub(super) fn hashes(&self) -> Hashes {
+        Hashes { index_hash: hash(&self.index), directory_hash: self.directory.as_ref().map(hash) }
+    }
+}
+
 /// Takes each audience's entries, none of them empty.
 pub(super) fn store(entries: Vec<(Audience, Vec<Entry>)>, wishes: &[Wish]) -> Result<Stored> {
     let (mut index, mut sections) = (String::from("["), Vec::new());
@@ -74,16 +86,17 @@ pub(super) struct Found {
 }
 
 /// Unless `needs_all`, it leaves out the sections that the part knows `wish` not to want.
+/// `get` gives a tensor of the part's main object, of which it may fill only some ranges.
 pub(super) fn read(
-    part: &Part,
-    object: &OpenObject,
+    hashes: &Hashes,
     wish: &Wish,
     needs_all: bool,
+    get: impl Fn(&str, Option<&[Range<usize>]>) -> Result<Tensor>,
 ) -> Result<Found> {
     let mut own = None;
-    if let Some(stated) = &part.directory_hash {
+    if let Some(stated) = &hashes.directory_hash {
         let Directory { wishes, mut sections } =
-            json::decode(checked(object.bytes(DIRECTORY)?.as_bytes()?, stated)?)?;
+            json::decode(checked(get(DIRECTORY, None)?.as_bytes()?, stated)?)?;
         let name = name(wish);
         if let Some(place) = wishes.iter().position(|one| *one == name) {
             sections.retain(|section| section.audience.contains(&place));
@@ -92,11 +105,11 @@ pub(super) fn read(
     }
     let is_heard = own.is_some();
     let Some(sections) = own.filter(|_| !needs_all) else {
-        let entries = json::decode(checked(object.bytes(INDEX)?.as_bytes()?, &part.index_hash)?)?;
+        let entries = json::decode(checked(get(INDEX, None)?.as_bytes()?, &hashes.index_hash)?)?;
         return Ok(Found { entries, is_heard });
     };
     let ranges = Vec::from_iter(sections.iter().map(|section| section.bytes.clone()));
-    let (index, mut entries) = (object.some_bytes(INDEX, &ranges)?, Vec::new());
+    let (index, mut entries) = (get(INDEX, Some(&ranges))?, Vec::new());
     for Section { bytes, hash, .. } in sections {
         let text = checked(index.as_bytes()?.get(bytes).unwrap_or_default(), &hash)?;
         entries.append(&mut json::decode(&[b"[", text, b"]"].concat())?);
@@ -104,7 +117,7 @@ pub(super) fn read(
     Ok(Found { entries, is_heard })
 }
 
-pub(super) fn hash(json: impl AsRef<[u8]>) -> String {
+fn hash(json: impl AsRef<[u8]>) -> String {
     format!("{:016x}", XxHash3_64::oneshot(json.as_ref()))
 }
 

@@ -12,6 +12,7 @@ mod audience;
 mod changes;
 mod cut;
 mod fetch;
+mod forecast;
 mod index;
 mod packing;
 mod plan;
@@ -23,6 +24,7 @@ mod write;
 use std::net::SocketAddr;
 
 pub(crate) use audience::Mailbox;
+pub use forecast::{Forecast, Traffic};
 pub use read::{Reader, Request, Stats};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -34,11 +36,8 @@ use yr_transport::Handle;
 pub struct Part {
     id: Uuid,
     object: Handle,
-    /// Parts with the same hash have the same index, so it need not be read again.
-    index_hash: String,
-    /// Only if it was cut for some workers.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    directory_hash: Option<String>,
+    #[serde(flatten)]
+    hashes: index::Hashes,
     /// Whether later parts are likely to have changes.
     deltas: bool,
     base: Option<Uuid>,

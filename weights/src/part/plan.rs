@@ -3,16 +3,14 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
 
-use ascend_tensor::cpu::{in_parallel, threads};
+use ascend_tensor::DType;
 use reshard::{LocalTensor, Move, Piece, Planner, Replicas};
 use uuid::Uuid;
-use yr_transport::Client;
 
 use super::audience::Wish;
-use super::index::{self, Entry, Found};
-use super::{Part, Request};
+use super::index::{Entry, Found};
 use crate::copy::{Job, bytes_of};
-use crate::description::{Description, hash};
+use crate::description::Description;
 use crate::equality::Tie;
 use crate::{Result, coverage, invalid};
 
@@ -23,8 +21,6 @@ const WASTED_PART: usize = 16;
 
 #[derive(Debug)]
 pub(super) struct Plan {
-    /// See [`Plan::inputs`].
-    pub(super) inputs: u64,
     /// For each rank, the chunks to read, rising.
     pub(super) ranks: Vec<Vec<Chunk>>,
     pub(super) ties: Vec<Tie>,
@@ -57,28 +53,16 @@ struct Index {
 }
 
 impl Plan {
-    /// A hash of all that a plan is made from.
-    pub(super) fn inputs(parts: &[Part], request: Request) -> u64 {
-        let indexes = parts.iter().map(|part| {
-            let directory = part.directory_hash.as_ref();
-            (&part.index_hash, directory.map(|hash| (hash, request.needs_whole_model)))
-        });
-        hash(&(Vec::from_iter(indexes), request.binding.fingerprint, request.cast))
-    }
-
-    pub(super) fn new(client: &Client, parts: &[Part], request: Request) -> Result<Self> {
-        let target = &request.binding.description;
-        let wish = Wish::of(target);
+    /// Takes what was `found` in each rank's index for the target's `wish`.
+    pub(super) fn new(
+        target: &Description,
+        cast: Option<DType>,
+        wish: Wish,
+        found: Vec<Found>,
+    ) -> Result<Self> {
         let names: HashSet<_> = wish.boxes.iter().map(Piece::name).collect();
-        let indexes = in_parallel(threads(), parts, |part| {
-            let object = client.open(&part.object)?;
-            Index::new(
-                index::read(part, &object, &wish, request.needs_whole_model)?,
-                target,
-                &names,
-            )
-        });
-        let indexes = indexes.into_iter().collect::<Result<Vec<_>>>()?;
+        let indexes = found.into_iter().map(|found| Index::new(found, target, &names));
+        let indexes = indexes.collect::<Result<Vec<_>>>()?;
         let entry = |copy: &Move| &indexes[copy.source].entries[copy.from_tensor];
         let job = |copy: Move| {
             let Entry { chunk, byte_offset, dtype, .. } = *entry(&copy);
@@ -91,20 +75,19 @@ impl Plan {
         let replicas = Replicas::Nth(Uuid::new_v4().as_u128() as usize);
         let mut planner =
             Planner::new(indexes.iter().map(|index| &index.tensors[..])).map_err(invalid)?;
-        let mut ranks = vec![BTreeMap::<_, Vec<_>>::new(); parts.len()];
+        let mut ranks = vec![BTreeMap::<_, Vec<_>>::new(); indexes.len()];
         for copy in planner.plan(&target.tensors, replicas).map_err(invalid)? {
-            target.check_dtype(&copy, entry(&copy).dtype, request.cast)?;
+            target.check_dtype(&copy, entry(&copy).dtype, cast)?;
             ranks[copy.source].entry(entry(&copy).chunk).or_default().push(job(copy));
         }
         let ranks = ranks.into_iter().zip(&indexes).map(|(chunks, index)| {
             chunks.into_iter().map(|(number, jobs)| index.chunk(number, jobs)).collect()
         });
         Ok(Self {
-            inputs: Self::inputs(parts, request),
             ranks: ranks.collect(),
             ties: Tie::all(&mut planner, &target.tensors, job)?,
             coverage: indexes.iter().try_for_each(|index| index.coverage.clone()),
-            unheard_by: (0..parts.len()).filter(|&rank| !indexes[rank].is_heard).collect(),
+            unheard_by: (0..indexes.len()).filter(|&rank| !indexes[rank].is_heard).collect(),
             wish,
         })
     }

@@ -21,7 +21,7 @@ use yr_transport::Client;
 
 use super::Part;
 use super::changes::Changes;
-use super::fetch::{Got, Sources, wanted};
+use super::fetch::{Got, Prepared, Sources, wanted};
 use super::plan::{Chunk, Plan};
 use super::window::Window;
 use crate::Result;
@@ -47,7 +47,7 @@ pub struct Stats {
 /// Reads parts into one process's tensors, and remembers which those hold.
 #[derive(Debug, Default)]
 pub struct Reader {
-    plan: Option<Plan>,
+    prepared: Option<Prepared>,
     held: Option<Held>,
     /// What it has done.
     pub stats: Stats,
@@ -120,15 +120,16 @@ impl Reader {
         targets: &mut [&mut Tensor],
         before_writing: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        let inputs = Plan::inputs(parts, request);
-        let plan: &Plan = match &mut self.plan {
-            Some(plan) if plan.inputs == inputs => plan,
+        let inputs = Prepared::inputs(parts, request);
+        let prepared = match &mut self.prepared {
+            Some(prepared) if prepared.inputs == inputs => prepared,
             stale => {
-                let plan = Plan::new(client, parts, request)?;
+                let prepared = Prepared::new(client, parts, request)?;
                 self.stats.plans += 1;
-                stale.insert(plan)
+                stale.insert(prepared)
             }
         };
+        let plan = &prepared.plan;
         if request.needs_whole_model {
             plan.coverage.clone()?;
         }
@@ -138,7 +139,7 @@ impl Reader {
         if request.trusts_targets && held.is_some_and(|held| held.parts == ids) {
             return before_writing();
         }
-        let sources = Sources::open(client, parts, plan)?;
+        let sources = Sources::open(client, parts, prepared)?;
         plan.ties.iter().try_for_each(|tie| sources.check_tie(tie))?;
         if let Some(prefix) = request.mailboxes {
             send_wish(client, prefix, parts, plan, &sources);

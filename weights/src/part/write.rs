@@ -5,7 +5,7 @@ use yr_transport::ErrorKind::{Expired, StoreFull};
 use yr_transport::{Client, Owner};
 
 use super::audience::{Mailbox, Wish};
-use super::index::{self, DIRECTORY, INDEX};
+use super::index::{DIRECTORY, INDEX};
 use super::packing::Packing;
 use super::{ChangesObject, Part, changes};
 use crate::Result;
@@ -95,15 +95,14 @@ impl Written {
         let part = Part {
             id: Uuid::new_v4(),
             object: owner.handle().clone(),
-            index_hash: index::hash(&packing.index.index),
-            directory_hash: packing.index.directory.as_ref().map(index::hash),
+            hashes: packing.index.hashes(),
             deltas: matches!(deltas, Deltas::Since(_)),
             base: None,
             changes: Vec::new(),
         };
         let mut written = Self { part, owners: vec![owner] };
         if let Deltas::Since(Some(base)) = deltas
-            && base.index_hash == written.part.index_hash
+            && base.hashes.index_hash == written.part.hashes.index_hash
         {
             let chunks = packing.chunk_bytes.len();
             match client.without_pause(|| store_changes(client, base, &written.part, chunks)) {

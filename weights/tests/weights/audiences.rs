@@ -53,6 +53,8 @@ fn from_its_second_version_a_worker_fetches_what_it_holds_beside_other_layouts()
         near.expect(version, values);
     }
     assert_eq!(readers[0].puller.stats().plans, 2);
+    // `ray-ascend bench plan` counts on this.
+    assert!(record(&client(), "engines", 0).unwrap()["parts"][1]["part"].to_string().len() < 320);
 }
 
 #[test]

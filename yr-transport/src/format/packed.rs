@@ -141,12 +141,18 @@ impl Table {
         HEADER_BYTES + 8 * numbers + self.names.byte_len() + dtypes.chain(metadata).sum::<usize>()
     }
 
-    pub(crate) fn encode(&self) -> Vec<u8> {
-        let mut out = Writer(Vec::with_capacity(self.encoded_len()));
-        out.0.extend(MAGIC);
+    /// The start of what [`encode`](Self::encode) gives.
+    pub(crate) fn header(&self) -> Vec<u8> {
+        let mut out = Writer(MAGIC.to_vec());
         for number in [VERSION, self.segments.len(), self.entries.len(), self.metadata.len()] {
             out.u32(number);
         }
+        out.0
+    }
+
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        let mut out = Writer(self.header());
+        out.0.reserve(self.encoded_len() - HEADER_BYTES);
         self.segments.iter().for_each(|&size| out.u64(size));
         for (name, entry) in self.names.iter().zip(&self.entries) {
             out.text(name);
