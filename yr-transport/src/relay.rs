@@ -25,12 +25,13 @@ use uuid::Uuid;
 use crate::device::buffered::Placed;
 use crate::format::malformed;
 use crate::handle::Packed;
+use crate::store::local::LocalWorker;
 use crate::store::{Connection, Keys, Lease};
 use crate::{ErrorKind, Result, Values};
 
 /// Shorter than a request's default timeout, so that a put which waits for the copies' room gets it.
 const TTL: Duration = Duration::from_secs(6);
-/// For a copy to appear, and then again for it to arrive.
+/// For a copy to appear and to arrive.
 const PATIENCE: Duration = Duration::from_secs(4);
 /// For the requests that move no segment between hosts.
 const ANSWER_TIME: Duration = Duration::from_secs(2);
@@ -38,8 +39,7 @@ const ANSWER_TIME: Duration = Duration::from_secs(2);
 const PAUSE: Duration = Duration::from_secs(10);
 const LONGEST_POLL: Duration = Duration::from_millis(10);
 const DEEPEST: usize = 24;
-/// One client's copies take at most this part of its host's store.
-const PART_OF_STORE: u64 = 8;
+const FEWEST_CLIENTS: usize = 4;
 
 /// What one client knows of relaying.
 #[derive(Debug)]
@@ -49,24 +49,27 @@ pub(crate) struct Relays {
     paused_until: Mutex<Instant>,
     /// From the oldest.
     copies: Mutex<VecDeque<Kept>>,
+    /// How many clients its worker had, and when.
+    neighbours: Mutex<Option<(u64, Instant)>>,
 }
 
 /// A copy that this client has made.
 #[derive(Debug)]
 struct Kept {
-    /// Its node's and its own.
-    keys: Keys,
+    node: Node,
     bytes: usize,
+    /// When its node does.
     ends: Instant,
 }
 
 /// The value of a node.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 struct Holder {
     worker: SocketAddr,
     copy: String,
 }
 
+#[derive(Clone, Debug)]
 struct Node {
     key: String,
     holder: Holder,
@@ -83,8 +86,13 @@ struct Place {
 
 impl Default for Relays {
     fn default() -> Self {
-        let (paused_until, copies) = (Mutex::new(Instant::now()), Mutex::default());
-        Self { reader: Uuid::new_v4(), paused_until, copies }
+        let (copies, neighbours) = Default::default();
+        Self {
+            reader: Uuid::new_v4(),
+            paused_until: Mutex::new(Instant::now()),
+            copies,
+            neighbours,
+        }
     }
 }
 
@@ -92,8 +100,8 @@ impl Default for Relays {
 #[derive(Clone, Copy)]
 pub(crate) struct Relay<'a> {
     connection: &'a Connection,
-    /// The most bytes of copies that it keeps.
-    room: usize,
+    /// Of its host's store.
+    capacity: usize,
 }
 
 impl<'a> Relay<'a> {
@@ -105,7 +113,7 @@ impl<'a> Relay<'a> {
             && !connection.worker_replicates()
             && bytes <= capacity / 4
             && Instant::now() >= *connection.relays().paused_until.lock();
-        can_relay.then_some(Self { connection, room: capacity / PART_OF_STORE as usize })
+        can_relay.then_some(Self { connection, capacity })
     }
 
     /// Whether another client has lately been reading the object too. One that is alone can spare
@@ -181,7 +189,7 @@ impl<'a> Relay<'a> {
                 _ => return Ok(None),
             }
         }
-        match self.connection.within(PATIENCE).get(&keys[..1]) {
+        match waiting.get(&keys[..1]) {
             Err(error) if error.kind() == ErrorKind::Expired => Ok(None),
             got => Ok(got?.pop().map(Tensor::from_owner)),
         }
@@ -191,26 +199,36 @@ impl<'a> Relay<'a> {
     fn offer(self, node: &Node, ends: Instant, segment: &Tensor) -> Result<Tensor> {
         let (connection, bytes) = (self.connection.within(ANSWER_TIME), segment.byte_len());
         let keys = Keys::from([node.holder.copy.clone()]);
-        self.delete_copies_beyond(self.room.saturating_sub(bytes));
+        self.delete_copies_beyond(self.room().saturating_sub(bytes));
         let lease =
             connection.write(keys.clone(), &[bytes], &[Placed { offset: 0, tensor: segment }])?;
         let view = connection.get(&keys)?.remove(0);
         Lease::detach_all(vec![lease], TTL)?;
-        let keys = [node.key.clone(), node.holder.copy.clone()].into();
-        self.connection.relays().copies.lock().push_back(Kept { keys, bytes, ends });
+        self.connection.relays().copies.lock().push_back(Kept { node: node.clone(), bytes, ends });
         Ok(Tensor::from_owner(view))
     }
 
+    /// The bytes of copies to keep, so that all of a host's clients take half of its store.
+    fn room(self) -> usize {
+        let mut known = self.connection.relays().neighbours.lock();
+        known.take_if(|(_, counted)| counted.elapsed() > TTL);
+        let count = || LocalWorker::at(self.connection.address())?.stats()?.clients;
+        let (clients, _) = known.get_or_insert_with(|| (count().unwrap_or(0), Instant::now()));
+        // The worker's report is some seconds old.
+        self.capacity / 2 / (*clients as usize).max(FEWEST_CLIENTS)
+    }
+
+    /// It also deletes those that have ended, since a lost host holds up the head's own deletions.
     fn delete_copies_beyond(self, most_bytes: usize) {
-        let mut copies = self.connection.relays().copies.lock();
-        // Once a node has ended, its key may be another's.
-        copies.retain(|copy| Instant::now() < copy.ends);
+        let (mut copies, now) = (self.connection.relays().copies.lock(), Instant::now());
         let mut bytes: usize = copies.iter().map(|copy| copy.bytes).sum();
-        while bytes > most_bytes
-            && let Some(oldest) = copies.pop_front()
+        while copies.front().is_some_and(|oldest| bytes > most_bytes || oldest.ends <= now)
+            && let Some(Kept { node, bytes: size, ends }) = copies.pop_front()
         {
-            bytes -= oldest.bytes;
-            self.connection.delete_soon(oldest.keys);
+            bytes -= size;
+            // Once a node has ended, its key may be another's.
+            let keys = (now < ends).then_some(node.key).into_iter().chain([node.holder.copy]);
+            self.connection.delete_soon(keys.collect());
         }
     }
 

@@ -6,10 +6,9 @@
 //! slow as with a dead host, so we then ask the sender's worker for a sign of life.
 
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use ascend_tensor::cpu::in_parallel;
+use ascend_tensor::cpu::try_in_parallel;
 use ascend_tensor::{DType, Tensor};
 use uuid::Uuid;
 
@@ -65,16 +64,10 @@ impl<'a> Source<'a> {
         // Each request has one timeout, in which it shares the link with the others.
         let largest = indices.iter().map(|&index| sizes[index]).max().unwrap_or(0);
         let threads = (STEP_BYTES / largest.max(1)).clamp(1, AT_ONCE);
-        let (span, has_failed) = (tracing::Span::current(), AtomicBool::new(false));
-        let get = |index: usize| {
-            if has_failed.load(Ordering::Relaxed) {
-                return None;
-            }
-            let outcome = span.in_scope(|| self.segment(index, Some(sizes[index])));
-            has_failed.fetch_or(outcome.is_err(), Ordering::Relaxed);
-            Some(outcome.map(|segment| (index, segment)))
-        };
-        in_parallel(threads, indices, get).into_iter().flatten().collect()
+        let span = tracing::Span::current();
+        try_in_parallel(threads, indices, |index| {
+            Ok((index, span.in_scope(|| self.segment(index, Some(sizes[index])))?))
+        })
     }
 
     pub(crate) fn segment(&self, index: usize, size: Option<usize>) -> Result<Tensor> {

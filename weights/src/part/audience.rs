@@ -24,7 +24,7 @@ const SLOTS: u64 = 1024;
 const SLOTS_TO_TRY: u64 = 16;
 /// Longer than a step of training.
 const TTL: Duration = Duration::from_secs(24 * 3600);
-/// For each request of a worker, and for a rank to empty its mailbox.
+/// For each request.
 const PATIENCE: Duration = Duration::from_secs(2);
 const HOSTS_AT_ONCE: usize = 8;
 
@@ -89,32 +89,28 @@ impl Mailbox<'_> {
         client.values().set(&self.bell(), "{}".into(), Some(TTL))
     }
 
-    /// Empties it, and gives the wishes that were there.
+    /// If the bell has rung, empties it and gives the wishes that were there.
     pub(super) fn take(self, client: &Client) -> Vec<Wish> {
-        let mut wishes = Vec::new();
-        if let Err(error) = self.move_into(&client.within(PATIENCE), &mut wishes) {
-            tracing::debug!(%error, "not every worker was heard");
-        }
-        wishes
+        let has_rung = client.within(PATIENCE).values().head_knows(&self.bell());
+        let found = if has_rung.unwrap_or(false) { self.empty(client) } else { Vec::new() };
+        found.iter().filter_map(|json| json::decode(json).ok()).map(Wish::new).collect()
     }
 
-    pub(crate) fn empty(self, client: &Client) {
-        self.take(client);
-    }
-
-    fn move_into(self, client: &Client, wishes: &mut Vec<Wish>) -> Result<()> {
-        if !client.values().head_knows(&self.bell())? {
-            return Ok(());
+    /// Gives what was in its slots.
+    pub(crate) fn empty(self, client: &Client) -> Vec<Vec<u8>> {
+        let (slots, mut found) =
+            (Vec::from_iter((0..SLOTS).map(|slot| self.slot(slot))), Vec::new());
+        let mut empty = || -> Result<()> {
+            // First, so that a wish that comes meanwhile rings anew.
+            client.within(PATIENCE).values().delete(&self.bell())?;
+            found = client.within(PATIENCE).values().get(&slots)?;
+            let mut filled = slots.iter().zip(&found).filter(|(_, value)| value.is_some());
+            filled.try_for_each(|(slot, _)| client.within(PATIENCE).values().delete(slot))
+        };
+        if let Err(error) = empty() {
+            tracing::debug!(%error, "a mailbox was not emptied");
         }
-        // First, so that a wish that comes meanwhile rings anew.
-        client.values().delete(&self.bell())?;
-        let slots = Vec::from_iter((0..SLOTS).map(|slot| self.slot(slot)));
-        for (slot, value) in slots.iter().zip(client.values().get(&slots)?) {
-            let Some(value) = value else { continue };
-            wishes.extend(json::decode(&value).map(Wish::new));
-            client.values().delete(slot)?;
-        }
-        Ok(())
+        found.into_iter().flatten().collect()
     }
 
     fn slot(self, slot: u64) -> String {

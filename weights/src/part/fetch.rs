@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use ascend_tensor::Tensor;
-use ascend_tensor::cpu::{in_parallel, threads};
+use ascend_tensor::cpu::{threads, try_in_parallel};
 use yr_transport::{Arrangement, Client, OpenObject};
 
 use super::audience::Wish;
@@ -39,13 +39,13 @@ impl Prepared {
     pub(super) fn new(client: &Client, parts: &[Part], request: Request) -> Result<Self> {
         let target = &request.binding.description;
         let wish = Wish::of(target);
-        let read = in_parallel(threads(), parts, |part| {
+        let read = try_in_parallel(threads(), parts, |part| -> Result<_> {
             let object = client.open(&part.object)?;
             let get = |name: &str, ranges: Option<&[_]>| get_bytes(&object, name, ranges);
             let found = index::read(&part.hashes, &wish, request.needs_whole_model, get)?;
             Ok((found, object.arrangement()))
         });
-        let (found, arrangements) = read.into_iter().collect::<Result<_>>()?;
+        let (found, arrangements) = read?.into_iter().unzip();
         let plan = Plan::new(target, request.cast, wish, found)?;
         Ok(Self { inputs: Self::inputs(parts, request), plan, arrangements })
     }
@@ -107,13 +107,13 @@ impl<'a> Sources<'a> {
         let tied = plan.ties.iter().flat_map(|tie| tie.sides.iter().flatten());
         let read = (0..parts.len()).filter(|&rank| !plan.ranks[rank].is_empty());
         let needed = BTreeSet::from_iter(read.chain(tied.map(|(rank, _)| *rank)));
-        let ranks = in_parallel(threads(), needed, |rank| {
+        let ranks = try_in_parallel(threads(), needed, |rank| -> Result<_> {
             let part = &parts[rank];
             let changes = part.changes.iter().map(|_| OnceLock::new()).collect();
             let main = client.open_as(&part.object, arrangements[rank].as_ref())?;
             Ok((rank, Source { part, main, changes }))
         });
-        Ok(Self { client, ranks: ranks.into_iter().collect::<Result<_>>()? })
+        Ok(Self { client, ranks: ranks?.into_iter().collect() })
     }
 
     /// Whether a rank's chunks have yet to come from another host.

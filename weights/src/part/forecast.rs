@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use ascend_tensor::cpu::{in_parallel, threads};
+use ascend_tensor::cpu::{threads, try_in_parallel};
 use ascend_tensor::{DType, Tensor};
 use reshard::Layout;
 use serde::Serialize;
@@ -74,15 +74,13 @@ impl Forecast {
         let mut wishes = Vec::from_iter(workers.iter().map(|one| Wish::of(&describe(one))));
         wishes.sort_by_key(|wish| wish.id);
         wishes.dedup_by_key(|wish| wish.id);
-        let parts = in_parallel(threads(), trainers, |layout| {
+        let parts = try_in_parallel(threads(), trainers, |layout| {
             let description = describe(layout);
             Packing::new(&description, &description.dtypes, &wishes).map(StoredIndex::new)
-        });
-        let parts = parts.into_iter().collect::<Result<Vec<_>>>()?;
-        let pulls = in_parallel(threads(), workers.iter().enumerate(), |(rank, layout)| {
+        })?;
+        let pulls = try_in_parallel(threads(), workers.iter().enumerate(), |(rank, layout)| {
             pull(rank, &describe(layout), &parts)
-        });
-        let pulls = pulls.into_iter().collect::<Result<Vec<_>>>()?;
+        })?;
 
         let worker_hosts = pulls.chunks(on_host).map(|pulls| {
             let distinct = HashSet::<_>::from_iter(pulls.iter().flat_map(|(_, fetches)| fetches));

@@ -14,7 +14,7 @@ use crate::description::Description;
 use crate::packer::Packer;
 
 /// A chunk is what travels between hosts. The worker adds a header, and rounds up to a size class.
-pub(super) const CHUNK_BYTES: usize = (16 << 20) - (32 << 10);
+const CHUNK_BYTES: usize = (16 << 20) - (32 << 10);
 /// Each has chunks of its own, and each chunk a key. With more, the wishes are ignored.
 const MOST_AUDIENCES: usize = 8192;
 

@@ -11,7 +11,7 @@
 //! So a refusal leaves the tensors as they were. So does a part that is lost, unless it is on another
 //! host and the writing has begun.
 
-use ascend_tensor::cpu::{TASK_BYTES, in_parallel, threads};
+use ascend_tensor::cpu::{TASK_BYTES, in_parallel, threads, try_in_parallel};
 use ascend_tensor::{DType, Tensor};
 use reshard::Block;
 use serde::{Deserialize, Serialize};
@@ -160,9 +160,9 @@ impl Reader {
         let (mut remote, here): (Vec<_>, Vec<_>) =
             wanted(plan, can_patch).partition(|one| sources.is_remote(one.rank));
         let (window, get) = (Window::of(client), |wanted| sources.get(wanted));
-        let later = remote.split_off(window.fits(remote.iter().map(|one| one.chunk.size)));
-        let first = [in_parallel(threads(), here, get), in_parallel(window.fetchers, remote, get)];
-        let first = first.into_iter().flatten().collect::<Result<Vec<_>>>()?;
+        let later = remote.split_off(Window::fits(remote.iter().map(|one| one.chunk.size)));
+        let mut first = try_in_parallel(threads(), here, get)?;
+        first.append(&mut try_in_parallel(window.fetchers, remote, |one| window.hold(get(one)?))?);
         for Got { bytes, jobs, .. } in first.iter().filter(|got| !got.is_changes) {
             jobs.iter()
                 .try_for_each(|job| job.check_bounds(Some(bytes), Some(targets[job.to.0])))?;

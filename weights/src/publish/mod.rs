@@ -50,7 +50,8 @@ const LONGEST_NAME: usize = 100;
 
 /// Deletes every version that was published under `name`. They otherwise outlast their trainers.
 ///
-/// Call it when no trainer is publishing. A worker that is in the middle of a pull finishes it.
+/// Call it when no trainer is publishing. A worker on another host that is in the middle of a
+/// pull may have to start over, and then waits for a new version.
 pub fn withdraw(client: &Client, name: &str) -> Result<()> {
     let erase = || {
         let prefix = prefix(name)?;

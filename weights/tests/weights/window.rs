@@ -8,10 +8,10 @@ use yr_transport::{Client, ErrorKind, Result};
 
 use crate::support::*;
 
-const TENSORS: usize = 14;
+const TENSORS: usize = 20;
 const ELEMENTS: usize = 1 << 20;
 
-/// 112 MiB, in which no two elements of any versions are the same.
+/// 160 MiB, in which no two elements of any versions are the same.
 fn model(version: u64) -> Model {
     let tensor = |place: usize| {
         let first = version << 32 | (place * ELEMENTS) as u64;
@@ -32,11 +32,11 @@ fn publish_each(client: &Client, publisher: &mut Publisher, versions: &[u64]) {
     }
 }
 
-/// Runs `pull`, and `meanwhile` once that has fetched its first chunk.
+/// Runs `pull`, and `meanwhile` once that has begun to write.
 fn midway<T>(client: &Client, meanwhile: impl FnOnce() + 'static, pull: impl FnOnce() -> T) -> T {
     type Pending = (Client, u64, Box<dyn FnOnce()>);
     thread_local!(static PENDING: RefCell<Option<Pending>> = const { RefCell::new(None) });
-    let enough = client.stats().bytes_got + (8 << 20);
+    let enough = client.stats().bytes_got + (100 << 20);
     PENDING.set(Some((client.clone(), enough, Box::new(meanwhile))));
     let look = || {
         let is_due = |(client, enough, _): &mut Pending| client.stats().bytes_got > *enough;
@@ -90,4 +90,26 @@ fn a_pull_that_fails_midway_says_that_the_tensors_hold_no_version() {
     assert_eq!(puller.version(), None);
     puller.pull(&far, &mut tensors, &number(3)).unwrap();
     assert!(bytes(&tensors) == bytes(&model(3)));
+}
+
+#[test]
+fn a_team_shares_a_store_that_is_smaller_than_its_first_windows() {
+    let head = store(400);
+    let small = store_beside(&head, 128);
+    let (near, mut publisher) = (connect(head.address()), Publisher::new("large", Layout::new()));
+    let mut team = [0, 1, 2, 3].map(|rank| {
+        let tensors = Model::from_iter(blank().into_iter().skip(rank).step_by(4));
+        (connect(small.address()), Puller::new("large", Layout::new()), tensors)
+    });
+    for version in 1..=2 {
+        publish_each(&near, &mut publisher, &[version]);
+        let expected = model(version);
+        each_at_once(&mut team, |rank, (client, puller, tensors)| {
+            puller.pull(client, &mut *tensors, &patiently().team("engine", rank, 4)).unwrap();
+            let is_right = |(name, got): (&String, &Tensor)| {
+                got.as_bytes().unwrap() == expected[name].as_bytes().unwrap()
+            };
+            assert!(tensors.iter().all(is_right));
+        });
+    }
 }

@@ -6,4 +6,4 @@ mod kernel;
 mod threads;
 
 pub use kernel::Kernel;
-pub use threads::{TASK_BYTES, in_parallel, threads};
+pub use threads::{TASK_BYTES, in_parallel, threads, try_in_parallel};

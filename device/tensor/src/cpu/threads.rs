@@ -2,6 +2,7 @@
 
 use std::num::NonZero;
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
 use parking_lot::Mutex;
@@ -41,4 +42,19 @@ pub fn in_parallel<T: Send, R: Send>(
         drain();
     });
     results.into_iter().flatten().collect()
+}
+
+/// Like [`in_parallel`], but it begins no item after one has failed.
+pub fn try_in_parallel<T: Send, R: Send, E: Send>(
+    threads: usize,
+    items: impl IntoIterator<Item = T>,
+    work: impl Fn(T) -> Result<R, E> + Sync,
+) -> Result<Vec<R>, E> {
+    let has_failed = AtomicBool::new(false);
+    let unless_failed = |item| {
+        let outcome = (!has_failed.load(Ordering::Relaxed)).then(|| work(item))?;
+        has_failed.fetch_or(outcome.is_err(), Ordering::Relaxed);
+        Some(outcome)
+    };
+    in_parallel(threads, items, unless_failed).into_iter().flatten().collect()
 }
