@@ -15,9 +15,6 @@ use super::{
 };
 use crate::{ErrorKind, Result, invalid, json};
 
-/// Until there is a verdict, it is asked for less and less often, between these.
-const SHORTEST_POLL: Duration = Duration::from_millis(2);
-const LONGEST_POLL: Duration = Duration::from_millis(100);
 /// Looking whether the ranks are still there takes a request to each of their hosts.
 const PRESENCE_PERIOD: Duration = Duration::from_millis(500);
 /// When two jobs start under one name, each may win some of the seats. So a call with newcomers
@@ -47,15 +44,15 @@ impl Meeting<'_> {
         } else if self.round == 1 {
             self.check_uncontested()?;
         }
-        let (start, mut checked) = (Instant::now(), Instant::now());
+        let mut checked = Instant::now();
         loop {
+            let start = Instant::now();
             if let Some(verdict) = decide(&bodies)? {
                 return self.announce(verdict);
             }
             self.check_for_failure()?;
             self.check_presence(self.roll.iter().map(Some), &mut checked)?;
-            let left = self.group.give_up.saturating_duration_since(Instant::now());
-            thread::sleep(start.elapsed().clamp(SHORTEST_POLL, LONGEST_POLL).min(left));
+            pace(start);
         }
     }
 

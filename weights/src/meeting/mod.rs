@@ -240,7 +240,7 @@ impl<'a> Meeting<'a> {
 
     /// Gives this rank's answer, and returns the verdict. Only rank 0 runs `decide`, on all the
     /// answers in the order of their ranks. It is asked again for as long as it gives `None`, and
-    /// must then give up by itself at the deadline.
+    /// must then wait a moment, and give up by itself at the deadline.
     pub(crate) fn round<A, V>(
         &mut self,
         answer: A,

@@ -1,13 +1,18 @@
 //! The one value that names the whole versions of some weights.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 use yr_transport::Client;
 
 use super::record::{Records, Stamp};
 use super::witness;
 use crate::Result;
+use crate::description::hash;
 use crate::json::{self, FORMAT};
 use crate::part::Part;
+
+const NEWS_TTL: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Catalog {
@@ -72,12 +77,15 @@ impl Catalog {
         run: String,
         newest: Version,
     ) -> Result<()> {
-        let number = newest.stamp.version;
+        let (number, news) = (newest.stamp.version, news_key(prefix, before));
         let before = before.filter(|before| before.run == run && before.replaced_from.is_none());
         let first = before.map_or(number, |before| before.first);
         let previous = before.map(|before| before.newest.clone());
         Self { format: FORMAT, run, first, newest, previous, replaced_from: None }
-            .write(client, prefix)
+            .write(client, prefix)?;
+        // Without it, workers only look a little later.
+        let _ = client.within(NEWS_TTL).values().set(&news, "{}".into(), Some(NEWS_TTL));
+        Ok(())
     }
 
     /// Call it before a publish of `number`. If the run had got that far, a new one is beginning,
@@ -104,6 +112,12 @@ impl Catalog {
 
 pub(super) fn run_of_attempt(attempt: u64) -> String {
     format!("attempt {attempt}")
+}
+
+/// The key that is set for a moment once a version follows this catalog's newest. A worker can wait
+/// for a key to appear, but not for one to change.
+pub(super) fn news_key(prefix: &str, catalog: Option<&Catalog>) -> String {
+    format!("{prefix}-news-{:016x}", hash(&catalog.map(|catalog| catalog.newest.stamp)))
 }
 
 fn key(prefix: &str) -> String {

@@ -272,7 +272,7 @@ fn bind<'a>(
 
 /// The round in which rank 0 waits for the version.
 fn pick(meeting: &mut Meeting, group: &Group, search: &mut Search) -> Result<Version> {
-    let picked = meeting.round((), |_| match search.look()? {
+    let picked = meeting.round((), |_| match search.wait(group.give_up)? {
         None if Instant::now() >= group.give_up => Err(search.give_up()?),
         found => Ok(found),
     });

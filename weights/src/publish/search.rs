@@ -1,10 +1,11 @@
 //! Finds the version that a pull asks for, or says why there is none.
 
+use std::slice;
 use std::time::{Duration, Instant};
 
 use yr_transport::Client;
 
-use super::catalog::{Catalog, Version};
+use super::catalog::{Catalog, Version, news_key};
 use super::record::{Records, Stamp};
 use crate::meeting::Group;
 use crate::meeting::seat::Pulse;
@@ -12,6 +13,9 @@ use crate::{Error, ErrorKind, Result};
 
 /// A catalog that is written through this host seems hidden until its witness has followed.
 const TIME_TO_WITNESS: Duration = Duration::from_secs(5);
+
+/// Between two looks, unless there is news.
+const NEWS_WAIT: Duration = Duration::from_millis(100);
 
 /// One pull's looks at the catalog.
 #[derive(Debug)]
@@ -25,6 +29,8 @@ pub(super) struct Search<'a> {
     /// What the last look saw of a run that had passed the wanted number.
     seen: Option<Sighting>,
     hidden_since: Option<Instant>,
+    /// The key that will tell of the version after the last look's newest.
+    news: String,
 }
 
 #[derive(Debug)]
@@ -36,12 +42,29 @@ struct Sighting {
 
 impl<'a> Search<'a> {
     pub(super) fn new(client: &'a Client, prefix: &'a str, wanted: Option<u64>) -> Self {
-        Self { client, prefix, wanted, missed: None, seen: None, hidden_since: None }
+        let (missed, seen, hidden_since, news) = Default::default();
+        Self { client, prefix, wanted, missed, seen, hidden_since, news }
+    }
+
+    /// Like [`look`](Self::look), but it waits a moment for one, though not beyond `give_up`.
+    pub(super) fn wait(&mut self, give_up: Instant) -> Result<Option<Version>> {
+        let found = self.look()?;
+        let wait = give_up.saturating_duration_since(Instant::now()).min(NEWS_WAIT);
+        if found.is_some() || wait.is_zero() {
+            return Ok(found);
+        }
+        // If the store has failed, the look says so.
+        match self.client.values().wait_for(slice::from_ref(&self.news), wait).as_deref() {
+            Ok([None]) => Ok(None),
+            _ => self.look(),
+        }
     }
 
     /// The whole version to pull, or `None` if it may be yet to come.
     pub(super) fn look(&mut self) -> Result<Option<Version>> {
-        let Some(catalog) = Catalog::read(self.client, self.prefix)? else {
+        let catalog = Catalog::read(self.client, self.prefix)?;
+        self.news = news_key(self.prefix, catalog.as_ref());
+        let Some(catalog) = catalog else {
             if Catalog::is_hidden(self.client, self.prefix)?
                 && self.hidden_since.get_or_insert_with(Instant::now).elapsed() > TIME_TO_WITNESS
             {
