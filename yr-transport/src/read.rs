@@ -136,7 +136,7 @@ fn get_segments(
     indices: impl Iterator<Item = usize>,
 ) -> Result<Vec<Tensor>> {
     let keys: Vec<String> = indices.map(|index| packed.key(index)).collect();
-    as_segments(connection.get(&keys)?)
+    as_segments(connection.get_step(&keys)?)
 }
 
 fn as_segments(buffers: Vec<Buffer>) -> Result<Vec<Tensor>> {

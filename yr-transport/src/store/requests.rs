@@ -150,8 +150,17 @@ impl Connection {
 
     /// Gives every value, or fails.
     pub(crate) fn get(&self, keys: &[String]) -> Result<Vec<Buffer>> {
+        self.get_in_steps(keys, FIRST_STEP_KEYS)
+    }
+
+    /// The same for values that are known to make one of the [`steps`].
+    pub(crate) fn get_step(&self, keys: &[String]) -> Result<Vec<Buffer>> {
+        self.get_in_steps(keys, MOST_KEYS)
+    }
+
+    fn get_in_steps(&self, keys: &[String], first_step: usize) -> Result<Vec<Buffer>> {
         let mut buffers: Vec<Buffer> = Vec::new();
-        let (mut rest, mut count, mut largest) = (keys, FIRST_STEP_KEYS, 1);
+        let (mut rest, mut count, mut largest) = (keys, first_step, 1);
         while let Some(step) =
             rest.split_off(..count.min(rest.len())).filter(|step| !step.is_empty())
         {
