@@ -40,6 +40,8 @@ const PAUSE: Duration = Duration::from_secs(10);
 const LONGEST_POLL: Duration = Duration::from_millis(10);
 const DEEPEST: usize = 24;
 const FEWEST_CLIENTS: usize = 4;
+/// Later copies reuse the pages of earlier ones, which is several times faster than taking new pages.
+const MOST_KEPT: usize = 384 << 20;
 
 /// What one client knows of relaying.
 #[derive(Debug)]
@@ -208,14 +210,14 @@ impl<'a> Relay<'a> {
         Ok(Tensor::from_owner(view))
     }
 
-    /// The bytes of copies to keep, so that all of a host's clients take half of its store.
+    /// The bytes of copies to keep, so that all of a host's clients take at most half of its store.
     fn room(self) -> usize {
         let mut known = self.connection.relays().neighbours.lock();
         known.take_if(|(_, counted)| counted.elapsed() > TTL);
         let count = || LocalWorker::at(self.connection.address())?.stats()?.clients;
         let (clients, _) = known.get_or_insert_with(|| (count().unwrap_or(0), Instant::now()));
         // The worker's report is some seconds old.
-        self.capacity / 2 / (*clients as usize).max(FEWEST_CLIENTS)
+        (self.capacity / 2 / (*clients as usize).max(FEWEST_CLIENTS)).min(MOST_KEPT)
     }
 
     /// It also deletes those that have ended, since a lost host holds up the head's own deletions.

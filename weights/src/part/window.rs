@@ -16,8 +16,8 @@ const BYTES_AHEAD: usize = 96 << 20;
 const ROOMY_STORE: u64 = 8 << 30;
 /// One request's round trips and copies pass while the others' bytes cross the link.
 const MOST_FETCHERS: u64 = 3;
-/// For a chunk and its relay's copy in each of eight workers.
-const ROOM_FOR_FETCHER: u64 = 256 << 20;
+/// For a chunk in each of a host's eight workers.
+const ROOM_FOR_FETCHER: u64 = 128 << 20;
 const INTERRUPT_PERIOD: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, Debug)]
