@@ -2,12 +2,12 @@
 
 use std::thread;
 
-use testkit::{Process, hosts};
+use testkit::{Process, hosts, wait_until};
 use yr_transport::{Handle, WorkerOptions};
 
 use crate::peer::{Contents, Order, Peer, connect_to};
 
-/// So that a host's store has room for a copy for each of its readers.
+/// A store has room for a copy for each of its readers, in case none is shared.
 const CONTENTS: Contents = (1, 3, 32 << 20);
 
 fn all_get(readers: &mut [Peer], handle: &Handle) {
@@ -20,7 +20,7 @@ fn all_get(readers: &mut [Peer], handle: &Handle) {
 
 #[test]
 #[ignore = "slow"]
-fn many_read_at_once_and_none_takes_more_than_one_copy() {
+fn many_who_read_at_once_cost_the_sender_two_copies_and_get_nothing_after_the_release() {
     let hosts = hosts::<5>();
     let start = |index: usize, options: WorkerOptions| {
         hosts[index].run(|| options.host(hosts[index].ip()).size_mb(1024).start()).unwrap()
@@ -40,11 +40,19 @@ fn many_read_at_once_and_none_takes_more_than_one_copy() {
         let (handle, before) = (sender.put(CONTENTS), hosts[0].bytes_sent());
         all_get(&mut readers, &handle);
         sender.ask(Order::Release).unwrap();
-        (hosts[0].bytes_sent() - before) as f64 / (CONTENTS.1 * CONTENTS.2) as f64
+        let sent = hosts[0].bytes_sent() - before;
+        for reader in &mut readers {
+            let error = reader.get(&handle, CONTENTS).unwrap_err();
+            assert!(error.starts_with("Expired"), "{error}");
+        }
+        sent as f64 / (CONTENTS.1 * CONTENTS.2) as f64
     };
-    let to_one_host = copies_sent([1; 8].map(peer).into());
-    let to_four_hosts = copies_sent([1, 2, 3, 4].map(peer).into());
-    println!("copies sent: {to_one_host:.2} to one host, {to_four_hosts:.2} to four");
-    // A host's readers share a transfer only where theirs overlap.
-    assert!((1.0..8.8).contains(&to_one_host) && (4.0..4.4).contains(&to_four_hosts));
+    for places in [&[1; 8][..], &[1, 2, 3, 4]] {
+        // On a busy machine a relay may be too slow, and its readers then go to the sender.
+        wait_until("the readers relay to each other", || {
+            let copies = copies_sent(places.iter().copied().map(peer).collect());
+            println!("{copies:.2} copies were sent to the hosts {places:?}");
+            (1.0..2.2).contains(&copies)
+        });
+    }
 }

@@ -261,9 +261,14 @@ fn mapping_ahead_takes_the_pages_that_exist_and_allocates_none() {
         worker.stats().resident_bytes >= 64 * MIB as u64
     });
     let client = worker.connect().unwrap();
-    client.map_in_background();
-    testkit::wait_until("that is mapped", || mapped() >= 64 * MIB);
     let is_mapping = || testkit::threads(std::process::id()).iter().any(|one| one.name == "yr-map");
+    // It waits only a moment for pages that a busy machine has yet to allocate.
+    testkit::wait_until("that is mapped", || {
+        if !is_mapping() {
+            client.map_in_background();
+        }
+        mapped() >= 64 * MIB
+    });
     testkit::wait_until("the thread has ended", || !is_mapping());
     assert!(worker.stats().resident_bytes < 68 * MIB as u64);
 }

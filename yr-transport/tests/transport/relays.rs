@@ -1,12 +1,9 @@
-//! Readers on several hosts that take an object from each other.
-
-use std::thread;
+//! Objects that are read a tensor at a time, by readers that take those from each other.
 
 use ascend_tensor::{DType, Tensor};
-use testkit::{Host, Process, freeze, hosts, thaw, wait_until};
+use testkit::{freeze, thaw, wait_until};
 use yr_transport::{Client, ErrorKind, Owner, Worker, WorkerOptions};
 
-use crate::peer::{Order, Peer, connect_to};
 use crate::support::*;
 
 fn joined(head: &Worker) -> WorkerOptions {
@@ -27,35 +24,23 @@ fn wait_until_empty(worker: &Worker) {
 }
 
 #[test]
-#[ignore = "slow"]
-fn an_object_leaves_its_host_at_most_twice_and_not_after_its_release() {
-    let [near, far @ ..] = &hosts::<5>();
-    let start = |host: &Host, options: WorkerOptions| host.run(|| options.host(host.ip()).start());
-    let head = start(near, WorkerOptions::new().size_mb(256)).unwrap();
-    let workers = far.each_ref().map(|host| start(host, joined(&head)).unwrap());
-    let peer = |host: &Host, worker: &Worker| {
-        Peer(Process::spawn(host.adopt(connect_to(Peer::patient_command(), worker.address()))))
-    };
-    let mut sender = peer(near, &head);
-    let mut readers = [0, 1, 2, 3, 3].map(|one| peer(&far[one], &workers[one]));
-
-    // On a busy machine a relay may be too slow, and a first get also measures its link.
-    let (contents, mut handle) = ((1, 3, 6 * MIB), None);
-    wait_until("five gets take two copies", || {
-        sender.ask(Order::Release).unwrap();
-        let (handle, before) = (&*handle.insert(sender.put(contents)), near.bytes_sent());
-        thread::scope(|scope| {
-            for reader in &mut readers {
-                scope.spawn(|| reader.get(handle, contents).unwrap());
-            }
-        });
-        near.bytes_sent() - before < (18 * MIB) as u64 * 21 / 10
+fn a_reader_takes_a_tensor_from_one_on_its_own_host_or_another() {
+    let head = worker(256);
+    let workers = [(); 2].map(|()| joined(&head).start().unwrap());
+    let connect = |worker| patient(worker).connect().unwrap();
+    let (sender, tensors) = (connect(&head), patterns(1, 2, 2 * MIB + 1));
+    // Once the sender has none, only a copy can serve. That lasts a few seconds.
+    wait_until("the copy serves both", || {
+        let (owner, readers) =
+            (put_apart(&sender, &tensors), [0, 0, 1].map(|one| connect(&workers[one])));
+        let handle = owner.handle().clone();
+        let objects = readers.each_ref().map(|reader| reader.open(&handle).unwrap());
+        objects[0].bytes("1").unwrap();
+        owner.release().unwrap();
+        assert_fails(objects[2].bytes("0"), ErrorKind::Expired, "not in the store");
+        let mut got = objects[1..].iter().map(|object| object.bytes("1"));
+        got.all(|got| got.map(|got| assert_same(&[got], &tensors[1..])).is_ok())
     });
-    sender.ask(Order::Release).unwrap();
-    for reader in &mut readers {
-        let error = reader.get(handle.as_ref().unwrap(), contents).unwrap_err();
-        assert!(error.starts_with("Expired"), "{error}");
-    }
 }
 
 #[test]
