@@ -246,12 +246,23 @@ yr_status yr_set(yr_client *client, yr_text key, yr_text value, uint32_t ttl_sec
 // Only a transaction has one winner across hosts. A plain Set with NX tells both that they won.
 yr_status yr_claim(yr_client *client, yr_text key, yr_text value, uint32_t ttl_seconds, bool *won) {
     return guarded([&] {
-        ds::MSetParam param;
-        param.ttlSecond = ttl_seconds;
-        param.existence = ds::ExistenceOpt::NX;
-        Status status = client->MSetTx({to_string(key)}, {{value.data, value.length}}, param);
-        *won = status.IsOk();
-        if (status.GetCode() != ds::K_OC_KEY_ALREADY_EXIST) return status;
+        // A transaction that loses also cancels the winner's time to live. So none is begun on a key
+        // that is there, and one that loses a race gives the key a new time.
+        const Keys keys = {to_string(key)};
+        std::vector<bool> found;
+        Status status = client->Exist(keys, found);
+        if (status.IsError()) return status;
+        if (!found.at(0)) {
+            ds::MSetParam param;
+            param.ttlSecond = ttl_seconds;
+            param.existence = ds::ExistenceOpt::NX;
+            status = client->MSetTx(keys, {{value.data, value.length}}, param);
+            *won = status.IsOk();
+            if (status.GetCode() != ds::K_OC_KEY_ALREADY_EXIST) return status;
+            // This fails if the key has gone meanwhile.
+            Keys failed;
+            (void)client->Expire(keys, ttl_seconds, failed);
+        }
 
         // An earlier try of the same claim may have won, or another's claim may have ended since.
         std::string stored;

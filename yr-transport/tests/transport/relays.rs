@@ -20,6 +20,10 @@ fn put_apart(client: &Client, tensors: &[Tensor]) -> Owner {
 
 fn wait_until_empty(worker: &Worker) {
     let buffers = || worker.store_stats().and_then(|stats| stats.buffers);
+    // Its report is some seconds old, and must be seen to be from after the gets.
+    let marker = patient(worker).connect().unwrap().put(&patterns(1, 1, MIB)).unwrap();
+    wait_until("it reports the marker", || buffers() > Some(0));
+    marker.release().unwrap();
     wait_until("its copies and nodes have ended", || buffers() == Some(0));
 }
 

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::thread;
+use std::time::Duration;
 
 use yr_transport::{Client, Result, WorkerOptions};
 
@@ -24,6 +25,26 @@ fn a_claim_has_one_winner_among_hosts() {
         assert!(won == [true, false] || won == [false, true], "{won:?}");
         assert_eq!(Vec::from_iter(clients.iter().enumerate().map(claim)), won);
     }
+}
+
+#[test]
+fn a_claim_ends_by_itself_though_other_hosts_have_tried_for_it() {
+    let head = worker(64);
+    let other = WorkerOptions::new().size_mb(64).join(head.metastore().unwrap()).start().unwrap();
+    let clients = [&head, &other].map(|worker| patient(worker).connect().unwrap());
+    let keys = Vec::from_iter((0..30).map(|round| format!("claim-{round}")));
+    let claim = |number: usize, key: &str| {
+        clients[number].values().claim(key, number.to_string(), Duration::from_secs(2)).unwrap()
+    };
+    for key in &keys {
+        thread::scope(|scope| [0, 1].map(|number| scope.spawn(move || claim(number, key))).len());
+    }
+    testkit::wait_until("every claim has ended", || {
+        clients[0].values().get(&keys).unwrap().iter().all(Option::is_none)
+    });
+    // Nor does it last for as long as another keeps trying.
+    assert!(claim(0, "lock"));
+    testkit::wait_until("the lock has come free", || claim(1, "lock"));
 }
 
 #[test]
