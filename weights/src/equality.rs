@@ -136,6 +136,11 @@ impl Samples {
         chosen.map(sample).collect::<Result<_>>().map(Self)
     }
 
+    /// Like [`of`](Self::of), for one of so many ranks. A rank that is alone needs none.
+    pub fn of_rank(ranks: usize, description: &Description, tensors: &[&Tensor]) -> Result<Self> {
+        if ranks > 1 { Self::of(description, tensors) } else { Ok(Self::default()) }
+    }
+
     /// Takes every source's, in order.
     pub fn check_agree<'a>(all: impl IntoIterator<Item = &'a Self>) -> Result<()> {
         let mut known = HashMap::new();

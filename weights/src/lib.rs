@@ -32,11 +32,15 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
+//! If the workers are paused anyway, the trainers can [send](Publisher::send) instead, while the workers
+//! [receive](Puller::receive). That is quicker, and the store need not hold the model.
+//!
 //! Errors are the transport's, and are told apart by [their kind](yr_transport::ErrorKind).
 
 // `description` binds tensors to a layout, and `copy` carries out a plan's copies. `part` is one
-// rank's share of one version in the store, and `publish` is how parts become versions. A `meeting`
-// is how ranks make a call together. `coverage` and `equality` refuse what would go wrong unseen.
+// rank's share of one version in the store, and `publish` is how parts become versions. `send` moves
+// a version with no parts. A `meeting` is how ranks make a call together. `coverage` and `equality`
+// refuse what would go wrong unseen.
 
 mod copy;
 mod coverage;
@@ -49,11 +53,20 @@ mod packer;
 mod part;
 mod publish;
 mod routines;
+mod send;
+
+use std::fmt::Write;
+use std::time::Duration;
 
 pub use part::Stats;
 pub use publish::{PublishOptions, Publisher, PullOptions, Puller, withdraw};
 pub use reshard::{Error as LayoutError, Layout, LocalTensor, ModelConfig, Piece};
+pub use send::{ReceiveOptions, Route, RouteBytes, SendOptions};
 use yr_transport::{Error, ErrorKind, Result};
+
+const DEFAULT_WAIT: Duration = Duration::from_secs(600);
+/// In hexadecimal, it must fit in a key of 255 bytes.
+const LONGEST_NAME: usize = 100;
 
 /// What `ray-ascend` builds its own weight sync from. Not a stable API.
 #[doc(hidden)]
@@ -64,7 +77,21 @@ pub mod internals {
     pub use crate::packer::{ALIGNMENT, Packer, Tile};
     pub use crate::part::{Deltas, Forecast, Part, Reader, Request, Traffic, Writer, Written};
     pub use crate::routines::{Loop, ROUTINES};
+    pub use crate::send::{
+        Address, Failure, Means, Receiver, Receiving, Sender, Sending, Stop, Workers,
+    };
     pub use reshard::Mixture;
+}
+
+/// The start of the keys of the weights of this name.
+fn prefix(name: &str) -> Result<String> {
+    if name.len() > LONGEST_NAME {
+        return Err(invalid(format!("the name has over {LONGEST_NAME} bytes. Shorten it")));
+    }
+    Ok(name.bytes().fold("ra-weights-".to_owned(), |mut text, byte| {
+        let _ = write!(text, "{byte:02x}");
+        text
+    }))
 }
 
 fn invalid(problem: impl ToString) -> Error {

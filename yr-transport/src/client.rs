@@ -58,6 +58,11 @@ impl Client {
         client
     }
 
+    /// What [`with_deadline`](Self::with_deadline) has set.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.connection.deadline
+    }
+
     /// A clone with no deadline of a caller's, for work that outlasts the call.
     #[must_use]
     pub fn without_deadline(&self) -> Self {

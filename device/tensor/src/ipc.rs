@@ -74,6 +74,19 @@ impl Export {
     }
 }
 
+/// A `uint8` tensor of at least this size that stays exported for as long as it lives, and its key.
+/// Whoever writes it must take turns with its importers, or they copy undefined bytes.
+pub fn export_writable(device: Device, bytes: usize) -> Result<(Tensor, CString)> {
+    let mut memory = allocate(device, bytes)?;
+    let (start, size) = (memory.ptr_for_writing()?, memory.byte_len());
+    let export = Export::new(&memory)?;
+    let key = export.key().to_owned();
+    // SAFETY: the export keeps the memory alive, and this is the only tensor that can write it.
+    let tensor =
+        unsafe { Tensor::from_raw_parts(start, DType::U8, &[size], Some(device), export) }?;
+    Ok((tensor, key))
+}
+
 /// A read-only tensor of the exported bytes, for [queued](crate::bulk::queue) copies on `device`
 /// alone. Success shows that the export still exists.
 ///
@@ -100,7 +113,7 @@ pub unsafe fn import(device: Device, key: &CStr, bytes: usize) -> Result<Tensor>
     open.insert(key.to_owned(), None);
     drop(open);
     let owner = OpenKey { device, key: key.to_owned() };
-    // SAFETY: the addresses are ours until `owner` closes them, and an `Export` is never written.
+    // SAFETY: the addresses are ours until `owner` closes them, and its exporter writes it only in turns.
     unsafe { Tensor::from_raw_parts(start.cast(), DType::U8, &[bytes], Some(device), owner) }
         .map(Tensor::into_read_only)
 }

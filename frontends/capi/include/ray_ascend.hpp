@@ -91,6 +91,8 @@ using ClientOptions = detail::Options<ray_ascend_client_options>;
 using PutOptions = detail::Options<ray_ascend_put_options>;
 using PublishOptions = detail::Options<ray_ascend_publish_options>;
 using PullOptions = detail::Options<ray_ascend_pull_options>;
+using SendOptions = detail::Options<ray_ascend_send_options>;
+using ReceiveOptions = detail::Options<ray_ascend_receive_options>;
 
 inline int32_t device_count() { return detail::call<int32_t>(ray_ascend_device_count); }
 inline ray_ascend_device find_device(uint32_t physical_id) {
@@ -419,9 +421,18 @@ class Weights : public detail::Handle<ray_ascend_weights, ray_ascend_weights_fre
   uint64_t pull(const Client& client, const PullOptions& options = {}) {
     return detail::call<uint64_t>(ray_ascend_weights_pull, raw(), client.raw(), &options);
   }
-  // The pulled version that the tensors hold all of.
+  void send(const Client& client, uint64_t version, const SendOptions& options = {}) {
+    check(ray_ascend_weights_send(raw(), client.raw(), version, &options));
+  }
+  uint64_t receive(const Client& client, const ReceiveOptions& options = {}) {
+    return detail::call<uint64_t>(ray_ascend_weights_receive, raw(), client.raw(), &options);
+  }
+  ray_ascend_weights_info describe() const {
+    return detail::call<ray_ascend_weights_info>(ray_ascend_weights_describe, raw());
+  }
+  // The pulled or received version that the tensors hold all of.
   std::optional<uint64_t> version() const {
-    auto info = detail::call<ray_ascend_weights_info>(ray_ascend_weights_describe, raw());
+    auto info = describe();
     return info.has_version ? std::optional(info.version) : std::nullopt;
   }
 };

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ffi::c_char;
 
 use ::ray_ascend_weights::{PublishOptions, Publisher, PullOptions, Puller, withdraw};
-use ascend_tensor::DType;
+use ascend_tensor::{DType, Tensor};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::arguments::{
@@ -84,12 +84,17 @@ unsafe impl Extensible for ray_ascend_pull_options<'_> {
 #[repr(C)]
 pub struct ray_ascend_weights_info {
     size: usize,
-    /// 0 before the first pull, and after one that failed midway.
+    /// 0 before the first pull or receive, and after one that failed midway.
     has_version: u64,
-    /// The pulled version that the tensors hold all of.
+    /// The pulled or received version that the tensors hold all of.
     version: u64,
-    /// What all the pulls so far have read, of weights and of changes.
+    /// What all the pulls and receives so far have read, of weights and of changes.
     bytes_read: u64,
+    /// What all the sends and receives so far have moved by each route.
+    bytes_by_ipc: u64,
+    bytes_by_hccl: u64,
+    bytes_by_ring: u64,
+    bytes_by_store: u64,
 }
 
 // SAFETY: it is a size and more integers, without padding.
@@ -98,9 +103,36 @@ unsafe impl Extensible for ray_ascend_weights_info {
 }
 
 impl ray_ascend_weights {
-    fn sides(&self) -> Result<MutexGuard<'_, (Publisher, Puller)>> {
+    pub(crate) fn sides(&self) -> Result<MutexGuard<'_, (Publisher, Puller)>> {
         let in_use = "`weights` is in use by another thread: make one call on it at a time";
         self.sides.try_lock().ok_or_else(|| Error::invalid(in_use))
+    }
+
+    /// Gives `work` the tensors with their names, or why they can't be read.
+    pub(crate) fn reading<T>(&self, work: impl FnOnce(Result<Vec<(&String, &Tensor)>>) -> T) -> T {
+        let locked = self.tensors.iter().map(|(name, tensor)| read(name, Some(tensor)));
+        let locked = match locked.collect::<Result<Vec<_>>>() {
+            Ok(locked) => locked,
+            Err(error) => return work(Err(error)),
+        };
+        let tensors = locked.iter().chain(self.aliases.iter().map(|(_, place)| &locked[*place]));
+        work(Ok(self.names().zip(tensors.map(|tensor| &**tensor)).collect()))
+    }
+
+    /// The same for overwriting them.
+    pub(crate) fn writing<T>(
+        &self,
+        work: impl FnOnce(Result<Vec<(&String, &mut Tensor)>>) -> T,
+    ) -> T {
+        let locked = self.tensors.iter().map(|(name, tensor)| Target(Some(tensor)).write(name));
+        let mut locked = match locked.collect::<Result<Vec<_>>>() {
+            Ok(locked) => locked,
+            Err(error) => return work(Err(error)),
+        };
+        let mut clones =
+            Vec::from_iter(self.aliases.iter().map(|(_, place)| locked[*place].clone()));
+        let tensors = locked.iter_mut().map(|tensor| &mut **tensor).chain(&mut clones);
+        work(Ok(self.names().zip(tensors).collect()))
     }
 
     fn names(&self) -> impl Iterator<Item = &String> {
@@ -108,7 +140,7 @@ impl ray_ascend_weights {
     }
 }
 
-fn read_cast(number: i64) -> Result<Option<DType>> {
+pub(crate) fn read_cast(number: i64) -> Result<Option<DType>> {
     (number != 0).then(|| dtype::from_number(number.try_into().unwrap_or(-1))).transpose()
 }
 
@@ -174,25 +206,23 @@ pub unsafe extern "C" fn ray_ascend_weights_publish(
             options = options.job(job);
         }
 
-        let prepare = || {
+        let prepare = || -> Result<_> {
             // SAFETY: C's promise about arrays.
             let uncast = unsafe { read_names(given.keep_float32, given.keep_float32_count) }?;
             let mut options = options.clone().deltas(given.deltas != 0);
             if let Some(dtype) = read_cast(given.cast)? {
                 options = options.cast(dtype);
             }
-            let locked = weights.tensors.iter().map(|(name, tensor)| read(name, Some(tensor)));
-            Result::Ok((
-                options.keep_float32(uncast.unwrap_or_default()),
-                locked.collect::<Result<Vec<_>>>()?,
-            ))
+            Ok(options.keep_float32(uncast.unwrap_or_default()))
         };
         let publisher = &mut weights.sides()?.0;
-        let (options, locked) = prepare()
-            .inspect_err(|error| publisher.refuse(client, Some(version), error.text(), &options))?;
-        let tensors = locked.iter().chain(weights.aliases.iter().map(|(_, place)| &locked[*place]));
-        let named = weights.names().zip(tensors.map(|tensor| &**tensor));
-        Ok(publisher.publish(client, version, named, &options)?)
+        weights.reading(|named| {
+            let (options, named) =
+                named.and_then(|named| Ok((prepare()?, named))).inspect_err(|error| {
+                    publisher.refuse(client, Some(version), error.text(), &options)
+                })?;
+            Ok(publisher.publish(client, version, named, &options)?)
+        })
     })
 }
 
@@ -229,38 +259,42 @@ pub unsafe extern "C" fn ray_ascend_weights_pull(
             options = options.job(job);
         }
 
-        let prepare = || {
-            let locked =
-                weights.tensors.iter().map(|(name, tensor)| Target(Some(tensor)).write(name));
-            Result::Ok((read_cast(given.cast)?, locked.collect::<Result<Vec<_>>>()?))
-        };
         let puller = &mut weights.sides()?.1;
-        let (cast, mut locked) =
-            prepare().inspect_err(|error| puller.refuse(client, error.text(), &options))?;
-        if let Some(dtype) = cast {
-            options = options.cast(dtype);
-        }
-        let mut clones: Vec<_> =
-            weights.aliases.iter().map(|(_, place)| locked[*place].clone()).collect();
-        if given.forget != 0 {
-            puller.forget();
-        }
-        let tensors = locked.iter_mut().map(|tensor| &mut **tensor).chain(&mut clones);
-        Ok(puller.pull(client, weights.names().zip(tensors), &options)?)
+        weights.writing(|named| {
+            let (cast, named) = named
+                .and_then(|named| Ok((read_cast(given.cast)?, named)))
+                .inspect_err(|error| puller.refuse(client, error.text(), &options))?;
+            if let Some(dtype) = cast {
+                options = options.cast(dtype);
+            }
+            if given.forget != 0 {
+                puller.forget();
+            }
+            Ok(puller.pull(client, named, &options)?)
+        })
     })
 }
 
-/// Which version the tensors hold.
+/// Which version the tensors hold, and what has been moved.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ray_ascend_weights_describe(
     weights: Option<&ray_ascend_weights>,
     out: *mut ray_ascend_weights_info,
 ) -> ray_ascend_status {
     let find = || {
-        let puller = &required("weights", weights)?.sides()?.1;
-        let (version, bytes_read) = (puller.version(), puller.stats().bytes_read);
-        let (has_version, version) = (version.is_some().into(), version.unwrap_or(0));
-        Ok(ray_ascend_weights_info { size: 0, has_version, version, bytes_read })
+        let (publisher, puller) = &*required("weights", weights)?.sides()?;
+        let (version, mut moved) = (puller.version(), publisher.bytes_sent());
+        moved += puller.stats().bytes_by_route;
+        Ok(ray_ascend_weights_info {
+            size: 0,
+            has_version: version.is_some().into(),
+            version: version.unwrap_or(0),
+            bytes_read: puller.stats().bytes_read,
+            bytes_by_ipc: moved.ipc,
+            bytes_by_hccl: moved.hccl,
+            bytes_by_ring: moved.ring,
+            bytes_by_store: moved.store,
+        })
     };
     // SAFETY: C's promise about sized structs.
     unsafe { describe(out, find) }

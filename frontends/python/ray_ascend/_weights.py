@@ -1,8 +1,11 @@
-"""Publishing and pulling a model's weights."""
+"""Getting a model's weights from trainers into workers."""
 
+import atexit
 import contextlib
 import functools
+import os
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -13,13 +16,16 @@ from ._lending import Loan
 from ._store import with_client
 from .errors import Error, InvalidInputError
 
+_ALONE: dict[str, Any] = {"rank": 0, "world_size": 1, "job": None}
+
 
 class Weights:
     """One process's share of the weights that a job knows by `name`.
 
     `tensors` is a torch module, whose parameters and persistent buffers are looked up at each call,
-    or a dict of tensors. Nothing is copied: `publish` reads them and `pull` overwrites them. One
-    that `layout` lacks is the whole of its own name, or for a DTensor what its placements say.
+    or a dict of tensors. Nothing is copied: `publish` and `send` read them, and `pull` and
+    `receive` overwrite them. One that `layout` lacks is the whole of its own name, or for a DTensor
+    what its placements say.
     """
 
     def __init__(self, name: str, tensors: Any, layout: Layout | None = None) -> None:
@@ -30,6 +36,7 @@ class Weights:
         self._placed: dict[str, Any] = {}
         self._version: int | None = None
         self._bytes_read = 0
+        self._bytes_by_route = dict(self._native.bytes_by_route())
         self._turn = threading.Lock()
         self._source: _model.ModuleTensors | DictTensors
         if _model.is_module(tensors):
@@ -40,13 +47,18 @@ class Weights:
 
     @property
     def version(self) -> int | None:
-        """The version last published or pulled. There is none after a pull that failed midway."""
+        """The version last given or taken. There is none after a write that failed midway."""
         return self._version
 
     @property
     def bytes_read(self) -> int:
-        """What its pulls have copied out of the store."""
+        """What its pulls and receives have copied."""
         return self._bytes_read
+
+    @property
+    def bytes_by_route(self) -> dict[str, int]:
+        """What its sends and receives have moved by `ipc`, `hccl`, `ring` and `store`."""
+        return dict(self._bytes_by_route)
 
     def publish(
         self,
@@ -68,7 +80,7 @@ class Weights:
         The ranks are by default those of torch.distributed, or just this one. `dtype` casts the
         float32 tensors but for `keep_float32`, and `deltas` lets workers read only what changed.
         """
-        who = _who(rank, world_size) or {"rank": 0, "world_size": 1, "job": None}
+        who = _who(rank, world_size) or dict(_ALONE)
         who.update(_whole_numbers(attempt=attempt), timeout=timeout)
 
         def publish(client: _core.Client) -> None:
@@ -106,31 +118,108 @@ class Weights:
         who = {**_who_in(team, rank, world_size), "team": team, "timeout": timeout}
 
         def pull(client: _core.Client) -> int:
-            with _told_to_others(functools.partial(self._native.refuse_pull, client, who)):
+            refuse = functools.partial(self._native.refuse_pull, client, who)
+            with _told_to_others(refuse):
                 call = _core.Pulling(**_whole_numbers(version=version), dtype=_dtype(dtype))
-                tensors = self._current(to_write=True)
-                loan = _lend(tensors, inputs=0)
-            writes = self._native.writes()
-            try:
-                with loan:
-                    return self._native.pull(client, who, call, list(tensors), loan.batch)
-            except BaseException:
-                if self._native.writes() != writes:
-                    self._native.forget()
-                    self._version = None
-                raise
-            finally:
-                self._bytes_read = self._native.bytes_read()
-                if self._native.writes() != writes:
-                    _model.note_written(tensors.values())
+            return self._write(functools.partial(self._native.pull, client, who, call), refuse)
 
         with self._turn:
             self._version = pulled = with_client(pull)
         return pulled
 
+    def send(
+        self,
+        version: int,
+        *,
+        workers: int,
+        rank: int | None = None,
+        world_size: int | None = None,
+        dtype: Any = None,
+        avoid: Iterable[str] = (),
+        timeout: float = 600,
+    ) -> None:
+        """Sends this rank's share of `version` straight to so many workers, while they `receive`.
+
+        Every rank makes this call, and the ranks are by default as for `publish`. A refusal by a
+        trainer or a worker fails it in all. A lost worker is named in the error, and the others
+        still get the version. It waits up to `timeout` seconds for them, and for each step.
+
+        `dtype` lets float32 go into the workers' tensors of that dtype. `avoid` names routes that
+        are not to be taken, as `bytes_by_route` does.
+        """
+        who = _who(rank, world_size) or dict(_ALONE)
+        who.update(_whole_numbers(workers=workers), timeout=timeout)
+
+        def send(client: _core.Client) -> None:
+            refuse = functools.partial(self._native.refuse_send, client, who)
+            with _told_to_others(functools.partial(refuse, None)):
+                _whole_numbers(version=version)
+                routes = [avoid] if isinstance(avoid, str) else list(avoid)
+                call = _core.Sending(version, _dtype(dtype), routes)
+            with _told_to_others(functools.partial(refuse, version)):
+                tensors = self._current(to_write=False)
+                loan = _lend(tensors, inputs=None)
+            self._native.send(client, who, call, list(tensors), loan.batch)
+
+        with self._turn, self._using_routes():
+            with_client(send)
+            self._native.forget()
+            self._version = version
+
+    def receive(
+        self, *, rank: int | None = None, world_size: int | None = None, timeout: float = 600
+    ) -> int:
+        """Overwrites the tensors with what the trainers `send` meanwhile, and gives its version.
+
+        The ranks number all the workers that are sent to, and are by default those of
+        torch.distributed, or just this one. It waits up to `timeout` seconds for the trainers, and
+        for each step.
+        """
+        who = {**(_who(rank, world_size) or _ALONE), "timeout": timeout}
+
+        def receive(client: _core.Client) -> int:
+            refuse = functools.partial(self._native.refuse_receive, client, who)
+            return self._write(functools.partial(self._native.receive, client, who), refuse)
+
+        with self._turn, self._using_routes():
+            self._version = received = with_client(receive)
+        return received
+
     def withdraw(self) -> None:
         """Deletes every version of this name. They otherwise outlast their trainers."""
         with_client(lambda client: _core.Weights.withdraw(client, self.name))
+
+    def _write(
+        self, write: Callable[[list[str], _core.Batch], int], refuse: Callable[[str], None]
+    ) -> int:
+        with _told_to_others(refuse):
+            tensors = self._current(to_write=True)
+            loan = _lend(tensors, inputs=0)
+        writes = self._native.writes()
+        try:
+            with loan:
+                return write(list(tensors), loan.batch)
+        except BaseException:
+            if self._native.writes() != writes:
+                self._native.forget()
+                self._version = None
+            raise
+        finally:
+            self._bytes_read = self._native.bytes_read()
+            if self._native.writes() != writes:
+                _model.note_written(tensors.values())
+
+    @contextlib.contextmanager
+    def _using_routes(self) -> Iterator[None]:
+        if self not in _with_routes:
+            _with_routes.add(self)
+            # The last to be registered runs first, so before torch_npu finalizes ACL.
+            atexit.unregister(_close_routes)
+            atexit.register(_close_routes)
+        try:
+            yield
+        finally:
+            self._bytes_by_route = dict(self._native.bytes_by_route())
 
     def _current(self, *, to_write: bool) -> dict[str, Any]:
         tensors = self._source.current(to_write=to_write)
@@ -148,6 +237,17 @@ class Weights:
             entries: list[Entry] = [_dtensor.entry(name, tensors[name]) for name in placed]
             self._native.set_layout(_core.Layout([*self._given_layout.values(), *entries]))
             self._placed = placed
+
+
+# Those that may hold a communicator, or memory on an NPU.
+_with_routes = weakref.WeakSet[Weights]()
+os.register_at_fork(after_in_child=_with_routes.clear)
+
+
+def _close_routes() -> None:
+    for weights in list(_with_routes):
+        if not weights._turn.locked():
+            weights._native.close()
 
 
 def _lend(tensors: dict[str, Any], inputs: int | None) -> Loan:
@@ -181,7 +281,7 @@ def _who(rank: int | None, world_size: int | None) -> dict[str, Any] | None:
 def _who_in(team: str | None, rank: int | None, world_size: int | None) -> dict[str, Any]:
     if team is None and (rank is not None or world_size is not None):
         raise InvalidInputError("`rank` and `world_size` are a team's. Give `team` too")
-    who = {"rank": 0, "world_size": 1, "job": None} if team is None else _who(rank, world_size)
+    who = _ALONE if team is None else _who(rank, world_size)
     if who is None:
         raise InvalidInputError("torch.distributed gives no ranks. Give `rank` and `world_size`")
     return who

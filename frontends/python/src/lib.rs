@@ -27,7 +27,7 @@ mod _core {
         import::Batch,
         layout::{Layout, Piece},
         store::{Client, Owner},
-        weights::{Publishing, Pulling, Weights},
+        weights::{Publishing, Pulling, Sending, Weights},
         worker::Worker,
     };
 

@@ -1,9 +1,11 @@
-//! Publishing and pulling. The Python half makes one call at a time.
+//! Publishing and pulling, sending and receiving. The Python half makes one call at a time.
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use ray_ascend::DType;
-use ray_ascend::weights::{self, PublishOptions, Publisher, PullOptions, Puller};
+use ray_ascend::weights::{
+    self, PublishOptions, Publisher, PullOptions, Puller, ReceiveOptions, Route, SendOptions,
+};
 
 use crate::error::OrRaise;
 use crate::import::Batch;
@@ -30,6 +32,8 @@ struct Who {
     attempt: Option<u64>,
     #[pyo3(default)]
     team: Option<String>,
+    #[pyo3(default)]
+    workers: usize,
 }
 
 /// The other choices of a publish. They are read apart, so that a bad one can be told to the others.
@@ -48,6 +52,25 @@ pub(crate) struct Publishing {
 pub(crate) struct Pulling {
     version: Option<u64>,
     dtype: Option<DType>,
+}
+
+/// The same for a send.
+#[pyclass(frozen)]
+#[derive(Debug)]
+pub(crate) struct Sending {
+    version: u64,
+    dtype: Option<DType>,
+    avoid: Vec<Route>,
+}
+
+#[pymethods]
+impl Sending {
+    #[new]
+    fn new(version: u64, dtype: Option<&str>, avoid: Vec<String>) -> PyResult<Self> {
+        let avoid =
+            avoid.iter().map(|name| name.parse::<Route>().or_raise()).collect::<PyResult<_>>()?;
+        Ok(Self { version, dtype: parse(dtype)?, avoid })
+    }
 }
 
 #[pymethods]
@@ -85,6 +108,18 @@ impl Who {
             options = options.job(job);
         }
         Ok(options.wait(seconds("timeout", self.timeout)?))
+    }
+
+    fn sends(self) -> PyResult<SendOptions> {
+        let mut options = SendOptions::new(self.rank, self.world_size, self.workers);
+        if let Some(job) = self.job {
+            options = options.job(job);
+        }
+        Ok(options.wait(seconds("timeout", self.timeout)?))
+    }
+
+    fn receives(self) -> PyResult<ReceiveOptions> {
+        Ok(ReceiveOptions::new(self.rank, self.world_size).wait(seconds("timeout", self.timeout)?))
     }
 
     fn pulls(self) -> PyResult<PullOptions> {
@@ -174,7 +209,72 @@ impl Weights {
         Ok(())
     }
 
-    /// How many pulls have begun to write the tensors.
+    fn send(
+        &mut self,
+        client: &Client,
+        who: Who,
+        call: &Sending,
+        names: Vec<PyBackedStr>,
+        mut batch: PyRefMut<'_, Batch>,
+    ) -> PyResult<()> {
+        let mut options = call.avoid.iter().copied().fold(who.sends()?, SendOptions::avoid);
+        if let Some(dtype) = call.dtype {
+            options = options.cast(dtype);
+        }
+        let tensors = batch.take();
+        let named = names.iter().zip(&tensors);
+        on_store(batch.py(), || self.publisher.send(&client.0, call.version, named, &options))
+    }
+
+    fn refuse_send(
+        &mut self,
+        py: Python<'_>,
+        client: &Client,
+        who: Who,
+        version: Option<u64>,
+        why: &str,
+    ) -> PyResult<()> {
+        let options = who.sends()?;
+        py.detach(|| self.publisher.refuse_send(&client.0, version, why, &options));
+        Ok(())
+    }
+
+    fn receive(
+        &mut self,
+        client: &Client,
+        who: Who,
+        names: Vec<PyBackedStr>,
+        mut batch: PyRefMut<'_, Batch>,
+    ) -> PyResult<u64> {
+        let (options, mut tensors) = (who.receives()?, batch.take());
+        let named = names.iter().zip(&mut tensors);
+        on_store(batch.py(), || self.puller.receive(&client.0, named, &options))
+    }
+
+    fn refuse_receive(
+        &mut self,
+        py: Python<'_>,
+        client: &Client,
+        who: Who,
+        why: &str,
+    ) -> PyResult<()> {
+        let options = who.receives()?;
+        py.detach(|| self.puller.refuse_receive(&client.0, why, &options));
+        Ok(())
+    }
+
+    /// Ends all that it keeps on an NPU, and is of no more use.
+    fn close(&mut self) {
+        *self = Self::new("", &Layout(weights::Layout::new()));
+    }
+
+    fn bytes_by_route(&self) -> [(&'static str, u64); 4] {
+        let mut bytes = self.publisher.bytes_sent();
+        bytes += self.puller.stats().bytes_by_route;
+        [("ipc", bytes.ipc), ("hccl", bytes.hccl), ("ring", bytes.ring), ("store", bytes.store)]
+    }
+
+    /// How many calls have begun to write the tensors.
     fn writes(&self) -> u64 {
         self.puller.stats().writes
     }

@@ -15,7 +15,7 @@ mod sync;
 #[doc(inline)]
 pub use ray_ascend_weights::{
     Layout, LayoutError, LocalTensor, ModelConfig, Piece, PublishOptions, Publisher, PullOptions,
-    Puller, Stats, withdraw,
+    Puller, ReceiveOptions, Route, RouteBytes, SendOptions, Stats, withdraw,
 };
 #[cfg(feature = "ray")]
 pub use {

@@ -10,12 +10,22 @@ const LARGEST_ELEMENT: usize = 16;
 
 /// Takes a block that lies within both slices.
 pub(super) fn copy(source: &[u8], target: &mut [u8], block: &Block, kernel: Kernel) {
+    write::<false>(source, target, block, kernel);
+}
+
+pub(super) fn write<const INTO_CACHE: bool>(
+    source: &[u8],
+    target: &mut [u8],
+    block: &Block,
+    kernel: Kernel,
+) {
     let (block, (read, written)) = (block.in_writing_order(), kernel.sizes());
     let last = block.extent.len() - 1;
     let (length, step) = (block.extent[last], block.from.strides[last]);
     if step == 1 {
         let bytes = |run: Run| (&source[run.from * read..][..length * read], run.to * written);
-        return kernel.stream(target, block.runs().map(bytes));
+        let runs = block.runs().map(bytes);
+        return if INTO_CACHE { kernel.cache(target, runs) } else { kernel.stream(target, runs) };
     }
     let gather = match read {
         1 => gather::<1>,

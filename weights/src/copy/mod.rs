@@ -38,6 +38,23 @@ pub fn check_cast(dtype: DType) -> Result<()> {
 /// Does the jobs, in any order, and gives how many of their bytes an NPU copied by itself. Nothing
 /// is written if one reaches outside its tensors.
 pub fn copy(sources: &[&Tensor], targets: &mut [&mut Tensor], jobs: &[Job]) -> Result<u64> {
+    write::<false>(sources, targets, jobs)
+}
+
+/// Like [`copy`], for a small target that is about to be read.
+pub(crate) fn copy_into_cache(
+    sources: &[&Tensor],
+    targets: &mut [&mut Tensor],
+    jobs: &[Job],
+) -> Result<u64> {
+    write::<true>(sources, targets, jobs)
+}
+
+fn write<const INTO_CACHE: bool>(
+    sources: &[&Tensor],
+    targets: &mut [&mut Tensor],
+    jobs: &[Job],
+) -> Result<u64> {
     for job in jobs {
         job.check_bounds(
             sources.get(job.from.0).copied(),
@@ -72,7 +89,7 @@ pub fn copy(sources: &[&Tensor], targets: &mut [&mut Tensor], jobs: &[Job]) -> R
         }
     }
     parallel::write(host_bytes(targets, &is_written)?, writes, |(source, block, kernel), bytes| {
-        host::copy(source, bytes, block, *kernel);
+        host::write::<INTO_CACHE>(source, bytes, block, *kernel);
     });
     Ok(by_device as u64)
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use ascend_tensor::cpu::{in_parallel, threads};
+use ascend_tensor::cpu::{TASK_BYTES, in_parallel, threads};
 
 /// A task that writes only within some bytes of one buffer.
 pub(crate) struct Write<T> {
@@ -38,7 +38,9 @@ pub(crate) fn write<T: Sync>(
         rests[*buffer] = (end, rest);
         turns.push((together, *start, bytes));
     }
-    in_parallel(threads(), turns, |(together, start, bytes)| {
+    // A thread is not worth starting for less than a task.
+    let tasks = turns.iter().map(|(.., bytes)| bytes.len()).sum::<usize>() / TASK_BYTES;
+    in_parallel(threads().min(tasks), turns, |(together, start, bytes)| {
         for Write { bytes: range, task, .. } in together {
             work(task, &mut bytes[range.start - start..range.end - start]);
         }

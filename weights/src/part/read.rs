@@ -24,10 +24,10 @@ use super::changes::Changes;
 use super::fetch::{Got, Prepared, Sources, wanted};
 use super::plan::{Chunk, Plan};
 use super::window::Window;
-use crate::Result;
 use crate::copy::parallel::{self, Write};
 use crate::copy::{self, Job, bytes_of, device};
 use crate::description::{Binding, address, hash};
+use crate::{Result, RouteBytes};
 
 /// What has been written into one process's tensors so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,6 +42,9 @@ pub struct Stats {
     /// The bytes that an NPU copied by itself, from device memory or the store's registered pages.
     #[serde(default)]
     pub bytes_by_device: u64,
+    /// The bytes that were received, and not pulled, by the route that they took.
+    #[serde(default)]
+    pub bytes_by_route: RouteBytes,
 }
 
 /// Reads parts into one process's tensors, and remembers which those hold.
@@ -81,11 +84,6 @@ impl Reader {
     /// For when something else has written the tensors.
     pub fn forget(&mut self) {
         self.held = None;
-    }
-
-    /// Whether the tensors hold all of what was read last.
-    pub(crate) fn is_whole(&self) -> bool {
-        self.held.is_some()
     }
 
     /// Takes the parts in the order of their ranks. `before_writing` is called just before the

@@ -32,8 +32,6 @@ mod together;
 mod vouched;
 mod witness;
 
-use std::fmt::Write;
-
 use catalog::Catalog;
 pub use options::{PublishOptions, PullOptions};
 pub use publisher::Publisher;
@@ -41,12 +39,10 @@ pub use puller::Puller;
 use record::Records;
 use yr_transport::Client;
 
-use crate::{Error, Result, invalid};
+use crate::{Error, Result, prefix};
 
 /// So many ranks' records are looked for, in case the first's, which has their number, is missing.
 const RANKS_TO_SEARCH: usize = 1024;
-/// In hexadecimal, it must fit in a key of 255 bytes.
-const LONGEST_NAME: usize = 100;
 
 /// Deletes every version that was published under `name`. They otherwise outlast their trainers.
 ///
@@ -63,17 +59,6 @@ pub fn withdraw(client: &Client, name: &str) -> Result<()> {
         records.erase_from(client, 0)
     };
     erase().map_err(|error| during("withdraw", name, error))
-}
-
-/// The start of the keys of the weights of this name.
-fn prefix(name: &str) -> Result<String> {
-    if name.len() > LONGEST_NAME {
-        return Err(invalid(format!("the name has over {LONGEST_NAME} bytes. Shorten it")));
-    }
-    Ok(name.bytes().fold("ra-weights-".to_owned(), |mut text, byte| {
-        let _ = write!(text, "{byte:02x}");
-        text
-    }))
 }
 
 fn during(action: &str, name: &str, error: Error) -> Error {

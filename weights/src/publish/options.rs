@@ -7,9 +7,7 @@ use ascend_tensor::{DType, Tensor};
 
 use crate::copy::check_cast;
 use crate::description::Description;
-use crate::{Result, invalid};
-
-const DEFAULT_WAIT: Duration = Duration::from_secs(600);
+use crate::{DEFAULT_WAIT, Result, invalid};
 
 /// The choices of [`Publisher::publish`](crate::Publisher::publish).
 #[derive(Clone, Debug)]

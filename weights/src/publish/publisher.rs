@@ -16,7 +16,8 @@ use crate::json::FORMAT;
 use crate::meeting::seat::Seat;
 use crate::meeting::{Advice, Group};
 use crate::part::{Deltas, Mailbox, Writer, Written};
-use crate::{Error, ErrorKind, Result, if_full, invalid};
+use crate::send::SendingSide;
+use crate::{Error, ErrorKind, Result, RouteBytes, SendOptions, if_full, invalid};
 
 const ADVICE: Advice = Advice {
     if_missing: "Every rank must publish the version at the same time, each from its own process or \
@@ -57,6 +58,7 @@ pub struct Publisher {
     /// Where the trainers were at the last publish.
     pub(super) hosts: Hosts,
     writer: Writer,
+    sending: SendingSide,
 }
 
 /// A rank's tensors, checked and ready to be stored.
@@ -73,8 +75,9 @@ impl Publisher {
     /// For the weights that workers know by `name`. A tensor that `layout` lacks is the whole of
     /// the checkpoint's tensor of its own name.
     pub fn new(name: impl Into<String>, layout: Layout) -> Self {
-        let (recorded_as, seat, hosts, writer) = Default::default();
-        Self { name: name.into(), layout, id: Uuid::new_v4(), recorded_as, seat, hosts, writer }
+        let (recorded_as, seat, hosts, writer, sending) = Default::default();
+        let (name, id) = (name.into(), Uuid::new_v4());
+        Self { name, layout, id, recorded_as, seat, hosts, writer, sending }
     }
 
     /// For when the tensors have been sharded anew.
@@ -126,6 +129,57 @@ impl Publisher {
         }
     }
 
+    /// Sends this rank's tensors, on any devices, straight to the workers as its share of `version`.
+    ///
+    /// Every trainer makes this call while every worker [receives](crate::Puller::receive). Nothing
+    /// is kept afterwards. If a trainer or a worker refuses the call, it fails in all of them before
+    /// anything is written. A worker that is lost or never comes is named in the error, and the others
+    /// still get the version.
+    pub fn send<'a>(
+        &mut self,
+        client: &Client,
+        version: u64,
+        tensors: impl IntoIterator<Item = (impl AsRef<str>, &'a Tensor)>,
+        options: &SendOptions,
+    ) -> Result<()> {
+        let tensors = Vec::from_iter(tensors);
+        let named: Vec<_> = tensors.iter().map(|(name, tensor)| (name.as_ref(), *tensor)).collect();
+        let Self { name, layout, sending, .. } = self;
+        let (rank, workers) = (options.rank, options.workers);
+        let span = tracing::debug_span!("send", name, version, rank, workers);
+        let _wait = deadline::waits::begin(format!("a send of the weights {name:?}"));
+        let sent = deadline::timed!(
+            span,
+            sending.send(client, (name, layout), Some(version), Ok(&named), options)
+        );
+        sent.map_err(|error| {
+            super::during(&format!("send rank {rank}'s share of version {version} of"), name, error)
+        })
+    }
+
+    /// Like [`refuse`](Self::refuse), for a [`send`](Self::send). It fails the workers' calls too.
+    pub fn refuse_send(
+        &mut self,
+        client: &Client,
+        version: Option<u64>,
+        reason: &str,
+        options: &SendOptions,
+    ) {
+        // The error is the reason.
+        let _ = self.sending.send(
+            client,
+            (&self.name, &self.layout),
+            version,
+            Err(invalid(reason)),
+            options,
+        );
+    }
+
+    /// What its sends have moved so far.
+    pub fn bytes_sent(&self) -> RouteBytes {
+        self.sending.sender.bytes
+    }
+
     fn try_publish(
         &mut self,
         client: &Client,
@@ -152,7 +206,7 @@ impl Publisher {
     ) -> Result<Group<'a>> {
         let group = Group {
             client,
-            prefix: super::prefix(&self.name)?,
+            prefix: crate::prefix(&self.name)?,
             rank: options.rank,
             size: options.world_size,
             job: options.job.as_deref(),
@@ -242,10 +296,7 @@ impl<'a> Share<'a> {
         let binding = Binding::new(layout, named)?;
         let stored = options.stored(&binding.description, named)?;
         let tensors = binding.sources(named.iter().map(|(_, tensor)| *tensor));
-        let samples = match options.world_size {
-            1 => Samples::default(),
-            _ => Samples::of(&binding.description, &tensors)?,
-        };
+        let samples = Samples::of_rank(options.world_size, &binding.description, &tensors)?;
         Ok(Self { binding, tensors, stored, deltas: options.deltas, samples })
     }
 }

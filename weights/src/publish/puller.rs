@@ -21,12 +21,13 @@ use crate::hosts::Hosts;
 use crate::meeting::seat::Seat;
 use crate::meeting::{Advice, Group, Meeting};
 use crate::part::{Part, Reader, Request, Stats};
-use crate::{ErrorKind, Result, coverage, if_full, invalid};
+use crate::send::ReceivingSide;
+use crate::{Error, ErrorKind, ReceiveOptions, Result, coverage, if_full, invalid};
 
 /// Even after its wait, a pull goes on until so many versions were freed before it had got them.
 const FEWEST_TRIES: usize = 16;
 
-const SPOILT: &str = ". The tensors now hold no whole version, so pull again before using them";
+const SPOILT: &str = ". The tensors now hold no whole version, so get one before using them";
 
 const ADVICE: Advice = Advice {
     if_missing: "Every worker of the team must pull at the same time, each from its own process or \
@@ -65,21 +66,22 @@ pub struct Puller {
     name: String,
     layout: Layout,
     reader: Reader,
-    /// The last that was pulled, and how many ranks published it.
+    /// What the tensors hold, and how many ranks published the last that was pulled.
     version: Option<u64>,
     ranks: usize,
     /// Where the ranks were that published the last version it tried.
     trainers: Hosts,
     /// Its rank in its team.
     seat: Option<Seat>,
+    receiving: ReceivingSide,
 }
 
 impl Puller {
     /// For the weights that trainers publish under `name`. A tensor that `layout` lacks is the
     /// whole of the checkpoint's tensor of its own name.
     pub fn new(name: impl Into<String>, layout: Layout) -> Self {
-        let (reader, version, ranks, trainers, seat) = Default::default();
-        Self { name: name.into(), layout, reader, version, ranks, trainers, seat }
+        let (reader, version, ranks, trainers, seat, receiving) = Default::default();
+        Self { name: name.into(), layout, reader, version, ranks, trainers, seat, receiving }
     }
 
     /// For when the tensors have been sharded anew.
@@ -121,16 +123,51 @@ impl Puller {
                 span.record("bytes", self.stats().bytes_read - before.bytes_read);
             })
         );
-        let is_spoilt = pulled.is_err() && self.stats().writes != before.writes;
-        if is_spoilt {
-            self.forget();
-        }
         pulled.map_err(|error| {
             let team = self.seat.as_ref().map(Seat::hosts).unwrap_or_default();
             let error = team.explain("the team", self.trainers.explain("the trainer", error));
-            let state = if is_spoilt { SPOILT } else { "" };
-            super::during("pull", &self.name, error.reworded(|error| format!("{error}{state}")))
+            self.after_failure("pull", before, error)
         })
+    }
+
+    /// Overwrites the tensors, on any devices, with what the trainers [send](crate::Publisher::send)
+    /// meanwhile, and gives its version.
+    ///
+    /// # Errors
+    /// The tensors are then as they were, unless [`Puller::version`] has become `None`.
+    pub fn receive<'a>(
+        &mut self,
+        client: &Client,
+        tensors: impl IntoIterator<Item = (impl AsRef<str>, &'a mut Tensor)>,
+        options: &ReceiveOptions,
+    ) -> Result<u64> {
+        let (names, tensors): (Vec<_>, Vec<_>) = tensors.into_iter().unzip();
+        let (names, before) = (Vec::from_iter(names.iter().map(AsRef::as_ref)), self.stats());
+        let Self { name, layout, receiving, reader, .. } = self;
+        let span = tracing::debug_span!("receive", name, rank = options.rank);
+        let _wait = deadline::waits::begin(format!("a receive of the weights {name:?}"));
+        let (tensors, stats) = (Ok((&names[..], tensors)), &mut reader.stats);
+        let received = deadline::timed!(
+            span,
+            receiving.receive(client, (name, layout), tensors, stats, options)
+        );
+        let version = received.map_err(|error| self.after_failure("receive", before, error))?;
+        // No published version is a base for deltas now.
+        self.forget();
+        Ok(*self.version.insert(version))
+    }
+
+    /// Like [`refuse`](Self::refuse), for a [`receive`](Self::receive). It fails the trainers' calls.
+    pub fn refuse_receive(&mut self, client: &Client, reason: &str, options: &ReceiveOptions) {
+        let Self { name, layout, receiving, reader, .. } = self;
+        // The error is the reason.
+        let _ = receiving.receive(
+            client,
+            (name, layout),
+            Err(invalid(reason)),
+            &mut reader.stats,
+            options,
+        );
     }
 
     /// Stands in for a [`pull`](Self::pull) that this worker can't make, so that the calls of the
@@ -141,19 +178,29 @@ impl Puller {
         }
     }
 
-    /// The version that the tensors hold all of. There is none after a pull that failed midway.
+    /// The version that the tensors hold all of. There is none after a call that failed midway.
     pub fn version(&self) -> Option<u64> {
-        self.version.filter(|_| self.reader.is_whole())
+        self.version
     }
 
     /// Says that something else has written the tensors, so that they hold no version.
     pub fn forget(&mut self) {
+        self.version = None;
         self.reader.forget();
     }
 
-    /// What its pulls have done so far.
+    /// What its pulls and receives have done so far.
     pub fn stats(&self) -> Stats {
         self.reader.stats
+    }
+
+    fn after_failure(&mut self, action: &str, before: Stats, error: Error) -> Error {
+        let is_spoilt = self.stats().writes != before.writes;
+        if is_spoilt {
+            self.forget();
+        }
+        let state = if is_spoilt { SPOILT } else { "" };
+        super::during(action, &self.name, error.reworded(|error| format!("{error}{state}")))
     }
 
     fn group<'a>(&self, client: &'a Client, options: &'a PullOptions) -> Result<Group<'a>> {
@@ -179,7 +226,7 @@ impl Puller {
         tensors: Vec<&mut Tensor>,
         options: &PullOptions,
     ) -> Result<u64> {
-        let (prefix, group) = (super::prefix(&self.name)?, self.group(client, options)?);
+        let (prefix, group) = (crate::prefix(&self.name)?, self.group(client, options)?);
         let (binding, mut targets) = bind(&self.layout, names, tensors, options)
             .inspect_err(|error| group.refuse(&mut self.seat, error))?;
         let request = Request {
@@ -261,12 +308,10 @@ fn bind<'a>(
     options: &PullOptions,
 ) -> Result<(Binding, Targets<'a>)> {
     options.cast.map_or(Ok(()), check_cast)?;
-    let named: Vec<_> = names.iter().copied().zip(tensors.iter().map(|one| &**one)).collect();
-    let binding = Binding::new(layout, &named)?;
+    let (binding, targets) = Binding::for_writing(layout, names, tensors)?;
     if is_on_its_own(options) {
         coverage::check_no_slices(&binding.description)?;
     }
-    let targets = binding.targets(tensors)?;
     Ok((binding, targets))
 }
 

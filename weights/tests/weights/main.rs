@@ -1,4 +1,4 @@
-//! Publish and pull on the real datasystem, with simulated NPUs.
+//! The engine on the real datasystem, with simulated NPUs.
 
 mod attempts;
 mod audiences;
@@ -11,6 +11,8 @@ mod layouts;
 mod lost_hosts;
 mod meetings;
 mod on_device;
+mod send;
+mod send_processes;
 mod support;
 mod teams;
 mod versions;

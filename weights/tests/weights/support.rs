@@ -7,6 +7,7 @@ use std::time::Duration;
 use ascend_tensor::{DType, Device, DeviceIndex, Tensor, bf16, f16};
 use ray_ascend_weights::{
     Layout, LocalTensor, ModelConfig, PublishOptions, Publisher, PullOptions, Puller,
+    ReceiveOptions, SendOptions,
 };
 use testkit::Process;
 use yr_transport::{Client, ClientOptions, ErrorKind, Result, Worker, WorkerOptions};
@@ -163,6 +164,12 @@ impl Trainer {
         self.publisher.publish(&self.client, version, &shards, &self.options)
     }
 
+    /// The version is also the seed of its values.
+    pub(crate) fn send(&mut self, version: u64, options: &SendOptions) -> Result<()> {
+        let shards = on(self.device, Values::new(version).local(&self.layout, DType::F32));
+        self.publisher.send(&self.client, version, &shards, options)
+    }
+
     #[track_caller]
     pub(crate) fn publish(&mut self, version: u64, values: Values) {
         self.try_publish(version, values).unwrap();
@@ -189,6 +196,10 @@ pub(crate) fn each_at_once<T: Send, R: Send>(
 
 pub(crate) fn patient_rank(rank: usize, world_size: usize) -> PublishOptions {
     PublishOptions::new(rank, world_size).cast(DType::BF16).wait(testkit::PATIENCE)
+}
+
+pub(crate) fn sending(rank: usize, trainers: usize, workers: usize) -> SendOptions {
+    SendOptions::new(rank, trainers, workers).cast(DType::BF16).wait(testkit::PATIENCE)
 }
 
 /// Runs the calling test again, in this role.
@@ -241,6 +252,11 @@ impl Reader {
 
     pub(crate) fn pull(&mut self) -> Result<u64> {
         self.pull_with(at_once())
+    }
+
+    pub(crate) fn receive(&mut self, rank: usize, workers: usize) -> Result<u64> {
+        let options = ReceiveOptions::new(rank, workers).wait(testkit::PATIENCE);
+        self.puller.receive(&self.client, &mut self.model, &options)
     }
 
     pub(crate) fn holds(&self, values: Values) -> bool {

@@ -62,6 +62,19 @@ impl Kernel {
     /// # Panics
     /// If a run ends beyond `target`, or starts before the end of the last.
     pub fn stream<'a>(self, target: &mut [u8], runs: impl Iterator<Item = (&'a [u8], usize)>) {
+        self.write::<true>(target, runs);
+    }
+
+    /// Like [`stream`](Self::stream), but for a small target that is about to be read.
+    pub fn cache<'a>(self, target: &mut [u8], runs: impl Iterator<Item = (&'a [u8], usize)>) {
+        self.write::<false>(target, runs);
+    }
+
+    fn write<'a, const PAST_CACHE: bool>(
+        self,
+        target: &mut [u8],
+        runs: impl Iterator<Item = (&'a [u8], usize)>,
+    ) {
         let (read, written) = self.sizes();
         let (shrink, mut end) = (read.checked_div(written).unwrap_or(1), 0);
         // Streamed bytes must not be touched again until the last run is done.
@@ -72,10 +85,10 @@ impl Kernel {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") {
             // SAFETY: the processor has both features.
-            return unsafe { avx2::stream_runs(self, shrink, target, runs) };
+            return unsafe { avx2::stream_runs::<PAST_CACHE>(self, shrink, target, runs) };
         }
         #[cfg(target_arch = "aarch64")]
-        if std::arch::is_aarch64_feature_detected!("neon") {
+        if PAST_CACHE && std::arch::is_aarch64_feature_detected!("neon") {
             // SAFETY: the processor has NEON.
             return unsafe { neon::stream_runs(self, shrink, target, runs) };
         }
@@ -108,7 +121,10 @@ mod tests {
         let (read, written) = kernel.sizes();
         let length = source.len() / read;
         let mut target = vec![0xAA; misalignment + length * written + 1];
+        let mut cached = target.clone();
         kernel.stream(&mut target, [(source, misalignment)].into_iter());
+        kernel.cache(&mut cached, [(source, misalignment)].into_iter());
+        assert!(cached == target);
         assert!(
             target.pop() == Some(0xAA) && target.drain(..misalignment).all(|byte| byte == 0xAA)
         );

@@ -133,6 +133,29 @@ static void a_tensor_may_stay_uncast_and_weights_can_be_withdrawn(const Client& 
   THROWS(TIMEOUT, "published nothing", weights.pull(client, brief));
 }
 
+static void a_send_takes_the_best_route_that_is_allowed(const Client& client) {
+  Tensor sent = Tensor::from_vector(RAY_ASCEND_CPU, Floats{1, 2, 3});
+  Tensor got = Tensor::zeros(RAY_ASCEND_CPU, RAY_ASCEND_BFLOAT16, {3});
+  Weights trainer = Weights::create("sent", {sent}, {"w"});
+  Weights worker = Weights::create("sent", {got}, {"w"});
+  auto receive = [&] { return std::async(std::launch::async, [&] { return worker.receive(client); }); };
+  SendOptions options;
+  auto received = receive();
+  THROWS(INVALID_ARGUMENT, "worker 0 refused", trainer.send(client, 1, options));
+  THROWS(INVALID_ARGUMENT, "Ask for a cast", received.get());
+
+  options.cast = RAY_ASCEND_BFLOAT16, received = receive();
+  trainer.send(client, 2, options);
+  EXPECT(received.get() == 2 && worker.version() == 2u && widened(got) == Floats{1, 2, 3});
+  EXPECT(trainer.describe().bytes_by_ring > 0 && worker.describe().bytes_by_store == 0);
+
+  *sent.mutable_data<float>() = 9;
+  options.avoid = RAY_ASCEND_ROUTE_RING, received = receive();
+  trainer.send(client, 3, options);
+  EXPECT(received.get() == 3 && widened(got) == Floats{9, 2, 3});
+  EXPECT(worker.describe().bytes_by_store == worker.describe().bytes_by_ring);
+}
+
 int main() {
   Client client = Client::connect();
   shards_reach_a_transposed_slice_on_an_npu(client);
@@ -140,5 +163,6 @@ int main() {
   bad_input_is_refused(client);
   the_ready_layout_gives_the_shapes_to_allocate();
   a_tensor_may_stay_uncast_and_weights_can_be_withdrawn(client);
+  a_send_takes_the_best_route_that_is_allowed(client);
   puts("passed");
 }

@@ -1,4 +1,4 @@
-//! Writes whole cache lines past the cache, and so doesn't read the memory that it overwrites.
+//! Writes whole cache lines. Past the cache, that spares it reading the memory that it overwrites.
 
 #![allow(unused_unsafe, reason = "the fence and the prefetch are unsafe in older Rust")]
 
@@ -15,7 +15,7 @@ const PREFETCH: usize = 2048;
 /// Takes each run's bytes, and the byte of `target` at which it is written. They don't overlap,
 /// and each is `shrink` times as long as what it becomes.
 #[target_feature(enable = "avx2,f16c")]
-pub(super) fn stream_runs<'a>(
+pub(super) fn stream_runs<'a, const PAST_CACHE: bool>(
     kernel: Kernel,
     shrink: usize,
     target: &mut [u8],
@@ -36,12 +36,12 @@ pub(super) fn stream_runs<'a>(
         let (source, source_tail) = source.split_at(lines.len() * shrink);
         kernel.convert(source_lead, target_lead);
         match kernel {
-            Kernel::Copy(_) => stream(source, next, lines, |[bytes]| bytes),
-            Kernel::ToBfloat16 => stream(source, next, lines, |[low, high]| {
+            Kernel::Copy(_) => stream::<1, PAST_CACHE>(source, next, lines, |[bytes]| bytes),
+            Kernel::ToBfloat16 => stream::<2, PAST_CACHE>(source, next, lines, |[low, high]| {
                 let interleaved = _mm256_packus_epi32(to_bfloat16(low), to_bfloat16(high));
                 _mm256_permute4x64_epi64::<0b11_01_10_00>(interleaved)
             }),
-            Kernel::ToFloat16 => stream(source, next, lines, |[low, high]| {
+            Kernel::ToFloat16 => stream::<2, PAST_CACHE>(source, next, lines, |[low, high]| {
                 _mm256_set_m128i(to_float16(high), to_float16(low))
             }),
         }
@@ -62,7 +62,7 @@ impl Drop for Fence {
 /// Makes each vector of `lines` from `N` of `source`. The following run starts at `next`.
 #[target_feature(enable = "avx2,f16c")]
 #[inline]
-fn stream<const N: usize>(
+fn stream<const N: usize, const PAST_CACHE: bool>(
     source: &[u8],
     next: *const u8,
     lines: &mut [u8],
@@ -84,7 +84,10 @@ fn stream<const N: usize>(
         // fences before `to` is used again.
         unsafe {
             let vectors = from.as_ptr().cast::<[__m256i; N]>().read_unaligned();
-            _mm256_stream_si256(to.as_mut_ptr().cast(), convert(vectors));
+            match PAST_CACHE {
+                true => _mm256_stream_si256(to.as_mut_ptr().cast(), convert(vectors)),
+                false => _mm256_store_si256(to.as_mut_ptr().cast(), convert(vectors)),
+            }
         }
     }
 }

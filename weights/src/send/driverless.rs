@@ -1,0 +1,191 @@
+//! Calls that no driver arranges. The trainers [meet](crate::meeting) for the call's id, and find the
+//! workers in a [`directory`].
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::time::Duration;
+
+use ascend_tensor::Tensor;
+use parking_lot::Mutex;
+use reshard::Layout;
+use uuid::Uuid;
+use yr_transport::Client;
+
+use super::directory::{self, Directory};
+use super::{
+    Address, Means, ReceiveOptions, Receiver, Receiving, SendOptions, Sender, Sending, Stop,
+    Workers,
+};
+use crate::copy::check_cast;
+use crate::description::Binding;
+use crate::equality::Samples;
+use crate::meeting::seat::Seat;
+use crate::meeting::{Advice, Group, MOST_RANKS};
+use crate::{Error, ErrorKind, Result, Stats, invalid, prefix};
+
+/// How long the workers that have come wait for one that has not.
+const GRACE: Duration = Duration::from_secs(3);
+
+const TRAINERS: Advice = Advice {
+    if_missing: "Every trainer must send at the same time, each from its own process or thread",
+    if_taken: "Give each trainer its own rank, and each job its own name for the weights. If the \
+               other process is done with them, end it, or drop its weights",
+};
+
+const WORKERS: Advice = Advice {
+    if_taken: "Number all the workers that the trainers send to in one series, across the engines. \
+               If the other process is done with the weights, end it, or drop them",
+    ..TRAINERS
+};
+
+/// What a trainer keeps from one send to the next.
+#[derive(Debug, Default)]
+pub(crate) struct SendingSide {
+    pub(crate) sender: Sender,
+    pub(crate) seat: Option<Seat>,
+    addresses: Mutex<Vec<Option<Address>>>,
+}
+
+/// What a worker keeps from one receive to the next.
+#[derive(Debug, Default)]
+pub(crate) struct ReceivingSide {
+    receiver: Option<Receiver>,
+    seat: Option<Seat>,
+    /// The key under which trainers have found it.
+    known_as: Option<String>,
+}
+
+impl SendingSide {
+    /// `tensors` is an error if the caller must refuse the call.
+    pub(crate) fn send(
+        &mut self,
+        client: &Client,
+        (name, layout): (&str, &Layout),
+        version: Option<u64>,
+        tensors: Result<&[(&str, &Tensor)]>,
+        options: &SendOptions,
+    ) -> Result<()> {
+        let SendOptions { rank, world_size: size, workers, cast, wait, .. } = *options;
+        let (prefix, give_up, job) =
+            (prefix(name)? + "-send", deadline::after(wait), options.job.as_deref());
+        let group =
+            Group { client, prefix, rank, size, job, version, give_up, wait, advice: &TRAINERS };
+        group.check_rank()?;
+        let prepared = tensors.and_then(|named| {
+            if !(1..=MOST_RANKS).contains(&workers) {
+                return Err(invalid(format!(
+                    "there are {workers} workers. Give 1 to {MOST_RANKS}"
+                )));
+            }
+            cast.map_or(Ok(()), check_cast)?;
+            let binding = Binding::new(layout, named)?;
+            let tensors = binding.sources(named.iter().map(|(_, tensor)| *tensor));
+            Ok((Samples::of_rank(size, &binding.description, &tensors)?, binding, tensors))
+        });
+        let prepared = prepared.inspect_err(|error| group.refuse(&mut self.seat, error));
+        let seat = match &prepared {
+            Ok(_) => Ok(self.seat.insert(Seat::take(&group)?).clone()),
+            // Without the seat this rank may be of another job, whose workers are not its own.
+            Err(error) if size > 1 && self.seat.is_none() => return Err(error.clone()),
+            Err(error) => Err(error.clone()),
+        };
+
+        let store = || Ok(client.clone());
+        let means = Means { store: &store, hccl_device: None, wait, deadline: client.deadline() };
+        let directory =
+            Directory::new(client, &group.prefix, workers.min(MOST_RANKS), &self.addresses);
+        let (mut sent, workers) = (None, Workers::Posted(&directory));
+        let met = prepared.and_then(|(samples, binding, tensors)| {
+            group.meet(&seat?, |meeting| {
+                let call = meeting.round(samples, |all| {
+                    Samples::check_agree(all).map(|()| Some(Uuid::new_v4()))
+                })?;
+                let sending = Sending {
+                    call,
+                    version: version.unwrap_or_default(),
+                    rank,
+                    trainers: size,
+                    workers,
+                    cast,
+                    avoided: &options.avoided,
+                    most_bytes: usize::MAX,
+                    grace: GRACE,
+                };
+                let mut confirmed = Ok(());
+                let confirm = || {
+                    confirmed = meeting.round((), |_| Ok(Some(())));
+                    confirmed.clone()
+                };
+                sent = Some(self.sender.send(sending, means, &binding, &tensors, confirm));
+                confirmed
+            })
+        });
+        match sent {
+            Some(Ok(lost)) => met.and(check_none_is_lost(lost)),
+            Some(Err(Stop { worker: None, error })) => Err(error),
+            Some(Err(Stop { worker: Some(worker), error })) => {
+                Err(error.reworded(|error| format!("worker {worker} refused it: {error}")))
+            }
+            // Rank 0 learns of every failure, and a worker must be told only once.
+            None if rank == 0 => {
+                met.inspect_err(|error| workers.call_off(Uuid::new_v4(), error, &means))
+            }
+            None => met,
+        }
+    }
+}
+
+fn check_none_is_lost(lost: Vec<(usize, Error)>) -> Result<()> {
+    let workers = Vec::from_iter(lost.iter().map(|(worker, _)| *worker));
+    let Some((_, first)) = lost.into_iter().next() else { return Ok(()) };
+    Err(first.reworded(|first| {
+        format!("workers {workers:?} did not get it, and any others did: {first}")
+    }))
+}
+
+impl ReceivingSide {
+    /// `tensors` is an error if the caller must refuse the call.
+    pub(crate) fn receive(
+        &mut self,
+        client: &Client,
+        (name, layout): (&str, &Layout),
+        tensors: Result<(&[&str], Vec<&mut Tensor>)>,
+        stats: &mut Stats,
+        &ReceiveOptions { rank, world_size: size, wait }: &ReceiveOptions,
+    ) -> Result<u64> {
+        let (prefix, give_up) = (prefix(name)?, deadline::after(wait));
+        let key = directory::key(&format!("{prefix}-send"), rank);
+        let (prefix, job, version) = (prefix + "-receive", None, None);
+        let group =
+            Group { client, prefix, rank, size, job, version, give_up, wait, advice: &WORKERS };
+        group.check_rank()?;
+        self.seat = Some(Seat::take(&group)?);
+        let is_new = self.known_as.as_ref() != Some(&key);
+        let receiver = match self.receiver.take().filter(|_| !is_new) {
+            Some(receiver) => receiver,
+            None => Receiver::new(own_ip(client.worker().address())?)?,
+        };
+        let (receiver, key) = (self.receiver.insert(receiver), self.known_as.insert(key));
+
+        let store = || Ok(client.clone());
+        let means = Means { store: &store, hccl_device: None, wait, deadline: client.deadline() };
+        let mut post = directory::poster(client, key.clone(), receiver.address(), is_new);
+        let (binding, mut targets) = tensors
+            .and_then(|(names, tensors)| Binding::for_writing(layout, names, tensors))
+            .inspect_err(|error| receiver.refuse(None, error, &means, &mut post))?;
+        let receiving = Receiving { workers: size, ..Receiving::default() };
+        receiver.receive(receiving, means, &binding, &mut targets.tensors, stats, post)
+    }
+}
+
+/// The address from which this process reaches its store, and so one that the cluster knows.
+fn own_ip(store: SocketAddr) -> Result<IpAddr> {
+    let any: IpAddr =
+        if store.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    // This only chooses a route. No packet is sent.
+    let route =
+        UdpSocket::bind((any, 0)).and_then(|socket| socket.connect(store).and(socket.local_addr()));
+    route.map(|own| own.ip()).map_err(|error| {
+        ErrorKind::Setup
+            .because(format!("this host has no route to {store}: {error}. Check its network"))
+    })
+}

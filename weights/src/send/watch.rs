@@ -1,0 +1,93 @@
+//! What ends the waits of one call, in all of its threads.
+
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+use std::{panic, thread};
+
+use parking_lot::Mutex;
+
+use super::Means;
+use crate::{Error, ErrorKind, Result};
+
+/// A thread that waits looks this often whether the call has failed.
+pub(super) const TICK: Duration = Duration::from_millis(50);
+/// A peer may need a moment for its copies, however short the caller's wait is.
+const SHORTEST_SILENCE: Duration = Duration::from_secs(5);
+
+#[derive(Debug)]
+pub(super) struct Watch {
+    /// How long a peer that has come may then say nothing.
+    pub(super) silence: Duration,
+    deadline: Option<Instant>,
+    failure: Mutex<Option<Error>>,
+}
+
+impl Watch {
+    pub(super) fn new(means: &Means) -> Self {
+        let silence = means.wait.max(SHORTEST_SILENCE);
+        Self { silence, deadline: means.deadline, failure: Mutex::default() }
+    }
+
+    /// Fails the whole call, and says whether this is its first failure.
+    pub(super) fn fail(&self, error: &Error) -> bool {
+        let mut failure = self.failure.lock();
+        let is_first = failure.is_none();
+        failure.get_or_insert_with(|| error.clone());
+        is_first
+    }
+
+    /// Passes `outcome` on. An error in it also fails the whole call.
+    pub(super) fn vital<T>(&self, outcome: Result<T>) -> Result<T> {
+        outcome.inspect_err(|error| _ = self.fail(error))
+    }
+
+    pub(super) fn failure(&self) -> Option<Error> {
+        self.failure.lock().clone()
+    }
+
+    /// Fails if the call should end.
+    pub(super) fn check(&self) -> Result<()> {
+        if deadline::interrupt::check().is_err() {
+            self.fail(&ErrorKind::TimedOut.because("the call was interrupted"));
+        } else if self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+            self.fail(&ErrorKind::TimedOut.because("the caller's deadline passed. Allow longer"));
+        }
+        self.failure().map_or(Ok(()), Err)
+    }
+
+    /// Runs `lane` on each item and its place, each on a thread of its own. The caller's thread runs
+    /// `meanwhile`, and then watches for an interrupt.
+    pub(super) fn in_lanes<T: Send>(
+        &self,
+        items: impl IntoIterator<Item = T>,
+        lane: impl Fn(usize, T) -> Result<()> + Sync,
+        meanwhile: impl FnOnce(),
+    ) -> Vec<Result<()>> {
+        let (lane, (running, ended)) = (&lane, mpsc::channel::<()>());
+        thread::scope(|scope| {
+            let threads = Vec::from_iter(items.into_iter().enumerate().map(|(place, item)| {
+                let (running, span) = (running.clone(), tracing::Span::current());
+                let run = move || {
+                    let _running = running;
+                    span.in_scope(|| lane(place, item))
+                };
+                let thread = thread::Builder::new().name("weights-lane".into());
+                self.vital(thread.spawn_scoped(scope, run).map_err(|error| {
+                    let problem =
+                        format!("cannot start a thread: {error}. Raise the process limit");
+                    ErrorKind::Other.because(problem)
+                }))
+            }));
+            drop(running);
+            meanwhile();
+            while ended.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
+                // The lanes see a failure at their own next look.
+                let _ = self.check();
+            }
+            let outcomes = threads
+                .into_iter()
+                .map(|thread| thread?.join().unwrap_or_else(|panic| panic::resume_unwind(panic)));
+            outcomes.collect()
+        })
+    }
+}
