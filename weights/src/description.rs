@@ -47,7 +47,7 @@ pub struct Targets<'a> {
 }
 
 /// A hash of a value's JSON.
-pub fn hash(value: &impl Serialize) -> u64 {
+pub(crate) fn hash(value: &impl Serialize) -> u64 {
     XxHash3_64::oneshot(&serde_json::to_vec(value).unwrap_or_default())
 }
 

@@ -21,17 +21,17 @@ const MOST_SAMPLES: usize = 16;
 const SAMPLE_BYTES: usize = 256;
 
 /// Two names that share a target's memory, although the sources hold them apart.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Tie {
+#[derive(Clone, Debug)]
+pub(crate) struct Tie {
     /// What to say if they differ.
     problem: String,
     /// The copies that would fill the target under each name, each after its source.
-    pub sides: [Vec<(usize, Job)>; 2],
+    pub(crate) sides: [Vec<(usize, Job)>; 2],
 }
 
 impl Tie {
     /// Those of a target. `job` makes a copy from a move.
-    pub fn all(
+    pub(crate) fn all(
         planner: &mut Planner,
         target: &[LocalTensor],
         job: impl Fn(Move) -> Job,
@@ -60,14 +60,17 @@ impl Tie {
     }
 
     /// Takes the [`digest`]s of the first side, less those of the second.
-    pub fn check(&self, difference: u64) -> Result<()> {
+    pub(crate) fn check(&self, difference: u64) -> Result<()> {
         if difference == 0 { Ok(()) } else { Err(invalid(&self.problem)) }
     }
 }
 
 /// A hash of the values that `jobs` would write, and of their places. The wrapping sum of such
 /// hashes does not depend on how the elements are shared out among jobs and calls.
-pub fn digest<'a>(sources: &[&Tensor], jobs: impl IntoIterator<Item = &'a Job>) -> Result<u64> {
+pub(crate) fn digest<'a>(
+    sources: &[&Tensor],
+    jobs: impl IntoIterator<Item = &'a Job>,
+) -> Result<u64> {
     let tasks = jobs.into_iter().flat_map(|job| {
         let blocks = job.block.in_writing_order().split(usize::MAX, TASK_BYTES / job.to.1.size());
         blocks.into_iter().map(move |block| (job, block))

@@ -68,13 +68,12 @@ const DEFAULT_WAIT: Duration = Duration::from_secs(600);
 /// In hexadecimal, it must fit in a key of 255 bytes.
 const LONGEST_NAME: usize = 100;
 
-/// What `ray-ascend` builds its own weight sync from. Not a stable API.
+/// What `ray-ascend` drives the engine by, and what its benchmarks time. Not a stable API.
 #[doc(hidden)]
 pub mod internals {
     pub use crate::copy::{Job, check_cast, copy};
-    pub use crate::description::{Binding, Description, Targets, hash};
-    pub use crate::equality::{Samples, Tie, digest};
-    pub use crate::packer::{ALIGNMENT, Packer, Tile};
+    pub use crate::description::{Binding, Description, Targets};
+    pub use crate::equality::Samples;
     pub use crate::part::{Deltas, Forecast, Part, Reader, Request, Traffic, Writer, Written};
     pub use crate::routines::{Loop, ROUTINES};
     pub use crate::send::{

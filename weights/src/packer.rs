@@ -2,11 +2,11 @@ use ascend_tensor::DType;
 use reshard::Dims;
 
 /// Every box starts at a multiple of this many bytes: a cache line, and more than any dtype needs.
-pub const ALIGNMENT: usize = 64;
+pub(crate) const ALIGNMENT: usize = 64;
 
 /// Shares boxes out among buffers of a bounded size, and cuts those that don't fit.
 #[derive(Clone, Debug)]
-pub struct Packer {
+pub(crate) struct Packer {
     capacity: usize,
     buffer: usize,
     used: usize,
@@ -14,32 +14,32 @@ pub struct Packer {
 
 /// Some of a box, and the buffer that it goes in.
 #[derive(Debug)]
-pub struct Tile {
+pub(crate) struct Tile {
     /// The buffer's number. They are filled in turn.
-    pub buffer: usize,
+    pub(crate) buffer: usize,
     /// Where the tile starts in the box.
-    pub offset: Dims,
+    pub(crate) offset: Dims,
     /// Its length along each axis.
-    pub extent: Dims,
+    pub(crate) extent: Dims,
     /// What it takes up, which is a multiple of [`ALIGNMENT`].
-    pub bytes: usize,
+    pub(crate) bytes: usize,
 }
 
 impl Packer {
     /// For buffers of at most this many bytes, or of [`ALIGNMENT`] if that is more.
-    pub fn new(capacity: usize) -> Self {
+    pub(crate) fn new(capacity: usize) -> Self {
         Self { capacity: (capacity - capacity % ALIGNMENT).max(ALIGNMENT), buffer: 0, used: 0 }
     }
 
     /// Goes on to the next buffer, unless this one is empty or has room for so many bytes.
-    pub fn make_room(&mut self, bytes: usize) {
+    pub(crate) fn make_room(&mut self, bytes: usize) {
         if self.used > 0 && bytes > self.capacity - self.used {
             (self.buffer, self.used) = (self.buffer + 1, 0);
         }
     }
 
     /// Places a box that is not empty.
-    pub fn place(&mut self, extent: &[usize], dtype: DType) -> Vec<Tile> {
+    pub(crate) fn place(&mut self, extent: &[usize], dtype: DType) -> Vec<Tile> {
         let room =
             if self.used < self.capacity { self.capacity - self.used } else { self.capacity };
         let tiles = reshard::tiles(extent, room / dtype.size(), self.capacity / dtype.size());

@@ -17,7 +17,7 @@ use std::time::Duration;
 pub use group::Group;
 pub(crate) use group::{check_distinct, untyped};
 pub use hccl::{Communicator, ReduceOp};
-pub(crate) use member::{Joined, groups_with};
+pub(crate) use member::groups_with;
 pub use member::{Membership, get, join};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -69,6 +69,6 @@ impl GroupOptions {
     }
 }
 
-/// Held while the steps of one transfer or sync by HCCL are submitted. Every actor then gets the
+/// Held while the steps of one transfer by HCCL, or of one weight sync, are submitted. Every actor then gets the
 /// transfers in the same order, so no send waits for a receive that is queued behind another send.
 pub(crate) static SUBMISSION_ORDER: parking_lot::Mutex<()> = parking_lot::Mutex::new(());

@@ -1,11 +1,12 @@
 //! Versioned weights, from trainers to workers that shard them differently.
 //!
-//! Each side describes its tensors with a [`Layout`]. There are then two ways to move them:
+//! Each side describes its tensors with a [`Layout`]. There are then three ways to move them:
 //!
 //! | To | Use |
 //! |---|---|
-//! | Have a driver send them from actors to actors, through the store or by HCCL | `Weights` and `WeightSync`, with the `ray` feature |
-//! | Publish them in the store, for workers to pull when they like | [`Publisher`] and [`Puller`], or the same calls of `Weights` |
+//! | Publish them in the store, for workers to pull when they like | [`Publisher::publish`] and [`Puller::pull`], or the same calls of `Weights` |
+//! | Send them straight to workers that are paused meanwhile | [`Publisher::send`] and [`Puller::receive`], likewise |
+//! | Have a driver make those sends, from actors to actors | `Weights` and `WeightSync`, with the `ray` feature |
 
 #[cfg(feature = "ray")]
 mod registered;

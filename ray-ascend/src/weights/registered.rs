@@ -9,9 +9,14 @@ use ray_ascend_weights::internals::Binding;
 use uuid::Uuid;
 use yr_transport::Client;
 
-use super::sync::{Inbox, Outbox, Schedules};
-use super::{Layout, LayoutError, PublishOptions, Publisher, PullOptions, Puller, Stats};
+use super::sync::{Inbox, Outbox};
+use super::{
+    Layout, LayoutError, PublishOptions, Publisher, PullOptions, Puller, ReceiveOptions,
+    SendOptions, Stats,
+};
 use crate::{Error, Result, Tensor};
+
+const UNVERSIONED: &str = "the weights have no version. Give them one with `update`";
 
 static REGISTERED: Mutex<BTreeMap<String, Weak<Shared>>> = Mutex::new(BTreeMap::new());
 
@@ -28,7 +33,6 @@ pub(super) struct Shared {
     pub(super) state: RwLock<State>,
     publisher: Mutex<Publisher>,
     pub(super) outbox: Mutex<Outbox>,
-    pub(super) schedules: Mutex<Schedules>,
 }
 
 #[derive(Debug)]
@@ -87,10 +91,10 @@ impl Weights {
         let edits = Uuid::new_v4().as_u64_pair().0 / 2;
         let publisher = Mutex::new(Publisher::new(name, layout.clone()));
         let puller = (Puller::new(name, layout.clone()), edits);
-        let (binding, inbox, outbox, schedules) = Default::default();
+        let (binding, inbox, outbox) = Default::default();
         let state = State { tensors: named, layout, binding, version: None, edits, puller, inbox };
         state.binding()?;
-        let weights = Arc::new(Shared { state: RwLock::new(state), publisher, outbox, schedules });
+        let weights = Arc::new(Shared { state: RwLock::new(state), publisher, outbox });
         registered.insert(name.to_owned(), Arc::downgrade(&weights));
         Ok(Self(weights))
     }
@@ -124,37 +128,63 @@ impl Weights {
         let weights = self.read();
         let mut publisher = self.0.publisher.lock();
         let Some(version) = weights.version() else {
-            let unversioned = "the weights have no version to publish. Give them one with `update`";
-            publisher.refuse(client, None, unversioned, options);
-            return Err(Error::invalid(unversioned));
+            publisher.refuse(client, None, UNVERSIONED, options);
+            return Err(Error::invalid(UNVERSIONED));
         };
         Ok(publisher.publish(client, version, &*weights, options)?)
     }
 
+    /// Sends the tensors as one rank's share of their version. See [`Publisher::send`].
+    pub fn send(&self, client: &Client, options: &SendOptions) -> Result<()> {
+        let weights = self.read();
+        let mut publisher = self.0.publisher.lock();
+        let Some(version) = weights.version() else {
+            publisher.refuse_send(client, None, UNVERSIONED, options);
+            return Err(Error::invalid(UNVERSIONED));
+        };
+        Ok(publisher.send(client, version, &*weights, options)?)
+    }
+
     /// Overwrites the tensors with a published version, and gives its number. See [`Puller::pull`].
     pub fn pull(&mut self, client: &Client, options: &PullOptions) -> Result<u64> {
+        self.overwrite(|puller, tensors| puller.pull(client, tensors, options))
+    }
+
+    /// Overwrites the tensors with what is sent, and gives its version. See [`Puller::receive`].
+    pub fn receive(&mut self, client: &Client, options: &ReceiveOptions) -> Result<u64> {
+        self.overwrite(|puller, tensors| puller.receive(client, tensors, options))
+    }
+
+    /// What syncs, pulls and receives have written into the tensors so far.
+    pub fn stats(&self) -> Stats {
+        let state = self.read().0;
+        let (mut all, pulled) = (state.inbox.reader.stats, state.puller.0.stats());
+        all.writes += pulled.writes;
+        all.bytes_read += pulled.bytes_read;
+        all.plans += pulled.plans;
+        all.bytes_by_device += pulled.bytes_by_device;
+        all.bytes_by_route += pulled.bytes_by_route;
+        all
+    }
+
+    fn overwrite(
+        &mut self,
+        call: impl FnOnce(&mut Puller, &mut BTreeMap<String, Tensor>) -> yr_transport::Result<u64>,
+    ) -> Result<u64> {
         let state = &mut *self.0.state.write();
         let (puller, last_edit) = &mut state.puller;
         if *last_edit != state.edits {
             puller.forget();
         }
         let writes = puller.stats().writes;
-        let pulled = puller.pull(client, &mut state.tensors, options);
-        if puller.stats().writes != writes {
+        let version = call(puller, &mut state.tensors);
+        if puller.stats().writes != writes
+            || version.as_ref().is_ok_and(|new| state.version != Some(*new))
+        {
             state.begin_edit();
             (state.version, state.puller.1) = (state.puller.0.version(), state.edits);
         }
-        Ok(pulled?)
-    }
-
-    /// What syncs and pulls have written into the tensors so far.
-    pub fn stats(&self) -> Stats {
-        let state = self.read().0;
-        let (mut all, pulled) = (state.inbox.stats(), state.puller.0.stats());
-        all.writes += pulled.writes;
-        all.bytes_read += pulled.bytes_read;
-        all.plans += pulled.plans + self.0.schedules.lock().installed;
-        all
+        Ok(version?)
     }
 
     pub(super) fn named(name: &str) -> Result<Self> {

@@ -5,10 +5,9 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use ray_ascend::collective::GroupOptions;
 use ray_ascend::ray::{Config, ObjectRef, Ray, Value};
 use ray_ascend::yr::{Worker, WorkerOptions};
-use ray_ascend::{Group, Transport, WeightSync};
+use ray_ascend::{Transport, WeightSync};
 use testkit::{PATIENCE, wait_until};
 
 use crate::shard::{NAME, Shard, ShardHandle};
@@ -30,7 +29,7 @@ pub(crate) struct Setup {
     pub(crate) route: Route,
     /// They share out the rows.
     pub(crate) trainers: usize,
-    /// By columns. Otherwise each holds everything, so that HCCL broadcasts from a single trainer.
+    /// By columns. Otherwise each holds everything.
     pub(crate) are_workers_sharded: bool,
     pub(crate) on_npu: bool,
 }
@@ -41,8 +40,6 @@ pub(crate) struct Job {
     /// What the trainers were last given.
     pub(crate) version: u64,
     recoveries: u64,
-    /// With the number of trainers in it.
-    group: Option<(Group, usize)>,
     /// Started here and not by `Store`, which doesn't tell its process id.
     pub(crate) store: Worker,
     ray: Ray,
@@ -59,10 +56,10 @@ impl Job {
             actor.env("YR_DS_WORKER_PORT", store.address().port().to_string()).spawn(&ray).unwrap()
         };
         let (trainers, workers) = ([(); 2].map(spawn), [(); 2].map(spawn));
-        Self { trainers, workers, version: 0, recoveries: 0, group: None, store, ray }
+        Self { trainers, workers, version: 0, recoveries: 0, store, ray }
     }
 
-    /// Gives the actors their weights and their group, unless they have them.
+    /// Gives the actors their weights, unless they have them.
     pub(crate) fn arrange(&mut self, setup: Setup) {
         let (trainers, on_npu) = (&self.trainers[..setup.trainers], setup.on_npu);
         let shards = if setup.are_workers_sharded { self.workers.len() } else { 1 };
@@ -70,14 +67,6 @@ impl Job {
         let rows = rows.map(|(rank, trainer)| trainer.hold(0, rank, trainers.len(), on_npu));
         let columns = self.workers.iter().enumerate();
         finish(rows.chain(columns.map(|(rank, one)| one.hold(1, rank % shards, shards, on_npu))));
-
-        let has_group = self.group.as_ref().is_some_and(|(_, count)| *count == trainers.len());
-        if setup.route == Route::Hccl && !has_group {
-            self.group = None;
-            let (members, options) = (trainers.iter().chain(&self.workers), GroupOptions::new());
-            let group = Group::create_with(&self.ray, "sync", members, &options.timeout(PATIENCE));
-            self.group = Some((group.unwrap(), trainers.len()));
-        }
     }
 
     /// Trains a new version and starts to send it. The thread is left behind if it hangs.
@@ -106,12 +95,10 @@ impl Job {
         outcome
     }
 
-    /// What the docs prescribe after a failure: wait for the restarts, make the group again, and
-    /// publish as a new attempt.
+    /// What the docs prescribe after a failure: wait for the restarts, and publish as a new attempt.
     pub(crate) fn recover(&mut self, setup: Setup) {
         wait_until("the store is back", || self.store.stats().pid.is_some());
         finish(self.trainers.iter().chain(&self.workers).map(|actor| actor.ready()));
-        self.group = None;
         self.recoveries += 1;
         self.arrange(setup);
     }

@@ -6,24 +6,19 @@ use std::time::Duration;
 
 use anyhow::Result;
 use ray_ascend::tensor::bf16;
-use ray_ascend::weights::{Layout, ModelConfig, PublishOptions, PullOptions, Stats};
-use ray_ascend::yr::WorkerOptions;
+use ray_ascend::weights::{Layout, ModelConfig, PublishOptions, PullOptions, RouteBytes, Stats};
 use ray_ascend::{
     DType, Error, Group, Tensor, Transport, WeightSync, Weights, actor, store_client,
 };
 use serde::{Deserialize, Serialize};
-use testkit::{freeze, kill, thaw, wait_until};
+use testkit::{freeze, kill};
 
-use crate::support::{
-    assert_says, bytes_through_host, finish, inject, misuse, owned_objects, ray, value,
-};
+use crate::support::{assert_says, bytes_through_host, finish, inject, misuse, ray, value};
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 enum Side {
     /// An FSDP2 rank in float32, and the number of ranks.
     Trainer(usize, usize),
-    /// The same in bfloat16.
-    NarrowTrainer(usize, usize),
     /// A vLLM rank in bfloat16, and the tensor-parallel size.
     Worker(usize, usize),
 }
@@ -95,9 +90,6 @@ impl Shard {
         (self.layout, self.dtype) = match side {
             Side::Trainer(rank, size) => {
                 (Layout::fsdp2(model.checkpoint(), rank, size)?, DType::F32)
-            }
-            Side::NarrowTrainer(rank, size) => {
-                (Layout::fsdp2(model.checkpoint(), rank, size)?, DType::BF16)
             }
             Side::Worker(rank, size) => (model.vllm(rank, size)?, DType::BF16),
         };
@@ -217,7 +209,6 @@ fn shards_reach_slices_and_replicas_on_any_device_by_either_route() {
     let (sources, targets) =
         ([0, 1, 2].map(|rank| Side::Trainer(rank, 3)), [WORKERS[0], WORKERS[1], WORKERS[1]]);
     let (trainers, workers) = (spawn(sources, Some(false)), spawn(targets, Some(false)));
-    let _group = Group::create(ray(), "reshard", workers.iter().chain(&trainers)).unwrap();
     for (from_npu, to_npu) in [(false, false), (true, true), (true, false)] {
         register(&trainers, sources, from_npu);
         register(&workers, targets, to_npu);
@@ -229,6 +220,8 @@ fn shards_reach_slices_and_replicas_on_any_device_by_either_route() {
             assert_hold(&workers, version, seed(version as usize));
         }
         let (stats, held) = value(workers[0].stats());
+        let RouteBytes { ipc, hccl, ring, .. } = stats.bytes_by_route;
+        assert_eq!([ipc, ring], if to_npu { [2 * hccl, 0] } else { [0, 2 * hccl] });
         assert!(
             stats.plans == 1 && stats.writes == 3 && stats.bytes_read <= 3 * held * 102 / 100,
             "{stats:?}"
@@ -244,13 +237,12 @@ fn shards_reach_slices_and_replicas_on_any_device_by_either_route() {
     }
     for actor in trainers.iter().chain(&workers) {
         assert_eq!(value(misuse::remote().run_in(actor)), [""; 0]);
-        wait_until("the buckets are freed", || value(owned_objects::remote().run_in(actor)) == 0);
     }
 }
 
 #[test]
 fn within_a_host_no_byte_leaves_the_npus_even_beside_a_communicator() {
-    let trainers = spawn([0, 1].map(|rank| Side::NarrowTrainer(rank, 2)), Some(true));
+    let trainers = spawn(TRAINERS, Some(true));
     let workers = spawn(WORKERS, Some(true));
     let all = || trainers.iter().chain(&workers);
     let _group = Group::create(ray(), "beside", all()).unwrap();
@@ -259,7 +251,7 @@ fn within_a_host_no_byte_leaves_the_npus_even_beside_a_communicator() {
     train(&trainers, 1, seed(1));
 
     let before = through_host();
-    WeightSync::new("model").bucket_bytes(30_000).send_from(ray(), &trainers, &workers).unwrap();
+    sync().bucket_bytes(30_000).send_from(ray(), &trainers, &workers).unwrap();
     assert_eq!(through_host(), before);
     assert_hold(&workers, 1, seed(1));
     let (stats, held) = value(workers[0].stats());
@@ -380,12 +372,9 @@ fn a_trainer_that_dies_midway_leaves_no_version_and_the_next_sync_mends_that() {
     let (trainers, workers) = (spawn(TRAINERS, Some(true)), spawn([Side::Worker(0, 1)], None));
     let sync = sync().bucket_bytes(10_000);
     train(&trainers, 1, seed(1));
-    value(inject::remote("aclrtMemcpy@8=die").run_in(&trainers[1]));
+    value(inject::remote("aclnnCast@8=die").run_in(&trainers[1]));
     assert_says(sync.send_from(ray(), &trainers, &workers).unwrap_err(), "died");
     assert_eq!(value(workers[0].holds(seed(1))), (None, false));
-    wait_until("the buckets are freed", || {
-        value(owned_objects::remote().run_in(&trainers[0])) == 0
-    });
 
     let successor = spawn([TRAINERS[1]], None);
     train(&successor, 1, seed(1));
@@ -394,36 +383,24 @@ fn a_trainer_that_dies_midway_leaves_no_version_and_the_next_sync_mends_that() {
 }
 
 #[test]
-fn when_a_worker_breaks_the_hccl_group_the_others_are_served_by_the_store() {
+fn a_worker_that_stalls_or_dies_in_hccl_costs_no_other_its_version() {
     let (trainers, workers) =
         (spawn(TRAINERS, Some(true)), spawn([WORKERS[0], WORKERS[1], WORKERS[0]], Some(true)));
-    let _group = Group::create(ray(), "fragile", trainers.iter().chain(&workers)).unwrap();
-    let sync = sync().via(Transport::Hccl).bucket_bytes(30_000);
-    let send = |sync: &WeightSync, version| {
+    let sync = sync().via(Transport::Hccl).bucket_bytes(30_000).timeout(Duration::from_secs(30));
+    train(&trainers, 1, seed(1));
+    // Another route takes over, so this one gets it too.
+    value(inject::remote("HcclRecv@4=stall").run_in(&workers[0]));
+    assert_eq!(sync.send_from(ray(), &trainers, &workers).unwrap(), 1);
+    assert_hold(&workers, 1, seed(1));
+    assert!(value(workers[0].stats()).0.bytes_by_route.ring > 0);
+
+    value(inject::remote("HcclRecv@4=die").run_in(&workers[1]));
+    for version in [2, 3] {
         train(&trainers, version, seed(version as usize));
         let error = sync.send_from(ray(), &trainers, &workers).unwrap_err();
         assert_says(error, &format!("targets [1] did not get version {version}"));
         assert_hold([&workers[0], &workers[2]], version, seed(version as usize));
-    };
-    let pid = value(workers[1].pid());
-    freeze(pid);
-    send(&sync.clone().timeout(Duration::from_secs(15)), 1);
-    thaw(pid);
-    value(inject::remote("HcclRecv@4=die").run_in(&workers[1]));
-    send(&sync, 2);
-    send(&sync, 3);
-}
-
-#[test]
-fn a_stall_that_outlasts_the_hccl_group_but_not_the_timeout_costs_no_worker_its_version() {
-    let (trainers, workers) = (spawn(TRAINERS, Some(true)), spawn(WORKERS, Some(true)));
-    let _group = Group::create(ray(), "stalled", trainers.iter().chain(&workers)).unwrap();
-    let sync = sync().via(Transport::Hccl).bucket_bytes(30_000).timeout(Duration::from_secs(20));
-    train(&trainers, 1, seed(1));
-    value(inject::remote("HcclRecv@4=stall").run_in(&workers[1]));
-    assert_eq!(sync.send_from(ray(), &trainers, &workers).unwrap(), 1);
-    assert_hold(&workers, 1, seed(1));
-    assert_says(sync.send_from(ray(), &trainers, &workers).unwrap_err(), "needs a working group");
+    }
 }
 
 #[test]
@@ -451,25 +428,4 @@ fn of_two_syncs_at_once_one_finishes_in_every_worker() {
             .filter_map(Result::err)
             .for_each(|error| assert_says(error, "has taken over"));
     }
-}
-
-#[test]
-fn buckets_shrink_to_fit_a_small_store() {
-    // The model has 32 MiB in bfloat16.
-    let store = WorkerOptions::new().size_mb(24).start().unwrap();
-    let [trainer, worker] = [Side::Trainer(0, 1), Side::Worker(0, 1)].map(|side| {
-        let port = store.address().port().to_string();
-        let actor =
-            Shard::remote().env("YR_DS_WORKER_HOST", "127.0.0.1").env("YR_DS_WORKER_PORT", port);
-        let actor = actor.spawn(ray()).unwrap();
-        value(actor.register(side, 1 << 18, false));
-        actor
-    });
-    value(trainer.train(1, seed(1)));
-    let plans = [(); 2].map(|()| {
-        sync().send(ray(), &trainer, [&worker]).unwrap();
-        value(worker.stats()).0.plans
-    });
-    assert!(plans[0] > 1 && plans[1] == plans[0], "{plans:?}");
-    assert_hold([&worker], 1, seed(1));
 }

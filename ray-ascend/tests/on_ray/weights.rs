@@ -1,12 +1,8 @@
-use std::thread;
 use std::time::Duration;
 
-use ray_ascend::{Error, Group, Transport, WeightSync};
-use testkit::wait_until;
+use ray_ascend::{Error, Transport, WeightSync};
 
-use crate::support::{
-    Peer, assert_says, contents, finish, inject, on_npus, owned_objects, ray, value,
-};
+use crate::support::{Peer, assert_says, contents, finish, inject, on_npus, ray, value};
 
 const ALL: usize = usize::MAX;
 
@@ -24,7 +20,6 @@ fn weights_go_into_existing_tensors_and_a_late_joiner_catches_up() {
 
     let sync = WeightSync::new("model").bucket_bytes(50_000);
     assert_says(sync.send(ray(), &trainer, [&first]).unwrap_err(), "has no version");
-    let _group = Group::create(ray(), "sync", [&first, &trainer, &second]).unwrap();
     for (version, transport) in [(1, Transport::Yr), (2, Transport::Hccl)] {
         value(trainer.train(version));
         let sent = sync.clone().via(transport).send(ray(), &trainer, [&first, &second]);
@@ -33,15 +28,12 @@ fn weights_go_into_existing_tensors_and_a_late_joiner_catches_up() {
         assert!(value(first.weights()) == (expected.clone(), addresses.clone()));
         assert!(value(second.weights()).0 == expected);
     }
-    wait_until("the buckets are freed", || value(owned_objects::remote().run_in(&trainer)) == 0);
-    let partial = sync.clone().via(Transport::Hccl).send(ray(), &trainer, [&first]);
-    assert_says(partial.unwrap_err(), "group of just the source and the targets");
 
     assert_says(sync.send(ray(), &second, [&late]).unwrap_err(), "no weights named");
     value(late.register(9, false, 4));
     assert_says(
         sync.send(ray(), &second, [&late]).unwrap_err(),
-        r#""权重" as uint8[70001] where target 0 has no more"#,
+        r#"in target 0, there is no "权重", which the source has as uint8[70001]"#,
     );
     assert!(value(late.weights()).0 == (None, contents(9)[..4].to_vec()));
     value(late.register(9, false, ALL));
@@ -73,7 +65,7 @@ fn a_lost_bucket_leaves_its_target_without_a_version_and_spares_the_others() {
 }
 
 #[test]
-fn a_stalled_target_is_named_at_the_deadline_and_holds_up_only_two_buckets() {
+fn a_stalled_target_is_named_at_the_deadline() {
     let (trainer, [target]) = (Peer::remote().spawn(ray()).unwrap(), on_npus());
     finish([trainer.register(0, false, ALL), target.register(0, true, ALL), trainer.train(1)]);
     let sync = WeightSync::new("model").bucket_bytes(50_000);
@@ -81,28 +73,17 @@ fn a_stalled_target_is_named_at_the_deadline_and_holds_up_only_two_buckets() {
 
     value(inject::remote("aclrtMemcpy=hang,aclrtMemcpyAsync=hang").run_in(&target));
     let sync = sync.timeout(Duration::from_secs(10));
-    let (mut most, owned) = (0, || value(owned_objects::remote().run_in(&trainer)));
-    wait_until("the first sync's buckets are freed", || owned() == 0);
-    let error = thread::scope(|scope| {
-        let sending = scope.spawn(|| sync.send(ray(), &trainer, [&target]));
-        wait_until("the deadline", || {
-            most = owned().max(most);
-            sending.is_finished()
-        });
-        sending.join().unwrap().unwrap_err()
-    });
-    assert!(matches!(error, Error::TimedOut(_)) && (1..=2).contains(&most), "{most}: {error}");
-    assert_says(error, "targets [0] did not read a bucket");
-    wait_until("the buckets are freed", || owned() == 0);
+    let error = sync.send(ray(), &trainer, [&target]).unwrap_err();
+    assert!(matches!(error, Error::TimedOut(_)), "{error}");
+    assert_says(error, "targets [0] did not get version 1");
     target.kill().unwrap();
 }
 
 #[test]
-fn a_target_that_dies_in_a_broadcast_fails_the_sync() {
-    let peers @ [trainer, target] = &on_npus();
+fn a_target_that_dies_in_a_transfer_by_hccl_fails_the_sync() {
+    let [trainer, target] = &on_npus();
     finish([trainer.register(0, true, ALL), target.register(0, true, ALL), trainer.train(1)]);
-    let _group = Group::create(ray(), "doomed", peers).unwrap();
-    value(inject::remote("HcclBroadcast@2=die").run_in(target));
+    value(inject::remote("HcclRecv=die").run_in(target));
     let sync = WeightSync::new("model").via(Transport::Hccl);
     let error = sync.send(ray(), trainer, [target]).unwrap_err().to_string();
     assert!(["died", "unavailable"].iter().any(|word| error.contains(word)), "{error}");

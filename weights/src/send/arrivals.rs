@@ -1,6 +1,5 @@
 //! A worker's wait for the offers of all the trainers of one call.
 
-use std::net::IpAddr;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
@@ -28,8 +27,8 @@ pub(super) struct Arrivals {
 }
 
 impl Arrivals {
-    pub(super) fn new(ip: IpAddr) -> Result<Self> {
-        let listener = Listener::new(ip).map_err(cannot_listen)?;
+    pub(super) fn new(host: &str) -> Result<Self> {
+        let listener = Listener::new(host).map_err(cannot_listen)?;
         Ok(Self { listener, silent: Vec::new(), greeted: Vec::new(), past_call: None })
     }
 

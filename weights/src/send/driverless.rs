@@ -126,9 +126,7 @@ impl SendingSide {
                 Err(error.reworded(|error| format!("worker {worker} refused it: {error}")))
             }
             // Rank 0 learns of every failure, and a worker must be told only once.
-            None if rank == 0 => {
-                met.inspect_err(|error| workers.call_off(Uuid::new_v4(), error, &means))
-            }
+            None if rank == 0 => met.inspect_err(|error| workers.call_off(Uuid::new_v4(), error)),
             None => met,
         }
     }
@@ -162,7 +160,7 @@ impl ReceivingSide {
         let is_new = self.known_as.as_ref() != Some(&key);
         let receiver = match self.receiver.take().filter(|_| !is_new) {
             Some(receiver) => receiver,
-            None => Receiver::new(own_ip(client.worker().address())?)?,
+            None => Receiver::new(&own_ip(client.worker().address())?.to_string())?,
         };
         let (receiver, key) = (self.receiver.insert(receiver), self.known_as.insert(key));
 
@@ -171,7 +169,7 @@ impl ReceivingSide {
         let mut post = directory::poster(client, key.clone(), receiver.address(), is_new);
         let (binding, mut targets) = tensors
             .and_then(|(names, tensors)| Binding::for_writing(layout, names, tensors))
-            .inspect_err(|error| receiver.refuse(None, error, &means, &mut post))?;
+            .inspect_err(|error| receiver.refuse(None, error, &mut post))?;
         let receiving = Receiving { workers: size, ..Receiving::default() };
         receiver.receive(receiving, means, &binding, &mut targets.tensors, stats, post)
     }

@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
@@ -66,8 +66,8 @@ impl Address {
 }
 
 impl Listener {
-    pub(super) fn new(ip: IpAddr) -> io::Result<Self> {
-        let tcp = TcpListener::bind((ip, 0))?;
+    pub(super) fn new(host: &str) -> io::Result<Self> {
+        let tcp = TcpListener::bind((host, 0))?;
         tcp.set_nonblocking(true)?;
         let address = Address { id: Uuid::new_v4(), tcp: tcp.local_addr()?, token: Uuid::new_v4() };
         let (unix, name) = address.unix()?;

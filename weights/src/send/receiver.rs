@@ -1,7 +1,6 @@
 //! A worker's side of a call.
 
 use std::collections::VecDeque;
-use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use ascend_tensor::Tensor;
@@ -82,8 +81,8 @@ struct Lane<'a> {
 
 impl Receiver {
     /// Listens on this address of its host.
-    pub fn new(ip: IpAddr) -> Result<Self> {
-        Ok(Self { arrivals: Arrivals::new(ip)?, plans: VecDeque::new(), peers: Peers::default() })
+    pub fn new(host: &str) -> Result<Self> {
+        Ok(Self { arrivals: Arrivals::new(host)?, plans: VecDeque::new(), peers: Peers::default() })
     }
 
     /// What the trainers need to reach it.
@@ -102,7 +101,8 @@ impl Receiver {
         stats: &mut Stats,
         meanwhile: impl FnMut() -> Result<()>,
     ) -> Result<u64> {
-        let (watch, give_up) = (Watch::new(&means), deadline::after(means.wait));
+        let (watch, give_up) =
+            (Watch::new(means.wait, means.deadline), deadline::after(means.wait));
         let mut trainers = self.arrivals.gather(receiving.call, give_up, &watch, meanwhile)?;
         let (version, count) = (trainers[0].0.version, trainers.len());
         let outcome =
@@ -147,11 +147,11 @@ impl Receiver {
         &mut self,
         call: Option<Uuid>,
         error: &Error,
-        means: &Means,
         meanwhile: impl FnMut() -> Result<()>,
     ) {
         let give_up = deadline::after(TIME_TO_TELL);
-        let trainers = self.arrivals.gather(call, give_up, &Watch::new(means), meanwhile);
+        let trainers =
+            self.arrivals.gather(call, give_up, &Watch::new(TIME_TO_TELL, None), meanwhile);
         let refusal = Request::Failed(error.into());
         trainers.into_iter().flatten().for_each(|(_, link)| link.say_in_parting(&refusal));
     }

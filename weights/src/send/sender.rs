@@ -122,7 +122,7 @@ impl Sender {
         confirm: impl FnOnce() -> Result<()>,
     ) -> Result<Vec<(usize, Error)>, Stop> {
         let Sending { version, rank, trainers, cast, .. } = sending;
-        let (workers, watch) = (sending.workers.len(), Watch::new(&means));
+        let (workers, watch) = (sending.workers.len(), Watch::new(means.wait, means.deadline));
         let device = means.device(tensors.iter().copied());
         let routes = Routes::new(means, device, trainers.max(workers), watch.silence);
         let offer = Offer {
@@ -173,8 +173,8 @@ impl Sender {
 
 impl Workers<'_> {
     /// Fails the workers' side of a call that will not be made, if they make theirs in a moment.
-    pub fn call_off(self, call: Uuid, error: &Error, means: &Means) {
-        let (watch, give_up) = (Watch::new(means), deadline::after(TIME_TO_TELL));
+    pub fn call_off(self, call: Uuid, error: &Error) {
+        let (watch, give_up) = (Watch::new(TIME_TO_TELL, None), deadline::after(TIME_TO_TELL));
         let hello =
             |address: &Address| Hello { token: address.token, call, offer: Err(error.into()) };
         let tell = |_, worker| self.reach(worker, hello, give_up, &watch, || ()).map(drop);

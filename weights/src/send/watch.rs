@@ -6,7 +6,6 @@ use std::{panic, thread};
 
 use parking_lot::Mutex;
 
-use super::Means;
 use crate::{Error, ErrorKind, Result};
 
 /// A thread that waits looks this often whether the call has failed.
@@ -23,9 +22,9 @@ pub(super) struct Watch {
 }
 
 impl Watch {
-    pub(super) fn new(means: &Means) -> Self {
-        let silence = means.wait.max(SHORTEST_SILENCE);
-        Self { silence, deadline: means.deadline, failure: Mutex::default() }
+    pub(super) fn new(wait: Duration, deadline: Option<Instant>) -> Self {
+        let silence = wait.max(SHORTEST_SILENCE);
+        Self { silence, deadline, failure: Mutex::default() }
     }
 
     /// Fails the whole call, and says whether this is its first failure.

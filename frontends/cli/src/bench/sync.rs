@@ -10,7 +10,7 @@ use std::{fmt, hint};
 
 use anyhow::Result;
 use ray_ascend::ray::{ObjectRef, Ray, Value};
-use ray_ascend::{DType, Group, Store, Transport, WeightSync};
+use ray_ascend::{DType, Store, Transport, WeightSync};
 use serde::Serialize;
 
 use self::actors::{Holder, HolderHandle, WEIGHTS};
@@ -35,7 +35,7 @@ pub(crate) struct Arguments {
     /// Where both sides' tensors are
     #[arg(long, default_value = "cpu")]
     device: Place,
-    /// Through the store, or by HCCL
+    /// By the best route, or by HCCL first
     #[arg(long, default_value = "yr")]
     via: Route,
     /// Change this share of the elements before each sync, such as 0.01, and send deltas
@@ -129,8 +129,6 @@ fn measure(ray: &Ray, path: PathBuf, arguments: &Arguments) -> Result<Report> {
     let actors = arguments.spawn(ray, path)?;
     let (trainers, workers) = actors.split_at(arguments.trainers.into());
     let simulated = ask(&actors, HolderHandle::is_simulated)?.contains(&true);
-    let _group =
-        (arguments.via == Route::Hccl).then(|| Group::create(ray, WEIGHTS, &actors)).transpose()?;
     let transport = if arguments.via == Route::Hccl { Transport::Hccl } else { Transport::Yr };
     let sync = WeightSync::new(WEIGHTS)
         .via(transport)

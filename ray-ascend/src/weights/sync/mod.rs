@@ -1,30 +1,21 @@
 //! A sync that a driver runs, from actors that hold one version to actors that want it.
 //!
-//! 1. The driver *surveys* every actor. This writes nothing.
-//! 2. Unless they have one for these layouts already, it plans, and gives each actor its
-//!    *schedule*. A source's says what goes in each of its *buckets*. A bucket has a *segment* for
-//!    each set of targets that want the same elements, so a target reads only its own, and replicas
-//!    share theirs.
-//! 3. The buckets travel in *rounds*, one from each source at a time: [`by_store`] or [`by_hccl`].
-//!    With [`by_deltas`], the whole sync is one round.
-//! 4. The driver *commits* the version in each target that finished every round.
+//! The engine in `ray-ascend-weights` plans and moves the bytes. The driver only introduces the actors:
+//!
+//! 1. It *surveys* them, which writes nothing, and learns where the targets listen.
+//! 2. It has each source send and each target receive, in one call of the engine.
+//! 3. With deltas, that call only checks the input. Each source then stores a part, as it would to
+//!    publish, and the driver hands those to the targets.
 //!
 //! These hold however actors die, stall or are used by others meanwhile:
 //!
-//! - A target has no version from its first write until its commit. It takes a step only directly
-//!   after the one before, with no other write between. So a version is never given to a mixture.
-//! - A source's step fails if it has been written since the survey.
-//! - A target that fails or is late is left out of the later steps, and the others go on.
+//! - A target is written within one of its calls, and has no version if that fails midway.
+//! - A source refuses if it has been written since the survey.
 //! - Each sync has a *ticket*, higher than any that its targets had seen at the survey. A target
-//!   refuses steps once it has begun a higher ticket. So of two syncs at once, every target prefers
-//!   the same one, which starts from the first round and is never interrupted by the other.
+//!   refuses a sync once it has begun a higher ticket. So of two syncs at once, every target ends with
+//!   the same one.
 
-mod by_deltas;
-mod by_hccl;
-mod by_store;
-mod prepare;
 mod run;
-mod schedule;
 mod steps;
 
 use std::time::Duration;
@@ -32,7 +23,7 @@ use std::time::Duration;
 use ray_actor::{Ray, TypedHandle};
 
 use self::run::Run;
-pub(super) use self::steps::{Inbox, Outbox, Schedules};
+pub(super) use self::steps::{Inbox, Outbox};
 use crate::collective::untyped;
 use crate::{DType, Error, Result, Transport};
 
@@ -43,7 +34,7 @@ use crate::{DType, Error, Result, Transport};
 pub struct WeightSync {
     name: String,
     transport: Transport,
-    bucket_bytes: Option<usize>,
+    bucket_bytes: usize,
     timeout: Duration,
     cast: Option<DType>,
     deltas: bool,
@@ -55,14 +46,15 @@ impl WeightSync {
         Self {
             name: name.into(),
             transport: Transport::Yr,
-            bucket_bytes: None,
+            bucket_bytes: usize::MAX,
             timeout: Duration::from_secs(600),
             cast: None,
             deltas: false,
         }
     }
 
-    /// [`Transport::Yr`] by default. HCCL needs a group of just the sources and the targets.
+    /// By default, each source and target take the best [route](super::Route) between them. With
+    /// [`Transport::Hccl`], actors that hold NPUs try HCCL first, even for CPU tensors.
     pub fn via(self, transport: Transport) -> Self {
         Self { transport, ..self }
     }
@@ -76,18 +68,14 @@ impl WeightSync {
     /// Sends a target that has the sources' last version only what has changed since. Any other
     /// gets the full weights, as all do wherever over a third has changed.
     ///
-    /// The store then holds two whole versions instead of buckets, so this needs [`Transport::Yr`].
+    /// The store then holds two whole versions, so this needs [`Transport::Yr`].
     pub fn deltas(self, deltas: bool) -> Self {
         Self { deltas, ..self }
     }
 
-    /// The most that a source sends at a time. The store holds two buckets of each source, and if
-    /// it turns out to be too small for that, they shrink.
-    ///
-    /// The default is 32 MiB by HCCL or with NPU tensors, and otherwise up to 64 MiB. If all the
-    /// actors are on one node it is up to 512 MiB, and 1 GiB for all the sources together.
+    /// The most that a source sends a target at a time. Each route has its own limit, of 16 MiB at most.
     pub fn bucket_bytes(self, bytes: usize) -> Self {
-        Self { bucket_bytes: Some(bytes), ..self }
+        Self { bucket_bytes: bytes, ..self }
     }
 
     /// The time allowed for each step: ten minutes by default. A target that takes longer is left
@@ -106,7 +94,7 @@ impl WeightSync {
         source: &impl TypedHandle,
         targets: impl IntoIterator<Item = &'a H>,
     ) -> Result<u64> {
-        Run::new(self, ray, vec![source.untyped().clone()], untyped(targets), true)?.finish()
+        Run::new(self, ray, vec![source.untyped().clone()], untyped(targets))?.finish(true)
     }
 
     /// Overwrites each target's weights with what the sources hold, and gives the version that they
@@ -122,7 +110,7 @@ impl WeightSync {
         sources: impl IntoIterator<Item = &'a S>,
         targets: impl IntoIterator<Item = &'a T>,
     ) -> Result<u64> {
-        Run::new(self, ray, untyped(sources), untyped(targets), false)?.finish()
+        Run::new(self, ray, untyped(sources), untyped(targets))?.finish(false)
     }
 
     /// Like [`send_from`](Self::send_from), for async code. Dropping the future doesn't stop a sync

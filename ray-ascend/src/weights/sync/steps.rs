@@ -1,302 +1,269 @@
-//! What the actors of a sync keep and do, whichever way the bytes travel.
+//! What the actors of a sync keep, and the calls that the driver makes in them.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::mem;
-use std::sync::Arc;
-use std::time::Instant;
+use std::collections::{BTreeSet, VecDeque};
+use std::time::Duration;
 
-use ray_actor::{ActorId, Ray, remote};
-use ray_ascend_weights::internals::{Description, Job, Reader, Samples, Tie, copy, digest};
+use ray_actor::remote;
+use ray_ascend_weights::internals::{
+    Address, Deltas, Failure, Means, Part, Reader, Receiver, Receiving, Request, Samples, Sender,
+    Sending, Stop, Workers, Writer, Written,
+};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
-use yr_transport::Owner;
+use yr_transport::Client;
 
-use super::schedule::{Schedule, Segment};
-use crate::collective::{Joined, groups_with};
-use crate::weights::Stats;
+use crate::store::with_client;
 use crate::weights::registered::State;
-use crate::{Error, Result, Tensor, Weights};
-
-/// An actor may be in a few syncs by turns, such as a trainer's and a late joiner's.
-const MOST_SCHEDULES: usize = 4;
+use crate::weights::{Piece, Route};
+use crate::{DType, Error, Result, Tensor, Weights, job};
 
 /// Orders the syncs into a target. The id tells apart those that were surveyed at the same time.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct Ticket(pub(super) u64, pub(super) Uuid);
 
 /// An actor's weights, without their description or data.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct Survey {
     pub(super) version: Option<u64>,
     pub(super) edits: u64,
-    pub(super) ticket: Ticket,
-    pub(super) fingerprint: u64,
     pub(super) has_layout: bool,
-    pub(super) is_on_device: bool,
-    pub(super) node: Option<String>,
-    pub(super) fitted_bucket: Option<usize>,
+    pub(super) bytes: usize,
     /// In a source.
     pub(super) samples: Samples,
-    /// The plan, role and outline of each schedule that it has.
-    schedules: Vec<(u64, usize, Outline)>,
-    /// The working groups of just the sync's actors, each with this actor's rank.
-    pub(super) groups: Vec<(String, usize)>,
+    /// In a target, as are the fields below.
+    pub(super) address: Option<Address>,
+    pub(super) ticket: Ticket,
+    /// For deltas, the names of the checkpoint's tensors that it holds in float32.
+    pub(super) float32: BTreeSet<String>,
 }
 
-/// What the driver needs to know of a schedule.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub(super) struct Outline {
-    pub(super) rounds: usize,
-    pub(super) has_ties: bool,
-}
-
-/// What the driver tells an actor with each step.
+/// What every actor is told of a sync.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Step {
+pub(super) struct Terms {
     pub(super) name: String,
     pub(super) ticket: Ticket,
-    pub(super) plan: u64,
-    pub(super) role: usize,
-    /// Counts the sync's steps from 0.
-    pub(super) number: usize,
-    /// As they were at the survey.
-    pub(super) fingerprint: u64,
-    pub(super) edits: u64,
+    pub(super) version: u64,
+    pub(super) sources: usize,
+    pub(super) targets: usize,
+    pub(super) cast: Option<DType>,
+    pub(super) by_hccl: bool,
+    pub(super) most_bytes: usize,
+    pub(super) timeout: Duration,
+    /// Whether a tensor that a target lacks is a mistake.
+    pub(super) wants_all: bool,
+    /// If so, the send only checks the input, and the bytes go as parts afterwards.
+    pub(super) deltas: bool,
 }
 
-/// What an actor knows from earlier syncs.
-#[derive(Debug, Default)]
-pub(in crate::weights) struct Schedules {
-    /// Each after its plan and role, with the most recently used last.
-    known: VecDeque<((u64, usize), Arc<Schedule>)>,
-    /// How many it has been given.
-    pub(in crate::weights) installed: u64,
-    /// The size of bucket to try, since a larger one did not fit in this actor's store.
-    pub(super) fitted_bucket: Option<usize>,
+/// How an actor's side of a send has ended. Targets go by their numbers among those that take part.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Report {
+    /// With the targets that lack the version.
+    Sent(Vec<(usize, Failure)>),
+    /// With the target that refused it, if one did.
+    Stopped(Option<usize>, Failure),
+    /// With the bytes that it read.
+    Received(u64),
 }
 
-/// What a source keeps in the store.
+/// What a source keeps.
 #[derive(Debug, Default)]
 pub(in crate::weights) struct Outbox {
-    /// Each sync's buckets, after the time by which its driver must be gone if it hasn't called.
-    pub(super) buckets: BTreeMap<Ticket, (Instant, VecDeque<Owner>)>,
-    pub(super) deltas: super::by_deltas::Parts,
+    sender: Sender,
+    writer: Writer,
+    /// For deltas, its last two parts, each after the count of edits and the dtypes that it was written
+    /// with. The older is kept for the targets of a sync that is still running.
+    parts: VecDeque<((u64, Vec<DType>), Written)>,
 }
 
-/// How far a target is in the syncs into it.
+/// What a target keeps.
 #[derive(Debug, Default)]
 pub(in crate::weights) struct Inbox {
     /// The highest that it has begun.
     ticket: Ticket,
-    /// The number of that sync's next step, and the count of edits after its last.
-    next: Option<(usize, u64)>,
-    /// For deltas, with the count of edits after its last write.
-    pub(super) reader: (Reader, u64),
-    /// Without the reader's bytes and plans.
-    stats: Stats,
-    /// The bytes that it had read at its last commit.
-    read_before: u64,
+    receiver: Option<Receiver>,
+    /// For deltas. Its statistics count the receiver's work too.
+    pub(in crate::weights) reader: Reader,
+    /// The count of edits after the reader's last write.
+    last_read: u64,
 }
 
-impl Survey {
-    pub(super) fn outline_of(&self, plan: u64, role: usize) -> Option<Outline> {
-        self.schedules.iter().find(|known| (known.0, known.1) == (plan, role)).map(|known| known.2)
-    }
-}
-
-impl Outline {
-    pub(super) fn of(schedule: &Schedule) -> Self {
-        Self { rounds: schedule.rounds, has_ties: !schedule.ties.is_empty() }
-    }
-}
-
-impl Inbox {
-    pub(in crate::weights) fn stats(&self) -> Stats {
-        let mut stats = self.stats;
-        stats.bytes_read += self.reader.0.stats.bytes_read;
-        stats.bytes_by_device += self.reader.0.stats.bytes_by_device;
-        stats.plans += self.reader.0.stats.plans;
-        stats
-    }
-}
-
-/// `members` are the actors to look for a group of.
 #[remote]
-pub(super) fn survey(name: &str, members: &[ActorId], is_target: bool) -> Result<Survey> {
+pub(super) fn survey(name: &str, is_target: bool, for_deltas: bool) -> Result<Survey> {
     let weights = Weights::named(name)?;
-    if is_target {
-        let state = &mut *weights.0.state.write();
-        state.binding()?.targets(state.tensors.values_mut())?;
-    }
-    let groups = members.first().map(|first| groups_with(*first)).unwrap_or_default().into_iter();
-    let groups = groups.map(|(group, _)| group).filter(|group: &Arc<Joined>| {
-        group.peers.len() == members.len()
-            && group.peers.iter().all(|peer| members.contains(&peer.actor))
-    });
-    let groups =
-        groups.map(|group| (group.communicator.name().to_owned(), group.communicator.rank()));
-
-    let state = weights.0.state.read();
-    let binding = state.binding()?;
-    let samples = match is_target {
-        true => Samples::default(),
-        false => Samples::of(&binding.description, &binding.sources(state.tensors.values()))?,
-    };
-    let schedules = weights.0.schedules.lock();
-    Ok(Survey {
-        samples,
+    let common = |state: &State| Survey {
         version: state.version,
         edits: state.edits,
-        ticket: state.inbox.ticket,
-        fingerprint: binding.fingerprint,
         has_layout: !state.layout.tensors().is_empty(),
-        is_on_device: !state.tensors.values().all(Tensor::is_cpu),
-        node: Ray::current().map(|ray| ray.node_address().to_owned()),
-        fitted_bucket: schedules.fitted_bucket,
-        schedules: schedules
-            .known
-            .iter()
-            .map(|((plan, role), one)| (*plan, *role, Outline::of(one)))
-            .collect(),
-        groups: groups.collect(),
+        bytes: state.tensors.values().map(Tensor::byte_len).sum(),
+        ..Survey::default()
+    };
+    if !is_target {
+        let state = weights.0.state.read();
+        let binding = state.binding()?;
+        let samples = Samples::of(&binding.description, &binding.sources(state.tensors.values()))?;
+        return Ok(Survey { samples, ..common(&state) });
+    }
+    let state = &mut *weights.0.state.write();
+    let binding = state.binding()?;
+    binding.targets(state.tensors.values_mut())?;
+    let tensors = binding.description.tensors.iter().zip(&binding.description.dtypes);
+    let uncast = tensors.filter(|(_, dtype)| for_deltas && **dtype == DType::F32);
+    let float32 = uncast.flat_map(|(one, _)| one.pieces()).map(|one| one.name().into()).collect();
+    let address = Some(listening(&mut state.inbox.receiver)?.address());
+    Ok(Survey { address, ticket: state.inbox.ticket, float32, ..common(state) })
+}
+
+/// `edits` is as it was at the survey.
+#[remote]
+pub(super) fn send(terms: Terms, rank: usize, edits: u64, targets: Vec<Address>) -> Result<Report> {
+    let weights = Weights::named(&terms.name)?;
+    let state = weights.0.state.read();
+    state.check_is_unchanged(edits)?;
+    let binding = state.binding()?;
+    let sending = Sending {
+        call: terms.ticket.1,
+        version: terms.version,
+        rank,
+        trainers: terms.sources,
+        workers: Workers::At(&targets),
+        cast: terms.cast,
+        avoided: if terms.by_hccl { &[Route::Ipc] } else { &[] },
+        most_bytes: terms.most_bytes,
+        // Every target has just answered the survey.
+        grace: terms.timeout,
+    };
+    let (tensors, means) = (binding.sources(state.tensors.values()), terms.means()?);
+    let sent = weights.0.outbox.lock().sender.send(sending, means, &binding, &tensors, || Ok(()));
+    Ok(match sent {
+        Ok(lost) => Report::Sent(lost.iter().map(|(target, why)| (*target, why.into())).collect()),
+        Err(Stop { worker, error }) => Report::Stopped(worker, (&error).into()),
     })
 }
 
-/// It fails unless the description is still that of the survey, under which the plan will be known.
 #[remote]
-pub(super) fn describe(name: &str, fingerprint: u64) -> Result<Description> {
-    let binding = Weights::named(name)?.0.state.read().binding()?;
-    if binding.fingerprint == fingerprint {
-        Ok(binding.description.clone())
-    } else {
-        Err(changed())
+pub(super) fn receive(terms: Terms) -> Result<Report> {
+    let weights = Weights::named(&terms.name)?;
+    let state = &mut *weights.0.state.write();
+    let (call, means, before) = (Some(terms.ticket.1), terms.means()?, state.inbox.reader.stats);
+    let binding = state.take_turn(terms.ticket).and_then(|()| state.binding());
+    let Inbox { receiver, reader, .. } = &mut state.inbox;
+    let receiver = listening(receiver)?;
+    let (mut targets, binding) = binding
+        .and_then(|binding| Ok((binding.targets(state.tensors.values_mut())?, binding)))
+        .inspect_err(|error| receiver.refuse(call, &as_refusal(error), || Ok(())))?;
+    let Terms { targets: workers, wants_all, deltas: is_trial, .. } = terms;
+    let (receiving, stats) = (Receiving { call, workers, wants_all, is_trial }, &mut reader.stats);
+    let received =
+        receiver.receive(receiving, means, &binding, &mut targets.tensors, stats, || Ok(()));
+    drop(targets);
+    let after = reader.stats;
+    if after.writes != before.writes || received.is_ok() && !is_trial {
+        state.begin_edit();
+        state.version = received.as_ref().ok().copied();
     }
+    Ok(received.map(|_| Report::Received(after.bytes_read - before.bytes_read))?)
 }
 
+/// Stores the source's part, as it would to publish. The tensors of the `uncast` names stay float32.
 #[remote]
-pub(super) fn install(name: &str, plan: u64, role: usize, schedule: Schedule) -> Result<()> {
-    let weights = Weights::named(name)?;
-    let Schedules { known, installed, .. } = &mut *weights.0.schedules.lock();
-    *installed += 1;
-    known.retain(|(key, _)| *key != (plan, role));
-    known.push_back(((plan, role), Arc::new(schedule)));
-    known.drain(..known.len().saturating_sub(MOST_SCHEDULES));
-    Ok(())
-}
-
-/// Each tie of the plan, with this source's share of the difference between its two names.
-#[remote]
-pub(super) fn compare_ties(step: Step) -> Result<Vec<(Tie, u64)>> {
-    let (weights, schedule) = step.open()?;
+pub(super) fn write_part(terms: Terms, edits: u64, uncast: BTreeSet<String>) -> Result<Part> {
+    let weights = Weights::named(&terms.name)?;
     let state = weights.0.state.read();
-    state.check_is_unchanged(&step)?;
-    let tensors = state.binding()?.sources(state.tensors.values());
-    let side = |jobs: &[(usize, Job)]| {
-        digest(&tensors, jobs.iter().filter(|(source, _)| *source == step.role).map(|(_, job)| job))
-    };
-    let compare =
-        |tie: &Tie| Ok((tie.clone(), side(&tie.sides[0])?.wrapping_sub(side(&tie.sides[1])?)));
-    schedule.ties.iter().map(compare).collect()
+    state.check_is_unchanged(edits)?;
+    let binding = state.binding()?;
+    let described = binding.description.tensors.iter().zip(&binding.description.dtypes);
+    let stored = Vec::from_iter(described.map(|(tensor, &dtype)| {
+        let is_kept = tensor.pieces().iter().map(Piece::name).any(|name| uncast.contains(name));
+        terms.cast.filter(|_| dtype == DType::F32 && !is_kept).unwrap_or(dtype)
+    }));
+    let (Outbox { writer, parts, .. }, contents) = (&mut *weights.0.outbox.lock(), (edits, stored));
+    if let Some((_, last)) = parts.back().filter(|(known, _)| *known == contents) {
+        return Ok(last.part.clone());
+    }
+    for (_, old) in parts.drain(..parts.len().saturating_sub(1)) {
+        // One that can't be deleted is left to its lease.
+        let _ = old.release();
+    }
+    let (tensors, base) =
+        (binding.sources(state.tensors.values()), parts.back().map(|one| &one.1.part));
+    let new = with_client(|client| {
+        writer.write(client, &binding, &tensors, contents.1.clone(), Deltas::Since(base))
+    })?;
+    let part = new.part.clone();
+    parts.push_back((contents, new));
+    Ok(part)
 }
 
-/// Gives the bytes that the target has read in this sync.
+/// Gives the bytes that it read.
 #[remote]
-pub(super) fn commit(step: Step, version: u64) -> Result<u64> {
-    let weights = Weights::named(&step.name)?;
-    let mut state = weights.0.state.write();
-    state.check_is_next(&step)?;
-    // A sync with nothing to send has no other step.
-    if step.number == 0 {
-        state.begin_step(&step);
+pub(super) fn read_parts(terms: Terms, parts: Vec<Part>) -> Result<u64> {
+    let weights = Weights::named(&terms.name)?;
+    let state = &mut *weights.0.state.write();
+    state.take_turn(terms.ticket)?;
+    let (binding, Inbox { reader, last_read, .. }) = (state.binding()?, &mut state.inbox);
+    if *last_read != state.edits {
+        reader.forget();
     }
-    (state.version, state.inbox.next) = (Some(version), None);
-    let total = state.inbox.stats().bytes_read;
-    Ok(total.saturating_sub(mem::replace(&mut state.inbox.read_before, total)))
+    let (before, mut targets) = (reader.stats, binding.targets(state.tensors.values_mut())?);
+    let request = Request {
+        binding: &binding,
+        cast: terms.cast,
+        trusts_targets: false,
+        needs_whole_model: false,
+        mailboxes: None,
+    };
+    let outcome =
+        with_client(|client| reader.read(client, &parts, request, &mut targets.tensors, || Ok(())));
+    drop(targets);
+    let after = reader.stats;
+    if outcome.is_ok() || after.writes != before.writes {
+        state.begin_edit();
+        (state.version, state.inbox.last_read) =
+            (outcome.is_ok().then_some(terms.version), state.edits);
+    }
+    outcome.map(|()| after.bytes_read - before.bytes_read)
 }
 
-impl Step {
-    pub(super) fn open(&self) -> Result<(Weights, Arc<Schedule>)> {
-        let weights = Weights::named(&self.name)?;
-        let mut schedules = weights.0.schedules.lock();
-        let place = schedules.known.iter().position(|(key, _)| *key == (self.plan, self.role));
-        let (key, schedule) =
-            place.and_then(|place| schedules.known.remove(place)).ok_or_else(changed)?;
-        schedules.known.push_back((key, Arc::clone(&schedule)));
-        drop(schedules);
-        Ok((weights, schedule))
+impl Terms {
+    fn means(&self) -> Result<Means<'static>> {
+        let hccl_device = self.by_hccl.then(job::assigned_device).transpose()?.flatten();
+        Ok(Means { store: &store, hccl_device, wait: self.timeout, deadline: None })
     }
 }
 
-/// A source's steps.
 impl State {
-    pub(super) fn check_is_unchanged(&self, step: &Step) -> Result<()> {
-        if self.edits == step.edits { Ok(()) } else { Err(changed()) }
+    fn check_is_unchanged(&self, edits: u64) -> Result<()> {
+        let problem =
+            "the weights were changed during the sync. Sync again, with no update meanwhile";
+        if self.edits == edits { Ok(()) } else { Err(Error::invalid(problem)) }
     }
 
-    /// Fills a bucket, which has a tensor for each segment.
-    pub(super) fn pack(&self, segments: &[Segment], bucket: &mut [Tensor]) -> Result<()> {
-        let jobs: Vec<_> = segments.iter().flat_map(|segment| segment.jobs.clone()).collect();
-        let tensors = self.binding()?.sources(self.tensors.values());
-        copy(&tensors, &mut bucket.iter_mut().collect::<Vec<_>>(), &jobs)?;
-        Ok(())
-    }
-}
-
-/// A target's steps.
-impl State {
-    pub(super) fn check_is_next(&self, step: &Step) -> Result<()> {
-        let Inbox { ticket, next, .. } = self.inbox;
-        if ticket > step.ticket {
+    fn take_turn(&mut self, ticket: Ticket) -> Result<()> {
+        if self.inbox.ticket > ticket {
             return Err(Error::invalid(
                 "another sync into these weights has taken over. Leave it to that one, or sync \
                  again afterwards",
             ));
         }
-        let is_next = match step.number {
-            0 => ticket < step.ticket && self.binding()?.fingerprint == step.fingerprint,
-            number => ticket == step.ticket && next == Some((number, self.edits)),
-        };
-        if is_next { Ok(()) } else { Err(changed()) }
-    }
-
-    /// Call it before each write of a checked step.
-    pub(super) fn begin_step(&mut self, step: &Step) {
-        self.inbox.stats.writes += u64::from(self.inbox.ticket != step.ticket);
-        self.begin_edit();
-        (self.inbox.ticket, self.inbox.next) = (step.ticket, None);
-    }
-
-    pub(super) fn end_step(&mut self, step: &Step) {
-        // It may have had nothing to write so far.
-        if self.inbox.ticket != step.ticket {
-            self.begin_step(step);
-        }
-        self.inbox.next = Some((step.number + 1, self.edits));
-    }
-
-    /// Writes what has arrived, which is a tensor for each segment.
-    pub(super) fn unpack(
-        &mut self,
-        step: &Step,
-        segments: &[Segment],
-        arrived: &[Tensor],
-    ) -> Result<()> {
-        let jobs = segments.iter().enumerate().flat_map(|(place, segment)| {
-            segment.jobs.iter().map(move |job| Job { from: (place, job.from.1), ..job.clone() })
-        });
-        let binding = self.binding()?;
-        self.begin_step(step);
-        let mut targets = binding.targets(self.tensors.values_mut())?;
-        let (arrived, jobs) = (Vec::from_iter(arrived), Vec::from_iter(jobs));
-        self.inbox.stats.bytes_by_device += copy(&arrived, &mut targets.tensors, &jobs)?;
-        self.inbox.stats.bytes_read += segments.iter().map(|one| one.bytes as u64).sum::<u64>();
+        self.inbox.ticket = ticket;
         Ok(())
     }
 }
 
-pub(super) fn changed() -> Error {
-    Error::invalid(
-        "the weights were changed during the sync, or a bucket was lost. Sync again, with no \
-         update meanwhile",
-    )
+fn listening(receiver: &mut Option<Receiver>) -> Result<&mut Receiver> {
+    let listen = || Ok::<_, Error>(Receiver::new(job::context()?.ray().node_address())?);
+    let known = receiver.take().map_or_else(listen, Ok)?;
+    Ok(receiver.insert(known))
+}
+
+fn store() -> yr_transport::Result<Client> {
+    crate::store_client().map_err(|error| match error {
+        Error::Transport(error) => error,
+        other => yr_transport::ErrorKind::Setup.because(other.to_string()),
+    })
+}
+
+fn as_refusal(error: &Error) -> yr_transport::Error {
+    yr_transport::ErrorKind::InvalidInput.because(error.to_string())
 }
