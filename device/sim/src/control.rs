@@ -63,6 +63,8 @@ pub struct Live {
     pub registered_ranges: u64,
     /// Keys of exported or imported device memory.
     pub ipc_keys: u64,
+    /// Operators' tensor descriptions, and executors that have not run.
+    pub operands: u64,
 }
 
 /// The bytes that this process's ACL copies have moved. HCCL's own are not among them.
@@ -112,6 +114,7 @@ pub fn live() -> Live {
         pinned_bytes: count("pinned_bytes"),
         registered_ranges: count("registered_ranges"),
         ipc_keys: count("ipc_keys"),
+        operands: count("operands"),
     }
 }
 
@@ -231,5 +234,6 @@ fn census() -> String {
         ("pinned_bytes", pinned().map(|block| block.size).sum()),
         ("registered_ranges", registered.count()),
         ("ipc_keys", state.ipc.len()),
+        ("operands", state.operators.tensors.len() + state.operators.executors.len()),
     ])
 }

@@ -66,6 +66,12 @@ pub(crate) mod acl {
     pub(crate) const NOT_REGISTERED: i32 = 507_911;
 }
 
+/// `aclnnStatus` values.
+pub(crate) mod aclnn {
+    pub(crate) const NULL_POINTER: i32 = 161_001;
+    pub(crate) const INVALID: i32 = 161_002;
+}
+
 /// `HcclResult` values.
 pub(crate) mod hccl {
     pub(crate) const PARA: i32 = 1;

@@ -38,16 +38,20 @@ pub(crate) enum Quirk {
     /// A copy from imported memory that is gone gives garbage, and no error. No release is known to
     /// do so, but no document rules it out.
     SilentIpcLoss,
+    /// A cast asks for 16 times the usual workspace. No document limits it.
+    LargeWorkspace,
 }
 
 impl Quirk {
-    const SYNTAX: &str = "late-buffers, aligned-copies or silent-ipc-loss, with commas between";
+    const SYNTAX: &str =
+        "late-buffers, aligned-copies, silent-ipc-loss or large-workspace, with commas between";
 
     fn parse_list(list: &str) -> Option<Vec<Self>> {
         let parse = |name: &str| match name.trim() {
             "late-buffers" => Some(Self::LateBuffers),
             "aligned-copies" => Some(Self::AlignedCopies),
             "silent-ipc-loss" => Some(Self::SilentIpcLoss),
+            "large-workspace" => Some(Self::LargeWorkspace),
             _ => None,
         };
         list.split(',').map(parse).collect()

@@ -8,6 +8,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::abi::OpaqueId;
 use crate::acl::callback::Reports;
+use crate::acl::cast::Operators;
 use crate::acl::device::{Context, Device, Lifecycle};
 use crate::acl::event::Event;
 use crate::acl::failure::OnFailure;
@@ -31,6 +32,7 @@ pub(crate) struct State {
     pub(crate) events: HashMap<OpaqueId, Event>,
     pub(crate) notifies: HashMap<OpaqueId, Notify>,
     pub(crate) reports: Reports,
+    pub(crate) operators: Operators,
     /// Device and pinned memory, by first address. Some of it is imported or registered.
     pub(crate) allocations: BTreeMap<usize, Allocation>,
     /// What this process has exported or imported, by key.

@@ -8,9 +8,10 @@ const OPERATORS: &str = "libacl_op_compiler.so";
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Layout {
-    /// CANN 8.2: `libascendcl.so` and `libhccl.so` hold everything.
+    /// CANN 8.2: `libascendcl.so`, `libhccl.so` and `libopapi.so` hold nearly everything.
     Classic,
-    /// CANN 8.5 and 9: ACL is in `libacl_rt.so`, and communicators are in `libhcomm.so`.
+    /// CANN 8.5 and 9: ACL is in `libacl_rt.so`, communicators are in `libhcomm.so`, and the cast
+    /// is in `libopapi_math.so`.
     Split,
 }
 
@@ -35,15 +36,16 @@ impl Layout {
             library("libruntime.so", &[FunctionSet::Runtime], &[]),
             library("libra.so", &[FunctionSet::Rdma], &[]),
             library("libhccl_plf.so", &[FunctionSet::Platform], &["libra.so"]),
+            library("libnnopbase.so", &[FunctionSet::Operands], &[]),
             // torch_npu needs these to load.
             library(OPERATORS, &[FunctionSet::Operators], &[]),
             library("libacl_tdt_channel.so", &[], &[]),
             library("libge_runner.so", &[], &[]),
             library("libgraph.so", &[], &[]),
-            library("libopapi.so", &[], &[]),
         ];
         match self {
             Self::Classic => libraries.extend([
+                library("libopapi.so", &[FunctionSet::Cast], &["libnnopbase.so"]),
                 library("libascendcl.so", &[FunctionSet::Acl], &["libruntime.so", OPERATORS]),
                 library(
                     "libhccl.so",
@@ -52,6 +54,8 @@ impl Layout {
                 ),
             ]),
             Self::Split => libraries.extend([
+                library("libopapi_math.so", &[FunctionSet::Cast], &["libnnopbase.so"]),
+                library("libopapi.so", &[], &["libopapi_math.so"]),
                 library("libacl_rt.so", &[FunctionSet::Acl], &["libruntime.so"]),
                 library("libascendcl.so", &[], &["libacl_rt.so", OPERATORS]),
                 library("libhcomm.so", &[FunctionSet::Communicators], &["libhccl_plf.so"]),

@@ -6,7 +6,7 @@ use super::{In, OpaqueId, Out, Text};
 use crate::acl::batch::{self, Attribute, Attributes, Copies};
 use crate::acl::callback::{self, Callback};
 use crate::acl::copy::{self, Rows};
-use crate::acl::{device, event, ipc, memory, registration, stream};
+use crate::acl::{cast, device, event, ipc, memory, registration, stream};
 use crate::control;
 use crate::settings::SETTINGS;
 
@@ -48,6 +48,8 @@ exports! {
         aclrtDeviceEnablePeerAccess(peer: i32, flags: u32) =>
             device::set_peer_access(peer, flags, true);
         aclrtDeviceDisablePeerAccess(peer: i32) => device::set_peer_access(peer, 0, false);
+        aclrtSetDeviceSatMode(mode: u32) => cast::set_overflow_mode(mode);
+        aclrtGetDeviceSatMode(mode: Out<u32>) => cast::overflow_mode(mode);
         aclrtSynchronizeDevice() => stream::synchronize_device(FOREVER);
         aclrtSynchronizeDeviceWithTimeout(ms: i32) => stream::synchronize_device(ms);
 

@@ -30,6 +30,7 @@ macro_rules! exports {
 }
 
 mod acl;
+mod aclnn;
 mod arguments;
 mod hccl;
 mod operators;
@@ -56,10 +57,14 @@ pub enum FunctionSet {
     Rdma,
     /// What frameworks run operators with.
     Operators,
+    /// The tensor descriptions and executors that `aclnn*` takes.
+    Operands,
+    /// `aclnnCast`, in its two phases.
+    Cast,
 }
 
 impl FunctionSet {
-    const ALL: [Self; 7] = [
+    const ALL: [Self; 9] = [
         Self::Acl,
         Self::Collectives,
         Self::Communicators,
@@ -67,6 +72,8 @@ impl FunctionSet {
         Self::Platform,
         Self::Rdma,
         Self::Operators,
+        Self::Operands,
+        Self::Cast,
     ];
 
     /// The names of the set's functions.
@@ -83,6 +90,8 @@ impl FunctionSet {
             Self::Platform => plugin::PLATFORM,
             Self::Rdma => plugin::RDMA,
             Self::Operators => operators::OPERATORS,
+            Self::Operands => aclnn::OPERANDS,
+            Self::Cast => aclnn::CAST,
         }
     }
 }

@@ -1,13 +1,13 @@
 //! What torch_npu binds as it loads, to compile and run operators.
 //!
-//! The simulator runs no operator. So these refuse, and a program that needs one gets an error
-//! rather than a tensor of garbage. Those that should return a handle return the code too, which
-//! only the other functions here are ever given.
+//! The simulator runs no operator but [a cast](super::aclnn). So these refuse, and a program that
+//! needs one gets an error rather than a tensor of garbage. Those that should return a handle return
+//! the code too, which only the other functions here are ever given.
 
 use crate::error::{Result, acl};
 
 fn refuse() -> Result {
-    let why = "the simulator runs no operators. Compute on the CPU, and copy the result";
+    let why = "the simulator runs no operators but a cast. Compute on the CPU, and copy the result";
     Err(failure!(acl::NOT_SUPPORTED, "{why}"))
 }
 
@@ -19,7 +19,7 @@ macro_rules! operators {
 
 operators! {
     // Logging, and settings of what the simulator does not model.
-    accepted { aclAppLog aclSetCompileopt aclrtSetDeviceSatMode aclrtSetOpWaitTimeout }
+    accepted { aclAppLog aclSetCompileopt aclrtSetOpWaitTimeout }
     refused {
         aclCreateDataBuffer aclCreateTensorDesc aclDestroyDataBuffer aclDestroyTensorDesc
         aclGetDeviceCapability aclGetTensorDescDimV2 aclGetTensorDescFormat aclGetTensorDescNumDims

@@ -1,8 +1,9 @@
-//! The simulated runtime: devices, streams, events and memory.
+//! The simulated runtime: devices, streams, events, memory and casts.
 
 pub(crate) mod batch;
 pub(crate) mod block;
 pub(crate) mod callback;
+pub(crate) mod cast;
 pub(crate) mod copy;
 pub(crate) mod device;
 pub(crate) mod event;

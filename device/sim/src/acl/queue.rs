@@ -26,6 +26,8 @@ pub(crate) struct Stream {
     pub(crate) context: OpaqueId,
     pub(crate) device: usize,
     pub(crate) is_default: bool,
+    /// The overflow mode at its creation, which it keeps.
+    pub(crate) saturates: bool,
     /// The first failure that no synchronisation has reported yet.
     pub(crate) failure: Option<Error>,
     /// What the next task comes after, on other streams.
@@ -87,7 +89,9 @@ impl State {
         is_default: bool,
     ) -> OpaqueId {
         let handle = OpaqueId::fresh();
-        self.streams.insert(handle, Stream { context, device, is_default, ..Stream::default() });
+        let saturates = self.operators.saturates();
+        let stream = Stream { context, device, is_default, saturates, ..Stream::default() };
+        self.streams.insert(handle, stream);
         handle
     }
 

@@ -5,6 +5,7 @@ mod client;
 mod job;
 
 mod bulk_copies;
+mod casts;
 mod collectives;
 mod communicators;
 mod controls;

@@ -49,6 +49,7 @@ fn each_layout_keeps_functions_where_its_release_does() {
     for (function, old, new) in [
         ("aclrtMalloc", "libascendcl.so", "libacl_rt.so"),
         ("HcclBarrier", "libhccl.so", "libhcomm.so"),
+        ("aclnnCast", "libopapi.so", "libopapi_math.so"),
     ] {
         assert!(classic.exports(old, function) && !classic.cann.libraries().join(new).exists());
         assert!(split.exports(new, function) && !split.exports(old, function));
