@@ -7,6 +7,7 @@
 
 #[allow(missing_docs, non_camel_case_types, non_snake_case, non_upper_case_globals)]
 mod bindings;
+pub mod operators;
 
 pub use bindings::*;
 pub use sdk_loader::MissingSymbol;

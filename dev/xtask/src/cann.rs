@@ -11,7 +11,7 @@ pub(crate) const AARCH64: &str = "--target=aarch64-unknown-linux-gnu";
 pub(crate) fn acl(builder: Builder, target: &str) -> Result<Builder> {
     Ok(with_header(builder, target, "acl/inc/acl/acl_rt.h")?
         .allowlist_function("aclInit|aclGetRecentErrMsg|aclrtGet(SocName|DeviceCount|MemInfo)")
-        .allowlist_function("aclrtSetDevice|aclrt[GS]etCurrentContext")
+        .allowlist_function("aclrtSetDevice|aclrt[GS]etCurrentContext|aclrtGetDeviceSatMode")
         .allowlist_function("aclrt(Malloc|Free)(Host)?|aclrtMemcpy(Async)?|aclrtMemset")
         .allowlist_function("aclrtCreateStream|aclrtDestroyStreamForce|aclrtStreamAbort")
         .allowlist_function("aclrtSynchronizeStreamWithTimeout|aclrtStreamWaitEvent")

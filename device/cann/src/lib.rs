@@ -8,6 +8,7 @@
 mod calls;
 mod exit;
 mod libraries;
+mod operators;
 mod reservation;
 
 use std::sync::OnceLock;
@@ -17,6 +18,7 @@ use ascend_acl_sys::Functions;
 pub use calls::{CallError, CopyKind, check, queue_copy, recent_error_text};
 pub use exit::{Visit, guard_exit};
 pub use libraries::{Libraries, LoadError};
+pub use operators::operators;
 pub use reservation::{HcclReservation, HcclUse};
 
 static CANN: OnceLock<Cann> = OnceLock::new();

@@ -9,6 +9,9 @@ use sdk_loader::{Library, Symbol};
 
 /// ACL's library in CANN 8.2, which later versions keep for now, and its successor.
 const ACL_LIBRARIES: [&str; 2] = ["libascendcl.so", "libacl_rt.so"];
+/// The library of `aclnnCast` in CANN 8.5 and later, and the one of all operators that it replaces.
+/// A process must not use both.
+const OPERATOR_LIBRARIES: [&str; 2] = ["libopapi_math.so", "libopapi.so"];
 const ROOT_VARIABLES: [&str; 2] = ["ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME"];
 /// The roots of CANN 8.5 and later, and of 8.2, inside an `Ascend` folder.
 const DEFAULT_ROOTS: [&str; 2] = ["cann", "ascend-toolkit/latest"];
@@ -67,16 +70,33 @@ impl Libraries {
         if let Source::Simulator = self.0 {
             return Ok(Self(Source::Simulator));
         }
-        let folder = self.folder().unwrap_or_default();
-        let find = |name: &str, looked: &mut Vec<String>| match Library::loaded(name) {
-            Some(library) => Ok(Some(library)),
-            None => open_first([folder.join(name), name.into()], looked),
-        };
-        let mut looked = Vec::new();
-        let hccl = find("libhccl.so", &mut looked)?.ok_or(LoadError::NotFound(looked))?;
+        let hccl = self.open_beside(&["libhccl.so"])?;
         // From CANN 8.5 on, communicators are made in libhcomm and used in libhccl.
-        let hcomm = find("libhcomm.so", &mut Vec::new())?;
-        Ok(Self(Source::Files([hccl].into_iter().chain(hcomm).collect())))
+        match self.open_beside(&["libhcomm.so"]) {
+            Err(LoadError::NotFound(_)) => Ok(Self(Source::Files(vec![hccl]))),
+            hcomm => Ok(Self(Source::Files(vec![hccl, hcomm?]))),
+        }
+    }
+
+    /// Opens the operators that belong with this ACL, and the library of their arguments.
+    pub(crate) fn open_operators(&self) -> Result<Self, LoadError> {
+        #[cfg(feature = "sim")]
+        if let Source::Simulator = self.0 {
+            return Ok(Self(Source::Simulator));
+        }
+        let arguments = self.open_beside(&["libnnopbase.so"])?;
+        Ok(Self(Source::Files(vec![arguments, self.open_beside(&OPERATOR_LIBRARIES)?])))
+    }
+
+    /// One of these libraries: one that is loaded, else one in ACL's folder or on the loader's path.
+    fn open_beside(&self, names: &[&str]) -> Result<Library, LoadError> {
+        if let Some(library) = names.iter().find_map(Library::loaded) {
+            return Ok(library);
+        }
+        let (folders, mut looked) =
+            ([self.folder().unwrap_or_default(), PathBuf::new()], Vec::new());
+        let paths = folders.iter().flat_map(|folder| names.iter().map(|name| folder.join(name)));
+        open_first(paths, &mut looked)?.ok_or(LoadError::NotFound(looked))
     }
 
     /// Looks a function up in these libraries and their dependencies.

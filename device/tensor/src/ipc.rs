@@ -8,6 +8,7 @@
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString};
 use std::ptr;
+use std::sync::atomic::Ordering;
 
 use ascend_acl_sys as sys;
 use parking_lot::Mutex;
@@ -115,7 +116,14 @@ pub unsafe fn import(device: Device, key: &CStr, bytes: usize) -> Result<Tensor>
     let owner = OpenKey { device, key: key.to_owned() };
     // SAFETY: the addresses are ours until `owner` closes them, and its exporter writes it only in turns.
     unsafe { Tensor::from_raw_parts(start.cast(), DType::U8, &[bytes], Some(device), owner) }
+        .inspect(|tensor| tensor.memory().is_imported.store(true, Ordering::Relaxed))
         .map(Tensor::into_read_only)
+}
+
+/// Whether the tensor's memory is another process's, so that only a queued copy to this device may
+/// read it.
+pub fn is_imported(tensor: &Tensor) -> bool {
+    tensor.memory().is_imported.load(Ordering::Relaxed)
 }
 
 impl Drop for OpenKey {

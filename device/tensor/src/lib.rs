@@ -26,6 +26,8 @@
 
 #[doc(hidden)]
 pub mod bulk;
+#[doc(hidden)]
+pub mod cast;
 pub mod cpu;
 mod device;
 pub mod dlpack;

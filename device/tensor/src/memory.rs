@@ -6,7 +6,7 @@
 
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use smallvec::SmallVec;
 
@@ -30,6 +30,8 @@ pub(crate) struct Memory {
     pub(crate) len: usize,
     pub(crate) place: Place,
     pub(crate) usage: Usage,
+    /// See [`crate::ipc::is_imported`].
+    pub(crate) is_imported: AtomicBool,
     _owner: Arc<dyn Send + Sync>,
 }
 
@@ -48,7 +50,8 @@ impl Memory {
         place: Place,
         owner: Arc<dyn Send + Sync>,
     ) -> Self {
-        Self { base: bytes.cast(), len: bytes.len(), place, usage: Usage::default(), _owner: owner }
+        let (usage, is_imported) = Default::default();
+        Self { base: bytes.cast(), len: bytes.len(), place, usage, is_imported, _owner: owner }
     }
 
     pub(crate) fn at(&self, offset: usize) -> *mut u8 {

@@ -1,59 +1,89 @@
-//! Copies to, from and on an NPU that are not [direct](super::direct). One that is contiguous and
-//! has no cast is a blocking copy. Any other goes through the host, a window at a time.
+//! Copies to, from and on an NPU that the device does not make itself. One that is contiguous and
+//! has no cast is a blocking copy. Any other goes through the host in windows, a few at a time, so
+//! that one is cast while others cross.
 
 use std::borrow::Cow;
 use std::ops::Range;
 
-use ascend_tensor::cpu::Kernel;
-use ascend_tensor::{DType, Tensor};
+use ascend_tensor::cpu::{Kernel, try_in_parallel};
+use ascend_tensor::{DType, Stream, Tensor, ipc};
+use parking_lot::Mutex;
 use reshard::{Block, View};
 
-use super::{bytes_of, host};
+use super::{Job, bytes_of, host};
 use crate::Result;
 
-/// The most bytes of one side that are on the host at a time.
+/// The most bytes of one side of a window.
 const WINDOW: usize = 8 << 20;
+/// One to come from a device, one to be cast, and one to go to a device.
+const WINDOWS_AT_ONCE: usize = 3;
 
 pub(super) fn copy(
-    source: &Tensor,
-    target: &mut Tensor,
-    block: &Block,
-    kernel: Kernel,
+    sources: &[&Tensor],
+    targets: &mut [&mut Tensor],
+    jobs: &[(&Job, Kernel)],
 ) -> Result<()> {
-    let (block, (read_size, size)) = (block.in_writing_order(), kernel.sizes());
-    if read_size == size && block.from.strides[..] == [1] {
-        let from = view(source, bytes_of(&block.from, &block.extent, size))?;
-        return write(target, bytes_of(&block.to, &block.extent, size), |to| to.copy_from(&from));
-    }
-    let most_read = if source.is_cpu() { usize::MAX } else { WINDOW / read_size };
-    let mut converted = Vec::new();
-    for mut block in block.split(most_read, WINDOW / size) {
-        let from = read(source, bytes_of(&block.from, &block.extent, read_size))?;
-        block.from.start = 0;
-        if target.is_cpu() {
-            host::copy(&from, target.as_bytes_mut()?, &block, kernel);
+    let mut windows = Vec::new();
+    for &(job, kernel) in jobs {
+        let (block, (read_size, size)) = (job.block.in_writing_order(), kernel.sizes());
+        let source = sources[job.from.0];
+        if read_size == size && block.from.strides[..] == [1] && !ipc::is_imported(source) {
+            let from = view(source, bytes_of(&block.from, &block.extent, size))?;
+            let bytes = bytes_of(&block.to, &block.extent, size);
+            write(targets[job.to.0], bytes, |to| to.copy_from(&from))?;
             continue;
         }
-        let dense = View::dense(0, &block.extent);
-        converted.resize(block.elements() * size, 0);
-        host::copy(&from, &mut converted, &Block { to: dense.clone(), ..block.clone() }, kernel);
-        let upload = Block { from: dense, ..block }.in_writing_order();
-        let length = upload.extent[upload.extent.len() - 1] * size;
-        for run in upload.runs() {
-            let (bytes, start) = (&converted[run.from * size..][..length], run.to * size);
-            write(target, start..start + length, |to| to.write_bytes(bytes))?;
-        }
+        let most_read = if source.is_cpu() { usize::MAX } else { WINDOW / read_size };
+        let blocks = block.split(most_read, WINDOW / size);
+        windows.extend(blocks.into_iter().map(|block| (source, job.to.0, block, kernel)));
     }
-    Ok(())
+    if windows.is_empty() {
+        return Ok(());
+    }
+    let targets: Vec<_> =
+        targets.iter_mut().map(|one| (one.is_cpu(), Mutex::new(&mut **one))).collect();
+    try_in_parallel(WINDOWS_AT_ONCE, windows, |(source, target, block, kernel)| {
+        copy_window(source, &targets[target], block, kernel)
+    })
+    .map(drop)
+}
+
+fn copy_window(
+    source: &Tensor,
+    (is_for_cpu, target): &(bool, Mutex<&mut Tensor>),
+    mut block: Block,
+    kernel: Kernel,
+) -> Result<()> {
+    let (read_size, size) = kernel.sizes();
+    let from = read(source, bytes_of(&block.from, &block.extent, read_size))?;
+    block.from.start = 0;
+    if *is_for_cpu {
+        host::copy(&from, target.lock().as_bytes_mut()?, &block, kernel);
+        return Ok(());
+    }
+    let (dense, mut converted) = (View::dense(0, &block.extent), vec![0; block.elements() * size]);
+    host::copy(&from, &mut converted, &Block { to: dense.clone(), ..block.clone() }, kernel);
+    let upload = Block { from: dense, ..block }.in_writing_order();
+    let (length, mut target) = (upload.extent[upload.extent.len() - 1] * size, target.lock());
+    upload.runs().try_for_each(|run| {
+        let (bytes, start) = (&converted[run.from * size..][..length], run.to * size);
+        write(&mut target, start..start + length, |to| to.write_bytes(bytes))
+    })
 }
 
 /// Some bytes of a tensor on any device.
 pub(crate) fn read(tensor: &Tensor, bytes: Range<usize>) -> Result<Cow<'_, [u8]>> {
-    Ok(if tensor.is_cpu() {
-        Cow::Borrowed(&tensor.as_bytes()?[bytes])
-    } else {
-        Cow::Owned(view(tensor, bytes)?.to_bytes()?)
-    })
+    let Some(device) = tensor.device() else {
+        return Ok(Cow::Borrowed(&tensor.as_bytes()?[bytes]));
+    };
+    let part = view(tensor, bytes)?;
+    if !ipc::is_imported(tensor) {
+        return Ok(Cow::Owned(part.to_bytes()?));
+    }
+    // Buffers of one size can be reused.
+    let mut staged = view(&device.empty(DType::U8, &[WINDOW.max(part.len())])?, 0..part.len())?;
+    Stream::new(device)?.copy(&mut staged, &part)?.wait()?;
+    Ok(Cow::Owned(staged.to_bytes()?))
 }
 
 /// Lends some bytes of a tensor on any device to `change`, as a `uint8` tensor.

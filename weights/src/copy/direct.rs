@@ -1,13 +1,13 @@
-//! The copies that an NPU makes by itself: those with no cast, whose rows are contiguous.
+//! The copies that an NPU makes with no operator: those with no cast, whose rows are contiguous.
 
 use ascend_tensor::bulk::{self, Route, Rows, Side};
-use ascend_tensor::{Device, Tensor};
+use ascend_tensor::{Device, Tensor, ipc};
 use reshard::{Block, View};
 
 use super::Job;
 use crate::Result;
 
-// A device may take a task for each row. Many rows of a few bytes are better gathered by the CPU.
+// A device may take a task for each row. Many rows of a few bytes are better left to an operator.
 const NARROW_ROW: usize = 32;
 const MANY_ROWS: usize = 4096;
 
@@ -22,6 +22,7 @@ pub(super) fn copy<'a>(
     for job in jobs {
         let key = match (sources[job.from.0].device(), targets[job.to.0].device()) {
             (Some(from), Some(to)) => (from == to).then_some((from, true)),
+            _ if ipc::is_imported(sources[job.from.0]) => None,
             (from, to) => from.or(to).map(|device| (device, false)),
         };
         let Some(key) = key.filter(|_| job.is_plain()) else {
@@ -43,7 +44,7 @@ pub(super) fn copy<'a>(
 }
 
 impl Job {
-    /// Whether a device can do it by itself.
+    /// Whether a device can do it by copies alone.
     pub fn is_plain(&self) -> bool {
         let Block { extent, from, .. } = self.block.in_writing_order();
         let has_whole_rows = match from.strides[..] {
@@ -57,7 +58,7 @@ impl Job {
     }
 
     /// A plain job as strided copies, each over its last two axes.
-    fn rows(&self) -> Vec<Rows> {
+    pub(super) fn rows(&self) -> Vec<Rows> {
         let (mut block, size) = (self.block.in_writing_order(), self.to.1.size());
         let length = block.extent.pop().unwrap_or(1);
         let count = block.extent.last().copied().unwrap_or(1);

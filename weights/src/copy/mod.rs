@@ -3,6 +3,7 @@
 pub(crate) mod device;
 mod direct;
 mod host;
+mod operator;
 pub(crate) mod parallel;
 
 use std::ops::Range;
@@ -62,17 +63,19 @@ fn write<const INTO_CACHE: bool>(
         )?;
     }
     let others = direct::copy(sources, targets, jobs)?;
+    let others = operator::copy(sources, targets, others)?;
+    let mut through_host = Vec::new();
     let by_device = jobs.iter().map(Job::bytes_read).sum::<usize>()
         - others.iter().copied().map(Job::bytes_read).sum::<usize>();
     let (mut writes, mut is_written) = (Vec::new(), vec![false; targets.len()]);
     for job in others {
-        let (source, target) = (sources[job.from.0], &mut *targets[job.to.0]);
+        let (source, target) = (sources[job.from.0], &*targets[job.to.0]);
         let (from, to) = (job.from.1, job.to.1);
         let kernel = Kernel::new(from, to).ok_or_else(|| {
             invalid(format!("{from} is not cast to {to}. Use one dtype on both sides"))
         })?;
         if !source.is_cpu() || !target.is_cpu() {
-            device::copy(source, target, &job.block, kernel)?;
+            through_host.push((job, kernel));
             continue;
         }
         is_written[job.to.0] = true;
@@ -88,6 +91,7 @@ fn write<const INTO_CACHE: bool>(
             });
         }
     }
+    device::copy(sources, targets, &through_host)?;
     parallel::write(host_bytes(targets, &is_written)?, writes, |(source, block, kernel), bytes| {
         host::write::<INTO_CACHE>(source, bytes, block, *kernel);
     });

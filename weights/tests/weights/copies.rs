@@ -1,6 +1,6 @@
 //! The copy engine, against a copy of one element at a time.
 
-use ascend_tensor::{DType, Tensor, bf16};
+use ascend_tensor::{DType, Tensor, bf16, f16};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
@@ -45,7 +45,7 @@ proptest! {
         (read, written) in prop::sample::select(vec![
             (DType::U8, DType::U8), (DType::BF16, DType::BF16), (DType::F32, DType::F32),
             (DType::I64, DType::I64), (DType::Complex128, DType::Complex128),
-            (DType::F32, DType::BF16),
+            (DType::F32, DType::BF16), (DType::F32, DType::F16),
         ]),
         on_npu in any::<[bool; 2]>(),
     ) {
@@ -58,12 +58,12 @@ proptest! {
             let index: Vec<_> =
                 extent.iter().map(|length| (rest % length, rest /= length).0).collect();
             let element = &source[from.starting_at(&index).start * read.size()..][..read.size()];
-            let cast = || {
-                bf16::from_f32(f32::from_ne_bytes(element.try_into().unwrap()))
-                    .to_ne_bytes()
-                    .to_vec()
+            let value = || f32::from_ne_bytes(element.try_into().unwrap());
+            let element = match written {
+                _ if read == written => element.to_vec(),
+                DType::BF16 => bf16::from_f32(value()).to_ne_bytes().to_vec(),
+                _ => f16::from_f32(value()).to_ne_bytes().to_vec(),
             };
-            let element = if read == written { element.to_vec() } else { cast() };
             expected[to.starting_at(&index).start * written.size()..][..written.size()]
                 .copy_from_slice(&element);
         }

@@ -49,8 +49,7 @@ fn act_as_trainer(address: &str, name: &str) {
     let [_, trainer] = trainers(&options.connect().unwrap(), name);
     let mut trainer = Trainer { device: Some(npu()), ..trainer };
     trainer.publish(1, Values::new(1));
-    // The first four copies upload its tensors.
-    say(format!("{:?}", interrupted("aclrtMemcpy", 6, || trainer.try_publish(2, Values::new(20)))));
+    say(format!("{:?}", interrupted("aclnnCast", 2, || trainer.try_publish(2, Values::new(20)))));
 }
 
 #[test]

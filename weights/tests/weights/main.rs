@@ -2,6 +2,7 @@
 
 mod attempts;
 mod audiences;
+mod casts;
 mod clusters;
 mod copies;
 mod deltas;

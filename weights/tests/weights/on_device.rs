@@ -1,6 +1,8 @@
 //! The copies that an NPU makes by itself, counted on the simulator.
 
-use ascend_sim::{calls, copied, take_misuse};
+use std::ffi::OsStr;
+
+use ascend_sim::{calls, copied, live, take_misuse};
 use ascend_tensor::{DType, Tensor};
 use ray_ascend_weights::Piece;
 use ray_ascend_weights::internals::{Job, copy};
@@ -11,6 +13,28 @@ use crate::support::npu;
 const ROWS: usize = 3000;
 const COLUMNS: usize = 700;
 const TAKEN: std::ops::Range<usize> = 101..401;
+
+/// Runs `body` in a process of its own, whose simulator has these variables and sees no misuse.
+/// That process runs the test again, and passes over the bodies of other `name`s.
+pub(crate) fn alone<V: AsRef<OsStr>>(
+    name: &str,
+    variables: impl IntoIterator<Item = (&'static str, V)>,
+    body: impl FnOnce(),
+) {
+    match testkit::role() {
+        None => {
+            let mut test = testkit::test_as(std::thread::current().name().unwrap(), name);
+            test.envs(variables);
+            assert_eq!(testkit::Process::spawn(test).hear(), "passed", "{name}");
+        }
+        Some(role) if role == name => {
+            body();
+            assert_eq!((take_misuse(), live().operands), (vec![], 0));
+            testkit::say("passed");
+        }
+        Some(_) => {}
+    }
+}
 
 /// Takes some columns out of a matrix and puts them back into another, through a CPU tensor or not.
 fn columns_go_there_and_back(through_cpu: bool) {
@@ -39,30 +63,28 @@ fn columns_go_there_and_back(through_cpu: bool) {
 
 #[test]
 fn a_column_slice_is_one_strided_copy_or_else_a_copy_of_each_row() {
-    if testkit::role().is_none() {
-        let mut alone = testkit::test_as(std::thread::current().name().unwrap(), "counter");
-        let output = alone.output().unwrap();
-        return assert!(
-            String::from_utf8_lossy(&output.stdout).contains(" 1 passed"),
-            "{output:?}"
-        );
-    }
-    [false, true].into_iter().for_each(columns_go_there_and_back);
-    assert_eq!([calls("aclrtMemcpy2dAsync"), calls("aclrtMemcpyAsync")], [4, 0]);
-    ascend_sim::inject("aclrtMemcpy2dAsync=100000").unwrap();
-    [false, true].into_iter().for_each(columns_go_there_and_back);
-    assert_eq!(calls("aclrtMemcpyAsync"), 4 * ROWS as u64);
-    assert_eq!(take_misuse(), [""; 0]);
+    alone("counter", [("RAY_ASCEND_SIM", "1")], || {
+        [false, true].into_iter().for_each(columns_go_there_and_back);
+        assert_eq!([calls("aclrtMemcpy2dAsync"), calls("aclrtMemcpyAsync")], [4, 0]);
+        ascend_sim::inject("aclrtMemcpy2dAsync=100000").unwrap();
+        [false, true].into_iter().for_each(columns_go_there_and_back);
+        assert_eq!(calls("aclrtMemcpyAsync"), 4 * ROWS as u64);
+    });
 }
 
 #[test]
 fn only_the_bytes_that_are_written_again_stop_being_undefined() {
+    let transposed = View { start: 0, strides: vec![1, 2].into() };
+    [View::dense(0, &[2, 2]), transposed].into_iter().for_each(halves_become_defined);
+}
+
+fn halves_become_defined(from: View) {
     let source = npu().upload(&Tensor::from_owner(vec![7; 8])).unwrap();
     let mut target = npu().zeros(DType::U8, &[2, 4]).unwrap();
     target.make_undefined();
     for (left, is_whole) in [(0, false), (2, true)] {
-        let view = Piece::of("", [2, 2]).at([0, left]).view(&[2, 4]);
-        let block = Block { extent: vec![2, 2].into(), from: view.clone(), to: view };
+        let to = Piece::of("", [2, 2]).at([0, left]).view(&[2, 4]);
+        let block = Block { extent: vec![2, 2].into(), from: from.clone(), to };
         let job = Job { from: (0, DType::U8), to: (0, DType::U8), block };
         copy(&[&source], &mut [&mut target], &[job]).unwrap();
         assert_eq!(target.view(4, DType::U8, &[2]).unwrap().to_bytes().unwrap(), [7; 2]);
