@@ -17,8 +17,10 @@ const BUCKET_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Route {
-    Store,
+    Best,
     Hccl,
+    /// Send and receive with no driver, through the store.
+    Store,
     Deltas,
     /// Publish and pull.
     Pull,
@@ -84,6 +86,7 @@ impl Job {
         let send = move || {
             let sent = match (setup.route, &trainers[..]) {
                 (Route::Pull, _) => publish_and_pull(&trainers, &workers, attempt, timeout)?,
+                (Route::Store, _) => send_and_receive(&trainers, &workers, timeout)?,
                 (_, [trainer]) => sync.send(&ray, trainer, &workers)?,
                 _ => sync.send_from(&ray, &trainers, &workers)?,
             };
@@ -117,6 +120,22 @@ fn publish_and_pull(
     // Workers know nothing of a failed publish, and pull anyway.
     let pulled = all(workers.iter().map(|worker| worker.pull()), timeout);
     Ok(published.and(pulled)?.into_iter().min().unwrap())
+}
+
+/// Gives the oldest version that a worker got.
+fn send_and_receive(
+    trainers: &[ShardHandle],
+    workers: &[ShardHandle],
+    timeout: Duration,
+) -> Result<u64> {
+    // With no driver, only the end of a wait tells that a rank has died before its call.
+    let wait = timeout.min(PATIENCE / 3);
+    let ranks = workers.iter().enumerate();
+    let received = Vec::from_iter(ranks.map(|(rank, one)| one.receive(rank, workers.len(), wait)));
+    let ranks = trainers.iter().enumerate();
+    let sent =
+        all(ranks.map(|(rank, one)| one.send(rank, trainers.len(), workers.len(), wait)), 2 * wait);
+    Ok(sent.and(all(received.into_iter(), 2 * wait))?.into_iter().min().unwrap())
 }
 
 /// Makes all the calls before it waits for one.

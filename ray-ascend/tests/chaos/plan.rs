@@ -7,9 +7,9 @@ use fastrand::Rng;
 use crate::job::{Route, Setup};
 use crate::round::{Fault, Round, SHORT_TIMEOUT, Victim};
 
-/// The [`MAIN_FAULTS`] in every victim by the two transports, where HCCL has no use for the store.
+/// The [`MAIN_FAULTS`] in the actors by the two transports, and in the store for a send through it.
 /// Then one round by each of the other two routes.
-pub(crate) const SHORT_RUN: u64 = 3 * 3 + 3 * 2 + 2;
+pub(crate) const SHORT_RUN: u64 = 3 * 2 * 2 + 3 + 2;
 
 const MAIN_FAULTS: [Fault; 3] = [Fault::Kill, Fault::ShortFreeze, Fault::LongFreeze];
 
@@ -29,8 +29,8 @@ impl Plan {
             let kind = plan.shuffled(&[route])[0];
             plan.deck.push(kind);
         }
-        let main = plan.shuffled(&[Route::Store, Route::Hccl]);
-        plan.deck.extend(main);
+        let main = plan.shuffled(&[Route::Best, Route::Hccl, Route::Store]).into_iter();
+        plan.deck.extend(main.filter(|kind| kind.0 != Route::Store || kind.1 == Victim::Store));
         assert_eq!(plan.deck.len() as u64, SHORT_RUN);
         plan
     }
@@ -38,7 +38,13 @@ impl Plan {
     pub(crate) fn next_round(&mut self) -> Round {
         if self.deck.is_empty() {
             self.is_long_run = true;
-            self.deck = self.shuffled(&[Route::Store, Route::Hccl, Route::Deltas, Route::Pull]);
+            self.deck = self.shuffled(&[
+                Route::Best,
+                Route::Hccl,
+                Route::Store,
+                Route::Deltas,
+                Route::Pull,
+            ]);
         }
         let kind = self.deck.pop().unwrap();
         self.round(kind)
@@ -46,7 +52,7 @@ impl Plan {
 
     /// The kind of round that most often leaves the workers half written.
     pub(crate) fn trainers_death(&mut self) -> Round {
-        self.round((Route::Store, Victim::Trainer, Fault::Kill))
+        self.round((Route::Best, Victim::Trainer, Fault::Kill))
     }
 
     fn shuffled(&mut self, routes: &[Route]) -> Vec<Kind> {
@@ -58,7 +64,9 @@ impl Plan {
                 }
             }
         }
-        kinds.retain(|&(route, victim, _)| (route, victim) != (Route::Hccl, Victim::Store));
+        kinds.retain(|&(route, victim, _)| {
+            victim != Victim::Store || !matches!(route, Route::Best | Route::Hccl)
+        });
         self.random.shuffle(&mut kinds);
         kinds
     }

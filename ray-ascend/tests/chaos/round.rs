@@ -133,8 +133,7 @@ impl Round {
         let mut due = vec![0, 1];
         if let Err(error) = outcome {
             assert!(self.fault != Fault::ShortFreeze, "a short freeze failed the sync: {error}");
-            let only_one =
-                |rank| error.to_string().contains(&format!("targets [{rank}] did not get"));
+            let only_one = |rank| error.to_string().contains(&format!("s [{rank}] did not get"));
             if (self.victim, self.fault) == (Victim::Worker, Fault::Kill) {
                 let is_named = only_one(self.rank) || self.setup.route == Route::Pull;
                 assert!(is_named, "the error doesn't name just the dead worker: {error}");

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use ray_ascend::weights::{Layout, PublishOptions, PullOptions};
+use ray_ascend::weights::{
+    Layout, PublishOptions, PullOptions, ReceiveOptions, Route, SendOptions,
+};
 use ray_ascend::{Tensor, Weights, actor, store_client};
 
 use crate::model;
@@ -71,6 +73,17 @@ impl Shard {
     fn pull(&mut self) -> Result<u64> {
         let options = PullOptions::new().team("alone", 0, 1).wait(Duration::ZERO);
         Ok(self.weights.as_mut().context("no weights")?.pull(&store_client()?, &options)?)
+    }
+
+    fn send(&self, rank: usize, ranks: usize, workers: usize, wait: Duration) -> Result<()> {
+        let options = SendOptions::new(rank, ranks, workers).wait(wait);
+        let options = options.avoid(Route::Ipc).avoid(Route::Hccl).avoid(Route::Ring);
+        Ok(self.weights.as_ref().context("no weights")?.send(&store_client()?, &options)?)
+    }
+
+    fn receive(&mut self, rank: usize, ranks: usize, wait: Duration) -> Result<u64> {
+        let options = ReceiveOptions::new(rank, ranks).wait(wait);
+        Ok(self.weights.as_mut().context("no weights")?.receive(&store_client()?, &options)?)
     }
 
     fn pid(&self) -> u32 {

@@ -33,17 +33,14 @@ impl Model {
 
     /// Whether the tensor is that of `seed`, and how many gets have gone by HCCL.
     fn take(&self, tensors: Tensors, seed: u8) -> Result<(bool, u64)> {
-        judge(&tensors.as_slice()[0], seed)
+        let stats = store_client()?.stats();
+        Ok((tensors.as_slice()[0].to_bytes()? == bytes(seed), stats.direct_gets - stats.ipc_gets))
     }
 
+    /// Whether the weights are those of `seed`, and how many of their bytes came by HCCL.
     fn holds(&self, seed: u8) -> Result<(bool, u64)> {
-        judge(&self.0.read()["w"], seed)
+        Ok((self.0.read()["w"].to_bytes()? == bytes(seed), self.0.stats().bytes_by_route.hccl))
     }
-}
-
-fn judge(tensor: &Tensor, seed: u8) -> Result<(bool, u64)> {
-    let stats = store_client()?.stats();
-    Ok((tensor.to_bytes()? == bytes(seed), stats.direct_gets - stats.ipc_gets))
 }
 
 #[test]
@@ -68,5 +65,5 @@ fn tensors_and_weights_go_from_device_to_device() {
     assert_eq!(value(b.take(a.give(), 1)), (true, 1));
     assert_eq!(value(a.take(b.give(), 2)), (true, 1));
     WeightSync::new("model").bucket_bytes(2 << 20).send(&ray, &a, [&b]).unwrap();
-    assert_eq!(value(b.holds(1)), (true, 3));
+    assert_eq!(value(b.holds(1)), (true, 4 << 20));
 }

@@ -45,7 +45,7 @@ pub(super) fn copy<'a>(
 
 impl Job {
     /// Whether a device can do it by copies alone.
-    pub fn is_plain(&self) -> bool {
+    pub(super) fn is_plain(&self) -> bool {
         let Block { extent, from, .. } = self.block.in_writing_order();
         let has_whole_rows = match from.strides[..] {
             [.., pitch, step] => step == 1 && pitch >= extent[extent.len() - 1],
