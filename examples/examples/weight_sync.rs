@@ -1,7 +1,7 @@
 //! A trainer keeps a worker's weights current, and a late worker catches up.
 
 use anyhow::Result;
-use ray_ascend::{DType, Group, Store, Tensor, Transport, WeightSync, Weights, actor};
+use ray_ascend::{DType, Store, Tensor, Transport, WeightSync, Weights, actor};
 
 struct Model {
     weights: Weights,
@@ -29,10 +29,9 @@ impl Model {
 
 fn main() -> Result<()> {
     let ray = ray_ascend::init()?;
-    // Halves let three actors fit on two NPUs. The members of a group need one each.
+    // Halves let three actors fit on two NPUs. HCCL joins only different ones.
     let spawn = |share: f64| Model::remote().resource("NPU", share).spawn(&ray);
     let (trainer, worker) = (spawn(1.0)?, spawn(0.5)?);
-    let _group = Group::create(&ray, "sync", [&trainer, &worker])?;
 
     for step in 1..=2 {
         trainer.train(step).get()?;
@@ -40,7 +39,7 @@ fn main() -> Result<()> {
         println!("worker has {}", worker.report().get()?);
     }
 
-    // The store needs no group, so it suits an actor that comes later.
+    // The store serves where no quicker route does, as between hosts for CPU tensors.
     let _store = Store::start(&ray)?;
     let late = spawn(0.5)?;
     WeightSync::new("policy").send(&ray, &trainer, [&late])?;

@@ -77,7 +77,8 @@ pub mod internals {
     pub use crate::part::{Deltas, Forecast, Part, Reader, Request, Traffic, Writer, Written};
     pub use crate::routines::{Loop, ROUTINES};
     pub use crate::send::{
-        Address, Failure, Means, Receiver, Receiving, Sender, Sending, Stop, Workers,
+        Address, Failure, Means, Receiver, Receiving, Sender, Sending, Stop, Ticket, Workers,
+        taken_over,
     };
     pub use reshard::Mixture;
 }

@@ -14,15 +14,24 @@ with each worker's hash: its tensors' bytes, joined in name order.
     dcp        torch.distributed.checkpoint through /dev/shm (even splits only)
     ray-numpy  each trainer puts its shards in Ray's object store, and workers copy their parts
     memcpy     one thread's copy of as many bytes as all the workers hold
+
+These time this project's Python package, and run only when named.
+
+    send       Weights.send and Weights.receive
+    publish    Weights.publish and Weights.pull
+    deltas     the same with one element in a hundred changed, and `deltas=True`
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import hashlib
 import json
 import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 import warnings
@@ -39,6 +48,7 @@ from safetensors.torch import load_file, save_file
 from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard
 
 RUNS = 4  # The first is a warm-up.
+OURS = ("send", "publish", "deltas")
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 QWEN_SMALL = {
     "model_type": "qwen2",
@@ -233,6 +243,57 @@ def by_checkpoint(me: Trainer | Worker, side: Any, folder: str) -> None:
         dcp.load(state, checkpoint_id=folder, no_dist=True)
 
 
+class Ours:
+    """One rank's calls of our package."""
+
+    def __init__(
+        self, me: Trainer | Worker, rank: int, mode: str, args: argparse.Namespace
+    ) -> None:
+        import ray_ascend
+
+        self.me, self.mode, self.version, self.workers = me, mode, 0, args.tp
+        if isinstance(me, Trainer):
+            self.ranks = {"rank": rank, "world_size": args.trainers}
+            tensors, layout = me.shards, ray_ascend.Layout.fsdp2(me.shapes, rank, args.trainers)
+        else:
+            self.ranks = {"rank": me.rank, "world_size": args.tp}
+            tensors, layout = me.tensors, ray_ascend.Layout.vllm(args.model, me.rank, args.tp)
+        self.weights = ray_ascend.Weights(mode, tensors, layout)
+
+    def prepare(self) -> None:
+        """Gives the next sync something to do. Every second one has the file's values."""
+        self.version += 1
+        if isinstance(self.me, Trainer):
+            for shard in self.me.shards.values():
+                shard.view(-1)[:: 100 if self.mode == "deltas" else 1].neg_()
+
+    def sync(self) -> None:
+        cast = {"dtype": torch.bfloat16, **self.ranks}
+        match self.mode, self.me:
+            case "send", Trainer():
+                self.weights.send(self.version, workers=self.workers, **cast)
+            case "send", _:
+                self.weights.receive(**self.ranks)
+            case _, Trainer():
+                self.weights.publish(self.version, deltas=self.mode == "deltas", **cast)
+            case _:
+                self.weights.pull(self.version)
+
+
+@contextlib.contextmanager
+def store() -> Iterator[None]:
+    """One for our package, at the address that it uses by default."""
+    command = [sys.executable, "-m", "ray_ascend", "store", "serve", "--size-mb", "6144"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
+        try:
+            if server.stdout is None or server.stdout.readline() != b"ready\n":
+                sys.exit("the store did not start")
+            os.environ.update(YR_DS_WORKER_HOST="127.0.0.1", YR_DS_WORKER_PORT="31501")
+            yield
+        finally:
+            server.terminate()
+
+
 def torch_rank(rank: int, mode: str, args: argparse.Namespace, scratch: str) -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
@@ -245,11 +306,15 @@ def torch_rank(rank: int, mode: str, args: argparse.Namespace, scratch: str) -> 
         if rank < count
         else Worker(args.model, rank - count, args.tp)
     )
-    seconds = []
-    for _ in range(RUNS):
+    seconds, ours = [], Ours(me, rank, mode, args) if mode in OURS else None
+    for _ in range(2 * RUNS if ours else RUNS):
+        if ours:
+            ours.prepare()
         dist.barrier()
         start = time.perf_counter()
-        if mode == "gloo":
+        if ours:
+            ours.sync()
+        elif mode == "gloo":
             by_gloo(me, trainers, readers, count)
         else:
             by_checkpoint(me, trainers if rank < count else workers, f"{scratch}/checkpoint")
@@ -259,6 +324,8 @@ def torch_rank(rank: int, mode: str, args: argparse.Namespace, scratch: str) -> 
     dist.all_gather_object(digests, me.digest() if isinstance(me, Worker) else None)
     if rank == 0:
         report(mode, seconds, digests[count:])
+        if ours:
+            ours.weights.withdraw()
     dist.barrier()
     os._exit(0)  # Gloo can deadlock on the interpreter's lock in `destroy_process_group`.
 
@@ -294,10 +361,8 @@ def by_memcpy(args: argparse.Namespace) -> None:
 
 
 def report(mode: str, seconds: list[float], digests: list[str]) -> None:
-    print(
-        json.dumps({"mode": mode, "median_s": statistics.median(seconds[1:]), "sha256": digests}),
-        flush=True,
-    )
+    times = {"median_s": statistics.median(seconds[1:]), "first_s": seconds[0]}
+    print(json.dumps({"mode": mode, **times, "sha256": digests}), flush=True)
 
 
 def main() -> None:
@@ -308,7 +373,7 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("--trainers", type=int, default=2)
     parser.add_argument("--tp", type=int, default=2)
-    parser.add_argument("--mode", action="append", choices=modes, help="repeatable")
+    parser.add_argument("--mode", action="append", choices=modes + OURS, help="repeatable")
     args = parser.parse_args()
     args.model = args.model.resolve()
     if not args.model.exists():
@@ -322,7 +387,8 @@ def main() -> None:
         elif mode == "memcpy":
             by_memcpy(args)
         else:
-            with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
+            serving = store() if mode in OURS else contextlib.nullcontext()
+            with serving, tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
                 torch.multiprocessing.spawn(
                     torch_rank, (mode, args, scratch), args.trainers + args.tp
                 )

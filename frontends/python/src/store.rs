@@ -47,7 +47,8 @@ impl Client {
         let connect = move || {
             let at = address.map_or_else(ClientOptions::from_env, |at| Ok(ClientOptions::new(at)));
             let options = timeout.into_iter().fold(at?, ClientOptions::timeout);
-            lease.into_iter().fold(options, ClientOptions::lease).connect()
+            let options = lease.into_iter().fold(options, ClientOptions::lease);
+            options.connect().inspect(yr::Client::map_in_background)
         };
         abandonable(py, connect).map(Self)
     }

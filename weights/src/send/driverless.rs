@@ -7,13 +7,12 @@ use std::time::Duration;
 use ascend_tensor::Tensor;
 use parking_lot::Mutex;
 use reshard::Layout;
-use uuid::Uuid;
 use yr_transport::Client;
 
 use super::directory::{self, Directory};
 use super::{
     Address, Means, ReceiveOptions, Receiver, Receiving, SendOptions, Sender, Sending, Stop,
-    Workers,
+    Ticket, Workers,
 };
 use crate::copy::check_cast;
 use crate::description::Binding;
@@ -91,13 +90,17 @@ impl SendingSide {
 
         let store = || Ok(client.clone());
         let means = Means { store: &store, hccl_device: None, wait, deadline: client.deadline() };
-        let directory =
-            Directory::new(client, &group.prefix, workers.min(MOST_RANKS), &self.addresses);
+        let directory = Directory::new(
+            client,
+            &group.prefix,
+            if workers > MOST_RANKS { 0 } else { workers },
+            &self.addresses,
+        );
         let (mut sent, workers) = (None, Workers::Posted(&directory));
         let met = prepared.and_then(|(samples, binding, tensors)| {
             group.meet(&seat?, |meeting| {
                 let call = meeting.round(samples, |all| {
-                    Samples::check_agree(all).map(|()| Some(Uuid::new_v4()))
+                    Samples::check_agree(all).map(|()| Some(Ticket::default().next()))
                 })?;
                 let sending = Sending {
                     call,
@@ -126,7 +129,9 @@ impl SendingSide {
                 Err(error.reworded(|error| format!("worker {worker} refused it: {error}")))
             }
             // Rank 0 learns of every failure, and a worker must be told only once.
-            None if rank == 0 => met.inspect_err(|error| workers.call_off(Uuid::new_v4(), error)),
+            None if rank == 0 => {
+                met.inspect_err(|error| workers.call_off(Ticket::default().next(), error))
+            }
             None => met,
         }
     }

@@ -51,14 +51,14 @@ impl Gate {
         self.state.lock().is_open
     }
 
-    pub(super) fn pass(&self, worker: usize, watch: &Watch) -> Result<()> {
+    /// It waits for well under the `silence` that this worker bears.
+    pub(super) fn pass(&self, worker: usize, silence: Duration, watch: &Watch) -> Result<()> {
         self.note(worker, Stage::Settled);
         let mut state = self.state.lock();
         let first_arrival = *state.first_arrival.get_or_insert_with(Instant::now);
-        // The workers that wait here must not take the trainer for silent.
         let patience = |stage: &Stage| match stage {
-            Stage::Absent => self.grace.min(watch.silence / 2),
-            Stage::Planning => self.grace.max(TIME_TO_PLAN).min(watch.silence / 2),
+            Stage::Absent => self.grace.min(silence / 2),
+            Stage::Planning => self.grace.max(TIME_TO_PLAN).min(silence / 2),
             Stage::Settled => Duration::ZERO,
         };
         loop {

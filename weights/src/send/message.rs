@@ -1,5 +1,7 @@
 //! What a trainer and a worker say on their link. Nothing here is stored, so it may change.
 
+use std::time::Duration;
+
 use ascend_tensor::DType;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -11,11 +13,23 @@ use crate::copy::Job;
 use crate::description::Description;
 use crate::{Error, ErrorKind};
 
+/// What all the trainers of a call share, and no other call has. A driver numbers its calls, so that a
+/// worker can choose between two.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Ticket(u64, Uuid);
+
+impl Ticket {
+    /// A new one that is higher than this.
+    pub fn next(self) -> Self {
+        Self(self.0 + 1, Uuid::new_v4())
+    }
+}
+
 /// A trainer's first message.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Hello {
     pub(super) token: Uuid,
-    pub(super) call: Uuid,
+    pub(super) call: Ticket,
     /// A call that has failed before it began has no offer.
     pub(super) offer: Result<Offer, Failure>,
 }
@@ -54,8 +68,9 @@ pub(super) enum Request {
     /// With its hash. It gets no reply.
     Order(u64, Order),
     CompareTies,
-    /// It has nothing to refuse. This gets no reply, but holds the next up at the gate.
-    Accept,
+    /// It has nothing to refuse, and bears this much silence. This gets no reply, but holds the next
+    /// up at the gate.
+    Accept(Duration),
     Open(Opening),
     /// Asks for a slot, and frees the memory of the one that was a route's depth before it.
     Fill(usize),

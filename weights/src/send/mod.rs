@@ -41,10 +41,11 @@ mod watch;
 use std::fmt;
 use std::time::{Duration, Instant};
 
+pub use arrivals::taken_over;
 use ascend_tensor::{Device, Tensor};
 pub(crate) use driverless::{ReceivingSide, SendingSide};
 pub use link::Address;
-pub use message::Failure;
+pub use message::{Failure, Ticket};
 pub use options::{ReceiveOptions, SendOptions};
 pub use receiver::{Receiver, Receiving};
 pub use routes::{Route, RouteBytes};

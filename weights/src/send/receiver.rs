@@ -5,11 +5,10 @@ use std::time::{Duration, Instant};
 
 use ascend_tensor::Tensor;
 use parking_lot::{Condvar, Mutex};
-use uuid::Uuid;
 
 use super::arrivals::Arrivals;
 use super::link::{Address, Link};
-use super::message::{Offer, Reply, Request};
+use super::message::{Offer, Reply, Request, Ticket};
 use super::peers::{CALLS_REMEMBERED, Peers};
 use super::plan::{self, Plan};
 use super::routes::{Kept, Route, Routes, SMALLEST_BUCKET};
@@ -38,7 +37,7 @@ pub struct Receiver {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Receiving {
     /// The call, if a driver has named it. Otherwise it is whichever comes.
-    pub call: Option<Uuid>,
+    pub call: Option<Ticket>,
     /// How many workers the trainers must count.
     pub workers: usize,
     /// Refuses the call if a trainer has a tensor that this worker lacks.
@@ -142,18 +141,25 @@ impl Receiver {
         outcome
     }
 
-    /// Fails the trainers' side of a call that this worker can't make, if they make theirs in a moment.
+    /// Fails the trainers' side of a call that this worker can't make. Unless a driver has named that,
+    /// it waits a moment for them, since its process may be about to end.
     pub fn refuse(
         &mut self,
-        call: Option<Uuid>,
+        call: Option<Ticket>,
         error: &Error,
         meanwhile: impl FnMut() -> Result<()>,
     ) {
-        let give_up = deadline::after(TIME_TO_TELL);
-        let trainers =
-            self.arrivals.gather(call, give_up, &Watch::new(TIME_TO_TELL, None), meanwhile);
-        let refusal = Request::Failed(error.into());
-        trainers.into_iter().flatten().for_each(|(_, link)| link.say_in_parting(&refusal));
+        let (give_up, watch) = (deadline::after(TIME_TO_TELL), Watch::new(TIME_TO_TELL, None));
+        match call.is_none().then(|| self.arrivals.gather(None, give_up, &watch, meanwhile)) {
+            Some(Ok(trainers)) => {
+                trainers
+                    .iter()
+                    .for_each(|(_, link)| link.say_in_parting(&Request::Failed(error.into())));
+            }
+            // The trainers' call has failed by itself.
+            Some(Err(other)) if other.kind() != ErrorKind::TimedOut => (),
+            _ => self.arrivals.refuse(call, error),
+        }
     }
 
     /// Finds or makes the plan, gives each trainer its order, and checks all that can be checked.
@@ -204,7 +210,9 @@ impl Receiver {
                 tie.check(shares.iter().map(|own| own[place]).fold(0, u64::wrapping_add))?;
             }
         }
-        trainers.iter().try_for_each(|(_, link)| link.say(&Request::Accept, None, watch))?;
+        trainers
+            .iter()
+            .try_for_each(|(_, link)| link.say(&Request::Accept(watch.silence), None, watch))?;
         Ok((key, plan))
     }
 }
@@ -240,6 +248,7 @@ impl Call<'_, '_> {
         self.busy.1.notify_all();
         outcome?;
         while *busy > 0 {
+            self.watch.check()?;
             if self.busy.1.wait_for(&mut busy, BUSY_PERIOD).timed_out() {
                 lane.link.say_in_parting(&Request::Busy);
             }
@@ -295,7 +304,8 @@ impl Call<'_, '_> {
         slot_bytes: &mut usize,
     ) -> Result<()> {
         let (mut opening, turn) = self.routes.opening(route, &peer.routes, has_npu_side)?;
-        opening.most_bytes = opening.most_bytes.min(peer.most_bytes.unwrap_or(usize::MAX));
+        let fitted = peer.most_bytes.filter(|_| route == Route::Store);
+        opening.most_bytes = opening.most_bytes.min(fitted.unwrap_or(usize::MAX));
         lane.ask(&Request::Open(opening))?;
         let opened = lane.hear(|reply| match reply {
             Reply::Opened(opened) => Some(opened),

@@ -13,7 +13,7 @@ use uuid::Uuid;
 use super::directory::Directory;
 use super::gate::{Gate, Stage};
 use super::link::{self, Address, Link};
-use super::message::{Failure, Hello, Offer, Reply, Request};
+use super::message::{Failure, Hello, Offer, Reply, Request, Ticket};
 use super::peers::Peers;
 use super::routes::{Kept, Opening, Route, RouteBytes, Routes};
 use super::slots::{Direction, Parcel};
@@ -40,8 +40,8 @@ pub struct Sender {
 /// One trainer's part in a call.
 #[derive(Clone, Copy, Debug)]
 pub struct Sending<'a> {
-    /// What all of the call's trainers share, and no other call has.
-    pub call: Uuid,
+    /// Which call.
+    pub call: Ticket,
     /// What the tensors hold.
     pub version: u64,
     /// This trainer's number.
@@ -173,7 +173,7 @@ impl Sender {
 
 impl Workers<'_> {
     /// Fails the workers' side of a call that will not be made, if they make theirs in a moment.
-    pub fn call_off(self, call: Uuid, error: &Error) {
+    pub fn call_off(self, call: Ticket, error: &Error) {
         let (watch, give_up) = (Watch::new(TIME_TO_TELL, None), deadline::after(TIME_TO_TELL));
         let hello =
             |address: &Address| Hello { token: address.token, call, offer: Err(error.into()) };
@@ -290,8 +290,8 @@ impl Call<'_> {
                         peer.ties.iter().map(|[a, b]| Ok(side(a)?.wrapping_sub(side(b)?)));
                     Reply::Differences(differences.collect::<Result<_>>()?)
                 }
-                Request::Accept => {
-                    self.gate.pass(worker, &self.watch)?;
+                Request::Accept(silence) => {
+                    self.gate.pass(worker, silence.min(self.watch.silence), &self.watch)?;
                     continue;
                 }
                 Request::Open(opening) => {
@@ -313,7 +313,8 @@ impl Call<'_> {
         opening.most_bytes = opening.most_bytes.min(self.sending.most_bytes);
         let (route, order) = (opening.route, peer.order.ok_or_else(|| link.is_confused())?);
         let copy = if route == Route::Ring { copy::copy_into_cache } else { copy::copy };
-        let mut open = match self.routes.outlet(opening, &mut peer.routes, order) {
+        let is_wanted = || !link.has_ended() && self.watch.check().is_ok();
+        let mut open = match self.routes.outlet(opening, &mut peer.routes, order, is_wanted) {
             Ok((opened, mut outlet)) => {
                 let slots = peer.parcel.slots(opened.slot_bytes);
                 link.say(&Reply::Opened(opened), outlet.file(), &self.watch)?;

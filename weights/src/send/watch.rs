@@ -1,5 +1,6 @@
 //! What ends the waits of one call, in all of its threads.
 
+use std::panic::AssertUnwindSafe;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 use std::{panic, thread};
@@ -68,7 +69,12 @@ impl Watch {
                 let (running, span) = (running.clone(), tracing::Span::current());
                 let run = move || {
                     let _running = running;
-                    span.in_scope(|| lane(place, item))
+                    let run = AssertUnwindSafe(|| span.in_scope(|| lane(place, item)));
+                    // The other lanes must end before the caller's thread can pass a panic on.
+                    panic::catch_unwind(run).unwrap_or_else(|panic| {
+                        self.fail(&ErrorKind::Other.because("a thread has panicked"));
+                        panic::resume_unwind(panic)
+                    })
                 };
                 let thread = thread::Builder::new().name("weights-lane".into());
                 self.vital(thread.spawn_scoped(scope, run).map_err(|error| {

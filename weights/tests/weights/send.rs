@@ -6,6 +6,9 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use ascend_tensor::{DType, Tensor};
+use ray_ascend_weights::internals::{
+    Binding, Means, Receiver, Receiving, Sender, Sending, Ticket, Workers,
+};
 use ray_ascend_weights::{Layout, Piece, Publisher, Puller, ReceiveOptions, Route, SendOptions};
 use testkit::wait_until;
 use yr_transport::{Client, ErrorKind, Result};
@@ -127,6 +130,85 @@ fn one_refusal_fails_the_call_everywhere_before_anything_is_written() {
     workers[1].model.remove("spare");
     assert!(workers.iter().all(|one| one.puller.version() == Some(1) && one.holds(Values::new(1))));
     sync(&mut trainers, &mut workers, 7, None);
+}
+
+#[test]
+fn a_workers_refusal_fails_trainers_that_come_later_unless_it_has_tried_again() {
+    let (mut trainers, mut workers) = (trainers::<1>("early"), workers::<1>("early"));
+    sync(&mut trainers, &mut workers, 1, None);
+    let refuse = |worker: &mut Reader| {
+        worker.puller.refuse_receive(&client(), "asleep", &ReceiveOptions::new(0, 1))
+    };
+    refuse(&mut workers[0]);
+    assert_fails(trainers[0].send(2, &sending(0, 1, 1)), ErrorKind::InvalidInput, "asleep");
+    refuse(&mut workers[0]);
+    let (worker, brief) = (&mut workers[0], ReceiveOptions::new(0, 1).wait(Duration::ZERO));
+    assert_fails(
+        worker.puller.receive(&client(), &mut worker.model, &brief),
+        ErrorKind::TimedOut,
+        "no trainer",
+    );
+    let unheard = trainers[0].send(3, &sending(0, 1, 1).wait(Duration::from_secs(2)));
+    assert_fails(unheard, ErrorKind::TimedOut, "worker 0 did not come");
+    assert_fails(
+        trainers[0].send(4, &sending(0, 1, 1 << 30)),
+        ErrorKind::InvalidInput,
+        "Give 1 to",
+    );
+    sync(&mut trainers, &mut workers, 5, None);
+}
+
+#[test]
+fn of_two_driven_calls_that_cross_the_lower_fails_at_once_on_both_sides() {
+    let store = || Ok(client());
+    let means = Means { store: &store, hccl_device: None, wait: testkit::PATIENCE, deadline: None };
+    let (sent, mut got) =
+        (Tensor::from_owner(vec![7; 3]), Tensor::from_owner(vec![0; 3]).duplicate().unwrap());
+    let binding = Binding::new(&Layout::new(), &[("w", &sent)]).unwrap();
+    let (mut sender, mut receiver) = (Sender::default(), Receiver::new("127.0.0.1").unwrap());
+    let (addresses, mut last) = ([receiver.address()], Ticket::default());
+    for worker_begins_with_higher in [false, true] {
+        let lower = last.next();
+        last = lower.next();
+        let calls = if worker_begins_with_higher { [last, lower] } else { [lower, last] };
+        let send = |call| {
+            let workers = Workers::At(&addresses);
+            let sending = Sending {
+                call,
+                version: 1,
+                rank: 0,
+                trainers: 1,
+                workers,
+                cast: None,
+                avoided: &[],
+                most_bytes: 64,
+                grace: Duration::ZERO,
+            };
+            sender
+                .send(sending, means, &binding, &[&sent], || Ok(()))
+                .is_ok_and(|lost| lost.is_empty())
+        };
+        let receive = |call| {
+            let receiving = Receiving { call: Some(call), workers: 1, ..Receiving::default() };
+            receiver.receive(
+                receiving,
+                means,
+                &binding,
+                &mut [&mut got],
+                &mut Default::default(),
+                || Ok(()),
+            )
+        };
+        let (sends, receives) = thread::scope(|scope| {
+            let sends = scope.spawn(|| [calls[1], calls[0]].map(send));
+            let receives = calls.map(receive);
+            (sends.join().unwrap(), receives)
+        });
+        assert_eq!(sends, [!worker_begins_with_higher, worker_begins_with_higher]);
+        let failed = receives.into_iter().nth(worker_begins_with_higher.into()).unwrap();
+        assert_fails(failed, ErrorKind::InvalidInput, "has taken over");
+        assert_eq!(got.as_bytes().unwrap(), [7; 3]);
+    }
 }
 
 #[test]

@@ -54,6 +54,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     tools::system_program("ip", "iproute2")?;
     interop::upstream()?;
     sync::safetensors()?;
+    crate::python::python(&crate::python::optimized()?)?;
     shell::run(&mut cargo("build --release --package ray-ascend-cli"))?;
     shell::run(sync::planning_bench().arg("--no-run"))?;
     shell::run(Command::new(program).arg("setup"))?;

@@ -12,7 +12,7 @@ use testkit::RayInstall;
 use super::lab::{Mode, on_cluster};
 use super::targets::Check;
 use super::targets::Figure::{Bytes, Seconds};
-use crate::{interop, shell, tools};
+use crate::{interop, python, shell, tools};
 
 /// From two trainers.
 pub(super) struct Case {
@@ -25,6 +25,7 @@ pub(super) struct Case {
 #[derive(Deserialize)]
 struct Ours {
     median_s: f64,
+    first_s: f64,
     memcpy_s: f64,
     held_bytes: f64,
     sent_bytes: f64,
@@ -38,6 +39,7 @@ struct Ours {
 struct Theirs {
     mode: String,
     median_s: f64,
+    first_s: f64,
     sha256: Vec<String>,
 }
 
@@ -64,34 +66,35 @@ pub(super) fn planning_bench() -> Command {
 
 impl Case {
     pub(super) fn checks(&self, program: &Path) -> Result<Vec<Check>> {
-        let peers = self.peers()?;
+        let (peers, [send, publish, deltas]) = (self.peers()?, self.ours_from_python()?);
         let (full, sparse) =
             (self.ours(program, &[])?, self.ours(program, &["--changed", "0.01"])?);
         // This mode's hashes are of torch's own gather and slice.
         let right =
             peers.iter().find(|peer| peer.mode == "memcpy").context("torch gave no hashes")?;
         let is_right = |hashes: &Vec<String>| *hashes == right.sha256;
-        ensure!(is_right(&full.sha256) && is_right(&sparse.sha256), "our hashes are not torch's");
+        let ours = [&full.sha256, &sparse.sha256, &send.sha256, &publish.sha256, &deltas.sha256];
+        ensure!(ours.into_iter().all(is_right), "our hashes are not torch's");
         ensure!(full.plans + sparse.plans == 0, "a sync was planned again");
 
         // The mode `dcp` handles only even splits, and does not count otherwise.
-        let mut rivals =
-            peers.iter().filter(|peer| peer.mode != "memcpy" && is_right(&peer.sha256));
-        let best = rivals.clone().min_by(|a, b| a.median_s.total_cmp(&b.median_s));
-        let (best, gloo) =
-            best.zip(rivals.find(|peer| peer.mode == "gloo")).context("no peer ran")?;
-        let (time, held) = (Seconds(full.median_s), Bytes(full.held_bytes));
-        let memory = Bytes(full.extra_bytes.max(sparse.extra_bytes));
+        let rivals = peers.iter().filter(|peer| peer.mode != "memcpy" && is_right(&peer.sha256));
+        let best =
+            rivals.min_by(|a, b| a.median_s.total_cmp(&b.median_s)).context("no peer ran")?;
+        let (held, memory) =
+            (Bytes(full.held_bytes), Bytes(full.extra_bytes.max(sparse.extra_bytes)));
+        let beside_memcpy = |case, seconds, limit| {
+            Check::new(case, Seconds(seconds), limit, "memcpy", Seconds(full.memcpy_s))
+        };
+        let best_name = format!("the best peer, {}", best.mode);
         Ok(vec![
-            Check::new("A sync", time, 2.0, "memcpy", Seconds(full.memcpy_s)),
-            Check::new(
-                "A sync",
-                time,
-                0.5,
-                &format!("the best peer, {}", best.mode),
-                Seconds(best.median_s),
-            ),
-            Check::new("A sync", time, 0.1, "Gloo", Seconds(gloo.median_s)),
+            Check::new("`send`", Seconds(send.median_s), 0.33, &best_name, Seconds(best.median_s)),
+            beside_memcpy("`send`", send.median_s, 1.4),
+            beside_memcpy("The first `send`", send.first_s, 8.0),
+            beside_memcpy("`publish` and `pull`", publish.median_s, 2.1),
+            beside_memcpy("The same with 1% changed", deltas.median_s, 2.8),
+            beside_memcpy("`WeightSync`, from Rust", full.median_s, 1.4),
+            beside_memcpy("The first `WeightSync`", full.first_s, 8.0),
             Check::new(
                 "What the workers read",
                 Bytes(full.sent_bytes),
@@ -136,6 +139,18 @@ impl Case {
         let alone = shell::output(&mut script(&["--mode=gloo", "--mode=dcp", "--mode=memcpy"]))?;
         let on_ray = on_cluster(&RayInstall::from(upstream), Mode::Default, &variables, on_ray)?;
         json_lines(&format!("{alone}\n{on_ray}"))
+    }
+
+    fn ours_from_python(&self) -> Result<[Theirs; 3]> {
+        eprintln!("timing our syncs from Python");
+        let mut script = python::python(&python::optimized()?)?;
+        script.args(["-W", "ignore", "dev/xtask/python/sync_peers.py"]).arg(&self.model);
+        script.arg(format!("--tp={}", self.tp)).args([
+            "--mode=send",
+            "--mode=publish",
+            "--mode=deltas",
+        ]);
+        json_lines(&shell::output(&mut script)?)?.try_into().ok().context("a mode printed nothing")
     }
 
     /// It fails if a byte was wrong.

@@ -12,7 +12,7 @@
 //! - A target is written within one of its calls, and has no version if that fails midway.
 //! - A source refuses if it has been written since the survey.
 //! - Each sync has a *ticket*, higher than any that its targets had seen at the survey. A target
-//!   refuses a sync once it has begun a higher ticket. So of two syncs at once, every target ends with
+//!   refuses a sync once it has met a higher ticket. So of two syncs at once, every target ends with
 //!   the same one.
 
 mod run;

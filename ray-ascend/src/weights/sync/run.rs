@@ -6,10 +6,9 @@ use std::time::{Duration, Instant};
 use ray_actor::{ActorHandle, ErrorKind, ObjectRef, Ray, Value};
 use ray_ascend_weights::internals::{Failure, Samples, Workers, check_cast};
 use tracing::field::Empty;
-use uuid::Uuid;
 
 use super::WeightSync;
-use super::steps::{Report, Survey, Terms, Ticket, read_parts, receive, send, survey, write_part};
+use super::steps::{Report, Survey, Terms, read_parts, receive, send, survey, write_part};
 use crate::collective::{SUBMISSION_ORDER, check_distinct};
 use crate::{Error, Result, Transport, calls};
 
@@ -99,10 +98,10 @@ impl<'a> Run<'a> {
         Samples::check_agree(sources.iter().map(|one| &one.samples))
             .map_err(|error| self.sync.refusal(error))?;
         let mut all = sources.iter().chain(targets.iter().map(|(_, survey)| survey));
-        let last = targets.iter().map(|(_, survey)| survey.ticket.0).max().unwrap_or(0);
+        let last = targets.iter().map(|(_, survey)| survey.ticket).max().unwrap_or_default();
         let terms = Terms {
             name: name.clone(),
-            ticket: Ticket(last + 1, Uuid::new_v4()),
+            ticket: last.next(),
             version,
             sources: sources.len(),
             targets: targets.len(),
@@ -176,7 +175,7 @@ impl<'a> Run<'a> {
                 (None, Err(error)) => {
                     // The targets may still be waiting for this source's offer.
                     let cause = yr_transport::ErrorKind::Other.because(error.to_string());
-                    Workers::At(&addresses).call_off(terms.ticket.1, &cause);
+                    Workers::At(&addresses).call_off(terms.ticket, &cause);
                     return Err(error.into());
                 }
             }

@@ -6,20 +6,15 @@ use std::time::Duration;
 use ray_actor::remote;
 use ray_ascend_weights::internals::{
     Address, Deltas, Failure, Means, Part, Reader, Receiver, Receiving, Request, Samples, Sender,
-    Sending, Stop, Workers, Writer, Written,
+    Sending, Stop, Ticket, Workers, Writer, Written, taken_over,
 };
 use serde::{Deserialize, Serialize};
-use uuid::Uuid;
 use yr_transport::Client;
 
 use crate::store::with_client;
 use crate::weights::registered::State;
 use crate::weights::{Piece, Route};
 use crate::{DType, Error, Result, Tensor, Weights, job};
-
-/// Orders the syncs into a target. The id tells apart those that were surveyed at the same time.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) struct Ticket(pub(super) u64, pub(super) Uuid);
 
 /// An actor's weights, without their description or data.
 #[derive(Default, Serialize, Deserialize)]
@@ -122,7 +117,7 @@ pub(super) fn send(terms: Terms, rank: usize, edits: u64, targets: Vec<Address>)
     state.check_is_unchanged(edits)?;
     let binding = state.binding()?;
     let sending = Sending {
-        call: terms.ticket.1,
+        call: terms.ticket,
         version: terms.version,
         rank,
         trainers: terms.sources,
@@ -145,7 +140,7 @@ pub(super) fn send(terms: Terms, rank: usize, edits: u64, targets: Vec<Address>)
 pub(super) fn receive(terms: Terms) -> Result<Report> {
     let weights = Weights::named(&terms.name)?;
     let state = &mut *weights.0.state.write();
-    let (call, means, before) = (Some(terms.ticket.1), terms.means()?, state.inbox.reader.stats);
+    let (call, means, before) = (Some(terms.ticket), terms.means()?, state.inbox.reader.stats);
     let binding = state.take_turn(terms.ticket).and_then(|()| state.binding());
     let Inbox { receiver, reader, .. } = &mut state.inbox;
     let receiver = listening(receiver)?;
@@ -241,10 +236,7 @@ impl State {
 
     fn take_turn(&mut self, ticket: Ticket) -> Result<()> {
         if self.inbox.ticket > ticket {
-            return Err(Error::invalid(
-                "another sync into these weights has taken over. Leave it to that one, or sync \
-                 again afterwards",
-            ));
+            return Err(taken_over().into());
         }
         self.inbox.ticket = ticket;
         Ok(())

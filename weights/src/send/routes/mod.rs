@@ -224,21 +224,22 @@ impl<'a> Routes<'a> {
             _ => share.min(LARGE_SLOT),
         };
         let pair = kept.pair.as_ref().map(|pair| pair.id);
-        let turn = (route == Route::Hccl).then(|| self.pairing.lock());
+        let turn = (route == Route::Hccl).then(|| pair::take_turn(self)).transpose()?;
         Ok((Opening { route, most_bytes, pair }, turn))
     }
 
-    /// A trainer's end, for the order of this hash.
+    /// A trainer's end, for the order of this hash. `is_wanted` says whether the worker still waits.
     pub(super) fn outlet<'k>(
         &'k self,
         Opening { route, most_bytes, pair }: Opening,
         kept: &'k mut Kept,
         order: u64,
+        is_wanted: impl Fn() -> bool,
     ) -> Result<(Opened, Box<dyn Outlet + 'k>)> {
         let mut slot_bytes = most_bytes.clamp(ALIGNMENT, LARGE_SLOT) / ALIGNMENT * ALIGNMENT;
         let (access, outlet): (_, Box<dyn Outlet>) = match route {
             Route::Ipc => ipc::outlet(self.npu()?, slot_bytes, &mut kept.exported)?,
-            Route::Hccl => pair::outlet(self, slot_bytes, pair, &mut kept.pair)?,
+            Route::Hccl => pair::outlet(self, slot_bytes, pair, &mut kept.pair, is_wanted)?,
             Route::Ring => ring::outlet(slot_bytes, &mut kept.ring)?,
             Route::Store => {
                 let client = (self.means.store)()?;

@@ -55,18 +55,28 @@ pub(super) fn outlet<'k>(
     slot_bytes: usize,
     theirs: Option<Uuid>,
     kept: &'k mut Option<Pair>,
+    is_wanted: impl Fn() -> bool,
 ) -> Result<(Access, Box<dyn Outlet + 'k>)> {
     kept.take_if(|pair| Some(pair.id) != theirs);
     let end = End::new(routes, slot_bytes, kept)?;
     let (access, next) = match end.kept {
         Some(pair) => (Access::Hccl(pair.id, None), None),
         None => {
-            let (id, turn) = (Uuid::new_v4(), routes.pairing.lock());
+            let (id, turn) = (Uuid::new_v4(), take_turn(routes)?);
+            // HCCL can't stop waiting for a peer, and the device makes no other meanwhile.
+            if !is_wanted() {
+                return Err(failure("the worker has left"));
+            }
             let root = RootInfo::generate(routes.npu()?).map_err(failure)?;
             (Access::Hccl(id, Some(root.as_bytes().into())), Some(Next::Join(id, root, turn)))
         }
     };
     Ok((access, Box::new(Sending { end, routes, next })))
+}
+
+pub(super) fn take_turn<'k>(routes: &'k Routes) -> Result<MutexGuard<'k, ()>> {
+    let turn = routes.pairing.try_lock_until(deadline::after(routes.silence / 3));
+    turn.ok_or_else(|| failure("the NPU is still making communicators with other peers"))
 }
 
 pub(super) fn inlet<'k>(
@@ -88,7 +98,7 @@ impl Pair {
     fn join(routes: &Routes, id: Uuid, root: &RootInfo, rank: usize) -> Result<Self> {
         // Both sides work each size out from one order, so they can't disagree.
         let options = Options::new().name("weights").check(false).buffer_size_mb(BUFFER_MB);
-        let options = options.timeout(TIME_TO_JOIN.min(routes.silence / 2));
+        let options = options.timeout(TIME_TO_JOIN.min(routes.silence / 3));
         let joined = Communicator::from_root_info(routes.npu()?, root, rank, 2, &options);
         Ok(Self { id, communicator: joined.map_err(failure)? })
     }
