@@ -18,6 +18,8 @@ struct Contents {
     described: OnceLock<Vec<(CString, Vec<i64>)>>,
 }
 
+const DROPPED: i64 = -1;
+
 /// A box of a checkpoint's tensor, and where it lies in a local tensor.
 #[repr(C)]
 pub struct ray_ascend_piece<'a> {
@@ -32,6 +34,7 @@ pub struct ray_ascend_piece<'a> {
     /// Where it starts along each axis of the local tensor. NULL for zeros.
     at: *const i64,
     /// For each of its axes, the local axis that it runs along. NULL for the last ones, in order.
+    /// -1 drops an axis along which the box is one element thick.
     axes: *const i64,
 }
 
@@ -76,7 +79,10 @@ impl From<LayoutError> for Error {
 /// As for [`array`].
 unsafe fn read_numbers(name: &str, first: *const i64, count: usize) -> Result<Vec<usize>> {
     // SAFETY: the caller's promise.
-    let given = unsafe { array(name, first, count) }?;
+    unsigned(name, unsafe { array(name, first, count) }?)
+}
+
+fn unsigned(name: &str, given: &[i64]) -> Result<Vec<usize>> {
     let numbers = given.iter().map(|&number| usize::try_from(number).ok()).collect::<Option<_>>();
     numbers.ok_or_else(|| Error::invalid(format!("`{name}` is {given:?}: give no negative number")))
 }
@@ -94,9 +100,16 @@ impl ray_ascend_piece<'_> {
         let offset = optional("offset", self.offset, self.ndim)?.unwrap_or(vec![0; self.ndim]);
         let extent = optional("extent", self.extent, self.ndim)?;
         let mut piece = Piece::of(self.name.required("name")?, &shape)
-            .at(optional("at", self.at, local_ndim)?.unwrap_or_default())
-            .axes(optional("axes", self.axes, self.ndim)?.unwrap_or_default());
+            .at(optional("at", self.at, local_ndim)?.unwrap_or_default());
+        // SAFETY: the caller's promise.
+        let axes =
+            unsafe { array("axes", self.axes, if self.axes.is_null() { 0 } else { self.ndim }) }?;
+        let kept = axes.iter().copied().filter(|&axis| axis != DROPPED);
+        piece = piece.axes(unsigned("axes", &Vec::from_iter(kept))?);
         for (axis, &start) in offset.iter().enumerate() {
+            if axes.get(axis) == Some(&DROPPED) {
+                piece = piece.select(axis, start);
+            }
             let end = extent.as_ref().map_or(shape[axis], |extent| start + extent[axis]);
             piece = piece.narrow(axis, start..end);
         }

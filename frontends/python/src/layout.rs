@@ -27,12 +27,18 @@ impl Piece {
         Self(self.0.clone().narrow(axis, start..stop))
     }
 
+    /// Takes only `index` along one axis, which the local tensor then need not have. The other axes
+    /// keep their numbers.
+    fn select(&self, axis: usize, index: usize) -> Self {
+        Self(self.0.clone().select(axis, index))
+    }
+
     /// Says where its first element lies in the local tensor.
     fn at(&self, position: Vec<usize>) -> Self {
         Self(self.0.clone().at(position))
     }
 
-    /// For each of its axes, the local axis that it runs along: `[1, 0]` transposes a matrix.
+    /// For each axis that it keeps, the local axis that it runs along: `[1, 0]` transposes a matrix.
     fn axes(&self, local_axes: Vec<usize>) -> Self {
         Self(self.0.clone().axes(local_axes))
     }

@@ -14,6 +14,8 @@ use crate::{Dims, Result, View, refuse};
 /// let fused = Piece::of("up", [1024, 256]).narrow(0, 512..1024).at([512, 0]);
 /// // An expert's matrix, with its axes swapped, as number 3 of a stack.
 /// let expert = Piece::of("experts.19.w2", [256, 1024]).axes([2, 1]).at([3, 0, 0]);
+/// // The other way: expert 3 of a checkpoint's stack, as a matrix of its own.
+/// let single = Piece::of("experts.w2", [8, 256, 1024]).select(0, 3);
 /// ```
 ///
 /// A piece is checked when it is put in a [`Layout`](crate::Layout).
@@ -30,6 +32,9 @@ pub struct Piece {
     /// Empty for the local tensor's last axes, in order.
     #[serde(default, skip_serializing_if = "Dims::is_empty")]
     axes: Dims,
+    /// The axes that the local tensor lacks.
+    #[serde(default, skip_serializing_if = "Dims::is_empty")]
+    dropped: Dims,
     /// Set by [`Piece::tied`].
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) is_stated_tie: bool,
@@ -47,6 +52,7 @@ impl Piece {
             extent,
             at: Dims::new(),
             axes: Dims::new(),
+            dropped: Dims::new(),
             is_stated_tie: false,
         }
     }
@@ -63,14 +69,23 @@ impl Piece {
         self
     }
 
+    /// Takes only this index along one axis of the checkpoint's tensor, and drops that axis: the local
+    /// tensor need not have it. The other axes keep their numbers.
+    pub fn select(mut self, axis: usize, index: usize) -> Self {
+        if !self.dropped.contains(&axis) {
+            self.dropped.push(axis);
+        }
+        self.narrow(axis, index..index.wrapping_add(1))
+    }
+
     /// Where the piece's first element lies in the local tensor, along each of that one's axes.
     pub fn at(self, position: impl AsRef<[usize]>) -> Self {
         Self { at: Dims::from_slice(position.as_ref()), ..self }
     }
 
-    /// For each axis of the checkpoint's tensor, the local axis that it runs along: `[1, 0]` for a
-    /// transposed matrix. By default those are the local tensor's last axes, in order. Along any
-    /// other local axis, the piece is one element thick.
+    /// For each axis of the checkpoint's tensor that is not [dropped](Self::select), the local axis
+    /// that it runs along: `[1, 0]` for a transposed matrix. By default those are the local tensor's
+    /// last axes, in order. Along any other local axis, the piece is one element thick.
     pub fn axes(self, local_axes: impl AsRef<[usize]>) -> Self {
         Self { axes: Dims::from_slice(local_axes.as_ref()), ..self }
     }
@@ -110,8 +125,11 @@ impl Piece {
     /// Where the piece's elements lie in a local tensor of the shape that it was checked against.
     pub fn view(&self, local_shape: &[usize]) -> View {
         let local = View::dense(0, local_shape).starting_at(&self.at);
-        let axes = (0..self.shape.len()).map(|axis| self.local_axis(axis, local_shape.len()));
-        View { start: local.start, strides: axes.map(|axis| local.strides[axis]).collect() }
+        let mut strides = Dims::from_elem(1, self.shape.len());
+        for (axis, local_axis) in self.kept_axes(local_shape.len()) {
+            strides[axis] = local.strides[local_axis];
+        }
+        View { start: local.start, strides }
     }
 
     /// Whether the two differ in nothing but their names.
@@ -128,20 +146,22 @@ impl Piece {
     pub(crate) fn local_region(&self, local_axes: usize) -> Region {
         let (mut offset, mut extent) = (self.at.clone(), Dims::from_elem(1, local_axes));
         offset.resize(local_axes, 0);
-        for (axis, &length) in self.extent.iter().enumerate() {
-            extent[self.local_axis(axis, local_axes)] = length;
+        for (axis, local_axis) in self.kept_axes(local_axes) {
+            extent[local_axis] = self.extent[axis];
         }
         Region { offset, extent }
     }
 
-    fn local_axis(&self, axis: usize, local_axes: usize) -> usize {
-        self.axes.get(axis).copied().unwrap_or_else(|| local_axes - self.shape.len() + axis)
+    /// Each axis that is not dropped, with the local axis that it runs along.
+    fn kept_axes(&self, local_axes: usize) -> impl Iterator<Item = (usize, usize)> {
+        let first = local_axes + self.dropped.len() - self.shape.len();
+        let kept = (0..self.shape.len()).filter(|axis| !self.dropped.contains(axis)).enumerate();
+        kept.map(move |(place, axis)| (axis, self.axes.get(place).map_or(first + place, |&at| at)))
     }
 
     pub(crate) fn check(&self, local: &str, local_shape: &[usize]) -> Result<()> {
-        let Self { name, shape, offset, extent, at, axes, .. } = self;
-        let (count, local_count) = (shape.len(), local_shape.len());
-        if offset.len() != count || extent.len() != count {
+        let Self { name, shape, offset, extent, at, axes, dropped, .. } = self;
+        if offset.len() != shape.len() || extent.len() != shape.len() {
             refuse!(
                 "{local:?} has a piece of {name:?} with a range that runs backwards, or along an \
                  axis that its shape {shape:?} lacks. Check the piece's ranges"
@@ -150,6 +170,14 @@ impl Piece {
         if !is_countable(shape) || !is_within(&self.region(), shape) {
             refuse!("{local:?} has the piece {self}, outside its shape {shape:?}. Check the range");
         }
+        let is_thin = |axis: &usize| dropped.contains(axis) && extent[*axis] == 1;
+        if (0..shape.len()).filter(is_thin).count() != dropped.len() {
+            refuse!(
+                "{local:?} has the piece {self}, which drops the axes {dropped:?} but is not one \
+                 element thick along them. Narrow no axis that is selected"
+            );
+        }
+        let (count, local_count) = (shape.len() - dropped.len(), local_shape.len());
         let is_new_axis =
             |(index, axis): (usize, &usize)| *axis < local_count && !axes[..index].contains(axis);
         let has_axes =
@@ -158,7 +186,7 @@ impl Piece {
             refuse!(
                 "{local:?} has the shape {local_shape:?}, which doesn't suit the axes {axes:?} and \
                  position {at:?} of its piece {self}. Give each of the piece's {count} axes a \
-                 local axis of its own, and the position {local_count} numbers"
+                 local axis of its own or drop it by `select`, and the position {local_count} numbers"
             );
         }
         let covered = self.local_region(local_count);

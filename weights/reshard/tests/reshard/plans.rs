@@ -14,7 +14,8 @@ type Element = (usize, Vec<usize>);
 struct Cutout {
     weight: usize,
     ranges: Vec<Range<usize>>,
-    axes: Vec<usize>,
+    /// For each axis, its local one, or `None` if it is dropped.
+    axes: Vec<Option<usize>>,
     padding: Vec<usize>,
 }
 
@@ -29,9 +30,10 @@ fn cutout(shapes: Vec<Vec<usize>>) -> impl Strategy<Value = Cutout> {
             prop_oneof![2 => Just(0..length), 1 => Just(0..length / 2), 1 => Just(length / 2..length), 1 => any]
         };
         let ranges: Vec<_> = shapes[weight].iter().map(range).collect();
-        (ranges, Just(vec![1, 2, 3]).prop_shuffle(), vec(0..2usize, 3)).prop_map(
-            move |(ranges, mut axes, padding)| {
-                axes.truncate(ranges.len());
+        (ranges, Just(vec![1, 2, 3]).prop_shuffle(), vec(0..2usize, 3), any::<bool>()).prop_map(
+            move |(ranges, axes, padding, drops)| {
+                let kept = |(axis, range): (_, &Range<_>)| (!drops || range.len() != 1).then_some(axis);
+                let axes = axes.into_iter().zip(&ranges).map(kept).collect();
                 Cutout { weight, ranges, axes, padding }
             },
         )
@@ -43,13 +45,16 @@ fn local(shapes: &[Vec<usize>], cutouts: &[Cutout]) -> (LocalTensor, Vec<Option<
     let (mut pieces, mut elements) = (Vec::new(), vec![None; cutouts.len() * SLOT.pow(3)]);
     for (slot, Cutout { weight, ranges, axes, padding }) in cutouts.iter().enumerate() {
         let start = [&[slot], &padding[..]].concat();
-        let piece = Piece::of(weight.to_string(), &shapes[*weight]).axes(axes).at(&start);
-        let narrow =
-            |piece: Piece, (axis, range): (_, &Range<_>)| piece.narrow(axis, range.clone());
+        let kept = Vec::from_iter(axes.iter().flatten().copied());
+        let piece = Piece::of(weight.to_string(), &shapes[*weight]).axes(kept).at(&start);
+        let narrow = |piece: Piece, (axis, range): (usize, &Range<_>)| match axes[axis] {
+            Some(_) => piece.narrow(axis, range.clone()),
+            None => piece.select(axis, range.start),
+        };
         pieces.push(ranges.iter().enumerate().fold(piece, narrow));
         for index in indices(&ranges.iter().map(Range::len).collect::<Vec<_>>()) {
             let mut place = start.clone();
-            axes.iter().zip(&index).for_each(|(&axis, at)| place[axis] += at);
+            axes.iter().zip(&index).for_each(|(axis, at)| place[axis.unwrap_or(0)] += at);
             let global = ranges.iter().zip(index).map(|(range, at)| range.start + at).collect();
             elements[place.iter().fold(0, |flat, at| flat * SLOT + at)] = Some((*weight, global));
         }
@@ -157,6 +162,11 @@ fn a_piece_that_does_not_fit_is_refused_at_once() {
         (w().narrow(0, usize::MAX - 1..usize::MAX), "outside its shape"),
         (w().narrow(2, 0..1), "an axis that its shape [6, 4] lacks"),
         (w().narrow(0, Range { start: 3, end: 1 }), "runs backwards"),
+        (w().select(0, 6), "outside its shape"),
+        (w().select(0, usize::MAX), "runs backwards"),
+        (w().select(2, 0), "an axis that its shape [6, 4] lacks"),
+        (w().select(0, 1).narrow(0, 0..2), "drops the axes [0]"),
+        (w().select(0, 1).axes([0, 1]), "each of the piece's 1 axes"),
         (w().axes([0, 0]), "axes [0, 0]"),
         (w().axes([0, 2]), "axes [0, 2]"),
         (w().at([1]), "position [1]"),
