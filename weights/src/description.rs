@@ -24,7 +24,7 @@ pub struct Description {
 pub struct Binding {
     /// What others may be told.
     pub description: Description,
-    /// The [`hash`] of the description.
+    /// The hash of the description.
     pub fingerprint: u64,
     /// For each tensor of the list, its place in the description.
     places: Vec<Place>,
@@ -116,6 +116,12 @@ impl Binding {
             description.dtypes.push(tensor.dtype());
         }
         Ok(Self { fingerprint: hash(&description), description, places })
+    }
+
+    /// For tensors that are yet to be made, and will come in the description's order.
+    pub(crate) fn of(description: Description) -> Self {
+        let places = (0..description.tensors.len()).map(Place::Own).collect();
+        Self { fingerprint: hash(&description), description, places }
     }
 
     /// Binds tensors that are to be overwritten, each of the name at its place.

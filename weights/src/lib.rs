@@ -39,19 +39,21 @@
 
 // `description` binds tensors to a layout, and `copy` carries out a plan's copies. `part` is one
 // rank's share of one version in the store, and `publish` is how parts become versions. `send` moves
-// a version with no parts. A `meeting` is how ranks make a call together. `coverage` and `equality`
-// refuse what would go wrong unseen.
+// a version with no parts. An `intake` takes either kind in steps. A `meeting` is how ranks make a call
+// together. `coverage` and `equality` refuse what would go wrong unseen.
 
 mod copy;
 mod coverage;
 mod description;
 mod equality;
 mod hosts;
+mod intake;
 mod json;
 mod meeting;
 mod packer;
 mod part;
 mod publish;
+mod recent;
 mod routines;
 mod send;
 
@@ -74,6 +76,7 @@ pub mod internals {
     pub use crate::copy::{Job, check_cast, copy};
     pub use crate::description::{Binding, Description, Targets};
     pub use crate::equality::Samples;
+    pub use crate::intake::{Found, Intake, Step};
     pub use crate::part::{Deltas, Forecast, Part, Reader, Request, Traffic, Writer, Written};
     pub use crate::routines::{Loop, ROUTINES};
     pub use crate::send::{

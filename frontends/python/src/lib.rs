@@ -7,6 +7,7 @@ mod communicator;
 mod error;
 mod export;
 mod import;
+mod intake;
 mod layout;
 mod plain;
 mod store;
@@ -25,6 +26,7 @@ mod _core {
         communicator::{Communicator, Meeting},
         export::Received,
         import::Batch,
+        intake::{Intake, Step},
         layout::{Layout, Piece},
         store::{Client, Owner},
         weights::{Publishing, Pulling, Sending, Weights},

@@ -105,8 +105,7 @@ pub(super) fn read(
     }
     let is_heard = own.is_some();
     let Some(sections) = own.filter(|_| !needs_all) else {
-        let entries = json::decode(checked(get(INDEX, None)?.as_bytes()?, &hashes.index_hash)?)?;
-        return Ok(Found { entries, is_heard });
+        return Ok(Found { entries: decode(hashes, &get(INDEX, None)?)?, is_heard });
     };
     let ranges = Vec::from_iter(sections.iter().map(|section| section.bytes.clone()));
     let (index, mut entries) = (get(INDEX, Some(&ranges))?, Vec::new());
@@ -115,6 +114,11 @@ pub(super) fn read(
         entries.append(&mut json::decode(&[b"[", text, b"]"].concat())?);
     }
     Ok(Found { entries, is_heard })
+}
+
+/// All the entries of an index.
+pub(super) fn decode(hashes: &Hashes, index: &Tensor) -> Result<Vec<Entry>> {
+    json::decode(checked(index.as_bytes()?, &hashes.index_hash)?)
 }
 
 fn hash(json: impl AsRef<[u8]>) -> String {

@@ -21,15 +21,20 @@ pub(crate) mod scan;
 mod window;
 mod write;
 
+use std::iter;
 use std::net::SocketAddr;
 
+use ascend_tensor::DType;
 pub(crate) use audience::Mailbox;
 pub use forecast::{Forecast, Traffic};
 pub use read::{Reader, Request, Stats};
+use reshard::Piece;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 pub use write::{Deltas, Writer, Written};
-use yr_transport::Handle;
+use yr_transport::{Client, Handle};
+
+use crate::Result;
 
 /// What a reader needs to find a part.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,6 +61,18 @@ impl Part {
     /// The datasystem worker that holds it.
     pub(crate) fn worker(&self) -> Option<SocketAddr> {
         self.object.worker()
+    }
+
+    /// Parts that have the same hold the same pieces.
+    pub(crate) fn fingerprint(&self) -> &str {
+        &self.hashes.index_hash
+    }
+
+    /// What it holds, each with its dtype.
+    pub(crate) fn pieces(&self, client: &Client) -> Result<Vec<(Piece, DType)>> {
+        let index = client.open(&self.object)?.bytes(index::INDEX)?;
+        let entries = index::decode(&self.hashes, &index)?.into_iter();
+        Ok(entries.flat_map(|one| one.pieces.into_iter().zip(iter::repeat(one.dtype))).collect())
     }
 
     pub(crate) fn objects(&self) -> impl Iterator<Item = &Handle> {

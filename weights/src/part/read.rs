@@ -110,6 +110,18 @@ impl Reader {
         outcome
     }
 
+    /// Fails if a read would be refused.
+    pub(crate) fn check(
+        &mut self,
+        client: &Client,
+        parts: &[Part],
+        request: Request,
+    ) -> Result<()> {
+        let prepared = prepare(&mut self.prepared, &mut self.stats, client, parts, request)?;
+        let check = |tie| Sources::open(client, parts, prepared)?.check_tie(tie);
+        client.without_pause(|| prepared.plan.ties.iter().try_for_each(check))
+    }
+
     fn read_once(
         &mut self,
         client: &Client,
@@ -118,16 +130,8 @@ impl Reader {
         targets: &mut [&mut Tensor],
         before_writing: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        let inputs = Prepared::inputs(parts, request);
-        let prepared = match &mut self.prepared {
-            Some(prepared) if prepared.inputs == inputs => prepared,
-            stale => {
-                let prepared = Prepared::new(client, parts, request)?;
-                self.stats.plans += 1;
-                stale.insert(prepared)
-            }
-        };
-        let plan = &prepared.plan;
+        let prepared = prepare(&mut self.prepared, &mut self.stats, client, parts, request)?;
+        let (inputs, plan) = (prepared.inputs, &prepared.plan);
         if request.needs_whole_model {
             plan.coverage.clone()?;
         }
@@ -175,6 +179,21 @@ impl Reader {
         self.held = Some(Held { place, parts: ids, checksums });
         Ok(())
     }
+}
+
+/// Plans, unless the `kept` plan serves.
+fn prepare<'a>(
+    kept: &'a mut Option<Prepared>,
+    stats: &mut Stats,
+    client: &Client,
+    parts: &[Part],
+    request: Request,
+) -> Result<&'a Prepared> {
+    let prepared = match kept.take_if(|kept| kept.inputs == Prepared::inputs(parts, request)) {
+        Some(prepared) => prepared,
+        None => Prepared::new(client, parts, request).inspect(|_| stats.plans += 1)?,
+    };
+    Ok(kept.insert(prepared))
 }
 
 /// Tells the trainers on other hosts what the target holds, if it wants only some of a chunk there.

@@ -32,13 +32,18 @@ mod together;
 mod vouched;
 mod witness;
 
+use std::time::Duration;
+
 use catalog::Catalog;
 pub use options::{PublishOptions, PullOptions};
 pub use publisher::Publisher;
+pub(crate) use puller::NEED;
 pub use puller::Puller;
 use record::Records;
+use search::Search;
 use yr_transport::Client;
 
+use crate::part::Part;
 use crate::{Error, Result, prefix};
 
 /// So many ranks' records are looked for, in case the first's, which has their number, is missing.
@@ -59,6 +64,21 @@ pub fn withdraw(client: &Client, name: &str) -> Result<()> {
         records.erase_from(client, 0)
     };
     erase().map_err(|error| during("withdraw", name, error))
+}
+
+/// Waits for the newest whole version or that one, and gives its number and its parts.
+pub(crate) fn find(
+    client: &Client,
+    prefix: &str,
+    wanted: Option<u64>,
+    wait: Duration,
+) -> Result<(u64, Vec<Part>)> {
+    let (mut search, give_up) = (Search::new(client, prefix, wanted), deadline::after(wait));
+    loop {
+        if let Some(version) = search.wait_or_give_up(give_up)? {
+            return Ok((version.stamp.version, version.parts));
+        }
+    }
 }
 
 fn during(action: &str, name: &str, error: Error) -> Error {

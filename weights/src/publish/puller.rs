@@ -29,6 +29,8 @@ const FEWEST_TRIES: usize = 16;
 
 const SPOILT: &str = ". The tensors now hold no whole version, so get one before using them";
 
+pub(crate) const NEED: &str = "some chunks of 16 MiB for each worker that pulls from other hosts";
+
 const ADVICE: Advice = Advice {
     if_missing: "Every worker of the team must pull at the same time, each from its own process or \
                  thread",
@@ -287,10 +289,7 @@ impl Puller {
             &mut targets.tensors,
             before_writing,
         ) {
-            Err(error) if error.kind() != ErrorKind::Expired => Err(if_full(
-                error,
-                "some chunks of 16 MiB for each worker that pulls from other hosts",
-            )),
+            Err(error) if error.kind() != ErrorKind::Expired => Err(if_full(error, NEED)),
             Err(error) if matches!(reported, Some(Err(_))) => Err(error),
             outcome => report(outcome.err().map(|error| error.to_string())),
         }
@@ -317,10 +316,7 @@ fn bind<'a>(
 
 /// The round in which rank 0 waits for the version.
 fn pick(meeting: &mut Meeting, group: &Group, search: &mut Search) -> Result<Version> {
-    let picked = meeting.round((), |_| match search.wait(group.give_up)? {
-        None if Instant::now() >= group.give_up => Err(search.give_up()?),
-        found => Ok(found),
-    });
+    let picked = meeting.round((), |_| search.wait_or_give_up(group.give_up));
     match picked {
         // Its own time may have ended while rank 0 was still waiting for the trainers.
         Err(error)

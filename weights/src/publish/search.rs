@@ -46,8 +46,16 @@ impl<'a> Search<'a> {
         Self { client, prefix, wanted, missed, seen, hidden_since, news }
     }
 
+    /// Like [`wait`](Self::wait), but it fails if there is none by `give_up`.
+    pub(super) fn wait_or_give_up(&mut self, give_up: Instant) -> Result<Option<Version>> {
+        match self.wait(give_up)? {
+            None if Instant::now() >= give_up => Err(self.give_up()?),
+            found => Ok(found),
+        }
+    }
+
     /// Like [`look`](Self::look), but it waits a moment for one, though not beyond `give_up`.
-    pub(super) fn wait(&mut self, give_up: Instant) -> Result<Option<Version>> {
+    fn wait(&mut self, give_up: Instant) -> Result<Option<Version>> {
         let found = self.look()?;
         let wait = give_up.saturating_duration_since(Instant::now()).min(NEWS_WAIT);
         if found.is_some() || wait.is_zero() {

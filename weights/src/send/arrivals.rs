@@ -67,15 +67,15 @@ impl Arrivals {
         self.address
     }
 
-    /// Gives each trainer's offer and link, by rank. With `only`, no other call will do, and of two
-    /// calls the one with the lower ticket fails. `meanwhile` runs now and then.
+    /// Gives the call, and each trainer's offer and link by rank. With `only`, no other call will do,
+    /// and of two calls the one with the lower ticket fails. `meanwhile` runs now and then.
     pub(super) fn gather(
         &mut self,
         only: Option<Ticket>,
         give_up: Instant,
         watch: &Watch,
         meanwhile: impl FnMut() -> Result<()>,
-    ) -> Result<Vec<(Offer, Link)>> {
+    ) -> Result<(Ticket, Vec<(Offer, Link)>)> {
         let mut door = self.door.lock();
         door.unheard_refusal = None;
         door.greeted.retain(|caller| !caller.link.has_ended());
@@ -86,7 +86,7 @@ impl Arrivals {
         let mut offers =
             Vec::from_iter(own.filter_map(|one| Some((one.hello.offer.ok()?, one.link))));
         offers.sort_by_key(|(offer, _)| offer.rank);
-        Ok(offers)
+        Ok((call, offers))
     }
 
     /// Fails this call in its trainers, whenever they come. Without one, it fails the next that comes.

@@ -47,7 +47,7 @@ pub(crate) struct SendingSide {
 /// What a worker keeps from one receive to the next.
 #[derive(Debug, Default)]
 pub(crate) struct ReceivingSide {
-    receiver: Option<Receiver>,
+    pub(crate) receiver: Option<Receiver>,
     seat: Option<Seat>,
     /// The key under which trainers have found it.
     known_as: Option<String>,
@@ -88,8 +88,6 @@ impl SendingSide {
             Err(error) => Err(error.clone()),
         };
 
-        let store = || Ok(client.clone());
-        let means = Means { store: &store, hccl_device: None, wait, deadline: client.deadline() };
         let directory = Directory::new(
             client,
             &group.prefix,
@@ -118,7 +116,9 @@ impl SendingSide {
                     confirmed = meeting.round((), |_| Ok(Some(())));
                     confirmed.clone()
                 };
-                sent = Some(self.sender.send(sending, means, &binding, &tensors, confirm));
+                sent = Some(Means::of(client, wait, |means| {
+                    self.sender.send(sending, means, &binding, &tensors, confirm)
+                }));
                 confirmed
             })
         });
@@ -153,8 +153,24 @@ impl ReceivingSide {
         (name, layout): (&str, &Layout),
         tensors: Result<(&[&str], Vec<&mut Tensor>)>,
         stats: &mut Stats,
-        &ReceiveOptions { rank, world_size: size, wait }: &ReceiveOptions,
+        options: &ReceiveOptions,
     ) -> Result<u64> {
+        let (receiver, mut post) = self.listen(client, name, options)?;
+        let (binding, mut targets) = tensors
+            .and_then(|(names, tensors)| Binding::for_writing(layout, names, tensors))
+            .inspect_err(|error| receiver.refuse(None, error, &mut post))?;
+        Means::of(client, options.wait, |means| {
+            receiver.receive(options.into(), means, &binding, &mut targets.tensors, stats, post)
+        })
+    }
+
+    /// Takes the worker's rank. It gives the receiver, and what to call while that waits.
+    pub(crate) fn listen<'c>(
+        &mut self,
+        client: &'c Client,
+        name: &str,
+        &ReceiveOptions { rank, world_size: size, wait }: &ReceiveOptions,
+    ) -> Result<(&mut Receiver, impl FnMut() -> Result<()> + use<'c>)> {
         let (prefix, give_up) = (prefix(name)?, deadline::after(wait));
         let key = directory::key(&format!("{prefix}-send"), rank);
         let (prefix, job, version) = (prefix + "-receive", None, None);
@@ -167,16 +183,15 @@ impl ReceivingSide {
             Some(receiver) => receiver,
             None => Receiver::new(&own_ip(client.worker().address())?.to_string())?,
         };
-        let (receiver, key) = (self.receiver.insert(receiver), self.known_as.insert(key));
+        let post = directory::poster(client, key.clone(), receiver.address(), is_new);
+        self.known_as = Some(key);
+        Ok((self.receiver.insert(receiver), post))
+    }
+}
 
-        let store = || Ok(client.clone());
-        let means = Means { store: &store, hccl_device: None, wait, deadline: client.deadline() };
-        let mut post = directory::poster(client, key.clone(), receiver.address(), is_new);
-        let (binding, mut targets) = tensors
-            .and_then(|(names, tensors)| Binding::for_writing(layout, names, tensors))
-            .inspect_err(|error| receiver.refuse(None, error, &mut post))?;
-        let receiving = Receiving { workers: size, ..Receiving::default() };
-        receiver.receive(receiving, means, &binding, &mut targets.tensors, stats, post)
+impl From<&ReceiveOptions> for Receiving {
+    fn from(options: &ReceiveOptions) -> Self {
+        Self { workers: options.world_size, ..Self::default() }
     }
 }
 

@@ -11,7 +11,8 @@
 //!    have come as far, so that one refusal fails the call before anyone writes.
 //! 4. It opens the best of the [`routes`], asks for its elements a [slot](slots) at a time and a few
 //!    ahead, and writes them. If the route breaks, it starts over on the next.
-//! 5. Each trainer *confirms* the call. The worker then has the version, and says so.
+//! 5. Each trainer *confirms* the call. The worker then has the version, and says so. Or it goes back
+//!    to step 2, for more of the model.
 //!
 //! These hold wherever a process dies or is frozen:
 //!
@@ -27,15 +28,16 @@ mod arrivals;
 mod directory;
 mod driverless;
 mod gate;
+mod lanes;
 mod link;
 mod message;
 mod options;
-mod peers;
 mod plan;
 mod receiver;
 mod routes;
 mod sender;
 mod slots;
+mod visit;
 mod watch;
 
 use std::fmt;
@@ -47,9 +49,11 @@ pub(crate) use driverless::{ReceivingSide, SendingSide};
 pub use link::Address;
 pub use message::{Failure, Ticket};
 pub use options::{ReceiveOptions, SendOptions};
+pub(crate) use receiver::Portion;
 pub use receiver::{Receiver, Receiving};
 pub use routes::{Route, RouteBytes};
 pub use sender::{Sender, Sending, Stop, Workers};
+pub(crate) use visit::Visit;
 use yr_transport::Client;
 
 use crate::Result;
@@ -71,6 +75,12 @@ pub struct Means<'a> {
 }
 
 impl Means<'_> {
+    /// Runs `work` with those of a call that no driver arranges.
+    pub(crate) fn of<T>(client: &Client, wait: Duration, work: impl FnOnce(Means) -> T) -> T {
+        let store = || Ok(client.clone());
+        work(Means { store: &store, hccl_device: None, wait, deadline: client.deadline() })
+    }
+
     /// The NPU that holds the routes' buffers.
     fn device<'t>(&self, mut tensors: impl Iterator<Item = &'t Tensor>) -> Option<Device> {
         self.hccl_device.or_else(|| tensors.find_map(Tensor::device))

@@ -57,7 +57,7 @@ impl SendOptions {
 pub struct ReceiveOptions {
     pub(crate) rank: usize,
     pub(super) world_size: usize,
-    pub(super) wait: Duration,
+    pub(crate) wait: Duration,
 }
 
 impl ReceiveOptions {

@@ -29,7 +29,10 @@ pub(super) struct Share {
 
 impl Plan {
     /// Takes each trainer's description, and the cast that it allows.
-    pub(super) fn new(trainers: &[(Description, Option<DType>)], worker: &Binding) -> Result<Self> {
+    pub(super) fn new(
+        trainers: &[(&Description, Option<DType>)],
+        worker: &Binding,
+    ) -> Result<Self> {
         let own = &worker.description;
         let tensors = trainers.iter().map(|(description, _)| &description.tensors[..]);
         let mut planner = Planner::new(tensors).map_err(invalid)?;

@@ -14,7 +14,6 @@ use super::directory::Directory;
 use super::gate::{Gate, Stage};
 use super::link::{self, Address, Link};
 use super::message::{Failure, Hello, Offer, Reply, Request, Ticket};
-use super::peers::Peers;
 use super::routes::{Kept, Opening, Route, RouteBytes, Routes};
 use super::slots::{Direction, Parcel};
 use super::watch::{TICK, Watch};
@@ -22,6 +21,7 @@ use super::{Means, TIME_TO_TELL};
 use crate::copy::{self, Job};
 use crate::description::Binding;
 use crate::equality::digest;
+use crate::recent::Recent;
 use crate::{Error, ErrorKind, Result};
 
 /// A worker that is gone holds up the others only for this long, in case it has a successor.
@@ -32,7 +32,7 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(2);
 #[derive(Debug)]
 pub struct Sender {
     id: Uuid,
-    peers: Peers<Peer>,
+    peers: Recent<Uuid, Peer>,
     /// What it has sent.
     pub bytes: RouteBytes,
 }
@@ -94,7 +94,7 @@ struct Call<'a> {
     binding: &'a Binding,
     tensors: &'a [&'a Tensor],
     offer: Offer,
-    peers: &'a Peers<Peer>,
+    peers: &'a Recent<Uuid, Peer>,
     routes: Routes<'a>,
     watch: Watch,
     gate: Gate,
@@ -106,7 +106,7 @@ struct Call<'a> {
 
 impl Default for Sender {
     fn default() -> Self {
-        Self { id: Uuid::new_v4(), peers: Peers::default(), bytes: RouteBytes::default() }
+        Self { id: Uuid::new_v4(), peers: Recent::default(), bytes: RouteBytes::default() }
     }
 }
 

@@ -1,4 +1,4 @@
-"""Weights that are cast and sent from NPU to NPU, in turn with torch.distributed's `hccl` backend."""
+"""Weights that are cast and sent between NPUs, in turn with torch.distributed's `hccl` backend."""
 
 import ctypes
 import tempfile
