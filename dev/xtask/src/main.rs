@@ -15,6 +15,7 @@ mod shell;
 mod sim;
 mod test;
 mod tools;
+mod vllm;
 
 use clap::Parser;
 
@@ -49,6 +50,14 @@ enum Task {
     RealModel,
     /// Check that each release's examples, manual and files still work
     Released,
+    /// Install a real vLLM and this project's package, and print the path of their Python
+    VllmPython(vllm::Options),
+    /// Install the two releases of vLLM that `vllm` tests with
+    InstallVllm,
+    /// Test the Python package with the real vLLM and Megatron-Core, which this installs
+    Vllm(vllm::TestOptions),
+    /// Time an update of vLLM beside a gather and its `load_weights`
+    CompareVllm,
 }
 
 fn main() -> anyhow::Result<()> {
@@ -68,5 +77,9 @@ fn main() -> anyhow::Result<()> {
         Task::Package => package::run(),
         Task::RealModel => real_model::run(),
         Task::Released => released::run(),
+        Task::VllmPython(options) => vllm::print_python(&options),
+        Task::InstallVllm => vllm::install(),
+        Task::Vllm(options) => vllm::test(&options),
+        Task::CompareVllm => vllm::compare(),
     }
 }

@@ -152,6 +152,8 @@ impl Outside {
             read -r ready <&"${COPROC[0]}"
             YR_DS_WORKER_HOST=127.0.0.1 YR_DS_WORKER_PORT=31599 "$0/python" -c "$1""#;
         const PROGRAM: &str = "import numpy, ray_ascend\n\
+            from importlib.metadata import entry_points\n\
+            assert entry_points(group='vllm.general_plugins')['ray_ascend'].load()\n\
             sent = numpy.arange(1 << 20)\n\
             assert (ray_ascend.get(ray_ascend.put(sent)) == sent).all()";
         let mut both = Command::new("bash");

@@ -1,5 +1,6 @@
 //! Builds the Python package, and runs its tests.
 
+use std::ffi::OsStr;
 use std::io::ErrorKind;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
@@ -34,16 +35,21 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 /// of earlier tests' stores would hold up each new connection.
 pub(crate) fn jobs(slow: bool) -> Result<Vec<Job>> {
     let (staged, mut jobs) = (unoptimized()?, Vec::new());
-    for file in shell::files_in(Path::new("frontends/python/tests"))? {
-        let is_test =
-            file.file_name().is_some_and(|name| name.to_string_lossy().starts_with("test_"));
-        if is_test && fs::read_to_string(&file)?.contains("pytest.mark.slow") == slow {
+    for file in test_files(Path::new("frontends/python/tests"))? {
+        if fs::read_to_string(&file)?.contains("pytest.mark.slow") == slow {
             let mut pytest = pytest(&staged)?;
             pytest.arg(&file);
             jobs.push(Job::new(file.display().to_string(), pytest));
         }
     }
     Ok(jobs)
+}
+
+pub(crate) fn test_files(folder: &Path) -> Result<impl Iterator<Item = PathBuf> + use<>> {
+    let is_test = |name: &OsStr| name.to_string_lossy().starts_with("test_");
+    Ok(shell::files_in(folder)?
+        .into_iter()
+        .filter(move |file| file.file_name().is_some_and(is_test)))
 }
 
 fn pytest(staged: &Path) -> Result<Command> {
@@ -110,7 +116,11 @@ pub(crate) fn optimized() -> Result<PathBuf> {
 
 /// The Python of [`environment`], which imports the package from `staged`.
 pub(crate) fn python(staged: &Path) -> Result<Command> {
-    let (environment, path) = (environment()?, env::var_os("PATH").unwrap_or_default());
+    in_environment(&environment()?, staged)
+}
+
+pub(crate) fn in_environment(environment: &PythonEnv, staged: &Path) -> Result<Command> {
+    let path = env::var_os("PATH").unwrap_or_default();
     let path = iter::once(environment.program("")).chain(env::split_paths(&path));
     let mut python = Command::new(environment.program("python"));
     python.env("PATH", env::join_paths(path)?).env("PYTHONPATH", staged).env_remove("RAY_ADDRESS");
@@ -130,5 +140,22 @@ fn stage(built: &Path) -> Result<PathBuf> {
             linked => linked?,
         }
     }
+    list_entry_points(&staged.join("ray_ascend_rs-0.dist-info"))?;
     Ok(staged)
+}
+
+/// Writes what pip would, for vLLM to find its plug-in by.
+fn list_entry_points(folder: &Path) -> Result<()> {
+    let project = fs::read_to_string("pyproject.toml")?;
+    let (_, rest) = project.split_once("[project.entry-points.").context("no entry point")?;
+    let section = rest.split("\n\n").next().unwrap_or_default().replace('"', "");
+    let metadata = "Metadata-Version: 2.1\nName: ray-ascend-rs\nVersion: 0\n".to_owned();
+    fs::create_dir_all(folder)?;
+    for (name, text) in [("METADATA", metadata), ("entry_points.txt", format!("[{section}\n"))] {
+        // Another chore's tests may be reading it.
+        if fs::read_to_string(folder.join(name)).ok().as_ref() != Some(&text) {
+            fs::write(folder.join(name), text)?;
+        }
+    }
+    Ok(())
 }

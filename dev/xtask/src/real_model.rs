@@ -17,15 +17,19 @@ pub(crate) fn run() -> Result<()> {
 
 /// Runs the example of the project in `tree`. It fails unless the workers' logits are the trainers'.
 pub(crate) fn python_example(tree: &Path) -> Result<()> {
+    let program = tree.join("examples/python/fsdp2_to_tensor_parallel.py");
+    let mut example = python::python(&python::unoptimized()?)?;
+    example.arg(&program).arg(smol_lm()?).env("GLOO_SOCKET_IFNAME", "lo");
+    Job::new(program.display().to_string(), example).run()
+}
+
+/// The folder of SmolLM2-135M-Instruct.
+pub(crate) fn smol_lm() -> Result<PathBuf> {
     const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
     for file in ["config.json", "tokenizer.json", "tokenizer_config.json"] {
         download(MODEL, file)?;
     }
-    let folder = download(MODEL, "model.safetensors")?.with_file_name("");
-    let program = tree.join("examples/python/fsdp2_to_tensor_parallel.py");
-    let mut example = python::python(&python::unoptimized()?)?;
-    example.arg(&program).arg(folder).env("GLOO_SOCKET_IFNAME", "lo");
-    Job::new(program.display().to_string(), example).run()
+    Ok(download(MODEL, "model.safetensors")?.with_file_name(""))
 }
 
 fn demo() -> Result<()> {

@@ -31,15 +31,28 @@ def entry(name: str, tensor: Any) -> Entry:
     shape, mesh = tuple(local(tensor).shape), tensor.device_mesh
     if (coordinate := mesh.get_coordinate()) is None:
         return name, shape, []
-    axes = [[range(size)] for size in tensor.shape]
-    for placement, rank, ranks in zip(tensor.placements, coordinate, mesh.shape, strict=True):
-        if placement.is_replicate():
-            continue
-        if not hasattr(placement, "dim"):
+    for placement in tensor.placements:
+        if not (placement.is_replicate() or hasattr(placement, "dim")):
             raise InvalidInputError(
                 f"{name!r} is placed as {placement}, so no rank holds its values. Call "
                 "`redistribute` to shard or replicate it"
             )
+    return shard_entry(name, shape, tensor.shape, tensor.placements, coordinate, mesh.shape)
+
+
+def shard_entry(
+    name: str,
+    shape: tuple[int, ...],
+    whole: Sequence[int],
+    placements: Sequence[Any],
+    coordinate: Sequence[int],
+    mesh: Sequence[int],
+) -> Entry:
+    """For a shard of this `shape`. A placement that has no `dim` is a replica."""
+    axes = [[range(size)] for size in whole]
+    for placement, rank, ranks in zip(placements, coordinate, mesh, strict=True):
+        if not hasattr(placement, "dim"):
+            continue
         # Under FSDP2 on top of tensor parallelism, each of several parts is sharded by itself.
         parts = getattr(placement, "split_factor", 1)
         split = (_chunk(axes[placement.dim], part, parts) for part in range(parts))
@@ -48,11 +61,11 @@ def entry(name: str, tensor: Any) -> Entry:
     expected = tuple(sum(map(len, runs)) for runs in axes)
     if expected != shape and not (0 in expected and 0 in shape):
         raise InvalidInputError(
-            f"{name!r} holds {shape} on this rank, but its placements {tensor.placements} mean "
+            f"{name!r} holds {shape} on this rank, but its placements {placements} mean "
             f"{expected}. Give its pieces in a `Layout`"
         )
     boxes = itertools.product(*map(_with_positions, axes))
-    return name, shape, [_piece(name, tuple(tensor.shape), box) for box in boxes]
+    return name, shape, [_piece(name, tuple(whole), box) for box in boxes]
 
 
 def _chunk(runs: Runs, index: int, count: int) -> Runs:

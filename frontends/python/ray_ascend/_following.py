@@ -38,7 +38,7 @@ class _Followed:
     is_whole: bool
 
 
-class DictTensors:
+class DictTensors(_model.Source):
     """Named tensors, each replaced by its model's own if it came from a model."""
 
     def __init__(self, given: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
@@ -59,6 +59,11 @@ class DictTensors:
         for name, followed in self._followed.items():
             self._tensors[name] = _follow(name, self._tensors[name], followed)
         return self._tensors
+
+    def holder(self, name: str) -> Any:
+        """A module that holds this tensor, if any does."""
+        followed = self._followed.get(name)
+        return followed and followed.owners[0].holder()
 
     def _find_owners(self, storages: dict[str, Any], wanted: set[Any]) -> None:
         torch = sys.modules["torch"]

@@ -5,6 +5,8 @@ actor can have that name, so a job never has two stores.
 """
 
 import os
+import subprocess
+import sys
 import time
 from typing import Any
 
@@ -86,6 +88,32 @@ def local_worker() -> str:
     )
 
 
+def worker_of_other_job(cluster: str, namespace: str) -> str:
+    """Like `local_worker`. A child asks, since a process can be in only one job."""
+    command = [sys.executable, "-m", __name__, cluster, namespace]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=2 * START_TIMEOUT)
+    except subprocess.TimeoutExpired:
+        raise TimedOutError(f"Ray at {cluster} did not answer. Check that it runs") from None
+    if done.returncode != 0:
+        cause = done.stderr.strip().rpartition("\n")[2]
+        raise SetupError(
+            f"cannot reach the store of the Ray job that started this process: {cause}"
+        )
+    return done.stdout.split()[-1]
+
+
+def _print_worker(cluster: str, namespace: str) -> None:
+    ray.init(cluster, namespace=namespace, log_to_driver=False)
+    # A store that this process started would end with it.
+    give_up = time.monotonic() + START_TIMEOUT
+    while find_head() is None:
+        if time.monotonic() >= give_up:
+            raise SystemExit("it has none. Call `ray_ascend.start_store()` in its driver")
+        time.sleep(_PAUSE)
+    print(local_worker())
+
+
 def stop() -> None:
     found = find_head()
     if found is None or not is_pythons(found):
@@ -140,3 +168,7 @@ def _ask_rust(actor: Any, method: str, *arguments: str) -> Any:
             "`ray.init` the `job_config` of Rust's `Ray::python_job_config`"
         )
     return answer(getattr(actor, method).remote(*arguments))
+
+
+if __name__ == "__main__":
+    _print_worker(*sys.argv[1:])

@@ -34,7 +34,7 @@ class Layout:
         if layers is not None and layers.step != 1:
             raise InvalidInputError(f"a stage can't have the layers {layers}. Give a run of them")
         stage = None if layers is None else (layers.start, layers.stop)
-        return cls._of(_core.Layout.vllm(json.dumps(_read_config(config)), rank, size, stage))
+        return cls._of(_core.Layout.vllm(json.dumps(read_config(config)), rank, size, stage))
 
     def insert(self, name: str, shape: Sequence[int], pieces: Iterable[Piece]) -> None:
         """Says which pieces the local tensor of this name and shape holds, replacing any before."""
@@ -61,7 +61,7 @@ class Layout:
         return layout
 
 
-def _read_config(config: Any) -> Any:
+def read_config(config: Any) -> Any:
     if not isinstance(config, str | os.PathLike):
         return dict(config) if isinstance(config, Mapping) else config.to_dict()
     path = Path(config, "config.json") if Path(config).is_dir() else Path(config)

@@ -4,11 +4,13 @@ Frameworks move those: FSDP2 pads its uneven shards at the first forward pass, a
 each parameter other memory. So nothing here is kept from one call to the next.
 """
 
+import abc
 import sys
 from collections.abc import Iterable
 from typing import Any
 
 from . import _dtensor
+from ._layout import Entry
 from .errors import InvalidInputError
 
 
@@ -17,7 +19,18 @@ def is_module(value: Any) -> bool:
     return torch is not None and isinstance(value, torch.nn.Module)
 
 
-class ModuleTensors:
+class Source(abc.ABC):
+    """Where `Weights` gets its tensors at each call."""
+
+    @abc.abstractmethod
+    def current(self, *, to_write: bool) -> dict[str, Any]: ...
+
+    def entries(self, *, to_write: bool) -> list[Entry] | None:
+        """The tensors' pieces, if it knows them. It gives the same list while they are the same."""
+        return None
+
+
+class ModuleTensors(Source):
     """A module's parameters and persistent buffers, under the names of its `state_dict()`."""
 
     def __init__(self, module: Any) -> None:

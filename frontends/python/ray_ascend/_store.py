@@ -1,6 +1,7 @@
 """This process's connection to the store."""
 
 import contextlib
+import json
 import math
 import os
 import sys
@@ -15,6 +16,8 @@ from . import _core
 from .errors import InvalidInputError, SetupError, UnavailableError
 
 T = TypeVar("T")
+
+_PARENTS_JOB = "RAY_ASCEND_PARENTS_JOB"
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,14 @@ def is_on_ray() -> bool:
     return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
 
 
+def share_job_with_children() -> None:
+    """Has the processes that this one starts use its Ray job's store, though they aren't of it."""
+    if is_on_ray():
+        context = sys.modules["ray"].get_runtime_context()
+        job = [os.getpid(), context.gcs_address, context.namespace]
+        os.environ.setdefault(_PARENTS_JOB, json.dumps(job))
+
+
 def with_client(work: Callable[[_core.Client], T]) -> T:
     """Runs `work`, and once more if it fails because the job's store has been replaced."""
     if _is_unusable_fork:
@@ -131,6 +142,10 @@ def _setting() -> tuple[object, ...]:
 def _address() -> str | None:
     if is_external():
         return None
+    if (job := json.loads(os.environ.get(_PARENTS_JOB, "null"))) and job[0] != os.getpid():
+        from . import _job_store
+
+        return _job_store.worker_of_other_job(*job[1:])
     if not is_on_ray():
         raise SetupError(
             "there is no store, since YR_DS_WORKER_HOST is not set and this is no Ray job. Call "

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from . import _core, _dtensor, _meeting, _model
+from . import _core, _dtensor, _meeting, _megatron, _model
 from ._following import DictTensors
 from ._layout import Entry, Layout
 from ._lending import Loan
@@ -26,23 +26,25 @@ class Weights:
     or a dict of tensors. Nothing is copied: `publish` and `send` read them, and `pull` and
     `receive` overwrite them. One that `layout` lacks is the whole of its own name, or for a DTensor
     what its placements say.
+
+    It also takes a Megatron-Core model's `sharded_state_dict()`, and gives that Hugging Face's
+    names. `config` is then the model's on Hugging Face, in any form that `Layout.vllm` takes.
     """
 
-    def __init__(self, name: str, tensors: Any, layout: Layout | None = None) -> None:
+    def __init__(
+        self, name: str, tensors: Any, layout: Layout | None = None, *, config: Any = None
+    ) -> None:
         self.name = name
         self._given_layout = {} if layout is None else dict(layout._entries)
         self._native = _core.Weights(name, _core.Layout(list(self._given_layout.values())))
-        # How each DTensor was placed when the native half last got its layout.
-        self._placed: dict[str, Any] = {}
+        # How each DTensor was placed, or the source's own entries, at the last `set_layout`.
+        self._placed: object = {}
         self._version: int | None = None
         self._bytes_read = 0
         self._bytes_by_route = dict(self._native.bytes_by_route())
         self._turn = threading.Lock()
-        self._source: _model.ModuleTensors | DictTensors
-        if _model.is_module(tensors):
-            self._source = _model.ModuleTensors(tensors)
-        else:
-            self._source = DictTensors(tensors)
+        self._source = _source_of(tensors, layout, config)
+        if isinstance(self._source, DictTensors):
             self._lay_out(self._source.given)
 
     @property
@@ -223,7 +225,11 @@ class Weights:
 
     def _current(self, *, to_write: bool) -> dict[str, Any]:
         tensors = self._source.current(to_write=to_write)
-        self._lay_out(tensors)
+        if (entries := self._source.entries(to_write=to_write)) is None:
+            self._lay_out(tensors)
+        elif entries is not self._placed:
+            self._native.set_layout(_core.Layout(entries))
+            self._placed = entries
         return tensors
 
     def _lay_out(self, tensors: dict[str, Any]) -> None:
@@ -237,6 +243,18 @@ class Weights:
             entries: list[Entry] = [_dtensor.entry(name, tensors[name]) for name in placed]
             self._native.set_layout(_core.Layout([*self._given_layout.values(), *entries]))
             self._placed = placed
+
+
+def _source_of(tensors: Any, layout: Layout | None, config: Any) -> _model.Source:
+    if _megatron.is_sharded_state(tensors):
+        if layout is not None:
+            raise InvalidInputError("a `sharded_state_dict()` says what it holds. Give no `layout`")
+        return _megatron.MegatronTensors(tensors, config)
+    if config is not None:
+        raise InvalidInputError("`config` is for Megatron-Core. Give its `sharded_state_dict()`")
+    if isinstance(tensors, _model.Source):
+        return tensors
+    return _model.ModuleTensors(tensors) if _model.is_module(tensors) else DictTensors(tensors)
 
 
 # Those that may hold a communicator, or memory on an NPU.

@@ -1,0 +1,172 @@
+"""Updates of a real vLLM. Each engine first loads a checkpoint by itself, to show what is right."""
+
+import re
+
+import pytest
+import torch
+from frameworks import engines
+from frameworks.engines import IS_OLD, state_of, update
+from frameworks.models import model_of
+from safetensors.torch import load_file
+
+from ray_ascend import InvalidInputError
+
+LAYERWISE = {"VLLM_RELOAD_MODE": "layerwise"}
+
+
+def saved(family, folder):
+    model = model_of(family, seed=1)
+    model.save_pretrained(folder)
+    return model.state_dict()
+
+
+def check_updates(llm, trainers, family, first, workers=1):
+    """Goes to other weights and back, by a publish and by a send. Gives each worker's counts."""
+    expected, other = state_of(llm), model_of(family, seed=2).state_dict()
+
+    def pull(tensors):
+        update(llm, version=trainers.publish(tensors))
+
+    def receive(tensors):
+        calls = trainers.send(tensors, workers)
+        update(llm, workers=workers)
+        assert [call.result() for call in calls] == [None, None]
+
+    pull(other)
+    changed, counts = state_of(llm), llm.collective_rpc("probe_counts")
+    assert all(changed[key] != expected[key] for key in expected if expected[key])
+    for take, tensors, state in (receive, first, expected), (pull, first, expected):
+        llm.collective_rpc("probe_wipe")
+        take(tensors)
+        assert state_of(llm) == state
+    receive(other)
+    assert state_of(llm) == changed
+    assert [one[2] for one in llm.collective_rpc("probe_counts")] == [one[2] for one in counts]
+    return counts
+
+
+def size_of(tensors):
+    return sum(tensor.nbytes for tensor in tensors.values())
+
+
+@pytest.mark.parametrize(
+    "family", ["llama", "gpt2", "gpt_neox", "gemma2", "phi3", "qwen2_moe", "mixtral"]
+)
+def test_an_update_equals_vllms_own_load(family, trainers, tmp_path):
+    first = saved(family, tmp_path)
+    with engines.start(tmp_path) as llm:
+        [(_, whole, _)] = check_updates(llm, trainers, family, first)
+    # GPT-NeoX's loader reorders its heads by a copy.
+    assert IS_OLD or all("query_key_value" in name for name in whole)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3_moe", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
+        ("llama", {"pipeline_parallel_size": 2}),
+    ],
+)
+def test_each_worker_takes_only_its_own(family, options, trainers, tmp_path):
+    first = saved(family, tmp_path)
+    with engines.start(tmp_path, **options) as llm:
+        counts = check_updates(llm, trainers, family, first, workers=2)
+        own = state_of(llm)
+        # The checkpoint's own names, with an expert to each tensor.
+        on_disk = load_file(tmp_path / "model.safetensors")
+        update(llm, version=trainers.publish(on_disk, dtype=torch.bfloat16))
+        assert state_of(llm) != own
+        taken = state_of(llm)
+        update(llm, version=trainers.publish(first))
+        assert state_of(llm) == taken
+    if family == "llama" or not IS_OLD:
+        assert all(taken < 0.6 * size_of(first) for taken, _, _ in counts)
+
+
+def test_what_does_not_fit_is_refused_by_name_and_the_engine_goes_on(trainers, tmp_path):
+    first = saved("llama", tmp_path)
+    other, layer = model_of("llama", seed=2).state_dict(), "model.layers.1."
+
+    def without(*names):
+        return {name: tensor for name, tensor in other.items() if name not in names}
+
+    keys = [f"model.layers.{number}.self_attn.k_proj.weight" for number in range(2)]
+    extra = {
+        layer + "mlp.spare.weight": torch.ones(4),
+        layer + "self_attn.o_proj.bias": torch.ones(128),
+        "model.layers.2.input_layernorm.weight": torch.ones(128),
+        layer + "mlp.down_proj.weight": torch.ones(128, 200),
+        layer + "self_attn.q_proj.weight": torch.ones(256, 128),
+        "lm_head.weight": torch.ones(250, 128),
+    }
+    faults = [(name, without(name)) for name in (keys[1], "model.norm.weight")]
+    faults += [(keys[0], without(*keys)), *((name, other | {name: extra[name]}) for name in extra)]
+    with engines.start(tmp_path, tensor_parallel_size=2) as llm:
+        expected = state_of(llm)
+        for name, tensors in faults:
+            with pytest.raises(Exception, match=f"(?s){re.escape(name)}.*weights are intact"):
+                update(llm, version=trainers.publish(tensors))
+            assert state_of(llm) == expected, name
+
+        calls = trainers.send(without(keys[1]), workers=2)
+        pytest.raises(Exception, update, llm, workers=2).match(f"{keys[1]}.*are intact")
+        for call in calls:
+            pytest.raises(InvalidInputError, call.result).match(keys[1])
+        pytest.raises(Exception, update, llm, verison=1).match("no option 'verison'")
+        pytest.raises(Exception, update, llm, version="1").match("`version` is '1'")
+        llm.init_weight_transfer_engine({"init_info": {"timeout": 0.2}})
+        pytest.raises(Exception, update, llm, version=99).match("version 99.*are intact")
+        assert state_of(llm) == expected
+
+        trainers.publish(other)
+        update(llm)
+        assert state_of(llm)["tokens"] != expected["tokens"]
+        update(llm, version=trainers.publish(first))
+        assert state_of(llm) == expected
+
+
+def test_a_missing_expert_is_named(trainers, tmp_path):
+    saved("qwen3_moe", tmp_path)
+    tensors, name = (
+        load_file(tmp_path / "model.safetensors"),
+        "model.layers.0.mlp.experts.2.up_proj.weight",
+    )
+    del tensors[name]
+    with engines.start(tmp_path) as llm:
+        expected = state_of(llm)
+        pytest.raises(InvalidInputError, update, llm, version=trainers.publish(tensors)).match(name)
+        assert state_of(llm) == expected
+
+
+def test_whole_tensors_come_in_batches_and_a_failure_midway_says_so(trainers, tmp_path):
+    first = saved("qwen2", tmp_path)
+    with engines.start(tmp_path, LAYERWISE) as llm:
+        expected = state_of(llm)
+        llm.collective_rpc("probe_small_batches")
+        [(_, whole, _)] = check_updates(llm, trainers, "qwen2", first)
+        assert set(whole) == set(first)
+
+        llm.collective_rpc("probe_withdraw_midway")
+        pytest.raises(Exception, update, llm, version=trainers.publish(first)).match("NOT intact")
+        # A refusal that writes nothing does not make them whole again.
+        pytest.raises(Exception, update, llm, verison=1).match("NOT intact")
+        update(llm, version=trainers.publish(first))
+        assert state_of(llm) == expected
+
+
+def test_a_replica_starts_from_the_newest_version_with_no_file(trainers, tmp_path):
+    first = saved("qwen3_moe", tmp_path)
+    with engines.start(tmp_path) as llm:
+        expected = state_of(llm)
+    (tmp_path / "model.safetensors").unlink()
+    trainers.publish(model_of("qwen3_moe", seed=2).state_dict())
+    trainers.publish(first, dtype=torch.bfloat16)
+    with engines.start(tmp_path, load_format="ray_ascend") as llm:
+        assert state_of(llm) == expected
+        check_updates(llm, trainers, "qwen3_moe", first)
+    elsewhere = {"model_loader_extra_config": {"name": "critic", "timeout": 0.2}}
+    with (
+        pytest.raises(Exception, match="start from the weights 'critic'.*published nothing"),
+        engines.start(tmp_path, load_format="ray_ascend", **elsewhere),
+    ):
+        pass
