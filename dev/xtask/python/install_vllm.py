@@ -69,7 +69,7 @@ def compile_kernels(source: Path) -> None:
 
     def compile_one(file: Path) -> Path:
         # With those instructions, the bindings would ask for oneDNN.
-        command = compiler if file.stem == "torch_bindings" else [*vector, "-include", header]
+        command = compiler if file.stem == "torch_bindings" else [*vector, f"-include{header}"]
         run(*command, "-c", file, "-o", file.with_suffix(".o"))
         return file.with_suffix(".o")
 

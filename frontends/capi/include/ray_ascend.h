@@ -159,6 +159,7 @@ typedef struct {
   // Where it starts along each axis of the local tensor. NULL for zeros.
   const int64_t *at;
   // For each of its axes, the local axis that it runs along. NULL for the last ones, in order.
+  // -1 drops an axis along which the box is one element thick.
   const int64_t *axes;
 } ray_ascend_piece;
 
@@ -217,13 +218,49 @@ typedef struct {
 // What `ray_ascend_weights_describe` fills in.
 typedef struct {
   size_t size;
-  // 0 before the first pull, and after one that failed midway.
+  // 0 before the first pull or receive, and after one that failed midway.
   uint64_t has_version;
-  // The pulled version that the tensors hold all of.
+  // The pulled or received version that the tensors hold all of.
   uint64_t version;
-  // What all the pulls so far have read, of weights and of changes.
+  // What all the pulls and receives so far have read, of weights and of changes.
   uint64_t bytes_read;
+  // What all the sends and receives so far have moved by each route.
+  uint64_t bytes_by_ipc;
+  uint64_t bytes_by_hccl;
+  uint64_t bytes_by_ring;
+  uint64_t bytes_by_store;
 } ray_ascend_weights_info;
+
+// The ways from a trainer to a worker, from the best. They are bits.
+typedef uint64_t ray_ascend_routes;
+
+// The options of `ray_ascend_weights_send`.
+typedef struct {
+  size_t size;
+  // This trainer's number, how many there are, and how many workers receive. Each count is 1 by
+  // default.
+  size_t rank;
+  size_t world_size;
+  size_t workers;
+  // RAY_ASCEND_BFLOAT16 or RAY_ASCEND_FLOAT16, to let float32 go into the workers' such tensors.
+  int64_t cast;
+  // The routes that are not to be taken.
+  ray_ascend_routes avoid;
+  // How long to wait for the others to come, and for each of their steps. Ten minutes by default.
+  uint64_t wait_ms;
+  // As in ray_ascend_publish_options.
+  const char *job;
+} ray_ascend_send_options;
+
+// The options of `ray_ascend_weights_receive`.
+typedef struct {
+  size_t size;
+  // This worker's number among all that the trainers send to, and how many those are: 1 by default.
+  size_t rank;
+  size_t world_size;
+  // As in ray_ascend_send_options.
+  uint64_t wait_ms;
+} ray_ascend_receive_options;
 
 #define RAY_ASCEND_OK 0
 
@@ -323,6 +360,14 @@ typedef struct {
 #define RAY_ASCEND_MAX 3
 
 #define RAY_ASCEND_MIN 4
+
+#define RAY_ASCEND_ROUTE_IPC 1
+
+#define RAY_ASCEND_ROUTE_HCCL 2
+
+#define RAY_ASCEND_ROUTE_RING 4
+
+#define RAY_ASCEND_ROUTE_STORE 8
 
 #ifdef __cplusplus
 extern "C" {
@@ -704,7 +749,7 @@ ray_ascend_status ray_ascend_weights_pull(const ray_ascend_weights *weights,
                                           const ray_ascend_pull_options *options,
                                           uint64_t *out);
 
-// Which version the tensors hold.
+// Which version the tensors hold, and what has been moved.
 ray_ascend_status ray_ascend_weights_describe(const ray_ascend_weights *weights,
                                               ray_ascend_weights_info *out);
 
@@ -713,6 +758,21 @@ void ray_ascend_weights_free(ray_ascend_weights *weights);
 
 // Deletes every version that was published under `name`. Call it when no trainer is publishing.
 ray_ascend_status ray_ascend_weights_withdraw(const ray_ascend_client *client, const char *name);
+
+// Sends the tensors straight to the workers, as one rank's share of `version`.
+//
+// Every trainer makes this call while every worker receives. A refusal by one fails it in all. A
+// lost worker is named in the error, and the others still get the version.
+ray_ascend_status ray_ascend_weights_send(const ray_ascend_weights *weights,
+                                          const ray_ascend_client *client,
+                                          uint64_t version,
+                                          const ray_ascend_send_options *options);
+
+// Overwrites the tensors with what the trainers send meanwhile, and gives its version.
+ray_ascend_status ray_ascend_weights_receive(const ray_ascend_weights *weights,
+                                             const ray_ascend_client *client,
+                                             const ray_ascend_receive_options *options,
+                                             uint64_t *out);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -1,6 +1,5 @@
 """Runs a model's `load_weights` on blank tensors, to see what it would write. It writes nothing."""
 
-import inspect
 import math
 import mmap
 from collections import defaultdict
@@ -74,8 +73,8 @@ class Rehearsal(TorchDispatchMode):  # type: ignore[misc]
         self._watch()
         for tensor in named_tensors(self._model).values():
             # In a layerwise reload, a wrapper would keep the blanks, and rework a layer from them.
-            if _is_wrapper(loader := getattr(tensor, "weight_loader", None)):
-                tensor.weight_loader = inspect.unwrap(loader, stop=lambda f: not _is_wrapper(f))
+            while _is_wrapper(getattr(tensor, "weight_loader", None)):
+                tensor.weight_loader = tensor.weight_loader.__wrapped__
         last = "the checkpoint"
 
         def blanks() -> Iterator[tuple[str, Any]]:

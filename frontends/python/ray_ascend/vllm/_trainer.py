@@ -91,7 +91,8 @@ def _in_background(work: Callable[[], None]) -> Future[None]:
 
     def run() -> None:
         try:
-            future.set_result(work())
+            work()
+            future.set_result(None)
         except BaseException as error:
             future.set_exception(error)
 
@@ -134,7 +135,9 @@ class _Shards(_model.Source):
         if not hasattr(source, "iter_local"):
             held = getattr(source, "held_names", lambda: None)()
             owners = range(self._trainers) if held is None else [self._rank]
-            yield from (self._share(*one, list(owners)) for one in source if one[1] is not None)
+            for name, tensor in source:
+                if tensor is not None:
+                    yield self._share(name, tensor, list(owners))
             return
         metas = {meta.name: meta for meta in source.metadata}
         is_local = source.implements_iter_local()

@@ -104,18 +104,18 @@ def test_what_does_not_fit_is_refused_by_name_and_the_engine_goes_on(trainers, t
     with engines.start(tmp_path, tensor_parallel_size=2) as llm:
         expected = state_of(llm)
         for name, tensors in faults:
-            with pytest.raises(Exception, match=f"(?s){re.escape(name)}.*weights are intact"):
+            with pytest.raises(RuntimeError, match=f"(?s){re.escape(name)}.*weights are intact"):
                 update(llm, version=trainers.publish(tensors))
             assert state_of(llm) == expected, name
 
         calls = trainers.send(without(keys[1]), workers=2)
-        pytest.raises(Exception, update, llm, workers=2).match(f"{keys[1]}.*are intact")
+        pytest.raises(RuntimeError, update, llm, workers=2).match(f"{keys[1]}.*are intact")
         for call in calls:
             pytest.raises(InvalidInputError, call.result).match(keys[1])
-        pytest.raises(Exception, update, llm, verison=1).match("no option 'verison'")
-        pytest.raises(Exception, update, llm, version="1").match("`version` is '1'")
+        pytest.raises(RuntimeError, update, llm, verison=1).match("no option 'verison'")
+        pytest.raises(RuntimeError, update, llm, version="1").match("`version` is '1'")
         llm.init_weight_transfer_engine({"init_info": {"timeout": 0.2}})
-        pytest.raises(Exception, update, llm, version=99).match("version 99.*are intact")
+        pytest.raises(RuntimeError, update, llm, version=99).match("version 99.*are intact")
         assert state_of(llm) == expected
 
         trainers.publish(other)
@@ -147,9 +147,11 @@ def test_whole_tensors_come_in_batches_and_a_failure_midway_says_so(trainers, tm
         assert set(whole) == set(first)
 
         llm.collective_rpc("probe_withdraw_midway")
-        pytest.raises(Exception, update, llm, version=trainers.publish(first)).match("NOT intact")
+        pytest.raises(RuntimeError, update, llm, version=trainers.publish(first)).match(
+            "NOT intact"
+        )
         # A refusal that writes nothing does not make them whole again.
-        pytest.raises(Exception, update, llm, verison=1).match("NOT intact")
+        pytest.raises(RuntimeError, update, llm, verison=1).match("NOT intact")
         update(llm, version=trainers.publish(first))
         assert state_of(llm) == expected
 
@@ -166,7 +168,7 @@ def test_a_replica_starts_from_the_newest_version_with_no_file(trainers, tmp_pat
         check_updates(llm, trainers, "qwen3_moe", first)
     elsewhere = {"model_loader_extra_config": {"name": "critic", "timeout": 0.2}}
     with (
-        pytest.raises(Exception, match="start from the weights 'critic'.*published nothing"),
+        pytest.raises(RuntimeError, match="start from the weights 'critic'.*published nothing"),
         engines.start(tmp_path, load_format="ray_ascend", **elsewhere),
     ):
         pass
