@@ -44,6 +44,21 @@ def test_shards_are_cast_and_pulled_in_place_as_pieces():
     assert describe_all(held) == {name: describe(one.bfloat16()) for name, one in expected.items()}
 
 
+def test_a_piece_adds_or_drops_an_axis():
+    stack, trainer, worker = torch.randn(3, 4, 5), Layout(), Layout()
+    # One stack goes out as three matrices, and three matrices go out as one stack.
+    trainer.insert("stack", (3, 4, 5), [Piece(f"e{n}", (4, 5)).at([n, 0, 0]) for n in range(3)])
+    for n in range(3):
+        trainer.insert(f"matrix{n}", (4, 5), [Piece("all", (3, 4, 5)).select(0, n)])
+    matrices = {f"matrix{n}": stack[n] + 1 for n in range(3)}
+    Weights("policy", {"stack": stack, **matrices}, trainer).publish(1)
+
+    worker.insert("turned", (5, 3), [Piece("all", (3, 4, 5)).select(1, 2).axes([1, 0])])
+    held = {"e1": torch.zeros(4, 5), "turned": torch.zeros(5, 3)}
+    Weights("policy", held, worker).pull(1)
+    assert describe_all(held) == describe_all({"e1": stack[1], "turned": stack[:, 2].T + 1})
+
+
 def test_a_tied_model_follows_its_trainer_by_deltas():
     def model():
         layers = torch.nn.Sequential(torch.nn.Embedding(500, 64), torch.nn.Linear(64, 500))

@@ -1,14 +1,15 @@
 //! Send and receive among processes, with simulated NPUs, on one host or two, while some are lost.
 
 use std::net::SocketAddr;
-use std::thread;
 use std::time::Duration;
+use std::{slice, thread};
 
 use ascend_tensor::{DType, Device, DeviceIndex};
-use ray_ascend_weights::{Layout, Piece, Route, SendOptions};
+use ray_ascend_weights::internals::{Intake, Step};
+use ray_ascend_weights::{Layout, Piece, ReceiveOptions, Route, SendOptions};
 use serde::{Deserialize, Serialize};
 use testkit::{Host, PATIENCE, Process, freeze, hear, kill, role, say, thaw};
-use yr_transport::{Worker, WorkerOptions};
+use yr_transport::{Result, Worker, WorkerOptions};
 
 use crate::support::*;
 
@@ -28,6 +29,8 @@ enum Order {
     /// Sends or receives this version. The others may be silent for so long.
     Sync(u64, Duration, Vec<Route>),
     Inject(String),
+    /// From now on, the worker takes a tensor at a time.
+    TakeInSteps,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -57,7 +60,8 @@ fn act(Role { store, trains, rank, on_npu }: Role) {
     let mut trainer =
         Trainer::all::<2>(&client, "sent", &checkpoint).into_iter().nth(rank).unwrap();
     let mut worker =
-        Reader::new(&client, "sent", layout, DType::BF16).on(device.filter(|_| !trains));
+        Reader::new(&client, "sent", layout.clone(), DType::BF16).on(device.filter(|_| !trains));
+    let mut intake = None;
     while let Some(line) = hear() {
         let (version, wait, avoided) = match serde_json::from_str(&line).unwrap() {
             Order::Sync(version, wait, avoided) => (version, wait, avoided),
@@ -65,28 +69,36 @@ fn act(Role { store, trains, rank, on_npu }: Role) {
                 ascend_sim::inject(&faults).unwrap();
                 continue;
             }
+            Order::TakeInSteps => {
+                intake = Some(Intake::new("sent".into()).unwrap());
+                continue;
+            }
         };
         let shards =
             trains.then(|| on(device, Values::new(version).local(&trainer.layout, DType::F32)));
-        let count = |trainer: &Trainer, worker: &Reader| {
+        let count = |trainer: &Trainer, worker: &Reader, intake: &Option<Intake>| {
             let (mut by, copied) =
                 (trainer.publisher.bytes_sent(), on_npu.then(ascend_sim::copied));
-            by += worker.puller.stats().bytes_by_route;
+            by += intake.as_ref().map_or(worker.puller.stats(), |one| one.stats).bytes_by_route;
             (
                 [by.ipc, by.hccl, by.ring, by.store],
                 copied.map_or(0, |all| all.to_host + all.to_device),
             )
         };
-        let before = count(&trainer, &worker);
-        let outcome = match &shards {
-            Some(shards) => {
+        let (before, mut taken) = (count(&trainer, &worker, &intake), None);
+        let outcome = match (&shards, &mut intake) {
+            (Some(shards), _) => {
                 let options =
                     avoided.into_iter().fold(sending(rank, 2, 2).wait(wait), SendOptions::avoid);
                 trainer.publisher.send(&client, version, shards, &options)
             }
-            None => worker.receive(rank, 2).map(drop),
+            (None, None) => worker.receive(rank, 2).map(drop),
+            (None, Some(intake)) => {
+                take_in_steps(intake, &mut worker, &layout, rank).map(|one| taken = Some(one))
+            }
         };
-        let (after, version) = (count(&trainer, &worker), worker.puller.version());
+        let (after, version) =
+            (count(&trainer, &worker, &intake), taken.or(worker.puller.version()));
         assert!(version.is_none_or(|version| worker.holds(Values::new(version))));
         let report = Report {
             error: outcome.err().map(|error| error.to_string()),
@@ -97,6 +109,28 @@ fn act(Role { store, trains, rank, on_npu }: Role) {
         say(serde_json::to_string(&report).unwrap());
     }
     assert!(!on_npu || ascend_sim::take_misuse().is_empty());
+}
+
+fn take_in_steps(
+    intake: &mut Intake,
+    worker: &mut Reader,
+    layout: &Layout,
+    rank: usize,
+) -> Result<u64> {
+    let Reader { client, model, .. } = worker;
+    let found = intake.meet(client, &ReceiveOptions::new(rank, 2).wait(PATIENCE))?;
+    let version = found.version;
+    intake.choose(found)?;
+    assert!(intake.checkpoint(client)?.keys().eq(model.keys()));
+    for (local, tensor) in layout.tensors().iter().zip(model.values_mut()) {
+        let layout = Layout::from_tensors(vec![local.clone()]).unwrap();
+        let step = Step::new(&layout, vec![DType::BF16], None)?;
+        intake.check(client, &step)?;
+        intake.take(client, &step, slice::from_mut(tensor))?;
+    }
+    intake.end(None);
+    assert_eq!(intake.stats.plans, layout.tensors().len() as u64);
+    Ok(version)
 }
 
 fn is_child() -> bool {
@@ -184,6 +218,7 @@ fn npu_tensors_take_every_route_and_by_the_first_two_stay_off_the_host() {
     }
     let (store, routes) = (store(256), [Route::Ipc, Route::Hccl, Route::Ring, Route::Store]);
     let mut job = Job::on_one_host(&store, true);
+    job.0[3].order(&Order::TakeInSteps);
     for (version, best) in (1..).zip([0, 1, 2, 3, 1, 0]) {
         let reports = job.sync_by(routes[best], version, &routes[..best]);
         assert!(

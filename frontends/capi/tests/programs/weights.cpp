@@ -65,6 +65,12 @@ static void shards_reach_a_transposed_slice_on_an_npu(const Client& client) {
   EXPECT(worker.pull(client, brief) == 0 && worker.version() == 0u);
   EXPECT(widened(right) == Floats{0, 2, 6, 10, 14, 18, 0, 3, 7, 11, 15, 19});
 
+  Layout dropping = Layout::create();
+  dropping.add("column", {5}, {{"w", {5, 4}, {0, 1}, {5, 1}, {}, {0, -1}}});
+  Tensor column = Tensor::zeros(RAY_ASCEND_CPU, RAY_ASCEND_BFLOAT16, {5});
+  Weights::create("policy", {column}, {"column"}, dropping).pull(client, brief);
+  EXPECT(widened(column) == Floats{1, 5, 9, 13, 17});
+
   PublishOptions wrong = second.options;
   wrong.cast = 999;
   THROWS(INVALID_ARGUMENT, "999", second.weights.publish(client, 1, wrong));

@@ -18,6 +18,7 @@ from ray_ascend import InvalidInputError, Weights
 PADDED_WORDS = 256
 # Megatron asks for a CUDA device, for buffers that are not weights, and for kernels that never run.
 torch.cuda.current_device = lambda: "cpu"
+torch.Tensor.cuda = lambda tensor: tensor
 grouped_gemm_util.grouped_gemm_is_available = lambda: True
 
 
