@@ -4,6 +4,7 @@ The makers' CPU build fetches oneDNN and a fork of triton. So this takes their o
 compiles the portable kernels of their source package. The environment must have torch already.
 """
 
+import fcntl
 import os
 import platform
 import re
@@ -20,7 +21,8 @@ from pathlib import Path
 PACKAGES = Path(sysconfig.get_path("purelib"))
 PLUG_IN = Path(__file__).with_name("portable_cpu.py")
 KERNELS = PACKAGES / "portable_cpu_kernels.so"
-# It needs AVX-512, and nothing else refers to it without that.
+RECEIPT = Path(sys.prefix, "kernels.txt")
+# The bindings leave it out on x86.
 LEFT_OUT = "topk_topp_sampler.cpp"
 # So that vLLM needs no settings, and looks for nothing outside this machine.
 VARIABLES = {
@@ -93,7 +95,9 @@ def add_platform() -> None:
 def main(version: str) -> None:
     if platform.machine() != "x86_64":
         raise SystemExit("these kernels need x86_64. Elsewhere, install vLLM's own CPU build")
-    if not KERNELS.exists():
+    turn = os.open(sys.prefix, os.O_RDONLY)
+    fcntl.flock(turn, fcntl.LOCK_EX)  # Another chore may be installing it too.
+    if not RECEIPT.exists():
         with tempfile.TemporaryDirectory() as folder:
             source = download_source(version, Path(folder))
             torch = [f"{name}=={metadata.version(name)}" for name in ("torch", "numba")]
@@ -101,6 +105,7 @@ def main(version: str) -> None:
             pip("install", "--no-deps", f"vllm=={version}")
             pip("uninstall", "--yes", "triton")
             compile_kernels(source)
+        RECEIPT.touch()
     add_platform()
 
 

@@ -67,7 +67,7 @@ class DictTensors(_model.Source):
 
     def _find_owners(self, storages: dict[str, Any], wanted: set[Any]) -> None:
         torch = sys.modules["torch"]
-        found = _instances((torch.nn.Module, torch.nn.Parameter))
+        found = instances((torch.nn.Module, torch.nn.Parameter))
         modules = [one for one in found if isinstance(one, torch.nn.Module)]
         sharded = [one for one in modules if isinstance(one, _model.fsdp_class() or ())]
         parameters = [one for one in found if isinstance(one, torch.nn.Parameter)]
@@ -135,7 +135,7 @@ def _is_same_view(own: Any, given: Any) -> bool:
     return one == other
 
 
-def _instances(classes: tuple[type, ...]) -> list[Any]:
+def instances(classes: tuple[type, ...]) -> list[Any]:
     objects = gc.get_objects()
     # After `gc.freeze()`, which vLLM calls, that list lacks all that was made before.
     if gc.get_freeze_count() and not any(one is classes[0] for one in objects):

@@ -1,5 +1,6 @@
 """Gives the shards of a Megatron-Core GPT model the names and shapes of Hugging Face's."""
 
+import functools
 import itertools
 import re
 import sys
@@ -8,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from . import _model, _views
-from ._following import DictTensors
+from ._following import DictTensors, instances
 from ._layout import Entry, read_config
 from ._views import View
 from .errors import InvalidInputError
@@ -76,11 +77,24 @@ class MegatronTensors(_model.Source):
         self._main = [one for one in self._all if _is_main(shards[one[0]].replica_id)]
 
     def current(self, *, to_write: bool) -> dict[str, Any]:
+        for wrapper in () if to_write else self._lagging_wrappers:
+            wrapper.start_param_sync(force_sync=True)
         tensors, entries = self._tensors.current(to_write=to_write), self.entries(to_write=to_write)
         return {name: tensors[name].detach().view(shape) for name, shape, _ in entries}
 
     def entries(self, *, to_write: bool) -> list[Entry]:
         return self._all if to_write else self._main
+
+    @functools.cached_property
+    def _lagging_wrappers(self) -> list[Any]:
+        """With `overlap_param_gather`, a step reaches the other ranks only at the next forward
+        pass. Every rank must gather in the same order: that of its tensors."""
+        module = sys.modules.get("megatron.core.distributed.distributed_data_parallel")
+        wrappers = instances((module.DistributedDataParallel,)) if module else []
+        lagging = (one for one in wrappers if one.ddp_config.overlap_param_gather)
+        around = {inner: wrapper for wrapper in lagging for inner in wrapper.modules()}
+        holders = (self._tensors.holder(name) for name, _, _ in self._all)
+        return list(dict.fromkeys(around[holder] for holder in holders if holder in around))
 
 
 def _leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:

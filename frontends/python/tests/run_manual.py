@@ -60,7 +60,9 @@ RUNNERS = {"Weights(": weights, "Communicator(": collectives, "RustActor(": rust
 
 
 def examples(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    """Less those that need vLLM, which `frameworks/test_trainers.py` runs."""
+    found = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    return [code for code in found if not re.search(r"vllm\.LLM|ray_ascend\.vllm", code)]
 
 
 def main(tree):

@@ -11,10 +11,14 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 
 from ..errors import InvalidInputError
 from ._rehearsal import Checkpoint, Rehearsal
+from ._reload import served_parameters
 from ._saved_names import TIED_HEAD, names_in_memory
 
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 _MOST_NAMED = 8
+# vLLM and vllm-ascend make these with the model, and fill them later.
+_DERIVED = (".input_scale_ub", ".ascend_conv1d_weight")
+_GIVE_ALL = "Give every tensor of the model, frozen ones too"
 
 
 def check_nothing_is_missing(
@@ -23,40 +27,54 @@ def check_nothing_is_missing(
     """Call it while the model is in its checkpoint's layout. vLLM itself counts a fused parameter
     as loaded once any one of its parts is."""
     parameters = dict(model.named_parameters())
-    counts = {
-        name: sum(math.prod(place.shape) for place in rehearsal.written.get(name, ()))
-        for name in parameters
+    # In a layerwise reload, tied parameters are apart, and one of them is loaded for all.
+    served = {
+        name: id(served_parameters(_module_of(model, name)).get(name.rpartition(".")[2], parameter))
+        for name, parameter in parameters.items()
     }
-    # Padding looks like a missing part, so a padded parameter is held to the best of its kind.
-    best: dict[Any, int] = {}
+    counts, best = dict.fromkeys(served.values(), 0), dict[Any, int]()
     for name, parameter in parameters.items():
+        count = sum(math.prod(place.shape) for place in rehearsal.written.get(name, ()))
+        counts[served[name]] = max(counts[served[name]], count)
         kind = (_family(name), parameter.shape)
-        best[kind] = max(best.get(kind, 1), counts[name])
+        best[kind] = max(best.get(kind, 1), count)
 
     for name, parameter in parameters.items():
-        module = model.get_submodule(name.rpartition(".")[0])
-        is_padded = name in rehearsal.wiped or _pads_experts(module)
+        # Padding looks like a missing part, so a padded parameter is held to the best of its kind.
+        is_padded = name in rehearsal.wiped or _pads_experts(_module_of(model, name))
         needed = best[_family(name), parameter.shape] if is_padded else parameter.numel()
-        if counts[name] >= min(needed, parameter.numel()):
+        if (count := counts[served[name]]) >= min(needed, parameter.numel()):
             continue
-        if counts[name] or not (name in rehearsal.reported or _is_optional(name, model, config)):
+        if count or not (name in rehearsal.reported or _is_optional(name, model, config)):
             guesses = sorted(set(_likely_sources(name, config, rehearsal)) - checkpoint.keys())
             listed = ", ".join(map(repr, guesses[:_MOST_NAMED]))
             raise InvalidInputError(
-                f"the trainers give {counts[name]} of the {parameter.numel()} elements of vLLM's "
-                f"{name!r}{f', and seem to lack {listed}' if listed else ''}. Give every tensor of "
-                "the model, frozen ones too"
+                f"the trainers give {count} of the {parameter.numel()} elements of vLLM's "
+                f"{name!r}{f', and seem to lack {listed}' if listed else ''}. {_GIVE_ALL}"
             )
+    # vLLM has buffers of its own too, so transformers says which belong in a checkpoint.
+    unwritten = dict(model.named_buffers()).keys() - rehearsal.written.keys() - checkpoint.keys()
+    for name in unwritten.intersection(names_in_memory(config.hf_config)):
+        if not _is_kept(name, config):
+            raise InvalidInputError(f"the trainers lack the buffer {name!r}. {_GIVE_ALL}")
 
 
-def check_no_bias_is_dropped(config: Any, checkpoint: Checkpoint, used: set[str]) -> None:
-    """`used` has the names that any worker reads. Quantized checkpoints do have spare biases."""
-    for name in checkpoint if config.quantization is None else ():
-        if name.endswith(".bias") and name not in used and name[:-4] + "weight" in used:
-            raise InvalidInputError(
-                f"the trainers have {name!r}, but that layer has no bias in vLLM's model. Use one "
-                "configuration on both sides"
-            )
+def check_nothing_is_dropped(
+    config: Any, checkpoint: Checkpoint, used: set[str], used_to_the_end: set[str]
+) -> None:
+    """The sets are for all the workers together."""
+    for name, (_, shape) in checkpoint.items():
+        # Quantized checkpoints do have spare biases.
+        is_bias = name.endswith(".bias") and config.quantization is None
+        if is_bias and name not in used and name.removesuffix("bias") + "weight" in used:
+            problem = "that layer has no bias in vLLM's model"
+        elif name in used and name not in used_to_the_end and math.prod(shape):
+            problem = f"its shape {list(shape)} is larger than in vLLM's model"
+        else:
+            continue
+        raise InvalidInputError(
+            f"the trainers have {name!r}, but {problem}. Use one configuration on both sides"
+        )
 
 
 def ties(
@@ -79,7 +97,7 @@ def ties(
 
 
 def is_vocabulary(model: Any, name: str) -> bool:
-    return isinstance(model.get_submodule(name.rpartition(".")[0]), VocabParallelEmbedding)
+    return isinstance(_module_of(model, name), VocabParallelEmbedding)
 
 
 def _family(name: str) -> str:
@@ -92,20 +110,28 @@ def _pads_experts(module: Any) -> bool:
     return any(getattr(experts, f"{one}_unpadded", 0) != getattr(experts, one, 0) for one in sizes)
 
 
+def _module_of(model: Any, name: str) -> Any:
+    return model.get_submodule(name.rpartition(".")[0])
+
+
 def _is_optional(name: str, model: Any, config: Any) -> bool:
     """Whether vLLM makes the parameter itself, or has been told that no update brings it."""
-    path, _, last = name.rpartition(".")
-    method = getattr(model.get_submodule(path), "quant_method", None)
-    is_derived = getattr(method, "uses_meta_device", False) and not last.endswith(
-        ("weight", "bias")
-    )
-    kept = getattr(config, "sleep_preserve_parameter_names", ())
+    method = getattr(_module_of(model, name), "quant_method", None)
+    quantizes_on_load = getattr(method, "uses_meta_device", False)
+    # For a direct reload, vLLM has marked those that were there before it reworked the model.
+    is_new = hasattr(model, "_ckpt_param_names") and not hasattr(model.get_parameter(name), "_ckpt")
     return (
-        isinstance(method, BaseKVCacheMethod)
-        or is_derived
-        or last == "input_scale_ub"
-        or any(fnmatchcase(name, pattern) for pattern in kept)
+        is_new
+        or isinstance(method, BaseKVCacheMethod)
+        or (quantizes_on_load and not name.endswith(("weight", "bias")))
+        or name.endswith(_DERIVED)
+        or _is_kept(name, config)
     )
+
+
+def _is_kept(name: str, config: Any) -> bool:
+    patterns = getattr(config, "sleep_preserve_parameter_names", ())
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def _likely_sources(name: str, config: Any, rehearsal: Rehearsal) -> Iterator[str]:

@@ -17,7 +17,7 @@ _versions.check()
 
 from vllm.distributed.weight_transfer import base  # noqa: E402
 
-from ._reload import OwnReload, Reload  # noqa: E402
+from ._reload import OwnReload, Reload, turn_experts_back  # noqa: E402
 from ._updater import Updater  # noqa: E402
 
 _INTACT = "Nothing was written: the old weights are intact"
@@ -34,6 +34,9 @@ class Engine(base.WeightTransferEngine):  # type: ignore[misc]
         self._worker = _calling_worker()
         if _WORKER_RELOADS and self._worker is None:
             raise UnsupportedError("with this vLLM, only its own workers can make the back end")
+        _check_experts_stay(self.parallel_config, self._worker)
+        # vllm-ascend would otherwise refuse its internal format only at the first update.
+        getattr(self._worker, "_check_nz_disabled", lambda: None)()
         if _WORKER_RELOADS:
             self._reload = Reload(self.model, self._worker.model_config, self._worker.device)
         else:
@@ -66,6 +69,7 @@ class Engine(base.WeightTransferEngine):  # type: ignore[misc]
             self._info.name, self._info.timeout, self._reload
         )
         updater.is_spoilt = self._is_spoilt
+        turn_experts_back(self.model)
         try:
             if load_weights not in (None, self.model.load_weights):
                 raise InvalidInputError("start the update with `is_checkpoint_format=True`")
@@ -94,7 +98,11 @@ class Engine(base.WeightTransferEngine):  # type: ignore[misc]
             updater.pull(info.version)
             return
         parallel = self.parallel_config
-        own = parallel.data_parallel_index * parallel.world_size + self._rank()
+        # With that launcher, the ranks run through all the data-parallel engines already.
+        is_launched = parallel.distributed_executor_backend == "external_launcher"
+        own = (
+            0 if is_launched else parallel.data_parallel_index * parallel.world_size
+        ) + self._rank()
         updater.receive(info.version, self._info.first_worker + own, info.workers)
 
     def _rank(self) -> int:
@@ -114,6 +122,16 @@ class Engine(base.WeightTransferEngine):  # type: ignore[misc]
         stays_unready = is_spoilt and self._reports_failures() and not _WORKER_RELOADS
         if self._worker is not None and not stays_unready:
             self._worker.finish_weight_update()
+
+
+def _check_experts_stay(parallel: Any, worker: Any) -> None:
+    for_ascend = worker.vllm_config.additional_config if worker else {}
+    balancing = for_ascend.get("eplb_config", {}) if isinstance(for_ascend, dict) else {}
+    if parallel.enable_eplb or balancing.get("dynamic_eplb"):
+        raise UnsupportedError(
+            "vLLM loads each expert where it first was, so an update would be wrong once the "
+            "experts have been rebalanced. Turn expert load balancing off"
+        )
 
 
 def _calling_worker() -> Any:

@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
-from ..errors import Error
+from ..errors import Error, UnsupportedError
 from . import _versions
 from ._options import LoadOptions, parse
 
@@ -21,6 +21,8 @@ class Loader(BaseModelLoader):  # type: ignore[misc]
         from ._reload import Reload
         from ._updater import Updater
 
+        if model_config.runner_type == "draft":
+            raise UnsupportedError("a draft model needs files. Give it a `draft_load_config`")
         options = parse(LoadOptions, self.load_config.model_loader_extra_config or {})
         device = next(model.parameters()).device
         reload = Reload(model, model_config, device)

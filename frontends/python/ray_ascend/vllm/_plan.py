@@ -80,12 +80,12 @@ def make(reload: Reload, checkpoint: Checkpoint) -> Plan:
 def _make(reload: Reload, checkpoint: Checkpoint, load_weights: LoadWeights) -> Plan:
     found: list[_Findings] = []
 
-    def look() -> set[str]:
+    def look() -> tuple[set[str], set[str]]:
         found.append(_look(reload, checkpoint, load_weights))
-        return found[0].rehearsal.used
+        return found[0].rehearsal.used, found[0].rehearsal.used_to_the_end
 
-    used = set[str]().union(*_team.together(look))
-    _completeness.check_no_bias_is_dropped(reload.config, checkpoint, used)
+    used, to_the_end = (set[str]().union(*sets) for sets in zip(*_team.together(look), strict=True))
+    _completeness.check_nothing_is_dropped(reload.config, checkpoint, used, to_the_end)
     plans: list[Plan] = []
     _team.together(lambda: plans.append(_steps(reload, checkpoint, load_weights, found[0], used)))
     return plans[0]

@@ -57,9 +57,11 @@ class Rehearsal(TorchDispatchMode):  # type: ignore[misc]
         # For each storage, the model's tensors in it, or the checkpoint's names that it came from.
         self._held = WeakIdKeyDictionary()
         self._origins = WeakIdKeyDictionary()
-        self._is_loading = False
-        # The names that some operator has read.
+        self._blanks = WeakIdKeyDictionary()
+        self._is_loading = self._has_loaded = False
+        # The names that some operator has read, and those whose last element it has.
         self.used: set[str] = set()
+        self.used_to_the_end: set[str] = set()
         # For each of the model's tensors, the places that were written and from which names.
         self.written: dict[str, dict[Place, set[str]]] = defaultdict(dict)
         self.fills: list[Fill] = []
@@ -82,6 +84,7 @@ class Rehearsal(TorchDispatchMode):  # type: ignore[misc]
             for name, (dtype, shape) in checkpoint.items():
                 blank = _blank(dtype, shape)
                 self._origins[blank.untyped_storage()] = {name}
+                self._blanks[blank.untyped_storage()] = name
                 last = f"{name!r} of the shape {list(shape)}"
                 yield name, blank
             last = "the checkpoint"
@@ -97,14 +100,17 @@ class Rehearsal(TorchDispatchMode):  # type: ignore[misc]
                 "the names of its checkpoint"
             ) from error
         finally:
-            self._is_loading = False
+            self._is_loading, self._has_loaded = False, True
 
     def __torch_dispatch__(self, call: Any, types: Any, given: Any = (), named: Any = None) -> Any:
         named = named or {}
         # The tensors of vLLM's planner are of a type that writes nothing itself.
         if types or call.is_view:
             return call(*given, **named)
-        storages = [_storage(one) for one in tree_leaves((given, named)) if _is_dense(one)]
+        tensors = list(filter(_is_dense, tree_leaves((given, named))))
+        storages = list(map(_storage, tensors))
+        last_parts = (one for one in tensors if _storage(one) in self._blanks and _ends(one))
+        self.used_to_the_end.update(self._blanks[_storage(one)] for one in last_parts)
         origins = set[str]().union(*(self._origins.get(storage, ()) for storage in storages))
         self.used |= origins
         target = named.get("out", given[0]) if call._schema.is_mutable else None
@@ -119,11 +125,11 @@ class Rehearsal(TorchDispatchMode):  # type: ignore[misc]
         return result
 
     def _note(self, place: Place, origins: set[str], fill: Fill | None) -> None:
-        if not self._is_loading:
+        if self._is_loading:
+            self.written[place.tensor].setdefault(place, set()).update(origins)
+            self.fills += [] if fill is None else [fill]
+        elif not self._has_loaded:
             self.wiped.add(place.tensor)
-            return
-        self.written[place.tensor].setdefault(place, set()).update(origins)
-        self.fills += [] if fill is None else [fill]
 
     def _watch(self) -> None:
         tensors = {name: one for name, one in named_tensors(self._model).items() if _is_dense(one)}
@@ -149,6 +155,14 @@ def _blank(dtype: Any, shape: tuple[int, ...]) -> Any:
     if not (size := math.prod(shape) * dtype.itemsize):
         return torch.empty(shape, dtype=dtype, device="cpu")
     return torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=dtype).view(shape)
+
+
+def _ends(view: Any) -> bool:
+    """Whether it has the last element of its storage."""
+    reach = sum((size - 1) * step for size, step in zip(view.shape, view.stride(), strict=True))
+    return bool(
+        (view.storage_offset() + reach + 1) * view.element_size() == _storage(view).nbytes()
+    )
 
 
 def _is_wrapper(loader: Any) -> bool:

@@ -28,7 +28,10 @@ class Reload:
     def finish(self) -> None:
         pass
 
-    def checkpoint(self) -> Callable[[], None]:
+    def undone_if_it_fails(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def _snapshot(self) -> Callable[[], None]:
         """Gives what undoes all that follows, but for writes to the tensors' memory."""
         modules = list(self.model.modules())
         tensors = [(one, one.data) for module in modules for _, one in own_tensors(module)]
@@ -47,7 +50,7 @@ class Reload:
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
-        undo = self.checkpoint()
+        undo = self._snapshot()
         try:
             yield
         finally:
@@ -84,8 +87,17 @@ class OwnReload(Reload):
             else:
                 reload.finalize_layerwise_reload(self.model, self.config)
 
-    def checkpoint(self) -> Callable[[], None]:
-        restore_tensors = super().checkpoint()
+    @contextlib.contextmanager
+    def undone_if_it_fails(self) -> Iterator[None]:
+        undo = self._snapshot()
+        try:
+            yield
+        except BaseException:
+            undo()
+            raise
+
+    def _snapshot(self) -> Callable[[], None]:
+        restore_tensors = super()._snapshot()
 
         def undo() -> None:
             restore_tensors()
@@ -93,6 +105,20 @@ class OwnReload(Reload):
                 reload.layerwise.get_layerwise_info(module).reset()
 
         return undo
+
+
+def served_parameters(module: Any) -> dict[str, Any]:
+    """Those that a module computes with, while a layerwise reload has put others in their place."""
+    kept = reload.layerwise.get_layerwise_info(module).kernel_tensors
+    return {} if kept is None else kept[0]
+
+
+def turn_experts_back(model: Any) -> None:
+    """Waking vllm-ascend 0.23 leaves its experts transposed, and the reload can't fill those."""
+    for served in map(served_parameters, model.modules()):
+        for name in served.keys() & {"w13_weight", "w2_weight"}:
+            if not served[name].is_contiguous() and served[name].mT.is_contiguous():
+                served[name].data = served[name].mT
 
 
 def _pack_experts_at_every_load(method: Any) -> None:

@@ -52,7 +52,10 @@ def converting(load_weights: LoadWeights, config: Any, listed: Checkpoint) -> Lo
 def names_in_memory(config: Any) -> list[str]:
     """Those that a transformers model has, if there is one for this configuration."""
     model = _blank_model(config)
-    return [] if model is None else list(dict(model.named_parameters()))
+    if model is None:
+        return []
+    is_tied = getattr(config, "tie_word_embeddings", False)
+    return [name for name in model.state_dict() if not (is_tied and name == TIED_HEAD)]
 
 
 def _blank_model(config: Any) -> Any:

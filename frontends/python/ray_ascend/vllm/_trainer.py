@@ -39,11 +39,9 @@ class Engine(base.TrainerWeightTransferEngine):  # type: ignore[misc]
         super().__init__(client=client, source=source, is_sender=info.is_sender)
         self._info, self._version = info, 0
         self._trainers = info.trainers or (_meeting.torch_ranks() or (0, 1))[1]
-        tensors = (
-            _Parameters(source._module)
-            if type(source) is base.ModuleSource
-            else _Shards(source, info.rank, self._trainers)
-        )
+        # A `ModuleSource` would leave out the buffers, and gather shards that it can't describe.
+        is_module = type(source) is base.ModuleSource
+        tensors = source._module if is_module else _Shards(source, info.rank, self._trainers)
         self._weights: Weights | None = Weights(info.name, tensors)
 
     @classmethod
@@ -98,17 +96,6 @@ def _in_background(work: Callable[[], None]) -> Future[None]:
 
     threading.Thread(target=run, daemon=True).start()
     return future
-
-
-class _Parameters(_model.Source):
-    """What a `ModuleSource` would give. That gathers any shards that it can't describe."""
-
-    def __init__(self, module: Any) -> None:
-        self._module = module
-
-    def current(self, *, to_write: bool) -> dict[str, Any]:
-        _model.reshard(self._module.modules())
-        return dict(self._module.named_parameters())
 
 
 class _Shards(_model.Source):

@@ -90,13 +90,9 @@ class Updater:
         with_client(check)
 
     def _write(self, plan: _plan.Plan) -> None:
-        undo = self._reload.checkpoint()
-        try:
+        with self._reload.undone_if_it_fails():
             _team.together(lambda: self._load(plan))
             _team.together(self._reload.finish)
-        except Error:
-            undo()
-            raise
 
     @torch.no_grad()
     def _load(self, plan: _plan.Plan) -> None:
@@ -111,7 +107,8 @@ class Updater:
                 self._take(plan.in_place, {n: tensors[n].view(listed[n].shape) for n in listed})
             finally:
                 self._has_written |= self._intake.writes() != writes
-            for name in listed:
+            # vLLM 0.34 keeps no count.
+            for name in listed if hasattr(vllm_reload.direct, "mark_loaded") else ():
                 vllm_reload.direct.mark_loaded(model, name)
         if plan.batches:
             plan.load_weights(self._whole_tensors(plan))

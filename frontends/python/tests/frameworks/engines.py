@@ -26,8 +26,10 @@ class Probe:
 
     def probe_wipe(self):
         """As a deep sleep does, which the CPU platform lacks."""
-        for parameter in self.model_runner.get_model().parameters():
+        for name, parameter in self.model_runner.get_model().named_parameters():
             parameter.data.fill_(7)
+            if IS_OLD and name.endswith(("w13_weight", "w2_weight")):
+                parameter.data = parameter.mT  # As vllm-ascend 0.23 does when it wakes.
 
     def probe_counts(self):
         """The bytes that were taken, how many of them whole, and which plan it has."""

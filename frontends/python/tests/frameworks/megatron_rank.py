@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from frameworks.models import model_of
 from megatron.core import parallel_state
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer.moe import grouped_gemm_util
@@ -164,6 +165,26 @@ def check(family, layers_apart=False, **parallelism):
 
 
 @torch.no_grad()
+def check_gather_that_lags():
+    theirs = model_of("llama", seed=1)
+    model = build(theirs.config, tensor=2)
+    model.load_state_dict(values_of(model, theirs), strict=False)
+    lagging = DistributedDataParallelConfig(
+        overlap_grad_reduce=True, overlap_param_gather=True, use_distributed_optimizer=True
+    )
+    wrapper = DistributedDataParallel(model.config, lagging, model)
+    weights = Weights("lags", model.sharded_state_dict(), config=theirs.config)
+    # A step of the distributed optimizer, which changes only this rank's part.
+    for bucket in (bucket for buffer in wrapper.buffers for bucket in buffer.buckets):
+        bucket.param_data.chunk(2)[parallel_state.get_data_parallel_rank()].neg_()
+    weights.publish(1)
+    worker = model_of("llama", seed=2)
+    Weights("lags", worker).pull(1)
+    expected = {name: -tensor for name, tensor in theirs.state_dict().items()}
+    torch.testing.assert_close(worker.state_dict(), expected, rtol=0, atol=0)
+
+
+@torch.no_grad()
 def check_without_config():
     theirs = model_of("qwen3", seed=1, vocab_size=PADDED_WORDS)
     model = build(theirs.config, tensor=2)
@@ -191,5 +212,6 @@ if __name__ == "__main__":
     check("qwen3_moe", tensor=2, expert=2)
     check("qwen2_moe", pipeline=2, expert=2, layers_apart=True)
     check("mixtral", tensor=2, expert=2, grouped=True)
+    check_gather_that_lags()
     check_without_config()
     dist.barrier()

@@ -20,6 +20,7 @@ FAMILIES = {
     | {"shared_expert_intermediate_size": 96, "moe_intermediate_size": 48},
     "qwen3_moe": LLAMA | EXPERTS,
     "mixtral": LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "glm4_moe": LLAMA | EXPERTS | {"n_routed_experts": 4},
     "gpt2": SIZES,
     "gpt_neox": SIZES | {"intermediate_size": 192},
     "gemma2": LLAMA,
@@ -33,8 +34,8 @@ def model_of(family, seed, **changes):
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     with torch.no_grad():
-        for parameter in model.parameters():
-            parameter.normal_(std=0.3)
+        for tensor in model.state_dict().values():
+            tensor.normal_(std=0.3)
         # Otherwise a tied model would only repeat its last token.
         model.get_input_embeddings().weight /= 30
     return model

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,8 +15,15 @@ import torch
 from frameworks import engines
 from frameworks.models import model_of
 from vllm.distributed.weight_transfer import WeightTransferTrainerFactory
-from vllm.distributed.weight_transfer.base import ParamMeta, Replicate, Shard, WeightSource
+from vllm.distributed.weight_transfer.base import (
+    ModuleSource,
+    ParamMeta,
+    Replicate,
+    Shard,
+    WeightSource,
+)
 
+import ray_ascend
 from ray_ascend import UnsupportedError
 from ray_ascend.vllm import TrainerInitInfo
 from support import start_python, wait_until
@@ -117,18 +125,38 @@ class Gathered(Columns):
         return iter(self.whole.items())
 
 
+def client_of(llm):
+    return SimpleNamespace(
+        init_weight_transfer_engine=lambda one: llm.init_weight_transfer_engine({"init_info": one}),
+        start_weight_update=llm.start_weight_update,
+        update_weights=lambda one: llm.update_weights({"update_info": one}),
+        finish_weight_update=llm.finish_weight_update,
+    )
+
+
+def test_the_examples_in_the_readme_and_the_manual_run(trainers, tmp_path):
+    root, model = Path(__file__).parents[4], model_of("llama", seed=1)
+    text = (root / "README.md").read_text() + (root / "docs/vllm.md").read_text()
+    examples = [code for code in re.findall(r"(?s)```python\n(.*?)```", text) if "vllm" in code]
+    assert len(examples) == 3
+    model.save_pretrained(tmp_path)
+    with engines.start(tmp_path) as llm:
+        expected = engines.state_of(llm)
+        given = {"model": model, "folder": tmp_path, "rank": 0, "client": client_of(llm)}
+        given["vllm"] = SimpleNamespace(LLM=lambda *_, **__: llm)
+        for code in examples:
+            llm.collective_rpc("probe_wipe")
+            exec(
+                code, {**globals(), **given, "ray_ascend": ray_ascend, "ModuleSource": ModuleSource}
+            )
+            assert engines.state_of(llm) == expected
+
+
 def test_any_source_will_do(trainers, tmp_path):
     models = [model_of("gpt2", seed) for seed in (1, 2)]
     models[0].save_pretrained(tmp_path)
     with engines.start(tmp_path) as llm:
-        client = SimpleNamespace(
-            init_weight_transfer_engine=lambda info: llm.init_weight_transfer_engine(
-                {"init_info": info}
-            ),
-            start_weight_update=llm.start_weight_update,
-            update_weights=lambda info: llm.update_weights({"update_info": info}),
-            finish_weight_update=llm.finish_weight_update,
-        )
+        client = client_of(llm)
 
         def send(kind, model, rank):
             info, source = TrainerInitInfo(rank=rank, trainers=4, timeout=60), kind(model, rank)

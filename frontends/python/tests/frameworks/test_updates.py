@@ -50,7 +50,7 @@ def size_of(tensors):
 
 
 @pytest.mark.parametrize(
-    "family", ["llama", "gpt2", "gpt_neox", "gemma2", "phi3", "qwen2_moe", "mixtral"]
+    "family", ["llama", "gpt2", "gpt_neox", "gemma2", "phi3", "qwen2_moe", "mixtral", "glm4_moe"]
 )
 def test_an_update_equals_vllms_own_load(family, trainers, tmp_path):
     first = saved(family, tmp_path)
@@ -139,12 +139,12 @@ def test_a_missing_expert_is_named(trainers, tmp_path):
 
 
 def test_whole_tensors_come_in_batches_and_a_failure_midway_says_so(trainers, tmp_path):
-    first = saved("qwen2", tmp_path)
+    first = saved("llama", tmp_path)
     with engines.start(tmp_path, LAYERWISE) as llm:
         expected = state_of(llm)
         llm.collective_rpc("probe_small_batches")
-        [(_, whole, _)] = check_updates(llm, trainers, "qwen2", first)
-        assert set(whole) == set(first)
+        [(_, whole, _)] = check_updates(llm, trainers, "llama", first)
+        assert set(whole) == set(first) - {"lm_head.weight"}
 
         llm.collective_rpc("probe_withdraw_midway")
         pytest.raises(RuntimeError, update, llm, version=trainers.publish(first)).match(
