@@ -236,14 +236,16 @@ fn a_route_that_is_refused_or_breaks_midway_gives_way_to_the_next() {
     }
     let store = store(256);
     let mut job = Job::on_one_host(&store, true);
-    job.0[2].inject("aclrtIpcMemImportByKey=507899");
+    job.0[2..].iter_mut().for_each(|worker| worker.inject("aclrtIpcMemImportByKey=507899"));
+    // A device links one pair at a time, so a pair that broke in its first slot would delay the others.
+    job.sync_by(Route::Hccl, 1, &[]);
     job.0[3].inject("aclrtIpcMemImportByKey=507899,HcclRecv@2=4");
-    let reports = job.sync(1, Duration::from_secs(60), &[]);
+    let reports = job.sync(2, Duration::from_secs(60), &[]);
     assert_eq!(
         [reports[2].used, reports[3].used],
         [only(&[Route::Hccl]), only(&[Route::Hccl, Route::Ring])]
     );
-    job.sync(2, PATIENCE, &[]);
+    job.sync(3, PATIENCE, &[]);
 }
 
 #[test]

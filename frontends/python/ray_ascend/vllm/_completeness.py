@@ -68,7 +68,7 @@ def check_nothing_is_dropped(
         is_bias = name.endswith(".bias") and config.quantization is None
         if is_bias and name not in used and name.removesuffix("bias") + "weight" in used:
             problem = "that layer has no bias in vLLM's model"
-        elif name in used and name not in used_to_the_end and math.prod(shape):
+        elif name in used and name not in used_to_the_end and 0 not in shape:
             problem = f"its shape {list(shape)} is larger than in vLLM's model"
         else:
             continue

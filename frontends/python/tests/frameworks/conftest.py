@@ -1,6 +1,13 @@
+import os
+
 import pytest
 
 from support import serve_store
+
+# There are more processes than cores, and idle threads spin.
+os.environ["OMP_NUM_THREADS"] = "1"
+# vLLM would compile a few functions even in eager mode.
+os.environ["TORCHDYNAMO_DISABLE"] = "1"
 
 
 @pytest.fixture(scope="module")

@@ -164,7 +164,6 @@ def check(family, layers_apart=False, **parallelism):
     dist.barrier()
 
 
-@torch.no_grad()
 def check_gather_that_lags():
     theirs = model_of("llama", seed=1)
     model = build(theirs.config, tensor=2)
