@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -46,7 +45,7 @@ def check_nothing_is_missing(
         if (count := counts[served[name]]) >= min(needed, parameter.numel()):
             continue
         if count or not (name in rehearsal.reported or _is_optional(name, model, config)):
-            guesses = sorted(set(_likely_sources(name, config, rehearsal)) - checkpoint.keys())
+            guesses = _likely_missing(name, config, checkpoint, rehearsal)
             listed = ", ".join(map(repr, guesses[:_MOST_NAMED]))
             raise InvalidInputError(
                 f"the trainers give {count} of the {parameter.numel()} elements of vLLM's "
@@ -134,13 +133,13 @@ def _is_kept(name: str, config: Any) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def _likely_sources(name: str, config: Any, rehearsal: Rehearsal) -> Iterator[str]:
-    """The names from which other layers fill this parameter, or else those beside it."""
-    layer = _NUMBER.search(name)
-    alike = [one for one in rehearsal.written if one != name and _family(one) == _family(name)]
-    sources = {s for one in alike for some in rehearsal.written[one].values() for s in some}
-    if layer and sources:
-        yield from (_NUMBER.sub(layer[0], source, count=1) for source in sources)
-        return
-    parent = name.rsplit(".", 2)[0]
-    yield from (one for one in names_in_memory(config.hf_config) if one.rsplit(".", 2)[0] == parent)
+def _likely_missing(
+    name: str, config: Any, checkpoint: Checkpoint, rehearsal: Rehearsal
+) -> list[str]:
+    """Names like those from which other layers fill this parameter, or else those beside it."""
+    layer, parent = _NUMBER.search(name), name.rsplit(".", 2)[0]
+    alike = (places for one, places in rehearsal.written.items() if _family(one) == _family(name))
+    sources = {source for places in alike for some in places.values() for source in some}
+    by_analogy = {_NUMBER.sub(layer[0], source, count=1) for source in sources} if layer else set()
+    beside = {one for one in names_in_memory(config.hf_config) if one.rsplit(".", 2)[0] == parent}
+    return sorted(by_analogy - checkpoint.keys() or beside - checkpoint.keys())

@@ -22,5 +22,8 @@ def trainers(shared_store):
 
     import ray_ascend
 
-    yield Trainers()
+    trainers = Trainers()
+    yield trainers
+    # A failed test would otherwise keep their ranks from the next.
+    trainers.ranks.clear()
     ray_ascend.Weights("policy", {}).withdraw()

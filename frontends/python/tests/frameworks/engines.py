@@ -22,7 +22,7 @@ class Probe:
             return hashlib.sha256(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy())
 
         named = self.model_runner.get_model().named_parameters()
-        return {name: (str(one.shape), digest(one).hexdigest()) for name, one in named}
+        return {name: f"{one.shape} {digest(one).hexdigest()}" for name, one in named}
 
     def probe_wipe(self):
         """As a deep sleep does, which the CPU platform lacks."""
@@ -70,9 +70,10 @@ OPTIONS = {
 
 @contextlib.contextmanager
 def start(folder, variables=(), **options):
-    # A process takes seconds to import vLLM, so there are as few as can be.
+    # A process takes seconds to import vLLM. But vLLM can hang the one that has had several workers.
+    is_apart = any(name.endswith("parallel_size") for name in options)
     with (
-        mock.patch.dict(os.environ, variables, VLLM_ENABLE_V1_MULTIPROCESSING="0"),
+        mock.patch.dict(os.environ, variables, VLLM_ENABLE_V1_MULTIPROCESSING=str(int(is_apart))),
         mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda work: work()),
     ):
         llm = vllm.LLM(str(folder), **OPTIONS | options)

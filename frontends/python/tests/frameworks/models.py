@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 import transformers
 
-from ray_ascend import Layout, Weights
+from ray_ascend import Weights, _core, _model
 
 # vLLM pads a vocabulary to a multiple of 64, and its CPU kernels need heads of 32.
 SIZES = {"vocab_size": 250, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -41,9 +41,29 @@ def model_of(family, seed, **changes):
     return model
 
 
+class Shards(_model.Source):
+    """One rank's rows of whichever tensors it is told to hold."""
+
+    def hold(self, tensors, rank):
+        self.rows = {
+            name: tensor.chunk(2)[rank] if len(tensor) > 1 else tensor[rank:]
+            for name, tensor in tensors.items()
+        }
+        self.layout = _core.Layout.fsdp2(
+            {name: one.shape for name, one in tensors.items()}, rank, 2
+        )
+
+    def current(self, *, to_write):
+        return self.rows
+
+    def entries(self, *, to_write):
+        return self.layout
+
+
 class Trainers:
-    def __init__(self, name="policy"):
-        self.name, self.version, self.threads = name, 0, ThreadPoolExecutor(2)
+    def __init__(self):
+        self.version, self.threads = 0, ThreadPoolExecutor(2)
+        self.ranks = [(shards, Weights("policy", shards)) for shards in (Shards(), Shards())]
 
     def publish(self, tensors, **options):
         for call in self._call(Weights.publish, tensors, options):
@@ -56,12 +76,10 @@ class Trainers:
 
     def _call(self, method, tensors, options):
         self.version += 1
-        shapes = {name: tensor.shape for name, tensor in tensors.items()}
-
-        def call(rank):
-            rows = {name: tensor.chunk(2)[rank:][:1] for name, tensor in tensors.items()}
-            rows = {name: own[0] if own else tensors[name][:0] for name, own in rows.items()}
-            weights = Weights(self.name, rows, Layout.fsdp2(shapes, rank, 2))
-            method(weights, self.version, rank=rank, world_size=2, timeout=120, **options)
-
-        return [self.threads.submit(call, rank) for rank in range(2)]
+        options |= {"world_size": 2, "timeout": 90}
+        for rank, (shards, _) in enumerate(self.ranks):
+            shards.hold(tensors, rank)
+        return [
+            self.threads.submit(method, weights, self.version, rank=rank, **options)
+            for rank, (_, weights) in enumerate(self.ranks)
+        ]

@@ -45,6 +45,11 @@ def check_updates(llm, trainers, family, first, workers=1):
     return counts
 
 
+def check_refused(llm, words, **info):
+    with pytest.raises(Exception, match=f"(?s){words}.*the old weights are intact"):
+        update(llm, **info)
+
+
 def size_of(tensors):
     return sum(tensor.nbytes for tensor in tensors.values())
 
@@ -63,7 +68,8 @@ def test_an_update_equals_vllms_own_load(family, trainers, tmp_path):
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        ("qwen3_moe", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
+        # With experts that are spread, vLLM 0.23 doesn't start on a CPU.
+        ("qwen3_moe", {"tensor_parallel_size": 2, "enable_expert_parallel": not IS_OLD}),
         ("llama", {"pipeline_parallel_size": 2}),
     ],
 )
@@ -104,18 +110,17 @@ def test_what_does_not_fit_is_refused_by_name_and_the_engine_goes_on(trainers, t
     with engines.start(tmp_path, tensor_parallel_size=2) as llm:
         expected = state_of(llm)
         for name, tensors in faults:
-            with pytest.raises(RuntimeError, match=f"(?s){re.escape(name)}.*weights are intact"):
-                update(llm, version=trainers.publish(tensors))
+            check_refused(llm, re.escape(name), version=trainers.publish(tensors))
             assert state_of(llm) == expected, name
 
         calls = trainers.send(without(keys[1]), workers=2)
-        pytest.raises(RuntimeError, update, llm, workers=2).match(f"{keys[1]}.*are intact")
+        check_refused(llm, keys[1], workers=2)
         for call in calls:
             pytest.raises(InvalidInputError, call.result).match(keys[1])
-        pytest.raises(RuntimeError, update, llm, verison=1).match("no option 'verison'")
-        pytest.raises(RuntimeError, update, llm, version="1").match("`version` is '1'")
+        check_refused(llm, "no option 'verison'", verison=1)
+        check_refused(llm, "`version` is '1'", version="1")
         llm.init_weight_transfer_engine({"init_info": {"timeout": 0.2}})
-        pytest.raises(RuntimeError, update, llm, version=99).match("version 99.*are intact")
+        check_refused(llm, "version 99", version=99)
         assert state_of(llm) == expected
 
         trainers.publish(other)
