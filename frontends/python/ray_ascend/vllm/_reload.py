@@ -107,6 +107,17 @@ class OwnReload(Reload):
         return undo
 
 
+@contextlib.contextmanager
+def keeping_parameters(model: Any) -> Iterator[None]:
+    """A loader may make a parameter anew, after which vLLM would refuse the next direct reload."""
+    before = [(module._parameters, module._parameters.copy()) for module in model.modules()]
+    yield
+    for held, olds in before:
+        for name, old in olds.items():
+            if hasattr(old, "_ckpt") and held.get(name, old) is not old:
+                held[name] = old.copy_(held[name])
+
+
 def served_parameters(module: Any) -> dict[str, Any]:
     """Those that a module computes with, while a layerwise reload has put others in their place."""
     kept = reload.layerwise.get_layerwise_info(module).kernel_tensors

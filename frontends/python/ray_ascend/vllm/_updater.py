@@ -14,7 +14,7 @@ from .._store import with_client
 from ..errors import Error, ExpiredError, InvalidInputError
 from . import _plan, _team
 from ._rehearsal import Checkpoint, Listed, named_tensors
-from ._reload import Reload
+from ._reload import Reload, keeping_parameters
 
 # An update to the newest version starts over so often, if the trainers free each before it is done.
 _MOST_TRIES = 16
@@ -111,7 +111,8 @@ class Updater:
             for name in listed if hasattr(vllm_reload.direct, "mark_loaded") else ():
                 vllm_reload.direct.mark_loaded(model, name)
         if plan.batches:
-            plan.load_weights(self._whole_tensors(plan))
+            with keeping_parameters(model):
+                plan.load_weights(self._whole_tensors(plan))
 
     def _whole_tensors(self, plan: _plan.Plan) -> Iterator[tuple[str, Any]]:
         device = self._reload.device if self._reload.device.type == "npu" else "cpu"

@@ -22,7 +22,7 @@ class Probe:
             return hashlib.sha256(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy())
 
         named = self.model_runner.get_model().named_parameters()
-        return {name: f"{one.shape} {digest(one).hexdigest()}" for name, one in named}
+        return {name: f"{one.dtype} {one.shape} {digest(one).hexdigest()}" for name, one in named}
 
     def probe_wipe(self):
         """As a deep sleep does, which the CPU platform lacks."""

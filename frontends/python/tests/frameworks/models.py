@@ -11,6 +11,8 @@ from ray_ascend import Weights, _core, _model
 SIZES = {"vocab_size": 250, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 LLAMA = SIZES | {"intermediate_size": 192, "num_key_value_heads": 2, "head_dim": 32}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+LATENT = {"num_key_value_heads": 4, "head_dim": 64, "q_lora_rank": 64, "first_k_dense_replace": 1}
+LATENT |= {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "topk_method": "noaux_tc"}
 FAMILIES = {
     "llama": LLAMA | {"tie_word_embeddings": True},
     "qwen2": LLAMA,
@@ -21,9 +23,11 @@ FAMILIES = {
     "qwen3_moe": LLAMA | EXPERTS,
     "mixtral": LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "glm4_moe": LLAMA | EXPERTS | {"n_routed_experts": 4},
+    "deepseek_v3": LLAMA | EXPERTS | LATENT,
     "gpt2": SIZES,
     "gpt_neox": SIZES | {"intermediate_size": 192},
     "gemma2": LLAMA,
+    "phi": LLAMA,
     "phi3": LLAMA,
 }
 

@@ -54,15 +54,27 @@ def size_of(tensors):
     return sum(tensor.nbytes for tensor in tensors.values())
 
 
-@pytest.mark.parametrize(
-    "family", ["llama", "gpt2", "gpt_neox", "gemma2", "phi3", "qwen2_moe", "mixtral", "glm4_moe"]
-)
+DENSE = ["llama", "gpt2", "gpt_neox", "gemma2", "phi", "phi3"]
+# vLLM 0.23 has no latent attention for the CPU.
+MIXTURES = ["qwen2_moe", "mixtral", "glm4_moe"] + ([] if IS_OLD else ["deepseek_v3"])
+
+
+@pytest.mark.parametrize("family", DENSE + MIXTURES)
 def test_an_update_equals_vllms_own_load(family, trainers, tmp_path):
     first = saved(family, tmp_path)
     with engines.start(tmp_path) as llm:
         [(_, whole, _)] = check_updates(llm, trainers, family, first)
-    # GPT-NeoX's loader reorders its heads by a copy.
-    assert IS_OLD or all("query_key_value" in name for name in whole)
+    # GPT-NeoX's loader reorders its heads by a copy, and Phi's makes a bias anew.
+    assert IS_OLD or all("query_key_value" in name or name == "lm_head.bias" for name in whole)
+
+
+@pytest.mark.skipif(IS_OLD, reason="vLLM 0.23 has no such kernel for the CPU")
+def test_an_engine_that_quantizes_on_load_takes_whole_tensors(trainers, tmp_path):
+    first = saved("qwen2", tmp_path)
+    with engines.start(tmp_path, quantization="fp8") as llm:
+        [(_, whole, _)] = check_updates(llm, trainers, "qwen2", first)
+        assert any("float8" in one for one in state_of(llm).values())
+    assert set(whole) == set(first)
 
 
 @pytest.mark.parametrize(
