@@ -19,7 +19,8 @@ from importlib import metadata
 from pathlib import Path
 
 PACKAGES = Path(sysconfig.get_path("purelib"))
-PLUG_IN = Path(__file__).with_name("portable_cpu.py")
+# Beside the other scripts, they would import it in place of the installed one.
+PLUG_IN = Path(__file__).parent / "plug_in/portable_cpu.py"
 KERNELS = PACKAGES / "portable_cpu_kernels.so"
 RECEIPT = Path(sys.prefix, "kernels.txt")
 # The bindings leave it out on x86.

@@ -113,6 +113,7 @@ def main(model: str) -> None:
     start = ray.remote(num_cpus=0)
     engine = start(Engine).remote(model, folder.name)
     trainers = [start(Trainer).remote(model, rank, folder.name) for rank in range(TRAINERS)]
+    digests = [ray.get(engine.digest.remote())]
     shapes, versions = ray.get(trainers[0].shapes.remote()), iter(range(1, 1000))
 
     def in_all(method: str, *arguments: Any) -> list[Any]:
@@ -144,7 +145,6 @@ def main(model: str) -> None:
             raise SystemExit(f"{update.__name__} gave the wrong weights")
         return seconds
 
-    digests = [ray.get(engine.digest.remote())]
     ways = (publish, send, broadcast, gather_alone)
     times = {way: [time_of(way) for _ in range(ROUNDS + 1)] for way in ways}
     medians = {way: statistics.median(some[1:]) for way, some in times.items()}
