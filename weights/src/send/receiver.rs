@@ -8,7 +8,7 @@ use super::lanes::{Call, Peer};
 use super::link::{Address, Link};
 use super::message::{Offer, Request, Ticket};
 use super::plan::{self, Plan};
-use super::routes::Routes;
+use super::routes::{Routes, Sides};
 use super::watch::Watch;
 use super::{Means, TIME_TO_TELL, Visit};
 use crate::description::{Binding, hash};
@@ -117,8 +117,8 @@ impl Receiver {
             trainers.iter().try_for_each(|(_, link)| link.say(&accept, None, watch))?;
 
             let device = means.device(tensors.iter().map(|tensor| &**tensor));
-            let peers = trainers.len().max(receiving.workers);
-            let routes = Routes::new(means, device, peers, watch.silence);
+            let sides = Sides { own: receiving.workers, other: trainers.len() };
+            let routes = Routes::new(means, device, sides, watch.silence);
             let call = Call::new(routes, watch, trainers.len(), tensors, stats);
             let run = |_, ((offer, link), share): (&mut (Offer, Link), &mut plan::Share)| {
                 let parcel =

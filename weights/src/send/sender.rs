@@ -14,7 +14,7 @@ use super::directory::Directory;
 use super::gate::{Gate, Stage};
 use super::link::{self, Address, Link};
 use super::message::{Failure, Hello, Offer, Reply, Request, Ticket};
-use super::routes::{Kept, Opening, Route, RouteBytes, Routes};
+use super::routes::{Kept, Opening, Route, RouteBytes, Routes, Sides};
 use super::slots::{Direction, Parcel};
 use super::watch::{TICK, Watch};
 use super::{Means, TIME_TO_TELL};
@@ -124,7 +124,8 @@ impl Sender {
         let Sending { version, rank, trainers, cast, .. } = sending;
         let (workers, watch) = (sending.workers.len(), Watch::new(means.wait, means.deadline));
         let device = means.device(tensors.iter().copied());
-        let routes = Routes::new(means, device, trainers.max(workers), watch.silence);
+        let routes =
+            Routes::new(means, device, Sides { own: trainers, other: workers }, watch.silence);
         let offer = Offer {
             sender: self.id,
             version,

@@ -122,12 +122,24 @@ pub(super) struct Kept {
 pub(super) struct Routes<'a> {
     means: Means<'a>,
     pub(super) device: Option<Device>,
-    /// The larger of the numbers of trainers and of workers.
-    peers: usize,
+    sides: Sides,
     silence: Duration,
     /// Held while a communicator is made. See [`pair`].
     pairing: Mutex<()>,
     buckets: Buckets,
+}
+
+/// How many ranks a call has on this process's side, and on the other.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Sides {
+    pub(super) own: usize,
+    pub(super) other: usize,
+}
+
+impl Sides {
+    fn larger(self) -> usize {
+        self.own.max(self.other)
+    }
 }
 
 impl Route {
@@ -195,16 +207,17 @@ impl<'a> Routes<'a> {
     pub(super) fn new(
         means: Means<'a>,
         device: Option<Device>,
-        peers: usize,
+        sides: Sides,
         silence: Duration,
     ) -> Self {
         let (pairing, buckets) = Default::default();
-        Self { means, device, peers, silence, pairing, buckets }
+        Self { means, device, sides, silence, pairing, buckets }
     }
 
     /// Those that a trainer offers, from the best.
     pub(super) fn offered(&self, avoided: &[Route]) -> Vec<Route> {
-        let has_too_many = self.peers > pair::MOST_PEERS && self.means.hccl_device.is_none();
+        let has_too_many =
+            self.sides.larger() > pair::MOST_PEERS && self.means.hccl_device.is_none();
         let is_fit =
             |route: &Route| !(avoided.contains(route) || *route == Route::Hccl && has_too_many);
         Route::ALL.into_iter().filter(is_fit).collect()
@@ -217,10 +230,10 @@ impl<'a> Routes<'a> {
         kept: &Kept,
         has_npu_side: bool,
     ) -> Result<(Opening, Option<MutexGuard<'_, ()>>)> {
-        let share = WINDOW / self.peers / route.depth();
+        let share = WINDOW / self.sides.larger() / route.depth();
         let most_bytes = match route {
             Route::Ring if !has_npu_side => share.min(CACHED_SLOT),
-            Route::Store => store::bucket_bytes(&(self.means.store)()?, self.peers),
+            Route::Store => store::bucket_bytes(&(self.means.store)()?, self.sides),
             _ => share.min(LARGE_SLOT),
         };
         let pair = kept.pair.as_ref().map(|pair| pair.id);
@@ -243,7 +256,7 @@ impl<'a> Routes<'a> {
             Route::Ring => ring::outlet(slot_bytes, &mut kept.ring)?,
             Route::Store => {
                 let client = (self.means.store)()?;
-                slot_bytes = slot_bytes.min(store::bucket_bytes(&client, self.peers));
+                slot_bytes = slot_bytes.min(store::bucket_bytes(&client, self.sides));
                 (Access::Store, store::outlet(client, &self.buckets, (order, slot_bytes)))
             }
         };
