@@ -124,18 +124,6 @@ impl Binding {
         Self { fingerprint: hash(&description), description, places }
     }
 
-    /// Binds tensors that are to be overwritten, each of the name at its place.
-    pub(crate) fn for_writing<'a>(
-        layout: &Layout,
-        names: &[&str],
-        tensors: Vec<&'a mut Tensor>,
-    ) -> Result<(Self, Targets<'a>)> {
-        let named: Vec<_> = names.iter().copied().zip(tensors.iter().map(|one| &**one)).collect();
-        let binding = Self::new(layout, &named)?;
-        let targets = binding.targets(tensors)?;
-        Ok((binding, targets))
-    }
-
     /// The described tensors, out of the list that this was made from.
     pub fn sources<'a>(&self, list: impl IntoIterator<Item = &'a Tensor>) -> Vec<&'a Tensor> {
         self.sort(list).0

@@ -42,6 +42,7 @@
 // a version with no parts. An `intake` takes either kind in steps. A `meeting` is how ranks make a call
 // together. `coverage` and `equality` refuse what would go wrong unseen.
 
+mod binder;
 mod copy;
 mod coverage;
 mod description;

@@ -1,5 +1,6 @@
 //! A trainer's side, and the steps that do not depend on how the ranks agree.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use ascend_tensor::{DType, Tensor};
@@ -9,6 +10,7 @@ use yr_transport::{Client, Owner};
 
 use super::PublishOptions;
 use super::record::{Listed, Record, Stamp};
+use crate::binder::Binder;
 use crate::description::Binding;
 use crate::equality::Samples;
 use crate::hosts::Hosts;
@@ -49,7 +51,7 @@ const ADVICE: Advice = Advice {
 #[derive(Debug)]
 pub struct Publisher {
     name: String,
-    layout: Layout,
+    binder: Binder,
     /// Tells this publisher's record from that of an earlier or later one of its rank.
     pub(super) id: Uuid,
     /// The rank whose record it has written.
@@ -63,7 +65,7 @@ pub struct Publisher {
 
 /// A rank's tensors, checked and ready to be stored.
 pub(super) struct Share<'a> {
-    binding: Binding,
+    binding: Arc<Binding>,
     /// In the description's order, as is `stored`.
     tensors: Vec<&'a Tensor>,
     stored: Vec<DType>,
@@ -77,12 +79,12 @@ impl Publisher {
     pub fn new(name: impl Into<String>, layout: Layout) -> Self {
         let (recorded_as, seat, hosts, writer, sending) = Default::default();
         let (name, id) = (name.into(), Uuid::new_v4());
-        Self { name, layout, id, recorded_as, seat, hosts, writer, sending }
+        Self { name, binder: Binder::new(layout), id, recorded_as, seat, hosts, writer, sending }
     }
 
     /// For when the tensors have been sharded anew.
     pub fn set_layout(&mut self, layout: Layout) {
-        self.layout = layout;
+        self.binder = Binder::new(layout);
     }
 
     /// Stores a snapshot of this rank's tensors, on any devices, as its share of `version`.
@@ -144,13 +146,13 @@ impl Publisher {
     ) -> Result<()> {
         let tensors = Vec::from_iter(tensors);
         let named: Vec<_> = tensors.iter().map(|(name, tensor)| (name.as_ref(), *tensor)).collect();
-        let Self { name, layout, sending, .. } = self;
+        let Self { name, binder, sending, .. } = self;
         let (rank, workers) = (options.rank, options.workers);
         let span = tracing::debug_span!("send", name, version, rank, workers);
         let _wait = deadline::waits::begin(format!("a send of the weights {name:?}"));
         let sent = deadline::timed!(
             span,
-            sending.send(client, (name, layout), Some(version), Ok(&named), options)
+            sending.send(client, (name, binder), Some(version), Ok(&named), options)
         );
         sent.map_err(|error| {
             super::during(&format!("send rank {rank}'s share of version {version} of"), name, error)
@@ -168,7 +170,7 @@ impl Publisher {
         // The error is the reason.
         let _ = self.sending.send(
             client,
-            (&self.name, &self.layout),
+            (&self.name, &self.binder),
             version,
             Err(invalid(reason)),
             options,
@@ -188,7 +190,7 @@ impl Publisher {
         options: &PublishOptions,
     ) -> Result<()> {
         let group = self.group(client, Some(version), options)?;
-        let share = Share::new(&self.layout, named, options)
+        let share = Share::new(&self.binder, named, options)
             .inspect_err(|error| self.tell(&group, options, error))?;
         match options.attempt {
             None => self.publish_together(&group, version, share),
@@ -289,11 +291,11 @@ pub(super) fn make_lasting(owners: Vec<Owner>) -> Result<()> {
 
 impl<'a> Share<'a> {
     fn new(
-        layout: &Layout,
+        binder: &Binder,
         named: &[(&str, &'a Tensor)],
         options: &PublishOptions,
     ) -> Result<Self> {
-        let binding = Binding::new(layout, named)?;
+        let binding = binder.bind(named)?;
         let stored = options.stored(&binding.description, named)?;
         let tensors = binding.sources(named.iter().map(|(_, tensor)| *tensor));
         let samples = Samples::of_rank(options.world_size, &binding.description, &tensors)?;

@@ -5,6 +5,7 @@
 //! then do they write. In the third they say whether they have got the rest. If one came too late
 //! for either, they all pick again.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use ascend_tensor::Tensor;
@@ -15,6 +16,7 @@ use yr_transport::Client;
 use super::PullOptions;
 use super::catalog::Version;
 use super::search::Search;
+use crate::binder::Binder;
 use crate::copy::check_cast;
 use crate::description::{Binding, Targets, hash};
 use crate::hosts::Hosts;
@@ -66,7 +68,7 @@ const ADVICE: Advice = Advice {
 #[derive(Debug)]
 pub struct Puller {
     name: String,
-    layout: Layout,
+    binder: Binder,
     reader: Reader,
     /// What the tensors hold, and how many ranks published the last that was pulled.
     version: Option<u64>,
@@ -83,12 +85,21 @@ impl Puller {
     /// whole of the checkpoint's tensor of its own name.
     pub fn new(name: impl Into<String>, layout: Layout) -> Self {
         let (reader, version, ranks, trainers, seat, receiving) = Default::default();
-        Self { name: name.into(), layout, reader, version, ranks, trainers, seat, receiving }
+        Self {
+            name: name.into(),
+            binder: Binder::new(layout),
+            reader,
+            version,
+            ranks,
+            trainers,
+            seat,
+            receiving,
+        }
     }
 
     /// For when the tensors have been sharded anew.
     pub fn set_layout(&mut self, layout: Layout) {
-        self.layout = layout;
+        self.binder = Binder::new(layout);
     }
 
     /// Overwrites the tensors, on any devices, with a whole version, and gives its number.
@@ -145,13 +156,13 @@ impl Puller {
     ) -> Result<u64> {
         let (names, tensors): (Vec<_>, Vec<_>) = tensors.into_iter().unzip();
         let (names, before) = (Vec::from_iter(names.iter().map(AsRef::as_ref)), self.stats());
-        let Self { name, layout, receiving, reader, .. } = self;
+        let Self { name, binder, receiving, reader, .. } = self;
         let span = tracing::debug_span!("receive", name, rank = options.rank);
         let _wait = deadline::waits::begin(format!("a receive of the weights {name:?}"));
         let (tensors, stats) = (Ok((&names[..], tensors)), &mut reader.stats);
         let received = deadline::timed!(
             span,
-            receiving.receive(client, (name, layout), tensors, stats, options)
+            receiving.receive(client, (name, binder), tensors, stats, options)
         );
         let version = received.map_err(|error| self.after_failure("receive", before, error))?;
         // No published version is a base for deltas now.
@@ -161,11 +172,11 @@ impl Puller {
 
     /// Like [`refuse`](Self::refuse), for a [`receive`](Self::receive). It fails the trainers' calls.
     pub fn refuse_receive(&mut self, client: &Client, reason: &str, options: &ReceiveOptions) {
-        let Self { name, layout, receiving, reader, .. } = self;
+        let Self { name, binder, receiving, reader, .. } = self;
         // The error is the reason.
         let _ = receiving.receive(
             client,
-            (name, layout),
+            (name, binder),
             Err(invalid(reason)),
             &mut reader.stats,
             options,
@@ -229,7 +240,7 @@ impl Puller {
         options: &PullOptions,
     ) -> Result<u64> {
         let (prefix, group) = (crate::prefix(&self.name)?, self.group(client, options)?);
-        let (binding, mut targets) = bind(&self.layout, names, tensors, options)
+        let (binding, mut targets) = bind(&self.binder, names, tensors, options)
             .inspect_err(|error| group.refuse(&mut self.seat, error))?;
         let request = Request {
             binding: &binding,
@@ -301,13 +312,13 @@ fn is_on_its_own(options: &PullOptions) -> bool {
 }
 
 fn bind<'a>(
-    layout: &Layout,
+    binder: &Binder,
     names: &[&str],
     tensors: Vec<&'a mut Tensor>,
     options: &PullOptions,
-) -> Result<(Binding, Targets<'a>)> {
+) -> Result<(Arc<Binding>, Targets<'a>)> {
     options.cast.map_or(Ok(()), check_cast)?;
-    let (binding, targets) = Binding::for_writing(layout, names, tensors)?;
+    let (binding, targets) = binder.bind_targets(names, tensors)?;
     if is_on_its_own(options) {
         coverage::check_no_slices(&binding.description)?;
     }

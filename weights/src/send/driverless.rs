@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use ascend_tensor::Tensor;
 use parking_lot::Mutex;
-use reshard::Layout;
 use yr_transport::Client;
 
 use super::directory::{self, Directory};
@@ -14,8 +13,8 @@ use super::{
     Address, Means, ReceiveOptions, Receiver, Receiving, SendOptions, Sender, Sending, Stop,
     Ticket, Workers,
 };
+use crate::binder::Binder;
 use crate::copy::check_cast;
-use crate::description::Binding;
 use crate::equality::Samples;
 use crate::meeting::seat::Seat;
 use crate::meeting::{Advice, Group, MOST_RANKS};
@@ -58,7 +57,7 @@ impl SendingSide {
     pub(crate) fn send(
         &mut self,
         client: &Client,
-        (name, layout): (&str, &Layout),
+        (name, binder): (&str, &Binder),
         version: Option<u64>,
         tensors: Result<&[(&str, &Tensor)]>,
         options: &SendOptions,
@@ -76,7 +75,7 @@ impl SendingSide {
                 )));
             }
             cast.map_or(Ok(()), check_cast)?;
-            let binding = Binding::new(layout, named)?;
+            let binding = binder.bind(named)?;
             let tensors = binding.sources(named.iter().map(|(_, tensor)| *tensor));
             Ok((Samples::of_rank(size, &binding.description, &tensors)?, binding, tensors))
         });
@@ -150,14 +149,14 @@ impl ReceivingSide {
     pub(crate) fn receive(
         &mut self,
         client: &Client,
-        (name, layout): (&str, &Layout),
+        (name, binder): (&str, &Binder),
         tensors: Result<(&[&str], Vec<&mut Tensor>)>,
         stats: &mut Stats,
         options: &ReceiveOptions,
     ) -> Result<u64> {
         let (receiver, mut post) = self.listen(client, name, options)?;
         let (binding, mut targets) = tensors
-            .and_then(|(names, tensors)| Binding::for_writing(layout, names, tensors))
+            .and_then(|(names, tensors)| binder.bind_targets(names, tensors))
             .inspect_err(|error| receiver.refuse(None, error, &mut post))?;
         Means::of(client, options.wait, |means| {
             receiver.receive(options.into(), means, &binding, &mut targets.tensors, stats, post)
