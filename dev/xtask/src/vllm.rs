@@ -86,7 +86,7 @@ pub(crate) fn test(options: &TestOptions) -> Result<()> {
     let (staged, model) = (python::unoptimized()?, real_model::smol_lm()?);
     let pytest = |release: Release, path: &Path| -> Result<Command> {
         let mut pytest = python::in_environment(&release.install()?, &staged)?;
-        pytest.args(["-m", "pytest", "-p", "no:cacheprovider"]).arg(path);
+        pytest.args(["-m", "pytest", "-p", "no:cacheprovider", "--timeout", "900"]).arg(path);
         pytest.env("TESTS_BUILT", shell::target()?.join("debug")).env("TESTS_MODEL", &model);
         Ok(pytest)
     };

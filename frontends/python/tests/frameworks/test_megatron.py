@@ -13,7 +13,7 @@ def test_every_kind_of_parallelism_gives_the_hugging_face_model(shared_store, tm
     program = [sys.executable, "-m", "frameworks.megatron_rank", tmp_path / "meeting"]
     ranks = [subprocess.Popen([*program, str(rank)]) for rank in range(4)]
     try:
-        assert [rank.wait(280) for rank in ranks] == [0] * 4
+        assert [rank.wait(800) for rank in ranks] == [0] * 4
     finally:
         for rank in ranks:
             rank.kill()

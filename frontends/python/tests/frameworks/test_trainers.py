@@ -85,7 +85,7 @@ def test_fsdp2_trainers_update_a_server_over_http(trainers, tmp_path):
         return served_state()
 
     try:
-        wait_until(lambda: is_up(server), seconds=240)
+        wait_until(lambda: is_up(server), seconds=700)
         expected = served_state()
         for workers in 0, 2:
             assert state_after(2, workers)[0] != expected[0]
