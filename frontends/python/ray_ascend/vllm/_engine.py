@@ -97,13 +97,11 @@ class Engine(base.WeightTransferEngine):  # type: ignore[misc]
         if info.workers is None:
             updater.pull(info.version)
             return
-        parallel = self.parallel_config
+        parallel, own = self.parallel_config, self._info.first_worker + self._rank()
         # With that launcher, the ranks run through all the data-parallel engines already.
-        is_launched = parallel.distributed_executor_backend == "external_launcher"
-        own = (
-            0 if is_launched else parallel.data_parallel_index * parallel.world_size
-        ) + self._rank()
-        updater.receive(info.version, self._info.first_worker + own, info.workers)
+        if parallel.distributed_executor_backend != "external_launcher":
+            own += parallel.data_parallel_index * parallel.world_size
+        updater.receive(info.version, own, info.workers)
 
     def _rank(self) -> int:
         return int(self.parallel_config.rank % self.parallel_config.world_size)

@@ -65,13 +65,12 @@ class _Findings:
 def make(reload: Reload, checkpoint: Checkpoint) -> Plan:
     """Every worker calls this at once. It leaves the model as it was, and refuses a checkpoint
     that doesn't fill it."""
-    load_weights = _saved_names.without_tied_head(
-        reload.model.load_weights, reload.config.hf_config
-    )
+    config = reload.config.hf_config
+    load_weights = _saved_names.without_tied_head(reload.model.load_weights, config)
     try:
         return _make(reload, checkpoint, load_weights)
     except InvalidInputError:
-        converting = _saved_names.converting(load_weights, reload.config.hf_config, checkpoint)
+        converting = _saved_names.converting(load_weights, config, checkpoint)
         if converting is None:
             raise
     return _make(reload, checkpoint, converting)

@@ -1,5 +1,6 @@
 """The trainer's side of the back end, for programs that use vLLM's own trainer API."""
 
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -63,23 +64,27 @@ class Engine(base.TrainerWeightTransferEngine):  # type: ignore[misc]
         self._version += 1
         who: dict[str, Any] = {"rank": info.rank, "world_size": self._trainers}
         who.update(dtype=info.dtype, timeout=info.timeout)
+        update = functools.partial(self._update_engines, self._version)
         if info.workers is None:
             weights.publish(self._version, **who)
             if self.is_sender:
-                self._update_engines()
-        else:
-            updating = _in_background(self._update_engines) if self.is_sender else None
+                self.client.start_weight_update()
+                update()
+        elif self.is_sender:
+            # Ahead of the send, which would wait out its timeout for an engine that is down.
+            self.client.start_weight_update()
+            updating = _in_background(update)
             weights.send(self._version, workers=info.workers, **who)
-            if updating is not None:
-                updating.result()
+            updating.result()
+        else:
+            weights.send(self._version, workers=info.workers, **who)
 
     def shutdown(self) -> None:
         """The last version that was published stays, for engines that start later."""
         self._weights = None
 
-    def _update_engines(self) -> None:
-        self.client.start_weight_update()
-        self.client.update_weights({"version": self._version, "workers": self._info.workers})
+    def _update_engines(self, version: int) -> None:
+        self.client.update_weights({"version": version, "workers": self._info.workers})
         self.client.finish_weight_update()
 
 

@@ -70,8 +70,7 @@ class Updater:
 
     def _plan_for(self, fingerprint: int) -> _plan.Plan:
         if self._plan is None or fingerprint != self._fingerprint:
-            listed = _team.together(lambda: _team.is_first() and self._list())[0]
-            assert isinstance(listed, dict)
+            listed = _team.together(lambda: self._list() if _team.is_first() else {})[0]
             if self._plan is None or listed != self._checkpoint:
                 self._plan = _plan.make(self._reload, listed)
             self._fingerprint, self._checkpoint = fingerprint, listed

@@ -70,7 +70,7 @@ OPTIONS = {
 
 @contextlib.contextmanager
 def start(folder, variables=(), **options):
-    # A process takes seconds to import vLLM. But vLLM can hang the one that has had several workers.
+    # A process takes seconds to import vLLM. But vLLM can hang one that has had several workers.
     is_apart = any(name.endswith("parallel_size") for name in options)
     with (
         mock.patch.dict(os.environ, variables, VLLM_ENABLE_V1_MULTIPROCESSING=str(int(is_apart))),

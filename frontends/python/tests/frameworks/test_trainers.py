@@ -180,3 +180,13 @@ def test_an_unsupported_vllm_is_told_which_ones_work(tmp_path, monkeypatch):
         engines.start(tmp_path, load_format="ray_ascend"),
     ):
         pass
+
+
+def test_an_engine_that_rebalances_its_experts_is_refused(tmp_path):
+    model_of("qwen3_moe", seed=1).save_pretrained(tmp_path)
+    as_on_ascend = {"eplb_config": {"dynamic_eplb": True}}
+    with (
+        pytest.raises(UnsupportedError, match="Turn expert load balancing off"),
+        engines.start(tmp_path, additional_config=as_on_ascend),
+    ):
+        pass
