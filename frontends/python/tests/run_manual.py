@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -48,6 +49,17 @@ def weights(code):
     assert torch.equal(worker.lm_head.weight, trainer.lm_head.weight.bfloat16())
 
 
+def sends(code):
+    trainer, *workers = (torch.nn.Linear(8, 8) for _ in range(3))
+    in_trainer, in_worker = code.split("\n\n")
+    with ThreadPoolExecutor(2) as threads:
+        for rank, worker in enumerate(workers):
+            own = ray_ascend.Weights("sent", worker.bfloat16())
+            threads.submit(run, in_worker, weights=own, rank=rank)
+        run(in_trainer, weights=ray_ascend.Weights("sent", trainer))
+    assert all(torch.equal(worker.weight, trainer.weight.bfloat16()) for worker in workers)
+
+
 def collectives(code):
     assert run(code, rank=0, world_size=1, gradients=torch.ones(4)).gradients.tolist() == [1] * 4
 
@@ -57,6 +69,8 @@ def rust(code):
 
 
 RUNNERS = {"Weights(": weights, "Communicator(": collectives, "RustActor(": rust, "put(": objects}
+# Not every release's manual has these.
+NEWER_RUNNERS = {".send(": sends}
 
 
 def examples(page):
@@ -71,10 +85,10 @@ def main(tree):
     ran = set()
     with job_with_rust():
         for code in (code for page in (tree / "docs").glob("*.md") for code in examples(page)):
-            runner = next(runner for sign, runner in RUNNERS.items() if sign in code)
+            runner = next(one for sign, one in (RUNNERS | NEWER_RUNNERS).items() if sign in code)
             runner(code)
             ran.add(runner)
-    assert ran == set(RUNNERS.values())
+    assert ran >= set(RUNNERS.values())
 
 
 if __name__ == "__main__":
