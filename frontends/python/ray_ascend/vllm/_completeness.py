@@ -77,9 +77,12 @@ def check_nothing_is_dropped(
 
 
 def ties(
-    model: Any, checkpoint: Checkpoint, rehearsal: Rehearsal, used: set[str]
+    model: Any, config: Any, checkpoint: Checkpoint, rehearsal: Rehearsal, used: set[str]
 ) -> dict[str, str]:
     """The embedding's name, with that of an output layer which vLLM skips as tied to it."""
+    configs = (config.hf_config, config.hf_text_config)
+    if not any(getattr(one, "tie_word_embeddings", False) for one in configs):
+        return {}
     heads = [name for name in checkpoint if name not in used and name.endswith(TIED_HEAD)]
     embeddings = [
         source
@@ -92,6 +95,11 @@ def ties(
         alike = {one for one in embeddings if checkpoint[one] == checkpoint[head]}
         if len(alike) == 1:
             return {alike.pop(): head}
+        if embeddings and not alike:
+            raise InvalidInputError(
+                f"{head!r} is tied to {embeddings[0]!r} in vLLM's model, but the trainers' two "
+                "differ in dtype or shape. Tie them there too, or untie them in the config"
+            )
     return {}
 
 

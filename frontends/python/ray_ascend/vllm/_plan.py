@@ -154,7 +154,7 @@ def _steps(
 ) -> Plan:
     """`used` has the names that any worker reads."""
     rehearsal, plan = found.rehearsal, Plan(load_weights)
-    ties = _completeness.ties(reload.model, checkpoint, rehearsal, used)
+    ties = _completeness.ties(reload.model, reload.config, checkpoint, rehearsal, used)
     plan.wipes = bool(rehearsal.wiped)
     if not found.is_planned:
         # A loader may keep a tensor without reading it, so only the other workers' are left out.

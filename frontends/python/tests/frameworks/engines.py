@@ -73,16 +73,15 @@ def start(folder, variables=(), **options):
     # A process takes seconds to import vLLM. But vLLM can hang one that has had several workers.
     is_apart = any(name.endswith("parallel_size") for name in options)
     with (
+        contextlib.ExitStack() as ending,
         mock.patch.dict(os.environ, variables, VLLM_ENABLE_V1_MULTIPROCESSING=str(int(is_apart))),
         mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda work: work()),
     ):
+        ending.callback(lambda: vllm.distributed.cleanup_dist_env_and_memory())
         llm = vllm.LLM(str(folder), **OPTIONS | options)
-        try:
-            llm.init_weight_transfer_engine({"init_info": {"name": "policy", "timeout": 60}})
-            yield llm
-        finally:
-            llm.llm_engine.engine_core.shutdown()
-            vllm.distributed.cleanup_dist_env_and_memory()
+        ending.callback(llm.llm_engine.engine_core.shutdown)
+        llm.init_weight_transfer_engine({"init_info": {"name": "policy", "timeout": 60}})
+        yield llm
 
 
 def update(llm, **info):

@@ -119,6 +119,7 @@ def test_what_does_not_fit_is_refused_by_name_and_the_engine_goes_on(trainers, t
     }
     faults = [(name, without(name)) for name in (keys[1], "model.norm.weight")]
     faults += [(keys[0], without(*keys)), *((name, other | {name: extra[name]}) for name in extra)]
+    faults += [("lm_head.weight", other | {"lm_head.weight": torch.ones(250, 128).bfloat16()})]
     with engines.start(tmp_path, tensor_parallel_size=2) as llm:
         expected = state_of(llm)
         for name, tensors in faults:
