@@ -27,7 +27,7 @@ FAMILIES = {
     "gpt2": SIZES,
     "gpt_neox": SIZES | {"intermediate_size": 192},
     "gemma2": LLAMA,
-    "phi": LLAMA | {"intermediate_size": 512},
+    "phi": SIZES | {"intermediate_size": 512},
     "phi3": LLAMA,
 }
 
