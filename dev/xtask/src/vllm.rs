@@ -90,8 +90,13 @@ pub(crate) fn test(options: &TestOptions) -> Result<()> {
         pytest.env("TESTS_BUILT", shell::target()?.join("debug")).env("TESTS_MODEL", &model);
         Ok(pytest)
     };
+    // The others need what the old release lacks.
+    let updates = Path::new(TESTS).join("test_updates.py");
     if !options.only.is_empty() {
-        let mut some = pytest(options.release, Path::new(TESTS))?;
+        let mut some = match options.release {
+            Release::Current => pytest(Release::Current, Path::new(TESTS))?,
+            Release::Old => pytest(Release::Old, &updates)?,
+        };
         some.args(&options.only);
         return shell::run(&mut isolated(some));
     }
@@ -99,7 +104,6 @@ pub(crate) fn test(options: &TestOptions) -> Result<()> {
     for file in python::test_files(Path::new(TESTS))? {
         jobs.push(Job::new(file.display().to_string(), pytest(Release::Current, &file)?));
     }
-    let updates = Path::new(TESTS).join("test_updates.py");
     jobs.push(Job::new("updates of vLLM 0.23", pytest(Release::Old, &updates)?));
     jobs::run_all(jobs)
 }
