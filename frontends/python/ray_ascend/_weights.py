@@ -90,10 +90,7 @@ class Weights:
             with _told_to_others(functools.partial(refuse, None)):
                 _whole_numbers(version=version)
                 call = _core.Publishing(version, _dtype(dtype), list(keep_float32), deltas)
-            with _told_to_others(functools.partial(refuse, version)):
-                tensors = self._current(to_write=False)
-                loan = _lend(tensors, inputs=None)
-            self._native.publish(client, who, call, list(tensors), loan.batch)
+            self._read(functools.partial(self._native.publish, client, who, call), version, refuse)
 
         with self._turn:
             with_client(publish)
@@ -158,10 +155,7 @@ class Weights:
                 _whole_numbers(version=version)
                 routes = [avoid] if isinstance(avoid, str) else list(avoid)
                 call = _core.Sending(version, _dtype(dtype), routes)
-            with _told_to_others(functools.partial(refuse, version)):
-                tensors = self._current(to_write=False)
-                loan = _lend(tensors, inputs=None)
-            self._native.send(client, who, call, list(tensors), loan.batch)
+            self._read(functools.partial(self._native.send, client, who, call), version, refuse)
 
         with self._turn, self._using_routes():
             with_client(send)
@@ -190,6 +184,17 @@ class Weights:
     def withdraw(self) -> None:
         """Deletes every version of this name. They otherwise outlast their trainers."""
         with_client(lambda client: _core.Weights.withdraw(client, self.name))
+
+    def _read(
+        self,
+        read: Callable[[list[str], _core.Batch], None],
+        version: int,
+        refuse: Callable[[int, str], None],
+    ) -> None:
+        with _told_to_others(functools.partial(refuse, version)):
+            tensors = self._current(to_write=False)
+            loan = _lend(tensors, inputs=None)
+        read(list(tensors), loan.batch)
 
     def _write(
         self, write: Callable[[list[str], _core.Batch], int], refuse: Callable[[str], None]
