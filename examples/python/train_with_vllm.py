@@ -71,7 +71,6 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
             batches = (tokens.chunk(TRAINERS), (rewards - rewards.mean()).chunk(TRAINERS))
             calls = [one.step.remote(*own) for one, *own in zip(trainers, *batches, strict=True)]
             trained = torch.cat(ray.get(calls))
-            ray.get(engine.reset_prefix_cache.remote())  # It is from the old weights.
 
             served = torch.tensor([one.cumulative_logprob for one in rollouts])
             gap = (served - trained).abs().max()

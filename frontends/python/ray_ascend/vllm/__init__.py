@@ -7,6 +7,7 @@ import importlib
 from typing import Any
 
 from .. import _store
+from . import _caches
 
 BACKEND = "ray_ascend"
 DEFAULT_NAME = "policy"
@@ -26,6 +27,8 @@ def register() -> None:
     for kind, module in ("Engine", "_engine"), ("Trainer", "_trainer"):
         if factory := _find("distributed.weight_transfer.factory", f"WeightTransfer{kind}Factory"):
             factory.register_engine(BACKEND, f"{__name__}.{module}", "Engine")
+    if core := _find("v1.engine.core", "EngineCore"):
+        _caches.clear_after_updates(core, BACKEND)
     if register_loader := _find("model_executor.model_loader", "register_model_loader"):
         from ._loader import Loader
 

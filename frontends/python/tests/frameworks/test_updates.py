@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+import vllm
 from frameworks import engines
 from frameworks.engines import IS_OLD, state_of, update
 from frameworks.models import model_of
@@ -141,6 +142,24 @@ def test_what_does_not_fit_is_refused_by_name_and_the_engine_goes_on(trainers, t
         assert state_of(llm)["tokens"] != expected["tokens"]
         update(llm, version=trainers.publish(first))
         assert state_of(llm) == expected
+
+
+def test_nothing_is_answered_from_the_old_weights_prefix_cache(trainers, tmp_path):
+    first, prompt = saved("llama", tmp_path), {"prompt_token_ids": [*range(3, 203)] * 2}
+    greedy = vllm.SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
+    with engines.start(tmp_path, max_model_len=512) as llm:
+
+        def answer():
+            [one] = llm.generate(prompt, greedy, use_tqdm=False)
+            return one.num_cached_tokens, list(one.outputs[0].token_ids)
+
+        expected = answer()
+        assert expected[0] == 0 and answer()[0] > 0
+        update(llm, version=trainers.publish(model_of("llama", seed=2).state_dict()))
+        cached, tokens = answer()
+        assert cached == 0 and tokens != expected[1]
+        update(llm, version=trainers.publish(first))
+        assert answer() == expected
 
 
 def test_a_missing_expert_is_named(trainers, tmp_path):
