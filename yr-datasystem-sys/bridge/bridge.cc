@@ -273,7 +273,9 @@ yr_status yr_claim(yr_client *client, yr_text key, yr_text value, uint32_t ttl_s
 }
 
 // No call tells this, so the bridge is compiled without access control.
-bool yr_buffer_is_in_store(const yr_buffer *buffer) { return buffer->created->isShm_; }
+bool yr_buffer_is_in_store(const yr_buffer *buffer) {
+    return buffer->created && buffer->created->isShm_;
+}
 
 yr_span yr_buffer_bytes(const yr_buffer *buffer) { return buffer->bytes; }
 

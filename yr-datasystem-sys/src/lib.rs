@@ -59,6 +59,7 @@ pub const WORKER_MENDS: Bridge = Bridge {
     files: &[
         ("original.h", include_str!("../bridge/original.h")),
         ("frozen_clients.cc", include_str!("../bridge/frozen_clients.cc")),
+        ("marks.cc", include_str!("../bridge/marks.cc")),
         ("membership.cc", include_str!("../bridge/membership.cc")),
         ("unasked_head.cc", include_str!("../bridge/unasked_head.cc")),
         ("unknown_hosts.cc", include_str!("../bridge/unknown_hosts.cc")),

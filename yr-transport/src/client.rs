@@ -7,6 +7,7 @@ use crate::device::DeviceClients;
 use crate::device::offers::Offers;
 use crate::handle::{Packed, Place};
 use crate::store::local::LocalWorker;
+use crate::store::marks::Mark;
 use crate::store::private::PrivateMappings;
 use crate::store::{Connection, Keys, shared};
 use crate::{
@@ -133,7 +134,9 @@ impl Client {
             let is_there = exist.split_off(..keys.len()).is_some_and(|own| !own.contains(&false));
             is_there && keys.first().is_some_and(|key| !self.connection.renews(key))
         };
-        let whole: Vec<bool> = objects.iter().map(&mut is_whole).collect();
+        let whole = objects.iter().zip(handles);
+        let whole =
+            Vec::from_iter(whole.map(|(keys, handle)| is_whole(keys) && !self.is_released(handle)));
         let found =
             objects.into_iter().zip(&whole).filter_map(|(keys, is_whole)| is_whole.then_some(keys));
         let mut leases = self.connection.adopt(found.collect())?.into_iter();
@@ -146,6 +149,7 @@ impl Client {
     /// Whether the whole object is there to get.
     pub fn contains(&self, handle: &Handle) -> Result<bool> {
         let keys = match &handle.0 {
+            _ if self.is_released(handle) => return Ok(false),
             // Only its table need be in the store, since the rest may be on the sender's NPU.
             Place::Packed(packed) if packed.npu.is_some() => [packed.key(0)].into(),
             _ => handle.keys(),
@@ -155,7 +159,9 @@ impl Client {
 
     /// Whether each object's first buffer is in the store, in one request.
     pub fn still_stored(&self, handles: &[Handle]) -> Result<Vec<bool>> {
-        let first_keys = handles.iter().map(|handle| handle.keys().first().cloned());
+        let first_keys = handles
+            .iter()
+            .map(|handle| handle.keys().first().filter(|_| !self.is_released(handle)).cloned());
         let first_keys: Vec<_> = first_keys.collect();
         let asked: Vec<_> = first_keys.iter().flatten().cloned().collect();
         let mut exist = self.connection.exist(&asked)?.into_iter();
@@ -164,7 +170,23 @@ impl Client {
 
     /// Deletes an object, whoever put it. One that is gone already is no error.
     pub fn delete(&self, handle: &Handle) -> Result<()> {
+        if handle.packed().is_some_and(|packed| self.connection.change_mark(packed, Mark::Released))
+        {
+            self.connection.delete_soon(handle.keys());
+            return Ok(());
+        }
         self.connection.delete(&handle.keys())
+    }
+
+    /// Its key may be there for another moment.
+    fn is_released(&self, handle: &Handle) -> bool {
+        handle.packed().is_some_and(|packed| self.connection.is_marked_released(packed))
+    }
+
+    /// Waits a moment until the store has the room back that this client is done with. Dropping the
+    /// client does the same, so call this before a process exits with a client that it never drops.
+    pub fn flush(&self) {
+        self.connection.flush();
     }
 
     /// Starts a thread that spares this process's first transfers their page faults. Unlike

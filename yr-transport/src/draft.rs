@@ -120,15 +120,13 @@ impl Draft {
         let owner = self.seal()?;
         // After publishing, the worker keeps the memory in place only for those who get it.
         let pins = self.connection.get(&self.packed.keys())?;
-        let mut contents = self.contents;
         if !pins.iter().map(|pin| pin.as_ref().as_ptr().addr()).eq(starts) {
             // The get gave other memory: the datasystem has a small value written in private
             // memory, and copies it when it is published. So our tensors are not the stored ones.
-            return Ok((owner, read::whole(&self.packed, pins)?));
+            return Ok((owner, read::whole(&self.connection, &self.packed, pins)?));
         }
         self.pins.get_or_init(|| pins);
-        contents.tensors = contents.tensors.into_iter().map(Tensor::into_read_only).collect();
-        Ok((owner, contents))
+        Ok((owner, self.contents.map(Tensor::into_read_only)))
     }
 
     /// Checks the tensors and publishes them. They must not be used afterwards, unless `pins` is

@@ -30,7 +30,8 @@ pub struct Description {
 }
 
 impl Client {
-    /// Gives an object's tensors as read-only views of the store's shared memory.
+    /// Gives an object's tensors as read-only views of the store's shared memory. One of up to about
+    /// 1 MiB may be copied instead, where that is quicker.
     ///
     /// They stay valid and unchanged for as long as they are held: after the object's release,
     /// after this client is dropped, after the worker dies, and while this process is frozen. As
@@ -60,7 +61,10 @@ impl Client {
     /// the tensors are copied at once, as are those of a small object. A forked child must not
     /// use them.
     pub fn get_writable(&self, handle: &Handle) -> Result<Tensors> {
-        let get = || make_writable(self.read(handle, None)?, &self.private_mappings);
+        let get = || {
+            let got = self.read_copy(handle, None)?.map_or_else(|| self.read(handle, None), Ok)?;
+            Ok(make_writable(vec![got], &self.private_mappings)?.remove(0))
+        };
         self.copying(handle, get, Tensors::byte_len)
     }
 
@@ -124,7 +128,7 @@ impl Client {
     }
 
     /// Like [`Client::counted`], for a get that copies out of the store.
-    fn copying<T>(
+    pub(crate) fn copying<T>(
         &self,
         handle: &Handle,
         mut get: impl FnMut() -> Result<T>,

@@ -6,7 +6,6 @@ use ascend_tensor::Device;
 use uuid::Uuid;
 
 use crate::names::Names;
-use crate::remote::RELAYED_FROM;
 use crate::store::{Connection, Keys};
 
 mod wire;
@@ -33,8 +32,10 @@ pub(crate) enum Place {
 pub(crate) struct Packed {
     pub(crate) id: Uuid,
     pub(crate) segments: usize,
-    /// The size of its only segment, if that is worth [relaying](crate::relay).
+    /// The size of its segment, if it has only one.
     pub(crate) bytes: Option<usize>,
+    /// Where that lies in its worker's store, if it has a [mark](crate::store::marks).
+    pub(crate) offset: Option<usize>,
     /// The sender's device, if the object was put by the direct route. The payloads are only there
     /// until the sender stages them.
     pub(crate) npu: Option<Npu>,
@@ -69,10 +70,17 @@ impl Npu {
 impl Packed {
     /// For an object whose segments have these sizes.
     pub(crate) fn new(connection: &Connection, sizes: &[usize]) -> Self {
-        let worker = Some(connection.address().to_string());
-        let bytes =
-            sizes.first().copied().filter(|&bytes| sizes.len() == 1 && bytes >= RELAYED_FROM);
-        Self { id: Uuid::new_v4(), segments: sizes.len(), bytes, npu: None, worker }
+        Self::at(connection.address(), sizes)
+    }
+
+    pub(crate) fn at(worker: SocketAddr, sizes: &[usize]) -> Self {
+        let (id, worker) = (Uuid::new_v4(), Some(worker.to_string()));
+        let bytes = sizes.first().copied().filter(|_| sizes.len() == 1);
+        Self { id, segments: sizes.len(), bytes, offset: None, npu: None, worker }
+    }
+
+    pub(crate) fn holder(&self) -> Option<SocketAddr> {
+        self.worker.as_ref()?.parse().ok()
     }
 
     pub(crate) fn key(&self, suffix: impl fmt::Display) -> String {
@@ -109,8 +117,12 @@ impl Packed {
 impl Handle {
     /// The worker that holds the object, if the handle says.
     pub fn worker(&self) -> Option<SocketAddr> {
+        self.packed()?.holder()
+    }
+
+    pub(crate) fn packed(&self) -> Option<&Packed> {
         let Place::Packed(packed) = &self.0 else { return None };
-        packed.worker.as_ref()?.parse().ok()
+        Some(packed)
     }
 
     pub(crate) fn keys(&self) -> Keys {

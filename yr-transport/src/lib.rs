@@ -24,9 +24,9 @@
 //!
 #![doc = include_str!("details.md")]
 
-// `put`, `draft`, `get`, `open` and `read` are the calls. They turn tensors into bytes (`format`),
-// move those with `copy` or `device`, and keep them under keys in a datasystem worker (`store`).
-// `remote` and `relay` bring them from other hosts.
+// `put`, `draft`, `get`, `many`, `rows`, `open` and `read` are the calls. They turn tensors into bytes
+// (`format`), move those with `copy` or `device`, and keep them under keys in a datasystem worker
+// (`store`). `remote` and `relay` bring them from other hosts.
 
 mod client;
 mod copy;
@@ -39,6 +39,7 @@ pub mod fuzzing;
 mod get;
 mod greeting;
 mod handle;
+mod many;
 mod names;
 mod open;
 mod owner;
@@ -46,6 +47,7 @@ mod put;
 mod read;
 mod relay;
 mod remote;
+mod rows;
 mod stats;
 mod store;
 mod tensors;
@@ -63,6 +65,7 @@ pub use handle::Handle;
 pub use open::{Arrangement, OpenObject};
 pub use owner::Owner;
 pub use put::{Format, PutOptions};
+pub use rows::{Ragged, Row, Selection};
 pub use stats::Stats;
 pub use store::local::StoreStats;
 pub use store::options::ClientOptions;

@@ -3,6 +3,7 @@ use std::time::Duration;
 use crate::device::offer::OfferGuard;
 use crate::handle::Place;
 use crate::store::Lease;
+use crate::store::marks::Mark;
 use crate::{Handle, Result};
 
 /// Keeps an object in the store. Dropping it deletes the object, without waiting.
@@ -24,6 +25,11 @@ impl Owner {
         Self { handle: Handle(place), lease, offered: None }
     }
 
+    fn change_mark(&self, mark: Mark) -> bool {
+        let stored = self.lease.as_ref().zip(self.handle.packed());
+        stored.is_some_and(|(lease, packed)| lease.connection().change_mark(packed, mark))
+    }
+
     /// What readers need to get the object.
     pub fn handle(&self) -> &Handle {
         &self.handle
@@ -32,6 +38,9 @@ impl Owner {
     /// Deletes the object, and waits until no reader can get it. If this fails, the object is
     /// left to its lease. An object on an NPU first finishes any staging that is under way.
     pub fn release(self) -> Result<()> {
+        if self.change_mark(Mark::Released) {
+            return Ok(());
+        }
         self.lease
             .into_iter()
             .chain(self.offered.and_then(OfferGuard::end))
@@ -49,6 +58,7 @@ impl Owner {
     /// [`Client::delete`](crate::Client::delete). An object on an NPU is staged first.
     /// If this fails, the object is deleted.
     pub fn detach(self, ttl: Duration) -> Result<Handle> {
+        self.change_mark(Mark::Detached);
         self.offered.iter().try_for_each(OfferGuard::stage)?;
         // Detach the table's lease last, so that a failure never leaves it without its payloads.
         let leases = self.offered.and_then(OfferGuard::end).into_iter().chain(self.lease);

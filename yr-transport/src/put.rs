@@ -164,9 +164,18 @@ impl Client {
             }
         }
 
-        let table = table.joined();
+        let mut table = table.joined();
+        let spare = match table.segments[..] {
+            [size] if size > options.inline_limit => self.connection.take_spare(size),
+            _ => None,
+        };
+        spare.iter().for_each(|spare| table.segments[0] = spare.len());
         let head = Tensor::from_owner(table.encode());
         let layout = layout(&table, &head, tensors);
+        if let Some(spare) = spare {
+            let (packed, lease) = spare.fill(&self.connection, &layout)?;
+            return Ok(Owner::new(Place::Packed(packed), Some(lease)));
+        }
         if let [size] = table.segments[..]
             && size <= options.inline_limit
         {

@@ -10,12 +10,15 @@ use crate::format::{ALIGNMENT, malformed, upstream};
 use crate::handle::{Packed, Place};
 use crate::names::Names;
 use crate::remote::Source;
-use crate::store::{Buffer, Connection, FIRST_STEP_KEYS, STEP_BYTES, steps};
+use crate::store::{Buffer, Connection, FIRST_STEP_KEYS, STEP_BYTES, marks, steps};
 use crate::{Client, Handle, Result, Tensors};
 
 impl Client {
     /// The tensors that are `wanted`, or all.
     pub(crate) fn read(&self, handle: &Handle, wanted: Option<Names>) -> Result<Tensors> {
+        if let Some(copy) = self.read_copy(handle, wanted.as_ref())? {
+            return Ok(copy.map(Tensor::into_read_only));
+        }
         match &handle.0 {
             Place::Inline(bytes) => read_inline(bytes, wanted),
             Place::Packed(packed) => {
@@ -23,6 +26,29 @@ impl Client {
             }
             Place::Upstream { names, keys } => read_upstream(&self.connection, names, keys, wanted),
         }
+    }
+
+    /// The same as writable tensors, if the object can be copied with no request.
+    pub(crate) fn read_copy(
+        &self,
+        handle: &Handle,
+        wanted: Option<&Names>,
+    ) -> Result<Option<Tensors>> {
+        let segment = handle.packed().map(|packed| self.connection.copy_marked(packed));
+        let Some(segment) = segment.transpose()?.flatten() else { return Ok(None) };
+        let table = Table::decode(segment.as_bytes()?)?;
+        let parts =
+            table.entries.iter().map(|entry| (entry.offset, entry.dtype, table.shape(entry)));
+        let mut tensors = segment.split(parts)?;
+        if wanted.is_some() {
+            let selected = table.names.select(wanted)?;
+            tensors = selected.into_iter().map(|place| tensors[place].clone()).collect();
+        }
+        Ok(Some(Tensors {
+            names: wanted.cloned().unwrap_or(table.names),
+            tensors,
+            metadata: table.metadata,
+        }))
     }
 }
 
@@ -44,13 +70,14 @@ impl<'a> Opened<'a> {
         packed: &'a Packed,
         wanted: Option<Names>,
     ) -> Result<Self> {
-        if let Some(source) = Source::of(connection, packed) {
-            return Self::with_segments(packed, vec![aligned(source.segment(0, None)?)?], wanted);
-        }
         // If every segment is wanted, ask for more than the table at once, to save a round trip.
         let at_once = if wanted.is_none() && packed.npu.is_none() { FIRST_STEP_KEYS } else { 1 };
-        let at_once = at_once.min(packed.segments);
-        Self::with_segments(packed, get_segments(connection, packed, 0..at_once)?, wanted)
+        let first = match Source::of(connection, packed) {
+            Some(source) => vec![aligned(source.segment(0, None)?)?],
+            None => get_segments(connection, packed, 0..at_once.min(packed.segments))?,
+        };
+        check_not_released(connection, packed, &first)?;
+        Self::with_segments(packed, first, wanted)
     }
 
     fn with_segments(
@@ -144,8 +171,21 @@ fn as_segments(buffers: Vec<Buffer>) -> Result<Vec<Tensor>> {
 }
 
 /// The tensors of an object, from all of its buffers.
-pub(crate) fn whole(packed: &Packed, buffers: Vec<Buffer>) -> Result<Tensors> {
-    Opened::with_segments(packed, as_segments(buffers)?, None)?.cut()
+pub(crate) fn whole(
+    connection: &Connection,
+    packed: &Packed,
+    buffers: Vec<Buffer>,
+) -> Result<Tensors> {
+    let segments = as_segments(buffers)?;
+    check_not_released(connection, packed, &segments)?;
+    Opened::with_segments(packed, segments, None)?.cut()
+}
+
+fn check_not_released(connection: &Connection, packed: &Packed, segments: &[Tensor]) -> Result<()> {
+    if marks::shows_release(packed, segments[0].as_bytes()?) {
+        return Err(connection.gone(&packed.key(0)));
+    }
+    Ok(())
 }
 
 /// Copies a segment if it is misaligned. Shared memory never is, but an inline object's bytes may
@@ -158,8 +198,14 @@ fn aligned(segment: Tensor) -> Result<Tensor> {
 }
 
 pub(crate) fn read_inline(bytes: &Arc<[u8]>, wanted: Option<Names>) -> Result<Tensors> {
-    let packed =
-        Packed { id: uuid::Uuid::nil(), segments: 1, bytes: None, npu: None, worker: None };
+    let packed = Packed {
+        id: uuid::Uuid::nil(),
+        segments: 1,
+        bytes: None,
+        offset: None,
+        npu: None,
+        worker: None,
+    };
     let segment = aligned(Tensor::from_owner(Arc::clone(bytes)))?;
     Opened::with_segments(&packed, vec![segment], wanted)?.cut()
 }

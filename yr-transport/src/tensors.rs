@@ -22,6 +22,10 @@ impl Tensors {
         Ok(Self { names, tensors, metadata: BTreeMap::new() })
     }
 
+    pub(crate) fn map(self, change: impl FnMut(Tensor) -> Tensor) -> Self {
+        Self { tensors: self.tensors.into_iter().map(change).collect(), ..self }
+    }
+
     /// How many there are.
     pub fn len(&self) -> usize {
         self.tensors.len()

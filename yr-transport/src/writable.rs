@@ -9,11 +9,17 @@ use crate::{Result, Tensors};
 /// Less than this is quicker to copy than to map.
 const MAPPED_FROM: usize = 256 << 10;
 
-pub(crate) fn make_writable(views: Tensors, mappings: &PrivateMappings) -> Result<Tensors> {
+/// Replaces each tensor that is not writable already.
+pub(crate) fn make_writable(
+    mut objects: Vec<Tensors>,
+    mappings: &PrivateMappings,
+) -> Result<Vec<Tensors>> {
+    let tensors = objects.iter_mut().flat_map(|object| &mut object.tensors);
+    let mut views = Vec::from_iter(tensors.filter(|tensor| !tensor.is_writable()));
     // The views' buffers must stay in place for as long as `shared` is used, so none is dropped
     // yet.
     let (mut tensors, mut shared) = (vec![None; views.len()], None);
-    let mut all: Vec<_> = views.tensors.iter().enumerate().collect();
+    let mut all: Vec<_> = views.iter().map(|view| &**view).enumerate().collect();
     all.sort_by_cached_key(|(_, view)| (view.allocation_id(), view.as_ptr()));
     for buffer in all.chunk_by(|(_, a), (_, b)| a.allocation_id() == b.allocation_id()) {
         let parts: Vec<_> = buffer.iter().map(|(_, view)| *view).collect();
@@ -23,7 +29,8 @@ pub(crate) fn make_writable(views: Tensors, mappings: &PrivateMappings) -> Resul
         };
         buffer.iter().zip(writable).for_each(|((place, _), one)| tensors[*place] = Some(one));
     }
-    Ok(Tensors { tensors: tensors.into_iter().flatten().collect(), ..views })
+    views.iter_mut().zip(tensors.into_iter().flatten()).for_each(|(view, own)| **view = own);
+    Ok(objects)
 }
 
 /// Takes views of one buffer, in the order of their addresses.

@@ -3,14 +3,12 @@
 import contextlib
 import copy
 import os
-from typing import Any, Literal
+from typing import Any
 
-from . import _core, _meeting, _npu
+from . import _core, _meeting, _npu, _reduction
 from ._lending import Loan
 from ._store import is_on_ray
 from .errors import InvalidInputError
-
-ReduceOp = Literal["sum", "product", "max", "min"]
 
 
 class Communicator:
@@ -54,14 +52,17 @@ class Communicator:
         other._native = self._native.with_timeout(timeout)
         return other
 
-    def all_reduce(self, tensors: Any, op: ReduceOp = "sum") -> None:
-        """Combines all ranks' values in place, of one tensor or of each in a list."""
-        self._run("all_reduce", [], tensors, op=op)
+    def all_reduce(self, tensors: Any, op: Any = "sum") -> None:
+        """Combines all ranks' values in place, of one tensor or of each in a list.
 
-    def reduce(self, tensor: Any, root: int = 0, op: ReduceOp = "sum") -> None:
+        `op` is "sum", "product", "max", "min" or "avg", or the same of `torch.distributed.ReduceOp`.
+        """
+        self._reduce("all_reduce", [], tensors, op)
+
+    def reduce(self, tensor: Any, root: int = 0, op: Any = "sum") -> None:
         """Like `all_reduce`, but only the tensor of `root` changes."""
         read, written = ([], tensor) if self.rank == root else (tensor, [])
-        self._run("reduce", read, written, root, op)
+        self._reduce("reduce", read, written, op, root)
 
     def broadcast(self, tensors: Any, root: int = 0) -> None:
         """Overwrites one tensor, or each in a list, with that of `root`."""
@@ -72,9 +73,9 @@ class Communicator:
         """Gathers each rank's `tensor`, into one tensor that holds them all or into a list."""
         self._run("all_gather", tensor, output)
 
-    def reduce_scatter(self, output: Any, parts: Any, op: ReduceOp = "sum") -> None:
+    def reduce_scatter(self, output: Any, parts: Any, op: Any = "sum") -> None:
         """Combines all ranks' `parts`, one tensor or a list, and gives this rank its own."""
-        self._run("reduce_scatter", parts, output, op=op)
+        self._reduce("reduce_scatter", parts, output, op)
 
     def all_to_all(self, output: Any, tensor: Any) -> None:
         """Sends an equal part of `tensor` to each rank, and receives one from each."""
@@ -105,6 +106,16 @@ class Communicator:
 
     def __exit__(self, *_: object) -> None:
         self.destroy()
+
+    def _reduce(self, operation: str, read: Any, written: Any, op: Any, root: int = 0) -> None:
+        name = _reduction.name_of(op)
+        if name != _reduction.AVERAGE:
+            return self._run(operation, read, written, root, name)
+        # HCCL has no average.
+        inputs, outputs = _as_list(read), _as_list(written)
+        sums = _reduction.summable(outputs)
+        self._run(operation, _reduction.summable(inputs), sums, root)
+        _reduction.divide(sums, self.world_size, outputs)
 
     def _run(self, operation: str, read: Any, written: Any, peer: int = 0, op: str = "sum") -> None:
         if peer < 0:

@@ -81,6 +81,8 @@ class _Plan:
         return old
 
     def _match_tensor(self, new: Any, old: Any, path: str) -> None:
+        if _tensors.is_ragged(new):
+            raise InvalidInputError(f"{path} is ragged, so it cannot be filled. Leave `into` out")
         if id(new) not in self._place_of:
             _refuse(f"{path} is computed when its owner is unpickled, so it cannot be filled")
         is_wrong_class = _tensors.has_extras(new) and type(old) is not type(new)

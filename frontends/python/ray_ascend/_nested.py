@@ -11,7 +11,7 @@ from collections.abc import Mapping, Set
 from types import NoneType, SimpleNamespace
 from typing import Any, NoReturn
 
-from . import _fields, _tensordict, _tensors
+from . import _fields, _ragged, _tensordict, _tensors
 from .errors import InvalidInputError
 
 _PLACE = "$tensor"
@@ -35,6 +35,8 @@ def take_apart(value: Any, root: str) -> tuple[Any, list[Any], list[str]]:
     def convert(part: Any, path: str) -> Any:
         if type(part) in _MSGPACK_SCALARS:
             return part
+        if _tensors.is_ragged(part):
+            _refuse(path, "it is ragged, and has no name", "Give it as an entry of a dict")
         if _tensors.is_tensor(part):
             tensors.append(part)
             paths.append(path)
@@ -48,7 +50,7 @@ def take_apart(value: Any, root: str) -> tuple[Any, list[Any], list[str]]:
         if type(plain) is dict:
             plain = {
                 convert_key(key, path): convert(item, f"{path}[{key!r}]")
-                for key, item in plain.items()
+                for key, item in _ragged.as_parts(plain).items()
             }
         elif type(plain) is list:
             if not set(map(type, plain)).issubset(_MSGPACK_SCALARS):

@@ -6,10 +6,10 @@ import dataclasses
 import functools
 import json
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from . import _core, _fields, _into, _nested, _shared, _tensors, _transfer
+from . import _columns, _core, _fields, _into, _nested, _rows, _shared, _tensors, _transfer
 from ._outline import Outline
 from ._store import with_client
 from .errors import InvalidInputError
@@ -98,7 +98,7 @@ def put(value: Any, *, ttl: float | None = None, through_host: bool = False) -> 
     try:
         owner, _ = _transfer.store(names, tensors, through_host=through_host or ttl is not None)
     except InvalidInputError:
-        if names is None:
+        if names is None or isinstance(outline, Outline):
             paths = _fields.paths(value, "value")
             _transfer.blame(tensors, [paths.get(id(one), "inside the value") for one in tensors])
         raise
@@ -111,8 +111,9 @@ def put(value: Any, *, ttl: float | None = None, through_host: bool = False) -> 
 
 
 def get(
-    handle: Handle | Mapping[str, Any],
+    handle: Handle | Mapping[str, Any] | Sequence[Handle],
     *,
+    rows: Iterable[int] | None = None,
     into: Any = None,
     library: _transfer.Library | None = None,
     device: Any = None,
@@ -122,22 +123,43 @@ def get(
     Each tensor arrives as what it was, unless `library` or `device` says otherwise. `into` is a
     value with tensors in the same places, or part of a state dict. Its tensors are overwritten, its
     other fields are replaced, and it is returned. If that cannot be done, nothing is written.
+
+    `rows` takes those samples of a batch, in that order: those rows of each tensor and array, and
+    those items of each list that has one for every sample. A list of handles gives a list of values.
     """
-    if isinstance(handle, Mapping):
-        handle = Handle(handle_text(handle))
-    if not isinstance(handle, Handle):
-        raise InvalidInputError(f"a {type(handle).__name__} is no handle. Give what `put` returned")
+    if isinstance(handle, list | tuple):
+        if rows is not None or into is not None:
+            raise InvalidInputError("`rows` and `into` are for one handle. Get each by itself")
+        handles = list(map(_as_handle, handle))
+        fetched = _transfer.fetch_many([one._text for one in handles], library, device)
+        return [_value(one._outline, *got) for one, got in zip(handles, fetched, strict=True)]
+    one = _as_handle(handle)
+    if rows is not None:
+        if into is not None:
+            raise InvalidInputError("`rows` makes new tensors. Leave `into` out")
+        return _rows.take(one._text, functools.partial(_value, one._outline), rows, library, device)
     if into is not None:
-        _fill(handle._text, handle._outline, into)
+        _fill(one._text, one._outline, into)
         return into
-    names, tensors = _transfer.fetch(handle._text, library=library, device=device)
-    if handle._outline == _STATE_DICT:
+    return _value(one._outline, *_transfer.fetch(one._text, library=library, device=device))
+
+
+def _as_handle(handle: Any) -> Handle:
+    if isinstance(handle, Handle):
+        return handle
+    if isinstance(handle, Mapping):
+        return Handle(handle_text(handle))
+    raise InvalidInputError(f"a {type(handle).__name__} is no handle. Give what `put` returned")
+
+
+def _value(outline: Any, names: list[str], tensors: list[Any]) -> Any:
+    if outline == _STATE_DICT:
         return dict(zip(names, tensors, strict=True))
-    if isinstance(handle._outline, _Ordered):
+    if isinstance(outline, _Ordered):
         ordered = OrderedDict(zip(names, tensors, strict=True))
-        vars(ordered).update(handle._outline.attributes.build([])[0])
+        vars(ordered).update(outline.attributes.build([])[0])
         return ordered
-    return tensors if handle._outline == _LIST else _build(handle._outline, tensors)[0]
+    return tensors if outline == _LIST else _build(outline, tensors)[0]
 
 
 def handle_text(fields: Mapping[str, Any]) -> str:
@@ -170,7 +192,11 @@ def _flatten(value: Any) -> tuple[list[str] | None, list[Any], Any]:
         return None, [value], _nested.mark(0)
     # Rust and C find a sequence's tensors by position, so one that is there twice is stored twice.
     tensors = list(value) if type(value) in (list, tuple) and _tensors.are_tensors(value) else []
-    return None, tensors, Outline.of(value, tensors)
+    if tensors:
+        return None, tensors, Outline.of(value, tensors)
+    ragged: dict[int, dict[str, int]] = {}
+    whole = Outline.of(value, tensors, ragged=ragged)
+    return _columns.names(value, tensors, ragged), tensors, whole
 
 
 def _build(outline: Any, tensors: list[Any]) -> tuple[Any, dict[int, Any]]:

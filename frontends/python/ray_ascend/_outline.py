@@ -1,7 +1,7 @@
 """An *outline* is a snapshot of all of a value but its tensors' elements, which the store holds.
 
 It is a pickle in which each tensor is a call of `_tensor` with its place in the stored object. A
-tensor that is made of several, such as a ragged one, needs only a case in `reducer_override`.
+ragged tensor is a call that joins its parts.
 
 Handles hold outlines, so what their pickles name must keep its name and its module.
 """
@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from types import FunctionType, MappingProxyType
 from typing import Any
 
-from . import _fields, _tensordict, _tensors
+from . import _fields, _ragged, _tensordict, _tensors
 from ._lending import obstacle_to_lending
 from .errors import Error, InvalidInputError
 
@@ -33,13 +33,20 @@ class Outline:
     kept: tuple[Any, ...]
 
     @classmethod
-    def of(cls, value: Any, tensors: list[Any], whole: Any = None) -> "Outline":
-        """Adds the value's tensors to `tensors`, unless they are there already.
+    def of(
+        cls,
+        value: Any,
+        tensors: list[Any],
+        whole: Any = None,
+        ragged: dict[int, dict[str, int]] | None = None,
+    ) -> "Outline":
+        """Adds the value's tensors to `tensors`, unless they are there already. For each ragged
+        one's id, `ragged` gets the places of its parts, by the endings of their names.
 
         An error's path starts at `whole`, if the value is only a part of what is put.
         """
         file = io.BytesIO()
-        pickler = _Pickler(file, tensors)
+        pickler = _Pickler(file, tensors, {} if ragged is None else ragged)
         try:
             # The second list fills while the value is pickled.
             pickler.dump((value, pickler.parameters))
@@ -97,13 +104,16 @@ class _Unpickler(pickle.Unpickler):
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, tensors: list[Any]) -> None:
+    def __init__(
+        self, file: io.BytesIO, tensors: list[Any], ragged: dict[int, dict[str, int]]
+    ) -> None:
         super().__init__(file, _PROTOCOL)
         self.kept: list[Any] = []
         # Only a module's parameters stay Parameters. Each has `requires_grad` and attributes.
         self.parameters: list[tuple[Any, bool, dict[str, Any]]] = []
         self.current: Any = None  # To blame for a failure.
-        self._tensors = tensors
+        self._tensors, self._ragged = tensors, ragged
+        self._splitter = _ragged.Splitter()
         self._places = {id(tensor): place for place, tensor in enumerate(tensors)}
         self._modules = _tensors.loaded("torch.nn.Module")
         self._references = _tensors.loaded(
@@ -114,7 +124,7 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """Pickle calls it for each object but plain scalars, dicts, lists, tuples and sets."""
         kind = type(value)
-        if kind in self._torch_tensor and not vars(value):
+        if kind in self._torch_tensor and not vars(value) and not value.is_nested:
             return _tensor, (self._place(value),)
         if value is _tensor or value is _kept:
             return NotImplemented
@@ -124,6 +134,10 @@ class _Pickler(pickle.Pickler):
                 _check_captures_nothing(value)
             self.kept.append(value)
             return _kept, (len(self.kept) - 1,)
+        if _tensors.is_ragged(value):
+            parts, reduced = self._splitter.split(value)
+            self._ragged[id(value)] = {ending: self._place(one) for ending, one in parts.items()}
+            return reduced
         if _tensors.is_tensor(value) or _tensors.is_numpy(value):
             return self._reduce_array(value)
         if issubclass(kind, self._modules):

@@ -1,5 +1,6 @@
 """This process's connection to the store."""
 
+import atexit
 import contextlib
 import json
 import math
@@ -154,6 +155,13 @@ def _address() -> str | None:
     from . import _job_store
 
     return _job_store.local_worker()
+
+
+@atexit.register
+def _flush() -> None:
+    """A release leaves its deletion to a thread, which the exit would end."""
+    if _connection is not None:
+        _connection.client.flush()
 
 
 def _note_fork() -> None:

@@ -56,3 +56,25 @@ def as_plain(value: Any) -> Any:
     if tensordict.is_tensorclass(value):
         return {**value._non_tensordict, **dict(value._tensordict.items())}
     return dict(value.items())
+
+
+def is_stack(value: Any) -> bool:
+    """True for a lazy stack, as a column of Python objects is."""
+    tensordict = sys.modules.get("tensordict")
+    return tensordict is not None and issubclass(type(value), tensordict.LazyStackedTensorDict)
+
+
+def take_from_stack(stack: Any, rows: list[int]) -> Any:
+    if not rows:
+        return stack[:0]
+    return type(stack)(*(stack.tensordicts[row] for row in rows), stack_dim=0)
+
+
+def set_length(value: Any, length: int) -> None:
+    """For a TensorDict whose entries have that many rows, or are about to."""
+    value._batch_size = sys.modules["torch"].Size([length, *value.batch_size[1:]])
+
+
+def holds_entries(owner: Any, attribute: str) -> bool:
+    """False for what a collection knows of itself, and for an object that all its samples share."""
+    return attribute == "_tensordict" or not is_collection(owner)

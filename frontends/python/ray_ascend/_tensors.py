@@ -8,6 +8,8 @@ from typing import Any
 from . import _fields, _tensordict
 from ._lending import is_tensor_type
 
+_IS_NESTED = operator.attrgetter("is_nested")
+
 
 def is_tensor(value: Any) -> bool:
     """False for a numpy array of strings, objects, dates or records, which the store lacks."""
@@ -27,8 +29,15 @@ def has_extras(tensor: Any) -> bool:
     return _is_subclass(type(tensor))
 
 
+def is_ragged(value: Any) -> bool:
+    """Whether it is a nested tensor of torch, in either layout."""
+    torch = sys.modules.get("torch")
+    return torch is not None and issubclass(type(value), torch.Tensor) and bool(value.is_nested)
+
+
 def are_tensors(values: Collection[Any]) -> bool:
-    return all(map(is_tensor, values))
+    """Whether each is stored as one tensor."""
+    return all(map(is_tensor, values)) and not any(map(is_ragged, values))
 
 
 def are_plain_and_distinct(values: Collection[Any]) -> bool:
@@ -38,7 +47,7 @@ def are_plain_and_distinct(values: Collection[Any]) -> bool:
         return False
     if torch_kinds := kinds.intersection(loaded("torch.Tensor")):
         plain = values if kinds == torch_kinds else (v for v in values if type(v) in torch_kinds)
-        if any(map(vars, plain)):
+        if any(map(vars, plain := list(plain))) or any(map(_IS_NESTED, plain)):
             return False
     if numpy_kinds := kinds.intersection(loaded("numpy.ndarray", "numpy.memmap")):
         arrays = values if kinds == numpy_kinds else filter(is_numpy, values)

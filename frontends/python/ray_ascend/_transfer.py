@@ -101,10 +101,18 @@ def _fetch_in_one_request(
 
 def preview(handle: str) -> tuple[list[str], list[Any]]:
     """Gives names and tensors with no copy. Those that are still on an NPU come empty, on meta."""
-    if described := with_client(lambda client: client.describe_on_npu(handle)):
+    if described := _describe_on_npu(handle):
         layouts, _ = described
         return [one[0] for one in layouts], [_empty(*one[1:], "meta") for one in layouts]
     return fetch(handle, device="cpu")
+
+
+def _may_be_on_npu(handle: str) -> bool:
+    return '"npu"' in handle
+
+
+def _describe_on_npu(handle: str) -> Any:
+    return _may_be_on_npu(handle) and with_client(lambda client: client.describe_on_npu(handle))
 
 
 def _read(handle: str, name: str, previewed: Any) -> Any:
@@ -120,16 +128,50 @@ def fetch(
 ) -> tuple[list[str], list[Any]]:
     """Gives names and tensors. `kinds` is for an object that Rust has put, which records none."""
     # Getting an object that is still on an NPU would bring it through the host.
-    if described := with_client(lambda client: client.describe_on_npu(handle)):
+    if described := _describe_on_npu(handle):
         layouts, metadata = described
-        if _arrives_as(metadata.get(_KINDS) or kinds or OTHER, library, device) == ON_NPU:
+        if _arrives_as(kinds_in(metadata, kinds), library, device) == ON_NPU:
             targets = [_empty(dtype, shape, device or "npu") for _, dtype, shape in layouts]
             _fetch_in_one_request(handle, None, targets)
             return [name for name, _, _ in layouts], targets
 
     received = with_client(lambda client: client.get(handle))
+    return unpack(received, kinds_in(received.metadata, kinds), library, device, handle)
+
+
+def fetch_many(
+    handles: list[str], library: Library | None, device: Any
+) -> list[tuple[list[str], list[Any]]]:
+    """Like `fetch` for each, with few requests."""
+    on_host = [handle for handle in handles if not _may_be_on_npu(handle)]
+    received = iter(with_client(lambda client: client.get_many(on_host)))
+
+    def next_one(handle: str) -> tuple[list[str], list[Any]]:
+        if _may_be_on_npu(handle):
+            return fetch(handle, library=library, device=device)
+        one = next(received)
+        return unpack(one, kinds_in(one.metadata), library, device, handle)
+
+    return list(map(next_one, handles))
+
+
+def kinds_in(metadata: dict[str, str], default: str | None = None) -> str:
+    """A letter for each of an object's tensors, or one for all."""
+    return metadata.get(_KINDS) or default or OTHER
+
+
+def unpack(
+    received: _core.Received,
+    sent: str,
+    library: Library | None,
+    device: Any,
+    handle: str | None = None,
+) -> tuple[list[str], list[Any]]:
+    """Gives names and tensors, each as what it was `sent` as.
+
+    With the `handle` of a whole object, an NPU copies straight from the store, which is quicker.
+    """
     count = len(received.names)
-    sent = received.metadata.get(_KINDS) or kinds or OTHER
     wanted = {kind: _arrives_as(kind, library, device) for kind in set(sent)}
     if set(wanted.values()) in ({TORCH}, {NUMPY}):
         return received.names, _take(received, wanted[sent[0]], None)
@@ -141,7 +183,10 @@ def fetch(
             taken = _take(received, kind, places)
         else:
             taken = [_empty(*received.layout(index), device or "npu") for index in places]
-            _fetch_in_one_request(handle, [received.names[index] for index in places], taken)
+            if handle is None:
+                received.copy_to(places, Loan(taken, inputs=0).batch)
+            else:
+                _fetch_in_one_request(handle, [received.names[index] for index in places], taken)
         tensors.update(zip(places, taken, strict=True))
     return received.names, [tensors[index] for index in range(count)]
 
@@ -163,6 +208,7 @@ def _arrives_as(kind: str, library: Library | None, device: Any) -> str:
     return ON_NPU if kind == ON_NPU and place is None and _npu.is_available() else TORCH
 
 
+@functools.cache
 def _has_torch() -> bool:
     return importlib.util.find_spec("torch") is not None
 

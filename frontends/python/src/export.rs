@@ -11,6 +11,7 @@ use pyo3::types::{PyCapsule, PyDict, PyList, PyTuple};
 use ray_ascend::{DType, Tensor, yr};
 
 use crate::error::{OrRaise, invalid};
+use crate::import::Batch;
 
 const CAPSULE_NAME: &CStr = c"dltensor";
 
@@ -47,6 +48,24 @@ impl Received {
     fn layout(&mut self, index: usize) -> PyResult<(&'static str, Vec<usize>)> {
         let tensor = present(self.slot(index)?.as_ref())?;
         Ok((tensor.dtype().name(), tensor.shape().to_vec()))
+    }
+
+    /// Copies these tensors into those of the batch.
+    fn copy_to(
+        &mut self,
+        py: Python<'_>,
+        indices: Vec<usize>,
+        mut batch: PyRefMut<'_, Batch>,
+    ) -> PyResult<()> {
+        let sources = indices.into_iter().map(|index| present(self.slot(index)?.take()));
+        let (sources, mut targets) = (sources.collect::<PyResult<Vec<_>>>()?, batch.take());
+        py.detach(|| {
+            targets
+                .iter_mut()
+                .zip(&sources)
+                .try_for_each(|(target, source)| target.copy_from(source))
+        })
+        .or_raise()
     }
 
     /// Takes these tensors, or all, as torch's.

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use ray_ascend::DType;
-use ray_ascend::yr::{self, ClientOptions, Handle, PutOptions};
+use ray_ascend::yr::{self, ClientOptions, Handle, PutOptions, Row, Selection};
 
 use crate::error::invalid;
 use crate::export::Received;
@@ -14,6 +14,9 @@ use crate::import::Batch;
 use crate::waiting::{abandonable, on_store, seconds};
 
 type Description = (Vec<(String, &'static str, Vec<usize>)>, BTreeMap<String, String>);
+
+/// A column's name, and for each of its rows the place of an object and a row of that.
+type Wanted = (PyBackedStr, Option<Vec<(usize, usize)>>);
 
 #[pyclass(frozen)]
 #[derive(Debug)]
@@ -30,6 +33,15 @@ pub(crate) struct Owner {
 
 fn decode(handle: &str) -> PyResult<Handle> {
     serde_json::from_str(handle).map_err(invalid)
+}
+
+fn decode_all(handles: &[PyBackedStr]) -> PyResult<Vec<Handle>> {
+    handles.iter().map(|handle| decode(handle)).collect()
+}
+
+fn plain(found: yr::Description) -> Description {
+    let plain = |(name, dtype, shape): (_, DType, _)| (name, dtype.name(), shape);
+    (found.tensors.into_iter().map(plain).collect(), found.metadata)
 }
 
 #[pymethods]
@@ -94,9 +106,41 @@ impl Client {
     /// Each tensor's name, dtype and shape, and the metadata, if they are on an NPU of this host.
     fn describe_on_npu(&self, py: Python<'_>, handle: &str) -> PyResult<Option<Description>> {
         let handle = decode(handle)?;
-        let plain = |(name, dtype, shape): (_, DType, _)| (name, dtype.name(), shape);
-        let found = on_store(py, || self.0.describe_on_npu(&handle))?;
-        Ok(found.map(|found| (found.tensors.into_iter().map(plain).collect(), found.metadata)))
+        Ok(on_store(py, || self.0.describe_on_npu(&handle))?.map(plain))
+    }
+
+    fn describe(&self, py: Python<'_>, handle: &str) -> PyResult<Description> {
+        let handle = decode(handle)?;
+        on_store(py, || self.0.describe(&handle)).map(plain)
+    }
+
+    fn get_many(&self, py: Python<'_>, handles: Vec<PyBackedStr>) -> PyResult<Vec<Received>> {
+        let handles = decode_all(&handles)?;
+        let objects = on_store(py, || self.0.get_many_writable(&handles))?;
+        objects.into_iter().map(|tensors| Received::new(py, tensors)).collect()
+    }
+
+    fn gather(
+        &self,
+        py: Python<'_>,
+        handles: Vec<PyBackedStr>,
+        columns: Vec<Wanted>,
+    ) -> PyResult<Received> {
+        let handles = decode_all(&handles)?;
+        let as_rows = |rows: &Vec<_>| {
+            Vec::from_iter(rows.iter().map(|&(object, index)| Row { object, index }))
+        };
+        let rows = Vec::from_iter(columns.iter().map(|(_, rows)| rows.as_ref().map(as_rows)));
+        let selections = columns
+            .iter()
+            .zip(&rows)
+            .map(|((column, _), rows)| Selection { column, rows: rows.as_deref() });
+        let selections = Vec::from_iter(selections);
+        Received::new(py, on_store(py, || self.0.gather(&handles, &selections))?)
+    }
+
+    fn flush(&self, py: Python<'_>) {
+        py.detach(|| self.0.flush());
     }
 
     /// Without names, the batch has a target for each tensor, in order.
@@ -125,8 +169,8 @@ impl Client {
         on_store(py, || self.0.adopt(&[&handle]))?.pop().flatten().map(Owner::new).transpose()
     }
 
-    fn still_stored(&self, py: Python<'_>, handles: Vec<String>) -> PyResult<Vec<bool>> {
-        let handles = handles.iter().map(|handle| decode(handle)).collect::<PyResult<Vec<_>>>()?;
+    fn still_stored(&self, py: Python<'_>, handles: Vec<PyBackedStr>) -> PyResult<Vec<bool>> {
+        let handles = decode_all(&handles)?;
         on_store(py, || self.0.still_stored(&handles))
     }
 }
@@ -140,6 +184,11 @@ impl Owner {
 
 #[pymethods]
 impl Owner {
+    /// Stops renewing the object, and leaves it to the process that has adopted it.
+    fn abandon(&self) {
+        self.owner.lock().take().into_iter().for_each(yr::Owner::abandon);
+    }
+
     /// Leaves the object in the store for `ttl` seconds.
     fn detach(&self, py: Python<'_>, ttl: f64) -> PyResult<()> {
         let (ttl, owner) = (seconds("ttl", ttl)?, self.owner.lock().take());

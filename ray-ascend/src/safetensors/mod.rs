@@ -81,6 +81,8 @@ pub fn load(path: impl AsRef<Path>) -> Result<Contents, Error> {
 ///
 /// If `path` is a link to a file, the link is replaced and that file keeps its bytes. The new file
 /// is open to nobody whom the old one kept out. A device or a pipe is written through.
+///
+/// Metadata that names no `format` gets `"pt"`, since transformers refuses the file otherwise.
 pub fn save<'a>(
     path: impl AsRef<Path>,
     tensors: impl IntoIterator<Item = (impl AsRef<str>, &'a Tensor)>,
@@ -88,7 +90,11 @@ pub fn save<'a>(
 ) -> Result<(), Error> {
     let path = path.as_ref();
     let write = || -> Result<(), Cause> {
-        let (header, data) = header::encode(tensors, metadata)?;
+        let mut metadata = metadata.clone();
+        if !metadata.is_empty() {
+            metadata.entry("format".to_owned()).or_insert_with(|| "pt".to_owned());
+        }
+        let (header, data) = header::encode(tensors, &metadata)?;
         Ok(output::write(path, |file| {
             file.write_all(&header)?;
             data.iter().try_for_each(|bytes| file.write_all(bytes))

@@ -27,6 +27,17 @@ pub(super) fn map_ahead(block: &[u8]) {
     unsafe { libc::madvise(first_page, lead + block.len(), libc::MADV_POPULATE_READ) };
 }
 
+/// Asks for huge pages behind new private memory that is about to be written whole.
+pub(crate) fn prefer_huge(block: &mut [u8]) {
+    const HUGE_PAGE: usize = 2 << 20;
+    let lead = block.as_ptr().align_offset(HUGE_PAGE);
+    if let Some(pages) = block.get_mut(lead..).filter(|pages| pages.len() >= HUGE_PAGE) {
+        let bytes = pages.len() - pages.len() % HUGE_PAGE;
+        // SAFETY: the range is inside the block, whose contents this doesn't change.
+        unsafe { libc::madvise(pages.as_mut_ptr().cast(), bytes, libc::MADV_HUGEPAGE) };
+    }
+}
+
 pub(crate) fn page_size() -> usize {
     // SAFETY: `sysconf` has no preconditions.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }

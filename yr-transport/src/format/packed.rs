@@ -172,7 +172,12 @@ impl Table {
     /// Reads an object's first segment. A damaged count cannot make it allocate much more than
     /// the segment's size.
     pub(crate) fn decode(first_segment: &[u8]) -> Result<Self> {
-        let mut cursor = Cursor(first_segment);
+        Self::decode_start(first_segment, first_segment.len())
+    }
+
+    /// The same, from as much of the segment as holds the table.
+    pub(crate) fn decode_start(start: &[u8], first_segment_bytes: usize) -> Result<Self> {
+        let mut cursor = Cursor(start);
         if cursor.array()? != MAGIC {
             return Err(malformed("it lacks the magic number"));
         }
@@ -196,7 +201,7 @@ impl Table {
         for _ in 0..pairs {
             table.metadata.insert(text(&mut cursor)?.to_owned(), text(&mut cursor)?.to_owned());
         }
-        table.check_places(first_segment.len() - cursor.0.len(), first_segment.len())?;
+        table.check_places(start.len() - cursor.0.len(), first_segment_bytes)?;
         Ok(table)
     }
 

@@ -20,8 +20,8 @@ impl Serialize for Handle {
         let fields = match &self.0 {
             Place::Upstream { .. } => 1,
             Place::Inline(_) => 2,
-            Place::Packed(Packed { bytes, npu, worker, .. }) => {
-                3 + bytes.iter().len() + npu.iter().len() + worker.iter().len()
+            Place::Packed(Packed { bytes, offset, npu, worker, .. }) => {
+                3 + bytes.iter().chain(offset).count() + npu.iter().len() + worker.iter().len()
             }
         };
         let mut map = serializer.serialize_map(Some(fields))?;
@@ -36,6 +36,10 @@ impl Serialize for Handle {
                 map.serialize_entry("id", &packed.id.simple().to_string())?;
                 map.serialize_entry("segments", &packed.segments)?;
                 packed.bytes.iter().try_for_each(|bytes| map.serialize_entry("bytes", bytes))?;
+                packed
+                    .offset
+                    .iter()
+                    .try_for_each(|offset| map.serialize_entry("offset", offset))?;
                 packed.npu.iter().try_for_each(|npu| map.serialize_entry("npu", npu))?;
                 packed
                     .worker
@@ -68,6 +72,7 @@ struct Fields {
     id: Option<String>,
     segments: Option<usize>,
     bytes: Option<usize>,
+    offset: Option<usize>,
     npu: Option<Npu>,
     worker: Option<String>,
     keys: Option<NamedKeys>,
@@ -96,8 +101,9 @@ impl Fields {
             (Some(VERSION), None, Some((id, segments @ 1..=MOST_SEGMENTS)), None) => {
                 let id =
                     id.parse().map_err(|error| format!("the handle's id is wrong: {error}"))?;
-                let Self { bytes, npu, worker, .. } = self;
-                Ok(Place::Packed(Packed { id, segments, bytes, npu, worker }))
+                let Self { bytes, offset, npu, worker, .. } = self;
+                let bytes = bytes.filter(|_| segments == 1);
+                Ok(Place::Packed(Packed { id, segments, bytes, offset, npu, worker }))
             }
             (Some(version), ..) if version != VERSION => Err(format!(
                 "the handle has version {version}, and this build reads {VERSION}. Upgrade \

@@ -18,6 +18,7 @@ use parking_lot::Mutex;
 use uuid::Uuid;
 
 use super::Keys;
+use super::leases::Deletion;
 use super::native::HostClient;
 
 /// Longer than anyone leaves a process in a debugger.
@@ -28,13 +29,13 @@ pub(super) const TTL_SECONDS: u32 = 30 * 24 * 3600;
 pub(super) struct Anchor {
     /// Empty once a lease has them.
     keys: Mutex<Keys>,
-    deletions: Sender<Keys>,
+    deletions: Sender<Deletion>,
     /// Without one, as in a read-only home, a killed writer's keys are left to their time to live.
     _list: Option<List>,
 }
 
 impl Anchor {
-    pub(super) fn new(worker: SocketAddr, keys: Keys, deletions: Sender<Keys>) -> Self {
+    pub(super) fn new(worker: SocketAddr, keys: Keys, deletions: Sender<Deletion>) -> Self {
         let list = List::write(worker, &keys)
             .inspect_err(|error| tracing::debug!(%error, "unfinished keys are not listed"));
         Self { _list: list.ok(), keys: Mutex::new(keys), deletions }
@@ -49,7 +50,7 @@ impl Anchor {
 impl Drop for Anchor {
     fn drop(&mut self) {
         if !self.keys.get_mut().is_empty() {
-            let _ = self.deletions.send(self.take_keys());
+            let _ = self.deletions.send(Deletion::Keys(self.take_keys()));
         }
     }
 }

@@ -10,10 +10,13 @@ use std::{io, process, thread};
 use parking_lot::Mutex;
 use yr_datasystem_sys::yr_status;
 
+use super::DROP_TIMEOUT;
 use super::leases::Leases;
 use super::local::LocalWorker;
+use super::marks::Marks;
 use super::native::{Failure, HostClient, Outcome};
 use super::options::ClientOptions;
+use super::spares::Spares;
 use crate::greeting::is_down;
 use crate::relay::Relays;
 use crate::stats::Counters;
@@ -44,8 +47,10 @@ pub(crate) struct Connection {
 pub(super) struct SharedState {
     pub(super) options: ClientOptions,
     address: SocketAddr,
-    client: Arc<HostClient>,
-    /// Must come after `client`, so that it is dropped later. Its threads then close the client,
+    pub(super) client: Arc<HostClient>,
+    pub(super) spares: Spares,
+    pub(super) marks: Marks,
+    /// Must come after `client` and `spares`, so that it is dropped later. Its threads then close the client,
     /// after their last deletions, while its drop waits for them.
     pub(super) leases: Leases,
     /// The datasystem's calls cannot be cancelled, so they run on threads that can be abandoned.
@@ -56,6 +61,20 @@ pub(super) struct SharedState {
     relays: Relays,
     /// The id of the process that connected, by which a forked child is detected.
     process: u32,
+}
+
+impl SharedState {
+    fn give_spares_back(&self) {
+        if self.process == process::id() {
+            self.spares.clear(deadline::after(DROP_TIMEOUT));
+        }
+    }
+}
+
+impl Drop for SharedState {
+    fn drop(&mut self) {
+        self.give_spares_back();
+    }
 }
 
 /// What a worker's process shows, if it can be seen from here.
@@ -89,6 +108,8 @@ impl Connection {
         let leases = Leases::start(&client, address, options.lease).map_err(no_thread)?;
         let (options, counters, process) = (options.clone(), Counters::default(), process::id());
         let shared = SharedState {
+            spares: Spares::new(leases.deletions.clone(), options.lease),
+            marks: Marks::default(),
             options,
             address,
             client,
@@ -112,6 +133,19 @@ impl Connection {
 
     pub(crate) fn is_same(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.shared, &other.shared)
+    }
+
+    /// Whether this process is a forked child of the one that connected.
+    pub(super) fn is_inherited(&self) -> bool {
+        self.shared.process != process::id()
+    }
+
+    /// Gives the spares back, and waits a moment until all that was released has been deleted.
+    pub(crate) fn flush(&self) {
+        self.shared.give_spares_back();
+        if !self.is_inherited() {
+            self.shared.leases.wait_for_deletions();
+        }
     }
 
     pub(crate) fn without_deadline(&self) -> Self {
@@ -219,7 +253,7 @@ impl Connection {
         let SharedState { options, client, threads, counters, .. } = &*self.shared;
         let describe =
             || key.map_or_else(|| operation.to_owned(), |key| format!("{operation} {key}"));
-        if self.shared.process != process::id() {
+        if self.is_inherited() {
             let message = "a client does not survive fork(). Start a new program instead";
             return Err(ErrorKind::Setup.because(message));
         }

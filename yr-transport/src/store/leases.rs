@@ -34,18 +34,28 @@ const CALLS_PER_REQUEST: usize = 64;
 const SEARCH_PERIOD: Duration = Duration::from_secs(5);
 /// A worker that is cut off for longer than this restarts, empty.
 const LONGEST_RETRY: Duration = Duration::from_secs(360);
+/// A deletion waits so long for others, since a request costs as much as ten more keys.
+const TIME_FOR_COMPANY: Duration = Duration::from_millis(10);
 /// What follows `;` names the key's master, and no worker has this name.
 const KEY_OF_NO_MASTER: &str = "ra-probe;00000000-0000-4000-8000-000000000000";
 
 /// The keys of one object.
 pub(crate) type Keys = Arc<[String]>;
 
+/// A job of the thread that deletes.
+#[derive(Debug)]
+pub(super) enum Deletion {
+    Keys(Keys),
+    /// The sender is dropped once the earlier jobs have been tried.
+    Awaited(Sender<()>),
+}
+
 /// Its threads end when their senders are dropped, and it then waits a moment for them.
 #[derive(Debug)]
 pub(super) struct Leases {
     pub(super) held: Arc<Held>,
     /// On a thread of their own: one can block for a whole timeout, if a reader's host is gone.
-    pub(super) deletions: Sender<Keys>,
+    pub(super) deletions: Sender<Deletion>,
     _renewals: Sender<()>,
     _threads: Threads,
 }
@@ -74,11 +84,18 @@ impl Leases {
 
     /// If this fails, it is tried again for some minutes.
     pub(super) fn delete_soon(&self, keys: Keys) {
-        let _ = self.deletions.send(keys);
+        let _ = self.deletions.send(Deletion::Keys(keys));
+    }
+
+    /// Waits a moment until those that were asked for so far have been tried.
+    pub(super) fn wait_for_deletions(&self) {
+        let (waiter, done) = mpsc::channel();
+        let _ = self.deletions.send(Deletion::Awaited(waiter));
+        let _ = done.recv_timeout(DROP_TIMEOUT);
     }
 }
 
-fn delete_each(deletions: &Receiver<Keys>, client: &HostClient, worker: SocketAddr) {
+fn delete_each(deletions: &Receiver<Deletion>, client: &HostClient, worker: SocketAddr) {
     // A restart of the head forgets times to live, so a key that we fail to delete may never go.
     let (mut next_search, mut failed) = (Instant::now(), Vec::<(Instant, Vec<String>)>::new());
     loop {
@@ -95,7 +112,16 @@ fn delete_each(deletions: &Receiver<Keys>, client: &HostClient, worker: SocketAd
             Err(RecvTimeoutError::Timeout) => continue,
             Err(RecvTimeoutError::Disconnected) => return,
         };
-        let keys = Vec::from_iter([first].into_iter().chain(deletions.try_iter())).concat();
+        thread::sleep(TIME_FOR_COMPANY);
+        let (mut keys, mut waiters) = (Vec::new(), Vec::new());
+        for job in [first].into_iter().chain(deletions.try_iter()) {
+            match job {
+                Deletion::Keys(more) => keys.extend_from_slice(&more),
+                Deletion::Awaited(waiter) => waiters.push(waiter),
+            }
+        }
+        keys.sort_unstable();
+        keys.dedup();
         if let Err(failure) = client.delete(&keys) {
             tracing::debug!(?failure, "dropped objects are deleted later");
             failed.push((Instant::now(), keys));

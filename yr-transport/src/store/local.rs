@@ -11,6 +11,8 @@ use std::path::{Path, PathBuf};
 pub(super) const STORE_FILE: &str = "/memfd:datasystem";
 /// The file by which a worker shows that it has our mends. See `frozen_clients.cc` in the bridge.
 const SIGN_OF_MENDS: &str = "/memfd:waits-for-frozen-clients";
+/// The same for `marks.cc`.
+const SIGN_OF_MARKS: &str = "/memfd:clears-marks";
 
 /// The columns of `resource.log`.
 const MEMORY: usize = 7;
@@ -90,6 +92,14 @@ impl LocalWorker {
         open_files(self.pid, SIGN_OF_MENDS).next().is_some()
     }
 
+    pub(super) fn clears_marks(&self) -> bool {
+        open_files(self.pid, SIGN_OF_MARKS).next().is_some()
+    }
+
+    pub(super) fn store_files(&self) -> impl Iterator<Item = PathBuf> + use<> {
+        store_files(self.pid)
+    }
+
     pub(crate) fn stats(&self) -> Option<StoreStats> {
         let log = self.flag("log_dir").map(|logs| Path::new(logs).join("resource.log"));
         let report = log.and_then(|log| fs::read_to_string(log).ok()).unwrap_or_default();
@@ -124,8 +134,13 @@ fn open_files(pid: u32, prefix: &str) -> impl Iterator<Item = PathBuf> {
     })
 }
 
+/// Whether a worker's descriptor is still that of this file.
+pub(super) fn is_file(descriptor: &Path, inode: u64) -> bool {
+    fs::metadata(descriptor).is_ok_and(|file| file.ino() == inode)
+}
+
 pub(super) fn all_store_files() -> impl Iterator<Item = PathBuf> {
-    LocalWorker::all().flat_map(|worker| store_files(worker.pid))
+    LocalWorker::all().flat_map(|worker| worker.store_files())
 }
 
 pub(crate) fn resident_bytes(pid: u32) -> u64 {

@@ -264,6 +264,12 @@ impl Drop for Buffer {
 pub(crate) struct Unpublished(Arc<Buffer>);
 
 impl Unpublished {
+    /// # Safety
+    /// Nobody else may learn the value's key while this lives.
+    pub(super) unsafe fn of_unknown_key(value: Buffer) -> Self {
+        Self(Arc::new(value))
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.0.length
     }
@@ -273,7 +279,7 @@ impl Unpublished {
     }
 
     pub(super) fn is_in_store(&self) -> bool {
-        // SAFETY: the buffer is live, and came from `yr_create`.
+        // SAFETY: the buffer is live.
         unsafe { self.0.client.api.yr_buffer_is_in_store(self.0.buffer.get()) }
     }
 

@@ -11,11 +11,11 @@
 //! - A page that is not lent holds no copy. Copies are discarded when their loan ends.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fs::{self, File};
+use std::fs::File;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, Weak};
 use std::{mem, process};
@@ -69,22 +69,20 @@ impl PrivateMappings {
         let mut files = self.0.lock();
         if !files.contains_key(&shared.inode) {
             // The worker may be a new one, and our mappings would keep the old one's memory.
-            files.retain(|&inode, file| file.as_ref().is_none_or(|file| has(&file.path, inode)));
+            files.retain(|&inode, file| {
+                file.as_ref().is_none_or(|file| local::is_file(&file.path, inode))
+            });
         }
         let file = files.entry(shared.inode).or_insert_with(|| StoreFile::open(shared.inode));
-        let offset = shared.offset + addresses.start.checked_sub(shared.addresses.start)?;
+        let offset = shared.offset_of(addresses.start)?;
         file.as_mut()?.lend(offset..offset + addresses.len())
     }
-}
-
-fn has(path: &Path, inode: u64) -> bool {
-    fs::metadata(path).is_ok_and(|file| file.ino() == inode)
 }
 
 impl StoreFile {
     /// The datasystem's client closes its descriptor, so this opens the worker's.
     fn open(inode: u64) -> Option<Self> {
-        let path = local::all_store_files().find(|path| has(path, inode))?;
+        let path = local::all_store_files().find(|path| local::is_file(path, inode))?;
         let file = File::open(&path).ok()?;
         // Of huge pages, a write would copy more than was lent.
         let is_usable = file.metadata().ok()?.ino() == inode && has_ordinary_pages(&file);

@@ -359,6 +359,10 @@ impl Lease {
         Self { connection: connection.without_deadline(), keys, objects: 1, bytes }
     }
 
+    pub(crate) fn connection(&self) -> &Connection {
+        &self.connection
+    }
+
     /// Stops counting it as an object, for keys that belong to one that is already counted.
     pub(crate) fn into_part(mut self) -> Self {
         let objects = mem::take(&mut self.objects);

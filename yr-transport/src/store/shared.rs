@@ -19,8 +19,8 @@ const POLL: Duration = Duration::from_millis(10);
 
 #[derive(Debug)]
 pub(crate) struct SharedMapping {
-    pub(super) addresses: Range<usize>,
-    pub(super) offset: usize,
+    addresses: Range<usize>,
+    offset: usize,
     pub(super) inode: u64,
 }
 
@@ -30,7 +30,7 @@ impl SharedMapping {
         Self::all().find(|mapping| mapping.holds(address))
     }
 
-    fn all() -> impl Iterator<Item = Self> {
+    pub(super) fn all() -> impl Iterator<Item = Self> {
         let files = File::open("/proc/self/maps").into_iter();
         let lines = files.flat_map(|file| BufReader::new(file).split(b'\n').map_while(Result::ok));
         lines.filter_map(|line| Self::parse(&String::from_utf8_lossy(&line)))
@@ -48,6 +48,11 @@ impl SharedMapping {
 
     pub(crate) fn holds(&self, address: usize) -> bool {
         self.addresses.contains(&address)
+    }
+
+    /// Where `address` lies in the store's file.
+    pub(super) fn offset_of(&self, address: usize) -> Option<usize> {
+        self.holds(address).then(|| self.offset + address - self.addresses.start)
     }
 
     /// Maps the pages at the start of the store, as far as they exist. It allocates none.

@@ -57,7 +57,7 @@ class HCCLGroup(BaseGroup):  # type: ignore[misc]
 
 
 def _op(options: Any) -> Any:
-    return "sum" if options is None else options.reduceOp.name.lower()
+    return "sum" if options is None else options.reduceOp
 
 
 def _unwrapped(tensors: list[Any]) -> Any:

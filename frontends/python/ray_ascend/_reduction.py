@@ -1,0 +1,60 @@
+"""The names of reductions, and the average, which is a sum that is then divided."""
+
+import sys
+from typing import Any
+
+from . import _tensors
+from .errors import InvalidInputError
+
+AVERAGE = "avg"
+_NAMES = ("sum", "product", "max", "min", AVERAGE)
+
+
+def name_of(op: Any) -> str:
+    """Takes a name, or a `ReduceOp` of torch or of Ray."""
+    # torch has an enum, and a class whose instances hold one of its members.
+    name = op if isinstance(op, str) else getattr(getattr(op, "op", op), "name", None)
+    if not isinstance(name, str) or name.lower() not in (*_NAMES, "prod"):
+        raise InvalidInputError(
+            f"HCCL cannot reduce by {name or op!r}. Give one of {', '.join(_NAMES)}, or the same "
+            "of `torch.distributed.ReduceOp`"
+        )
+    return name.lower()
+
+
+def summable(tensors: list[Any]) -> list[Any]:
+    """The same tensors, but float32 copies of those in float16, whose sum could overflow."""
+    return [_summable(tensor) for tensor in tensors]
+
+
+def _summable(tensor: Any) -> Any:
+    dtype = str(getattr(tensor, "dtype", None)).removeprefix("torch.")
+    is_torch = isinstance(tensor, _tensors.loaded("torch.Tensor"))
+    if "float" not in dtype or not (is_torch or _tensors.is_numpy(tensor)):
+        raise InvalidInputError(
+            f"cannot average a {type(tensor).__name__} of {dtype}. Give floats of torch or numpy, "
+            'or reduce by "sum" and divide'
+        )
+    if dtype != "float16":
+        return tensor
+    return tensor.detach().float() if is_torch else tensor.astype("float32")
+
+
+def divide(sums: list[Any], ranks: int, outputs: list[Any]) -> None:
+    # A list may have one tensor twice, as tied weights are, which must be divided once.
+    pairs = zip(sums, outputs, strict=True)
+    distinct = {_identity(output): (total, output) for total, output in pairs}
+    for total, output in distinct.values():
+        if _tensors.is_numpy(output):
+            sys.modules["numpy"].divide(total, ranks, out=output, casting="unsafe")
+            continue
+        with sys.modules["torch"].inference_mode():
+            total.div_(ranks)
+            if total is not output:
+                output.copy_(total)
+
+
+def _identity(tensor: Any) -> tuple[Any, ...]:
+    if _tensors.is_numpy(tensor):
+        return tensor.__array_interface__["data"][0], tensor.shape, tensor.strides
+    return tensor.data_ptr(), tuple(tensor.shape), tensor.stride()
