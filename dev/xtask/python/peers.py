@@ -1,9 +1,8 @@
 """Times Python ray-ascend and Ray's object store over the span of `ray-ascend bench transport`.
 
-Usage: peers.py HEAD_ADDRESS|local PEER[,PEER...] COUNTxBYTES...
+Usage: peers.py HEAD_ADDRESS PEER[,PEER...] COUNTxBYTES...
 
-The peers `numpy` and `torch` use Ray's object store, and `upstream` Huawei's package. With ours in
-its place, `yr` uses the direct transport, and `put` and `put-numpy` pass a handle.
+The peers `numpy` and `torch` use Ray's object store, and `upstream` Huawei's package.
 
 The producer runs on the cluster's first node and the consumer on its last. Each result is a line
 of JSON. `cargo xtask compare` starts the cluster and runs this.
@@ -22,7 +21,6 @@ import torch
 import ray_ascend
 
 PAGE = 4096
-DIRECT = ("upstream", "yr")
 
 
 class Unsliced(list[Any]):
@@ -58,7 +56,7 @@ def mark(run: int, index: int) -> int:
 class Producer:
     def allocate(self, peer: str, count: int, size: int) -> None:
         tensors = (torch.empty(size // 4) for _ in range(count))
-        self.tensors = [tensor.numpy() if "numpy" in peer else tensor for tensor in tensors]
+        self.tensors = [tensor.numpy() if peer == "numpy" else tensor for tensor in tensors]
 
     def stamp(self, run: int) -> None:
         for index, tensor in enumerate(self.tensors):
@@ -66,9 +64,6 @@ class Producer:
 
     def produce(self) -> list[Any]:
         return self.tensors
-
-    def put(self) -> Any:
-        return ray_ascend.put(self.tensors)
 
     def wait_until_freed(self) -> None:
         ray.experimental.wait_tensor_freed(self.tensors[-1], timeout=120)
@@ -84,12 +79,6 @@ class Consumer:
         self.tensors = tensors
         self.pages = [raw(tensor)[::PAGE].tobytes() for tensor in tensors]
 
-    def get(self, handle: Any) -> None:
-        self.consume(ray_ascend.get(handle))
-
-    def release(self, handle: Any) -> None:
-        handle.release()
-
     def check_and_release(self, count: int, size: int, run: int) -> bool:
         tensors, self.tensors = self.tensors, []
         return len(tensors) == count and all(
@@ -101,25 +90,20 @@ class Consumer:
 
 
 def measure(peer: str, producer: Any, consumer: Any, count: int, size: int) -> dict[str, Any]:
-    is_direct = peer in DIRECT
+    is_direct = peer == "upstream"
     warm_ups, runs, pause = (3, 7, 0.2) if count * size > 1 << 20 else (20, 101, 0.005)
-    if peer == "upstream" and count > 1000:
+    if is_direct and count > 1000:
         warm_ups, runs = 1, 3  # Each takes many seconds.
     produce = producer.produce.options(tensor_transport="YR") if is_direct else producer.produce
-    produce, consume = (
-        (producer.put, consumer.get) if peer.startswith("put") else (produce, consumer.consume)
-    )
     ray.get(producer.allocate.remote(peer, count, size))
     times, correct = [], True
     for run in range(warm_ups + runs):
         ray.get(producer.stamp.remote(run))
         start = time.perf_counter()
         tensors = produce.remote()
-        ray.get(consume.remote(tensors))
+        ray.get(consumer.consume.remote(tensors))
         times.append(time.perf_counter() - start)
         correct &= ray.get(consumer.check_and_release.remote(count, size, run))
-        if peer.startswith("put"):
-            ray.get(consumer.release.remote(tensors))
         del tensors
         if is_direct:
             ray.get(producer.wait_until_freed.remote())
@@ -129,18 +113,18 @@ def measure(peer: str, producer: Any, consumer: Any, count: int, size: int) -> d
 
 
 def main(head: str, peers: str, *workloads: str) -> None:
-    node = "127.0.0.1" if head == "local" else head.split(":")[0]
+    node = head.split(":")[0]
     ray.init(head, _node_ip_address=node, include_dashboard=False, log_to_driver=False)
     nodes = sorted(node["NodeManagerAddress"] for node in ray.nodes())
     for peer in peers.split(","):
-        if peer in DIRECT:
+        if peer == "upstream":
             ray_ascend.register_yr_tensor_transport(["cpu"])
         # New actors, since a direct transfer changes how a process pickles tensors.
         first, last = (
             ray.remote(
                 num_cpus=0,
                 resources={f"node:{node}": 0.001},
-                enable_tensor_transport=peer in DIRECT,
+                enable_tensor_transport=peer == "upstream",
             )
             for node in (nodes[0], nodes[-1])
         )

@@ -13,6 +13,7 @@ mod released;
 mod sanitize;
 mod shell;
 mod sim;
+mod speeds;
 mod test;
 mod tools;
 mod vllm;
@@ -42,8 +43,8 @@ enum Task {
     Interop,
     /// Time the transport beside Python ray-ascend, Ray's object store and memcpy
     Compare(compare::Options),
-    /// Time the Python package beside Ray's object store
-    ComparePython,
+    /// Time objects, calls and collectives through Rust, C and Python, each beside its peer
+    Speeds(speeds::Options),
     /// Package the last commit, and use it from a new crate, by `cargo install` and by pip
     Package,
     /// Run the demo and the Python example on real models, which this downloads
@@ -73,7 +74,7 @@ fn main() -> anyhow::Result<()> {
         Task::Sim(options) => sim::run(&options),
         Task::Interop => interop::run(),
         Task::Compare(options) => compare::run(&options),
-        Task::ComparePython => compare::python::run(),
+        Task::Speeds(options) => speeds::run(&options),
         Task::Package => package::run(),
         Task::RealModel => real_model::run(),
         Task::Released => released::run(),

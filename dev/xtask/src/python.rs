@@ -57,7 +57,7 @@ fn pytest(staged: &Path) -> Result<Command> {
     pytest.args(["-m", "pytest", "-p", "no:cacheprovider"]);
     pytest.env("TESTS_BUILT", target()?.join("debug")).env("TESTS_TORCH_NPU", torch_npu()?);
     pytest
-        .env("TESTS_TENSORDICT", tensordict()?)
+        .env("TESTS_TENSORDICT", rollout_packages()?)
         .env("TESTS_SDKS", sdk_loader::home()?.join("sdk"));
     Ok(pytest)
 }
@@ -86,9 +86,15 @@ fn torch_npu() -> Result<PathBuf> {
     env.package("").context("torch-npu's environment has no packages")
 }
 
-/// A folder of its own, with what it needs beyond `environment`, whose torch it uses.
-fn tensordict() -> Result<PathBuf> {
+/// tensordict and TransferQueue, in a folder of their own with what they need beyond `environment`.
+pub(crate) fn rollout_packages() -> Result<PathBuf> {
     let pins = [
+        "TransferQueue==0.1.11",
+        "msgspec==0.23.0",
+        "omegaconf==2.4.0",
+        "prometheus-client==0.27.0",
+        "psutil==7.2.2",
+        "pyzmq==27.3.0",
         "tensordict==0.10.0",
         "cloudpickle==3.1.1",
         "importlib-metadata==8.7.0",
@@ -97,8 +103,8 @@ fn tensordict() -> Result<PathBuf> {
         "zipp==3.23.0",
         "--no-deps",
     ];
-    let env = PythonEnv::install("tensordict", &pins, Wheels::Runnable, &tools::progress)?;
-    env.package("").context("tensordict's environment has no packages")
+    let env = PythonEnv::install("rollouts", &pins, Wheels::Runnable, &tools::progress)?;
+    env.package("").context("the rollouts' environment has no packages")
 }
 
 /// Builds the package, and gives the folder to import it from.
@@ -128,7 +134,7 @@ pub(crate) fn in_environment(environment: &PythonEnv, staged: &Path) -> Result<C
 }
 
 /// Joins the package's two halves as a wheel has them. Links let other chores use it meanwhile.
-fn stage(built: &Path) -> Result<PathBuf> {
+pub(crate) fn stage(built: &Path) -> Result<PathBuf> {
     let (staged, source) = (built.join("python"), Path::new("frontends/python/ray_ascend"));
     fs::create_dir_all(staged.join("ray_ascend"))?;
     let native = (built.join("libray_ascend_python.so"), "_core.abi3.so".into());

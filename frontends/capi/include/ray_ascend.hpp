@@ -315,17 +315,24 @@ class Client : public detail::Handle<ray_ascend_client, ray_ascend_client_free> 
                                                  tensors.data(), tensors.size(), &options));
   }
   // Each name with its tensor, in the order of the put.
-  std::vector<std::pair<std::string, Tensor>> get(const std::string& handle,
-                                                  ray_ascend_device device = RAY_ASCEND_CPU) const {
-    detail::Handle<ray_ascend_tensors, ray_ascend_tensors_free> list(
-        detail::call<ray_ascend_tensors*>(ray_ascend_get, raw(), handle.c_str(), device));
-    std::vector<std::pair<std::string, Tensor>> named(
-        detail::call<size_t>(ray_ascend_tensors_count, list.raw()));
-    for (size_t at = 0; at < named.size(); ++at) {
-      named[at] = {detail::call<const char*>(ray_ascend_tensors_name, list.raw(), at),
-                   Tensor(detail::call<ray_ascend_tensor*>(ray_ascend_tensors_at, list.raw(), at))};
-    }
-    return named;
+  using Named = std::vector<std::pair<std::string, Tensor>>;
+
+  Named get(const std::string& handle, ray_ascend_device device = RAY_ASCEND_CPU) const {
+    return unpack(
+        List(detail::call<ray_ascend_tensors*>(ray_ascend_get, raw(), handle.c_str(), device)));
+  }
+  Named get_rows(const std::string& handle, const std::vector<size_t>& rows) const {
+    return unpack(List(detail::call<ray_ascend_tensors*>(ray_ascend_get_rows, raw(), handle.c_str(),
+                                                         rows.data(), rows.size())));
+  }
+  std::vector<Named> get_many(const std::vector<std::string>& handles) const {
+    std::vector<const char*> texts;
+    for (const auto& handle : handles) texts.push_back(handle.c_str());
+    std::vector<ray_ascend_tensors*> got(handles.size());
+    check(ray_ascend_get_many(raw(), texts.data(), texts.size(), got.data()));
+    std::vector<Named> objects;
+    for (const List& list : std::vector<List>(got.begin(), got.end())) objects.push_back(unpack(list));
+    return objects;
   }
   void get_into(const std::string& handle, const TensorList& tensors,
                 const Names& names = {}) const {
@@ -340,7 +347,16 @@ class Client : public detail::Handle<ray_ascend_client, ray_ascend_client_free> 
 
  private:
   friend class Weights;
+  using List = detail::Handle<ray_ascend_tensors, ray_ascend_tensors_free>;
 
+  static Named unpack(const List& list) {
+    Named named(detail::call<size_t>(ray_ascend_tensors_count, list.raw()));
+    for (size_t at = 0; at < named.size(); ++at) {
+      named[at] = {detail::call<const char*>(ray_ascend_tensors_name, list.raw(), at),
+                   Tensor(detail::call<ray_ascend_tensor*>(ray_ascend_tensors_at, list.raw(), at))};
+    }
+    return named;
+  }
   static std::vector<const char*> c_strings(const Names& names, const TensorList& tensors) {
     if (!names.empty() && names.size() != tensors.size()) {
       throw Error(RAY_ASCEND_ERROR_INVALID_ARGUMENT, "give one name for each tensor, or none");

@@ -1,10 +1,13 @@
 //! The transport's client: put, get and delete.
 
 use std::ffi::c_char;
+use std::mem::MaybeUninit;
 
 use yr_transport::{Client, ClientOptions, Format, Handle, PutOptions};
 
-use crate::arguments::{Extensible, Text, array, create, milliseconds, read_options, required};
+use crate::arguments::{
+    Extensible, Text, array, array_mut, create, milliseconds, read_options, required,
+};
 use crate::device::{self, ray_ascend_device};
 use crate::owner::ray_ascend_owner;
 use crate::received::ray_ascend_tensors;
@@ -150,6 +153,51 @@ pub extern "C" fn ray_ascend_get(
             Some(npu) => client.get_on(&handle, npu)?,
             None => client.get(&handle)?,
         })
+    })
+}
+
+/// These rows of each of an object's columns, as writable CPU tensors. The ragged column `x` is the
+/// tensors `x:values` and `x:offsets`. From another host, little more than those rows crosses.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ray_ascend_get_rows(
+    client: Option<&ray_ascend_client>,
+    handle: Text,
+    rows: *const usize,
+    count: usize,
+    out: Option<&mut *mut ray_ascend_tensors>,
+) -> ray_ascend_status {
+    create(out, || {
+        let (client, handle) = (&required("client", client)?.0, parse(handle)?);
+        // SAFETY: C's promise about arrays.
+        ray_ascend_tensors::new(client.get_rows(&handle, unsafe { array("rows", rows, count) }?)?)
+    })
+}
+
+/// Like `ray_ascend_get` on the CPU for each handle, with few requests. `out` has room for `count`
+/// pointers, and is written only on success.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ray_ascend_get_many(
+    client: Option<&ray_ascend_client>,
+    handles: *const *const c_char,
+    count: usize,
+    out: *mut *mut ray_ascend_tensors,
+) -> ray_ascend_status {
+    guard(|| {
+        // SAFETY: C's promise about arrays, and `Text` is laid out as a pointer to a string.
+        let (handles, out) = unsafe {
+            (
+                array::<Text>("handles", handles.cast(), count)?,
+                array_mut("out", out.cast::<MaybeUninit<_>>(), count)?,
+            )
+        };
+        let handles = handles.iter().copied().map(parse).collect::<Result<Vec<_>>>()?;
+        let objects = required("client", client)?.0.get_many(&handles)?;
+        let objects =
+            objects.into_iter().map(ray_ascend_tensors::new).collect::<Result<Vec<_>>>()?;
+        for (place, object) in out.iter_mut().zip(objects) {
+            place.write(Box::into_raw(Box::new(object)));
+        }
+        Ok(())
     })
 }
 

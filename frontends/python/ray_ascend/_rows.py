@@ -54,7 +54,9 @@ def _select(
     selections: list[tuple[str, list[tuple[int, int]] | None]] = []
     for name, shape in shapes.items():
         stem = name.rpartition(":")[0]
-        is_ragged = name in (parts := (stem + VALUES, stem + OFFSETS)) and all(map(shapes.get, parts))
+        is_ragged = name in (parts := (stem + VALUES, stem + OFFSETS)) and all(
+            map(shapes.get, parts)
+        )
         if is_ragged and name.endswith(OFFSETS):
             continue
         column = stem if is_ragged else name

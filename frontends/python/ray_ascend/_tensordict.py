@@ -76,5 +76,5 @@ def set_length(value: Any, length: int) -> None:
 
 
 def holds_entries(owner: Any, attribute: str) -> bool:
-    """False for what a collection knows of itself, and for an object that all its samples share."""
-    return attribute == "_tensordict" or not is_collection(owner)
+    """False for what a collection knows of itself."""
+    return attribute in ("_tensordict", "_non_tensordict") or not is_collection(owner)

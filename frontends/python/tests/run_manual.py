@@ -32,6 +32,14 @@ def objects(code):
     assert torch.equal(run(code, model=model).state["weight"], model.weight)
 
 
+def rollouts(code):
+    tokens = [torch.arange(length) for length in range(1, 5)]
+    given = {"tokens": tokens, "rewards": torch.arange(4.0), "texts": list("abcd")}
+    mine = run(code, rank=1, world_size=2, **given).mine
+    assert [row.tolist() for row in mine["tokens"]] == [[0, 1], [0, 1, 2, 3]]
+    assert (mine["rewards"].tolist(), mine["text"]) == ([1, 3], ["b", "d"])
+
+
 def weights(code):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "vocab_size": 128}
     config = transformers.LlamaConfig(num_attention_heads=4, **sizes)
@@ -70,13 +78,13 @@ def rust(code):
 
 RUNNERS = {"Weights(": weights, "Communicator(": collectives, "RustActor(": rust, "put(": objects}
 # Not every release's manual has these.
-NEWER_RUNNERS = {".send(": sends}
+NEWER_RUNNERS = {".send(": sends, "rows=": rollouts}
 
 
 def examples(page):
-    """Less those that need vLLM, which `frameworks/test_trainers.py` runs."""
+    """Less those for vLLM and TransferQueue, which their own tests run."""
     found = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    return [code for code in found if not re.search(r"vllm\.LLM|ray_ascend\.vllm", code)]
+    return [code for code in found if not re.search(r"vllm\.LLM|ray_ascend\.(vllm|transfer)", code)]
 
 
 def main(tree):
@@ -85,7 +93,7 @@ def main(tree):
     ran = set()
     with job_with_rust():
         for code in (code for page in (tree / "docs").glob("*.md") for code in examples(page)):
-            runner = next(one for sign, one in (RUNNERS | NEWER_RUNNERS).items() if sign in code)
+            runner = next(one for sign, one in (NEWER_RUNNERS | RUNNERS).items() if sign in code)
             runner(code)
             ran.add(runner)
     assert ran >= set(RUNNERS.values())

@@ -56,6 +56,35 @@ EVERY_OPERATION = """
 """
 
 
+TORCHS_OPS = """
+    import numpy as np, pytest, torch, ray_ascend
+    from torch.distributed import ReduceOp
+
+    group = ray_ascend.Communicator()
+    own = lambda dtype=torch.float32: torch.tensor([2.0, 40000], dtype=dtype) + 32 * group.rank
+    results = {"SUM": 36, "PRODUCT": 68, "MAX": 34, "MIN": 2, "AVG": 18}
+    for name, expected in results.items():
+        for op in (getattr(ReduceOp, name), ReduceOp(getattr(ReduceOp, name)), name.lower()):
+            group.all_reduce(value := own(), op)
+            assert value[0] == expected, op
+
+    half, array, leaf = own(torch.float16), own().numpy(), own().requires_grad_()
+    group.all_reduce([half, array, leaf], "avg")
+    assert (half.tolist(), array.tolist(), leaf.tolist()) == ([18, 40000], [18, 40016], [18, 40016])
+    group.reduce(value := own(torch.float16), 1, ReduceOp.AVG)
+    group.reduce_scatter(part := torch.zeros(1), own(), ReduceOp.AVG)
+    assert (value[0], part[0]) == [(2, 18), (18, 40016)][group.rank]
+
+    for tensor, op, words in ((own(), ReduceOp.BAND, "BAND"), (own().int(), "avg", "int32")):
+        pytest.raises(ray_ascend.InvalidInputError, group.all_reduce, tensor, op).match(words)
+    print("done")
+"""
+
+
+def test_reductions_take_torchs_ops_and_can_average():
+    assert list(map(output_of, start_ranks(TORCHS_OPS))) == ["done", "done"]
+
+
 def start_ranks(program):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}

@@ -173,14 +173,12 @@ def freed():
     [
         (lambda: torch.ones(3).to_sparse(), "sparse"),
         (lambda: torch.ones(3, device="meta"), "on meta"),
-        (lambda: torch.nested.nested_tensor([torch.ones(2)]), "nested"),
         (lambda: torch.quantize_per_tensor(torch.ones(3), 1, 0, torch.qint8), "quantized"),
         (freed, "freed"),
         (lambda: np.ma.array([1], mask=[True]), "mask"),
         (lambda: Foreign(np.ones((2, 2)).T), "contiguous"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*prototype")
 def test_what_is_no_plain_tensor_is_refused_by_name(make, words):
     with pytest.raises(InvalidInputError, match=f"tensor 'odd'.*{words}"):
         put({"fine": torch.ones(1), "odd": make()})

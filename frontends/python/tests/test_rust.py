@@ -74,6 +74,12 @@ def test_a_struct_is_a_dict(peer):
     ]
 
 
+def test_rust_reads_a_ragged_column(peer):
+    rows = [torch.arange(3), torch.arange(0), torch.arange(5, 7)]
+    value = {"tokens": torch.nested.nested_tensor(rows, layout=torch.jagged)}
+    assert peer.rows_of.remote(value, "tokens").get() == [[0, 1, 2], [], [5, 6]]
+
+
 def test_any_container_reaches_rust_with_all_its_fields(peer):
     tokens = [torch.eye(2)]
     for value in (

@@ -133,7 +133,6 @@ def test_another_library_may_be_asked_for():
         (lambda: (row for row in ()), "generator"),
         (lambda: (lambda rows: lambda: rows)([]), "captured a list"),
         (lambda: torch.ones(3).to_sparse(), "sparse"),
-        (lambda: torch.nested.nested_tensor([torch.ones(2)], layout=torch.jagged), "NestedTensor"),
         (lambda: np.ma.array([1], mask=[True]), "mask"),
     ],
 )

@@ -37,7 +37,7 @@ const PART_OF_STORE: u64 = 32;
 const MOST_BYTES: u64 = 160 << 20;
 /// Of one size there are at most so many, and beyond a few only as many as fill [`SIZE_BYTES`].
 const MOST_OF_A_SIZE: usize = 64;
-const SIZE_BYTES: usize = 16 << 20;
+const SIZE_BYTES: usize = 32 << 20;
 /// Spares of one size may take this much from the start. Less is not worth the requests.
 const FIRST_BYTES: usize = 1 << 20;
 /// More than the worker puts ahead of each value, before it rounds the size up as we do.

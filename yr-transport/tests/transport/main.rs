@@ -12,6 +12,8 @@ mod objects;
 mod peer;
 mod registered;
 mod relays;
+mod rows;
+mod spares;
 mod staged;
 mod support;
 mod values;

@@ -2,7 +2,6 @@
 
 mod chart;
 mod lab;
-pub(crate) mod python;
 mod sync;
 mod targets;
 

@@ -60,6 +60,19 @@ static void options_choose_the_layout(const Client& client) {
   THROWS(EXPIRED, "", client.get(owner.handle()));
 }
 
+static void rows_and_many_objects_arrive(const Client& client) {
+  Tensor values = Tensor::from_vector(RAY_ASCEND_CPU, counts());
+  Tensor offsets = Tensor::from_vector(RAY_ASCEND_CPU, std::vector<int64_t>{0, 2, 99999, 100000});
+  Owner batch = client.put({values, offsets}, {"x:values", "x:offsets"}), other = client.put({values});
+  auto rows = client.get_rows(batch.handle(), {2, 0});
+  EXPECT(rows[0].second.to_vector<int32_t>() == Ints{99999, 0, 1});
+  EXPECT(rows[1].second.to_vector<int64_t>() == std::vector<int64_t>{0, 1, 3});
+  THROWS(INVALID_ARGUMENT, "no row 3", client.get_rows(batch.handle(), {3}));
+  auto both = client.get_many({other.handle(), batch.handle()});
+  EXPECT(both[0][0].second.to_vector<int32_t>() == counts() && both[1][1].first == "x:offsets");
+  EXPECT(client.get_many({}).empty());
+}
+
 static void bad_arguments_are_refused(const Client& client) {
   Tensor tiny = Tensor::from_vector(RAY_ASCEND_CPU, Ints{1}), none;
   THROWS(MALFORMED, "names no object", client.get("{\"version\""));
@@ -89,6 +102,7 @@ int main() {
   Client client = Client::connect(options);
   npu_tensors_go_both_ways(client);
   options_choose_the_layout(client);
+  rows_and_many_objects_arrive(client);
   bad_arguments_are_refused(client);
 
   Tensor left = Tensor::from_vector(RAY_ASCEND_CPU, counts());

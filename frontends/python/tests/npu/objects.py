@@ -22,6 +22,10 @@ with serve_store(256):
         received = get(handle, device=device)
         assert (describe_all(received), devices(received)) == (describe_all(sent), [expected] * 3)
 
+    some = get(put({"large": on_npu["large"].view(4, -1)}), rows=[3, 1])["large"]
+    assert (describe(some), some.is_cpu) == (describe(sent["large"].view(4, -1)[[3, 1]]), False)
+    assert [devices(one) for one in get([handle, put(sent)])] == [["npu:0"] * 3, ["cpu"] * 3]
+
     assert '"ipc"' in handle.to_json()
     for staged in (put(on_npu, through_host=True), put(on_npu, ttl=60)):
         assert '"npu"' not in staged.to_json()

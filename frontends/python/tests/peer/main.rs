@@ -51,6 +51,11 @@ impl Peer {
         tensors
     }
 
+    fn rows_of(&self, batch: Tensors, column: String) -> Result<Vec<Vec<i64>>> {
+        let column = batch.ragged(&column)?;
+        (0..column.len()).map(|row| Ok(column.row(row)?.to_vec()?)).collect()
+    }
+
     fn next_step(&self, mut batch: Batch) -> Batch {
         batch.tokens.reverse();
         Batch { step: batch.step + 1, ..batch }

@@ -1,0 +1,74 @@
+"""The actor that knows where TransferQueue's samples are, and owns their objects.
+
+Each put makes one object, with a row for each sample and a column for each field. The keeper adopts
+it, so that it outlasts its producer, and deletes it when the last of its cells has been cleared or
+overwritten. It imports neither torch nor TransferQueue, which is why it is not in that package.
+"""
+
+import dataclasses
+import json
+from collections import defaultdict
+
+from . import _core
+from ._store import with_client
+from .errors import ExpiredError
+
+# For each stored column that has some of a field's wanted samples: their places among those, and
+# for each the place of a handle and a row.
+Found = dict[str, tuple[list[int], list[tuple[int, int]]]]
+
+
+@dataclasses.dataclass(eq=False)
+class _Object:
+    """Only cells refer to it, so its owner is dropped with the last of them."""
+
+    handle: str
+    owner: _core.Owner | None
+    # The stored column of each field.
+    columns: dict[str, str]
+
+
+class SampleKeeper:
+    def __init__(self) -> None:
+        # By a field and a sample's index: an object, and a row of it.
+        self._cells: dict[str, dict[int, tuple[_Object, int]]] = defaultdict(dict)
+
+    def connect(self) -> None:
+        with_client(lambda client: client.health_check())
+
+    def keep(self, handle: str, columns: dict[str, str], samples: list[int]) -> None:
+        owner = with_client(lambda client: client.adopt(handle))
+        if owner is None and "inline" not in json.loads(handle):
+            raise ExpiredError(
+                "what was put is not in the store of the process that started TransferQueue. Join "
+                "that process's Ray namespace, or set YR_DS_WORKER_HOST in all processes"
+            )
+        kept = _Object(handle, owner, columns)
+        for field in columns:
+            self._cells[field].update((sample, (kept, row)) for row, sample in enumerate(samples))
+
+    def find(self, fields: list[str], samples: list[int]) -> tuple[list[str], dict[str, Found]]:
+        """Gives handles, and where each field is. It leaves out the samples that lack it."""
+        places: dict[_Object, int] = {}
+        found: dict[str, Found] = {field: {} for field in fields}
+        for field, columns in found.items():
+            for position, cell in enumerate(map(self._cells.get(field, {}).get, samples)):
+                if cell is not None:
+                    kept, row = cell
+                    positions, rows = columns.setdefault(kept.columns[field], ([], []))
+                    positions.append(position)
+                    rows.append((places.setdefault(kept, len(places)), row))
+        return [kept.handle for kept in places], found
+
+    def samples(self) -> dict[str, list[int]]:
+        """Those that have each field."""
+        return {field: sorted(cells) for field, cells in self._cells.items() if cells}
+
+    def clear(self, samples: list[int]) -> None:
+        for cells in self._cells.values():
+            for sample in samples:
+                cells.pop(sample, None)
+
+    def clear_all(self) -> None:
+        self._cells.clear()
+        with_client(lambda client: client.flush())
