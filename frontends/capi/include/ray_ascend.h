@@ -639,6 +639,21 @@ ray_ascend_status ray_ascend_get(const ray_ascend_client *client,
                                  ray_ascend_device device,
                                  ray_ascend_tensors **out);
 
+// These rows of each of an object's columns, as writable CPU tensors. The ragged column `x` is the
+// tensors `x:values` and `x:offsets`. From another host, little more than those rows crosses.
+ray_ascend_status ray_ascend_get_rows(const ray_ascend_client *client,
+                                      const char *handle,
+                                      const size_t *rows,
+                                      size_t count,
+                                      ray_ascend_tensors **out);
+
+// Like `ray_ascend_get` on the CPU for each handle, with few requests. `out` has room for `count`
+// pointers, and is written only on success.
+ray_ascend_status ray_ascend_get_many(const ray_ascend_client *client,
+                                      const char *const *handles,
+                                      size_t count,
+                                      ray_ascend_tensors **out);
+
 // Overwrites tensors, all on the CPU or all on one NPU, with an object's of these names.
 // If `names` is NULL, there must be a tensor for each of the object's, in order.
 ray_ascend_status ray_ascend_get_into(const ray_ascend_client *client,

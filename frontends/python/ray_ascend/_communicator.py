@@ -55,7 +55,7 @@ class Communicator:
     def all_reduce(self, tensors: Any, op: Any = "sum") -> None:
         """Combines all ranks' values in place, of one tensor or of each in a list.
 
-        `op` is "sum", "product", "max", "min" or "avg", or the same of `torch.distributed.ReduceOp`.
+        `op` is "sum", "product", "max", "min" or "avg", or torch's `ReduceOp` for one of those.
         """
         self._reduce("all_reduce", [], tensors, op)
 

@@ -125,7 +125,7 @@ def get(
     other fields are replaced, and it is returned. If that cannot be done, nothing is written.
 
     `rows` takes those samples of a batch, in that order: those rows of each tensor and array, and
-    those items of each list that has one for every sample. A list of handles gives a list of values.
+    those items of each list that has one for every sample. A list of handles gives their values.
     """
     if isinstance(handle, list | tuple):
         if rows is not None or into is not None:

@@ -65,9 +65,8 @@ def is_stack(value: Any) -> bool:
 
 
 def take_from_stack(stack: Any, rows: list[int]) -> Any:
-    if not rows:
-        return stack[:0]
-    return type(stack)(*(stack.tensordicts[row] for row in rows), stack_dim=0)
+    samples = (stack.tensordicts[row] for row in rows)
+    return type(stack)(*samples, stack_dim=0, batch_size=stack.batch_size[1:])
 
 
 def set_length(value: Any, length: int) -> None:

@@ -103,7 +103,8 @@ def preview(handle: str) -> tuple[list[str], list[Any]]:
     """Gives names and tensors with no copy. Those that are still on an NPU come empty, on meta."""
     if described := _describe_on_npu(handle):
         layouts, _ = described
-        return [one[0] for one in layouts], [_empty(*one[1:], "meta") for one in layouts]
+        empties = [_empty(dtype, shape, "meta") for _, dtype, shape in layouts]
+        return [name for name, _, _ in layouts], empties
     return fetch(handle, device="cpu")
 
 

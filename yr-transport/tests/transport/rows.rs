@@ -61,7 +61,8 @@ fn rows_arrive_in_any_order_from_any_kind_of_object_on_either_host() {
 fn only_about_the_rows_bytes_cross_between_hosts() {
     // It counts the bytes of the loopback, so it needs one of its own.
     if testkit::role().is_none() {
-        return assert_passes(testkit::Host::unplugged().adopt(this_test()));
+        let [host, _other] = testkit::two_hosts();
+        return assert_passes(host.adopt(this_test()));
     }
     let crossed = || {
         let table = std::fs::read_to_string("/proc/self/net/dev").unwrap();

@@ -61,7 +61,7 @@ fn a_release_on_either_host_is_seen_at_once_on_both() {
                 assert_same(reader.get_copy(owner.handle()).unwrap().as_slice(), &tensors);
             }
             releaser.delete(owner.handle()).unwrap();
-            [&far, &near, &sender].map(|reader| assert_gone(reader, owner.handle()));
+            [&far, &near, &sender].iter().for_each(|reader| assert_gone(reader, owner.handle()));
         }
     }
 }

@@ -166,7 +166,7 @@ def main(programs: str, *words: str) -> None:
         sys.exit(f"give any of {known}, and workloads such as 8x14KiB")
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN="speeds", RAY_USAGE_STATS_ENABLED="0")
     if "queue" in tables:
-        # In a process of its own, since it starts a cluster. Its Yuanrong back end litters the home.
+        # It starts a cluster of its own, and its Yuanrong back end litters the home.
         with tempfile.TemporaryDirectory() as home:
             cache = os.environ.get("RAY_ASCEND_HOME") or str(Path.home() / ".cache/ray-ascend")
             command = [sys.executable, "-Wignore", "-c", "import speeds.rollouts as r; r.compare()"]

@@ -43,9 +43,9 @@ def samples_of(value: Any) -> list[Any]:
     if isinstance(value, torch.Tensor):
         return list(value.unbind())
     # A TensorDict takes an array of strings for one object that all its samples share.
-    if isinstance(value, NonTensorData) and isinstance(value.data, numpy.ndarray):
-        if value.data.shape[:1] == tuple(value.batch_size[:1]):
-            return list(value.data)
+    shared = value.data if isinstance(value, NonTensorData) else None
+    if isinstance(shared, numpy.ndarray) and shared.shape[:1] == value.batch_size[:1]:
+        return list(shared)
     return list(value.tolist() if is_non_tensor(value) else value)
 
 

@@ -1,4 +1,4 @@
-"""TransferQueue's two plug-in points: what starts a back end, and what puts and gets for a client."""
+"""TransferQueue's two plug-in points: what starts a back end, and what serves a client."""
 
 import asyncio
 import atexit
@@ -181,7 +181,7 @@ def _parse(fields: dict[str, Any], parser: Callable[[Any], Any]) -> dict[str, An
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """TransferQueue warns that it cannot close a back end that it doesn't know. Ours closes itself."""
+    """TransferQueue warns that it cannot close an unknown back end. Ours closes itself."""
     return f"_TQ_STORAGE with key {BACKEND} " not in record.getMessage()
 
 
