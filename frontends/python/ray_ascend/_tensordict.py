@@ -65,8 +65,9 @@ def is_stack(value: Any) -> bool:
 
 
 def take_from_stack(stack: Any, rows: list[int]) -> Any:
-    samples = (stack.tensordicts[row] for row in rows)
-    return type(stack)(*samples, stack_dim=0, batch_size=stack.batch_size[1:])
+    if not rows:
+        return type(stack)(stack_dim=0, batch_size=stack.batch_size[1:])
+    return type(stack)(*(stack.tensordicts[row] for row in rows), stack_dim=0)
 
 
 def set_length(value: Any, length: int) -> None:

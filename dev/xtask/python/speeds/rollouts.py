@@ -26,7 +26,7 @@ class Side:
         lengths = torch.randint(256, 4480, (SAMPLES,), generator=generator).tolist()
         self.keys = [f"sample {index}" for index in range(SAMPLES)]
         self.fields = {
-            f"field {number}": [
+            f"field{number}": [
                 torch.arange(n).add(index).to(dtype) for index, n in enumerate(lengths)
             ]
             for number, dtype in enumerate(_DTYPES)
