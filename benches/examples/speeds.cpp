@@ -1,8 +1,6 @@
 // The C interface's part of `cargo xtask speeds`. It answers lines as `speeds.rs` does.
 
-#include <algorithm>
 #include <chrono>
-#include <cstring>
 #include <iostream>
 #include <ray_ascend.hpp>
 
@@ -31,11 +29,10 @@ int main() {
     std::vector<Tensor> tensors;
     for (size_t index = 0; index < count; ++index) {
       const std::vector<float> values(bytes / sizeof(float), float(index + 1));
-      tensors.push_back(Tensor::from_vector(RAY_ASCEND_CPU, values));
+      tensors.push_back(Tensor::from_vector(job == "store" ? RAY_ASCEND_CPU : 0, values));
     }
     const auto check = [&](size_t index, const Tensor& got) {
-      const float* const values = got.data<float>();
-      require(std::count(values, values + bytes / 4, float(index + 1)) == ptrdiff_t(bytes / 4));
+      require(got.to_vector<float>() == std::vector<float>(bytes / sizeof(float), float(index + 1)));
     };
     const auto round_trip = [&] {
       Owner owner = client.put(tensors);

@@ -1,4 +1,4 @@
-//! Rust's part of `cargo xtask speeds`. It keeps a cluster and a store, and prints their addresses.
+//! Rust's part of `cargo xtask speeds`. It keeps a cluster, and prints how to join that.
 //! Then it answers each line `JOB COUNT BYTES RUNS` with the seconds of each run.
 
 use std::hint::black_box;
@@ -10,7 +10,7 @@ use benches::{Workload, read_pages, stamp};
 use ray_ascend::hccl::{Communicator, Options, ReduceOp, RootInfo};
 use ray_ascend::ray::{PythonActor, Ray};
 use ray_ascend::tensor::DeviceIndex;
-use ray_ascend::yr::{Client, Worker};
+use ray_ascend::yr::Client;
 use ray_ascend::{DType, Device, Tensor, Tensors, actor};
 
 fn stamped(workload: Workload) -> Vec<Tensor> {
@@ -42,10 +42,10 @@ impl End {
     }
 }
 
-fn times(runs: usize, mut work: impl FnMut() -> Result<()>) -> Result<Vec<f64>> {
+fn times<T>(runs: usize, mut work: impl FnMut() -> Result<T>) -> Result<Vec<f64>> {
     let time = |_| {
         let start = Instant::now();
-        work().map(|()| start.elapsed().as_secs_f64())
+        work().map(|outcome| drop(black_box(outcome))).map(|()| start.elapsed().as_secs_f64())
     };
     (0..runs).map(time).collect()
 }
@@ -57,7 +57,7 @@ fn store(client: &Client, workload: Workload, runs: usize) -> Result<Vec<f64>> {
         let got = client.get(owner.handle())?;
         owner.release().map(|()| got)
     };
-    let times = times(runs, || Ok(drop(black_box(round_trip()?))))?;
+    let times = times(runs, round_trip)?;
     for (got, sent) in round_trip()?.as_slice().iter().zip(&tensors) {
         ensure!(got.as_bytes()? == sent.as_bytes()?, "the bytes that arrived are wrong");
     }
@@ -65,16 +65,13 @@ fn store(client: &Client, workload: Workload, runs: usize) -> Result<Vec<f64>> {
 }
 
 fn all_reduce(group: &Communicator, workload: Workload, runs: usize) -> Result<Vec<f64>> {
-    let mut tensors = vec![];
-    for _ in 0..workload.count {
-        tensors.push(Tensor::from_vec(
-            vec![1.5f32; workload.bytes / DType::F32.size()],
-            &[workload.bytes / 4],
-        )?);
-    }
+    let length = workload.bytes / DType::F32.size();
+    let values = Tensor::from_vec(vec![1.5f32; length], &[length])?;
+    let tensors = (0..workload.count).map(|_| group.device().upload(&values));
+    let mut tensors = tensors.collect::<Result<Vec<_>, _>>()?;
     let times = times(runs, || Ok(group.all_reduce_many(&mut tensors, ReduceOp::Sum)?))?;
     for tensor in &tensors {
-        ensure!(tensor.as_slice::<f32>()?.iter().all(|&sum| sum == 1.5), "a sum is wrong");
+        ensure!(tensor.to_vec::<f32>()?.iter().all(|&sum| sum == 1.5), "a sum is wrong");
     }
     Ok(times)
 }
@@ -91,13 +88,16 @@ fn serve(ray: &Ray, client: &Client) -> Result<()> {
             bail!("{line:?} is no job")
         };
         let (count, bytes, runs) = (count.parse()?, bytes.parse()?, runs.parse()?);
-        let check = |got| Ok(ensure!(got == count, "{got} of {count} tensors arrived"));
+        let check = |got| {
+            ensure!(got == count, "{got} of {count} tensors arrived");
+            Ok(())
+        };
         let times = match job {
             "store" => store(client, Workload { count, bytes }, runs),
             "all-reduce" => all_reduce(&group, Workload { count, bytes }, runs),
             "refs" => {
                 producer.allocate(count, bytes).get()?;
-                times(runs, || check(consumer.consume(&producer.produce()).get()?))
+                times(runs, || check(consumer.consume(producer.produce()).get()?))
             }
             "to-python" => {
                 let tensors = Tensors::new(&stamped(Workload { count, bytes }))?;
@@ -112,13 +112,7 @@ fn serve(ray: &Ray, client: &Client) -> Result<()> {
 }
 
 fn main() -> Result<()> {
-    let config = ray_ascend::config()?;
-    let worker = Worker::start()?;
-    let (host, port) = (worker.address().ip().to_string(), worker.address().port().to_string());
-    let ray = config
-        .default_env("YR_DS_WORKER_HOST", &host)
-        .default_env("YR_DS_WORKER_PORT", &port)
-        .init()?;
-    println!("{} {host} {port}\n{}", ray.address(), ray.python_job_config()?);
-    serve(&ray, &worker.connect()?)
+    let ray = ray_ascend::init()?;
+    println!("{}\n{}", ray.address(), ray.python_job_config()?);
+    serve(&ray, &Client::from_env()?)
 }

@@ -33,7 +33,8 @@ macro_rules! examples {
         #[test]
         fn every_example_is_run() {
             let files = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("examples")).unwrap();
-            assert_eq!(files.count(), [$(stringify!($name)),*].len());
+            // The Python tests run the first, since it needs torch.
+            assert_eq!(files.count(), ["candle_worker", $(stringify!($name)),*].len());
         }
     };
 }

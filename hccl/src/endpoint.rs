@@ -70,7 +70,7 @@ pub(crate) struct Identity {
 
 impl Identity {
     pub(crate) fn begin_wait(&self, operation: &str) -> waits::Wait {
-        waits::begin(format!("{operation} on {self}"))
+        waits::begin(format!("{operation} on {self}")).logged()
     }
 
     /// Waits for `event`, and lists a long wait among those of the process.

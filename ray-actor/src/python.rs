@@ -157,3 +157,20 @@ impl Ray {
         Ok(config.to_string())
     }
 }
+
+/// Set by Python's `RustActor`, when it runs this program to learn how Ray can start it.
+const ASKED_BY_PYTHON: &str = "RAY_ASCEND_DESCRIBE_LAUNCH";
+
+/// The line to print in that case: the variables that make Ray's C++ worker become this program.
+pub(crate) fn answer_if_asked() -> Option<Result<String>> {
+    std::env::var_os(ASKED_BY_PYTHON)?;
+    let answer = || {
+        crate::invocation::check_names()?;
+        let sdk = ray_sys::SDK.find()?;
+        // Otherwise each actor's start would compile it, and Ray might not wait for that.
+        ray_sys::BRIDGE.build(&sdk)?;
+        let launch = crate::launch::Launch::of_this_program(&sdk, &BTreeMap::new())?;
+        Ok(format!("{ASKED_BY_PYTHON}={}", launch.exec_variable(&BTreeMap::new())?))
+    };
+    Some(answer())
+}

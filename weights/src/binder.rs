@@ -44,6 +44,10 @@ impl Binder {
         Ok(binding)
     }
 
+    pub(crate) fn last(&self) -> Option<Arc<Binding>> {
+        self.last.lock().as_ref().map(|(_, binding)| Arc::clone(binding))
+    }
+
     /// Binds tensors that are to be overwritten, each of the name at its place.
     pub(crate) fn bind_targets<'a>(
         &self,

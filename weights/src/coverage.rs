@@ -1,6 +1,6 @@
 //! Tells a worker that holds a whole model from one that is only a part of an engine.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use reshard::Piece;
 
@@ -48,6 +48,19 @@ pub(crate) fn check_no_stage<'a>(
         ))),
         None => Ok(()),
     }
+}
+
+/// Fails if there are published tensors that the target takes nothing of.
+pub(crate) fn check_none_left(not_taken: &BTreeSet<String>) -> Result<()> {
+    if not_taken.is_empty() {
+        return Ok(());
+    }
+    Err(invalid(format!(
+        "the pull is strict, but this worker has no place for {} of the published tensors, such as \
+         {:?}. Use one model on both sides, or rename them",
+        not_taken.len(),
+        Vec::from_iter(not_taken.iter().take(8))
+    )))
 }
 
 fn pieces(target: &Description) -> impl Iterator<Item = &Piece> {

@@ -8,6 +8,8 @@ use reshard::{Layout, LocalTensor, Move, Piece};
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
 
+use crate::copy::is_cast;
+use crate::names::{self, Wrappers};
 use crate::{Result, invalid};
 
 /// What a plan needs to know of a process's tensors. Tied ones count as one.
@@ -53,8 +55,18 @@ pub(crate) fn hash(value: &impl Serialize) -> u64 {
 
 impl Binding {
     /// A tensor that the layout lacks is the whole of its own name. Tensors over the same memory
-    /// are tied.
+    /// are tied. Names lose what [wrappers](Wrappers) have added.
     pub fn new(layout: &Layout, named: &[(&str, &Tensor)]) -> Result<Self> {
+        let wrappers = Wrappers::of(named.iter().map(|(name, _)| *name));
+        let plain = Vec::from_iter(named.iter().map(|(name, _)| wrappers.strip(name)));
+        let named = plain.iter().zip(named).map(|(name, (_, tensor))| (&**name, *tensor));
+        Self::of_plain(
+            &*names::plain_layout(layout, wrappers, plain.len())?,
+            &Vec::from_iter(named),
+        )
+    }
+
+    fn of_plain(layout: &Layout, named: &[(&str, &Tensor)]) -> Result<Self> {
         let mut order: Vec<usize> = (0..named.len()).collect();
         order.sort_by_key(|&index| named[index].0);
         if let Some(pair) = order.windows(2).find(|pair| named[pair[0]].0 == named[pair[1]].0) {
@@ -188,14 +200,16 @@ pub(crate) fn address(tensor: &Tensor) -> (Option<u32>, usize) {
 
 impl Description {
     /// Fails unless this target can take a copy whose source has the dtype `sent`. It can if the
-    /// dtypes are equal, or if `cast` turns float32 into the target's.
+    /// dtypes are equal, or if `cast` is the target's.
     pub fn check_dtype(&self, copy: &Move, sent: DType, cast: Option<DType>) -> Result<()> {
         let (tensor, held) = (&self.tensors[copy.to_tensor], self.dtypes[copy.to_tensor]);
-        let advice = match (sent, held) {
+        let advice = match is_cast(sent) && is_cast(held) {
             _ if sent == held => return Ok(()),
-            (DType::F32, _) if cast == Some(held) => return Ok(()),
-            (DType::F32, DType::BF16 | DType::F16) => format!("Ask for a cast to {held}"),
-            _ => "Use one dtype on both sides: only float32 is cast, to bfloat16 or float16".into(),
+            true if cast == Some(held) => return Ok(()),
+            true => format!("Ask for a cast to {held}"),
+            false => {
+                "Use one dtype on both sides: only float32, bfloat16 and float16 are cast".into()
+            }
         };
         Err(invalid(format!(
             "{} comes as {sent}, but {:?} holds {held}. {advice}",

@@ -9,24 +9,19 @@
 //! 3. Each [checks](Intake::check) its steps. If all are content, they [take](Intake::take) them.
 //! 4. Each [ends](Intake::end) the intake.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
-use ascend_tensor::cpu::{threads, try_in_parallel};
 use ascend_tensor::{DType, Tensor};
-use reshard::{Layout, Piece};
+use reshard::Layout;
 use serde::{Deserialize, Serialize};
 use yr_transport::Client;
 
 use crate::copy::check_cast;
 use crate::description::{Binding, Description, hash};
-use crate::part::{Part, Reader, Request};
+use crate::part::{self, Checkpoint, Part, Reader, Request};
 use crate::recent::Recent;
 use crate::send::{Means, Portion, Receiver, ReceivingSide, Ticket, Visit};
 use crate::{ErrorKind, ReceiveOptions, Result, Stats, if_full, invalid, prefix, publish};
-
-/// Each tensor's dtype and shape, by its name.
-type Checkpoint = BTreeMap<String, (DType, Vec<usize>)>;
 
 /// One worker's side of some weights. Keep it from one version to the next, since it has the plans.
 #[derive(Debug)]
@@ -74,7 +69,7 @@ pub struct Step {
 }
 
 impl Step {
-    /// `dtypes` are those of the layout's tensors, and `cast` is what float32 may be turned into.
+    /// `dtypes` are those of the layout's tensors, and `cast` is what floats may be turned into.
     pub fn new(layout: &Layout, dtypes: Vec<DType>, cast: Option<DType>) -> Result<Self> {
         cast.map_or(Ok(()), check_cast)?;
         if dtypes.len() != layout.tensors().len() {
@@ -98,8 +93,7 @@ impl Step {
     }
 
     fn request<'a>(&'a self, mailboxes: Option<&'a str>) -> Request<'a> {
-        let Self { binding, cast } = self;
-        Request { binding, cast: *cast, trusts_targets: false, needs_whole_model: false, mailboxes }
+        Request { mailboxes, ..Request::new(&self.binding, self.cast) }
     }
 }
 
@@ -144,27 +138,13 @@ impl Intake {
 
     /// The tensors that the trainers have between them.
     pub fn checkpoint(&mut self, client: &Client) -> Result<Checkpoint> {
-        let list =
-            |piece: &Piece, dtype| (piece.name().to_owned(), (dtype, piece.shape().to_vec()));
         match self.source.as_mut().ok_or_else(has_no_version)? {
-            Source::Published(parts) => {
-                let of_part = |part: &Part| -> Result<Checkpoint> {
-                    let pieces = client.without_pause(|| part.pieces(client))?;
-                    Ok(pieces.iter().map(|(piece, dtype)| list(piece, *dtype)).collect())
-                };
-                let mut checkpoint = Checkpoint::new();
-                // All the parts' lists together may be large.
-                for some in parts.chunks(threads()) {
-                    checkpoint
-                        .extend(try_in_parallel(threads(), some, of_part)?.into_iter().flatten());
-                }
-                Ok(checkpoint)
-            }
+            Source::Published(parts) => part::checkpoint(client, parts),
             Source::Sent(visit, wait) => Means::of(client, *wait, |means| {
                 let described = visit.descriptions(means)?.iter();
                 let tensors = described.flat_map(|one| one.tensors.iter().zip(&one.dtypes));
                 let listed = tensors.flat_map(|(tensor, &dtype)| {
-                    tensor.pieces().iter().map(move |piece| list(piece, dtype))
+                    tensor.pieces().iter().map(move |piece| part::listed(piece, dtype))
                 });
                 Ok(listed.collect())
             }),

@@ -51,6 +51,7 @@ mod hosts;
 mod intake;
 mod json;
 mod meeting;
+mod names;
 mod packer;
 mod part;
 mod publish;
@@ -62,7 +63,10 @@ use std::fmt::Write;
 use std::time::Duration;
 
 pub use part::Stats;
-pub use publish::{PublishOptions, Publisher, PullOptions, Puller, withdraw};
+pub use publish::{
+    Listing, Prefetch, PublishOptions, Published, Publisher, PullOptions, Puller, Unfinished,
+    WholeVersion, list, newest, withdraw,
+};
 pub use reshard::{Error as LayoutError, Layout, LocalTensor, ModelConfig, Piece};
 pub use send::{ReceiveOptions, Route, RouteBytes, SendOptions};
 use yr_transport::{Error, ErrorKind, Result};
@@ -78,6 +82,7 @@ pub mod internals {
     pub use crate::description::{Binding, Description, Targets};
     pub use crate::equality::Samples;
     pub use crate::intake::{Found, Intake, Step};
+    pub use crate::names::plain_names;
     pub use crate::part::{Deltas, Forecast, Part, Reader, Request, Traffic, Writer, Written};
     pub use crate::routines::{Loop, ROUTINES};
     pub use crate::send::{
@@ -109,7 +114,8 @@ fn if_full(error: Error, need: &str) -> Error {
     }
     error.advising(format!(
         "this host's store is full, and needs room for {need}. Withdraw the weights that are no \
-         longer used, or set a larger size with `YR_DS_WORKER_ARGS=--shared_memory_size_mb=N`"
+         longer used, or set a larger size with `start_store(size_mb=N)` or \
+         `YR_DS_WORKER_ARGS=--shared_memory_size_mb=N`"
     ))
 }
 

@@ -49,6 +49,28 @@ impl Client {
         ClientOptions::from_env()?.connect()
     }
 
+    /// Like [`Client::from_env`] if `YR_DS_WORKER_HOST` is set. Otherwise it connects to the one
+    /// managed worker that this user has on this host, as a Ray job has on each node that uses its store.
+    pub fn find() -> Result<Self> {
+        if sdk_loader::variable("YR_DS_WORKER_HOST").is_some() {
+            return Self::from_env();
+        }
+        let problem = match &LocalWorker::all_managed()[..] {
+            [address] => return Self::connect(address),
+            [] => {
+                "no store runs on this host. Call `ray_ascend.start_store()` in the job, on this \
+                   node, or run `ray-ascend store serve`. For one in another container, set \
+                   YR_DS_WORKER_HOST and YR_DS_WORKER_PORT"
+                    .to_owned()
+            }
+            several => format!(
+                "this host has stores at {}. Name one by YR_DS_WORKER_HOST and YR_DS_WORKER_PORT",
+                several.join(" and ")
+            ),
+        };
+        Err(ErrorKind::Setup.because(problem))
+    }
+
     /// A clone whose calls stop waiting at `deadline`, and fail with
     /// [`ErrorKind::TimedOut`](crate::ErrorKind::TimedOut). A copy in progress is finished first.
     /// The owners that it returns don't inherit the deadline.

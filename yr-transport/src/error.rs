@@ -131,7 +131,10 @@ impl Error {
         self
     }
 
-    pub(crate) fn with_shortfall(mut self, shortfall: Shortfall) -> Self {
+    /// Says how much room was needed.
+    #[must_use]
+    pub fn with_shortfall(mut self, needed_bytes: u64, capacity_bytes: u64) -> Self {
+        let shortfall = Shortfall { needed_bytes, capacity_bytes };
         self.0.shortfall = Some(shortfall);
         self
     }

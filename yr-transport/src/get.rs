@@ -71,7 +71,7 @@ impl Client {
     /// Gives writable copies of an object's tensors, which hold nothing in the store.
     pub fn get_copy(&self, handle: &Handle) -> Result<Tensors> {
         let get = || {
-            let found = self.find(handle, None, None)?;
+            let found = self.look_up(handle, None, None)?;
             let copies = found.layouts().map(|(dtype, shape)| Tensor::zeros(dtype, shape));
             let copies = copies.collect::<Result<_, _>>()?;
             self.fill_new(found, copies)
@@ -82,7 +82,7 @@ impl Client {
     /// Gives writable copies of an object's tensors on an NPU, in one allocation.
     pub fn get_on(&self, handle: &Handle, device: Device) -> Result<Tensors> {
         let get = || {
-            let found = self.find(handle, None, Some(device))?;
+            let found = self.look_up(handle, None, Some(device))?;
             let copies = device.empty_all(found.layouts())?;
             self.fill_new(found, copies)
         };
@@ -106,7 +106,7 @@ impl Client {
         let wanted = is_named.then(|| Names::unique(names.into_iter())).transpose()?;
         let bytes = targets.iter().map(|target| target.byte_len()).sum();
         let get = || {
-            let found = self.find(handle, wanted.clone(), device)?;
+            let found = self.look_up(handle, wanted.clone(), device)?;
             found.check(&targets)?;
             self.fill(found, targets.iter_mut().map(|target| &mut **target).collect()).map(drop)
         };
@@ -157,7 +157,7 @@ impl Client {
         )
     }
 
-    fn find<'a>(
+    fn look_up<'a>(
         &self,
         handle: &'a Handle,
         wanted: Option<Names>,

@@ -34,8 +34,8 @@ pub(crate) struct Packed {
     pub(crate) segments: usize,
     /// The size of its segment, if it has only one.
     pub(crate) bytes: Option<usize>,
-    /// Where that lies in its worker's store, if it has a [mark](crate::store::marks).
-    pub(crate) offset: Option<usize>,
+    /// Where its first segment ends in its worker's store, if it has a [mark](crate::store::marks).
+    pub(crate) end: Option<usize>,
     /// The sender's device, if the object was put by the direct route. The payloads are only there
     /// until the sender stages them.
     pub(crate) npu: Option<Npu>,
@@ -76,7 +76,7 @@ impl Packed {
     pub(crate) fn at(worker: SocketAddr, sizes: &[usize]) -> Self {
         let (id, worker) = (Uuid::new_v4(), Some(worker.to_string()));
         let bytes = sizes.first().copied().filter(|_| sizes.len() == 1);
-        Self { id, segments: sizes.len(), bytes, offset: None, npu: None, worker }
+        Self { id, segments: sizes.len(), bytes, end: None, npu: None, worker }
     }
 
     pub(crate) fn holder(&self) -> Option<SocketAddr> {

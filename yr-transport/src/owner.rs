@@ -35,8 +35,9 @@ impl Owner {
         &self.handle
     }
 
-    /// Deletes the object, and waits until no reader can get it. If this fails, the object is
-    /// left to its lease. An object on an NPU first finishes any staging that is under way.
+    /// Deletes the object, so that later gets fail. On another host it may be
+    /// [found](crate::Client::contains), or relayed, for some more milliseconds. If this fails, the
+    /// object is left to its lease. An object on an NPU first finishes any staging that is under way.
     pub fn release(self) -> Result<()> {
         if self.change_mark(Mark::Released) {
             return Ok(());

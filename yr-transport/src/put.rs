@@ -13,7 +13,7 @@ use crate::format::packed::{Metadata, Table};
 use crate::format::{ALIGNMENT, upstream};
 use crate::handle::{Packed, Place};
 use crate::names::Names;
-use crate::store::{Connection, Keys, Lease, Unpublished};
+use crate::store::{Connection, Keys, Lease, Unpublished, marks};
 use crate::tensors::unzip;
 use crate::{Client, ErrorKind, Owner, Result, Source};
 
@@ -165,31 +165,36 @@ impl Client {
         }
 
         let mut table = table.joined();
-        let spare = match table.segments[..] {
-            [size] if size > options.inline_limit => self.connection.take_spare(size),
-            _ => None,
-        };
-        spare.iter().for_each(|spare| table.segments[0] = spare.len());
+        let only_segment = Some(table.segments[0]).filter(|_| table.segments.len() == 1);
+        let is_inline = only_segment.is_some_and(|size| size <= options.inline_limit);
+        let spare =
+            only_segment.filter(|_| !is_inline).and_then(|size| self.connection.take_spare(size));
+        let is_marked = !is_inline && self.connection.has_marks();
+        match &spare {
+            Some(spare) => table.segments[0] = spare.len(),
+            None if is_marked => table.segments[0] += ALIGNMENT,
+            None => (),
+        }
         let head = Tensor::from_owner(table.encode());
         let layout = layout(&table, &head, tensors);
-        if let Some(spare) = spare {
-            let (packed, lease) = spare.fill(&self.connection, &layout)?;
-            return Ok(Owner::new(Place::Packed(packed), Some(lease)));
-        }
-        if let [size] = table.segments[..]
-            && size <= options.inline_limit
-        {
-            let mut bytes = vec![0; size];
-            buffered::write_out(
-                vec![&mut bytes],
-                Destination::Private,
-                &layout,
-                self.connection.deadline,
-            )?;
+        if is_inline {
+            let (mut bytes, deadline) = (vec![0; table.segments[0]], self.connection.deadline);
+            buffered::write_out(vec![&mut bytes], Destination::Private, &layout, deadline)?;
             return Ok(Owner::new(Place::Inline(bytes.into()), None));
         }
-        let packed = Packed::new(&self.connection, &table.segments);
-        let lease = self.connection.write(packed.keys(), &table.segments, &layout)?;
+        let (packed, lease) = match spare {
+            Some(spare) => spare.fill(&self.connection, &layout)?,
+            None => {
+                let mut packed = Packed::new(&self.connection, &table.segments);
+                let keys = packed.keys();
+                let mut buffers = self.connection.create_filled(&keys, &table.segments, &layout)?;
+                if is_marked && buffers[0].is_in_store() {
+                    marks::write(packed.id, &mut buffers[0]);
+                    packed.end = marks::end_of(&buffers[0]);
+                }
+                (packed, self.connection.publish(keys, buffers)?)
+            }
+        };
         Ok(Owner::new(Place::Packed(packed), Some(lease)))
     }
 

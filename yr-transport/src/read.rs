@@ -202,7 +202,7 @@ pub(crate) fn read_inline(bytes: &Arc<[u8]>, wanted: Option<Names>) -> Result<Te
         id: uuid::Uuid::nil(),
         segments: 1,
         bytes: None,
-        offset: None,
+        end: None,
         npu: None,
         worker: None,
     };

@@ -111,7 +111,14 @@ pub(crate) fn rollout_packages() -> Result<PathBuf> {
 pub(crate) fn unoptimized() -> Result<PathBuf> {
     // With the flags of `cargo xtask test`, so that its build is reused.
     let mut build = cargo("build --quiet --workspace --all-features --lib");
-    shell::run(build.args(["--bin", "simulated-cann", "--example", "python_tests_peer"]))?;
+    shell::run(build.args([
+        "--bin",
+        "simulated-cann",
+        "--example",
+        "python_tests_peer",
+        "--example",
+        "candle_worker",
+    ]))?;
     stage(&target()?.join("debug"))
 }
 

@@ -1,7 +1,7 @@
 //! Builds what `dev/xtask/python/speeds` times, and runs that.
 
-use std::env;
 use std::process::Command;
+use std::{env, fs};
 
 use anyhow::Result;
 
@@ -23,6 +23,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     compile.args(["-O2", "-std=c++17", "-Ifrontends/capi/include", "benches/examples/speeds.cpp"]);
     compile.arg(built.join("libray_ascend_capi.so")).arg("-o").arg(built.join("examples/speeds-c"));
     shell::run(&mut compile)?;
+    // The name by which the program asks for it.
+    fs::copy(built.join("libray_ascend_capi.so"), built.join("libray_ascend.so.1"))?;
 
     let (staged, folder) = (python::stage(&built)?, shell::workspace().join("dev/xtask/python"));
     let mut speeds = python::python(&staged)?;

@@ -55,5 +55,7 @@ pub use runtime::is_simulated;
 pub use stream::{Event, Stream, Submission};
 #[doc(hidden)]
 pub use stream::{Launched, RawLaunch};
+#[cfg(feature = "candle")]
+pub use tensor::candle::ForCandle;
 pub use tensor::{SliceMut, Tensor};
 pub use visible::{DeviceIndex, PhysicalId, VisibleDevices};

@@ -1,7 +1,7 @@
 //! The tensor type and its sharing rule.
 
 #[cfg(feature = "candle")]
-mod candle;
+pub(crate) mod candle;
 mod convert;
 mod copy;
 mod host;

@@ -308,6 +308,7 @@ class Client : public detail::Handle<ray_ascend_client, ray_ascend_client_free> 
   static Client connect(const ClientOptions& options = {}) {
     return Client(detail::call<ray_ascend_client*>(ray_ascend_client_connect, &options));
   }
+  static Client find() { return Client(detail::call<ray_ascend_client*>(ray_ascend_client_find)); }
   Owner put(const TensorList& tensors, const Names& names = {},
             const PutOptions& options = {}) const {
     auto texts = c_strings(names, tensors);
@@ -341,6 +342,17 @@ class Client : public detail::Handle<ray_ascend_client, ray_ascend_client_free> 
                               tensors.size()));
   }
   void remove(const std::string& handle) const { check(ray_ascend_delete(raw(), handle.c_str())); }
+  std::optional<uint64_t> newest(const std::string& weights) const {
+    bool has_version = false;
+    uint64_t version = 0;
+    check(ray_ascend_weights_newest(raw(), weights.c_str(), &has_version, &version));
+    return has_version ? std::optional(version) : std::nullopt;
+  }
+  // A CPU tensor of zeros for each one that is published.
+  Named allocate(const std::string& weights, const PullOptions& options = {}) const {
+    return unpack(List(detail::call<ray_ascend_tensors*>(ray_ascend_weights_allocate, raw(),
+                                                         weights.c_str(), &options)));
+  }
   void withdraw(const std::string& weights) const {
     check(ray_ascend_weights_withdraw(raw(), weights.c_str()));
   }
@@ -420,6 +432,14 @@ class Layout : public detail::Handle<ray_ascend_layout, ray_ascend_layout_free> 
   }
 };
 
+class Prefetch : public detail::Handle<ray_ascend_prefetch, ray_ascend_prefetch_free> {
+ public:
+  using Handle::Handle;
+
+  bool is_over() const { return detail::call<bool>(ray_ascend_prefetch_is_over, raw()); }
+  uint64_t wait() const { return detail::call<uint64_t>(ray_ascend_prefetch_wait, raw()); }
+};
+
 class Weights : public detail::Handle<ray_ascend_weights, ray_ascend_weights_free> {
  public:
   using Handle::Handle;
@@ -436,6 +456,17 @@ class Weights : public detail::Handle<ray_ascend_weights, ray_ascend_weights_fre
   }
   uint64_t pull(const Client& client, const PullOptions& options = {}) {
     return detail::call<uint64_t>(ray_ascend_weights_pull, raw(), client.raw(), &options);
+  }
+  Prefetch prefetch(const Client& client, const PullOptions& options = {}) {
+    return Prefetch(detail::call<ray_ascend_prefetch*>(ray_ascend_weights_prefetch, raw(),
+                                                       client.raw(), &options));
+  }
+  // The published tensors of which the last pull took nothing.
+  Client::Names not_taken(const Client& client) const {
+    Client::Names names;
+    auto add = [](void* to, const char* name) { static_cast<Client::Names*>(to)->push_back(name); };
+    check(ray_ascend_weights_not_taken(raw(), client.raw(), add, &names));
+    return names;
   }
   void send(const Client& client, uint64_t version, const SendOptions& options = {}) {
     check(ray_ascend_weights_send(raw(), client.raw(), version, &options));

@@ -95,6 +95,15 @@ pub unsafe extern "C" fn ray_ascend_client_connect(
     })
 }
 
+/// Connects to the worker that the variables name, or else to the one that this library runs for
+/// this user on this host, as a Ray job does.
+#[unsafe(no_mangle)]
+pub extern "C" fn ray_ascend_client_find(
+    out: Option<&mut *mut ray_ascend_client>,
+) -> ray_ascend_status {
+    create(out, || Ok(ray_ascend_client(Client::find()?)))
+}
+
 /// Frees a client. Its owners and the tensors that it got stay valid.
 #[unsafe(no_mangle)]
 pub extern "C" fn ray_ascend_client_free(client: Option<Box<ray_ascend_client>>) {

@@ -29,6 +29,7 @@ mod received;
 
 mod layout;
 mod weights;
+mod weights_ahead;
 mod weights_send;
 
 /// Goes up when a release adds to this header. Nothing in it is ever changed or removed.

@@ -31,7 +31,7 @@ pub struct ray_ascend_publish_options<'a> {
     /// This trainer's number, and how many must publish a version for it to be whole: 1 by default.
     rank: usize,
     world_size: usize,
-    /// RAY_ASCEND_BFLOAT16 or RAY_ASCEND_FLOAT16, to store float32 tensors as that.
+    /// RAY_ASCEND_FLOAT32, RAY_ASCEND_BFLOAT16 or RAY_ASCEND_FLOAT16, to store all three as that.
     cast: i64,
     /// If not 0, a worker that holds the last version reads only what has changed since.
     deltas: u64,
@@ -45,6 +45,8 @@ pub struct ray_ascend_publish_options<'a> {
     wait_ms: u64,
     /// Any text that this job's ranks share and no other job has, or NULL.
     job: Text<'a>,
+    /// If not 0, the last so many versions are held for workers that lag.
+    keep: usize,
 }
 
 // SAFETY: it is a size, integers and raw pointers, without padding.
@@ -61,7 +63,7 @@ pub struct ray_ascend_pull_options<'a> {
     version: u64,
     /// How long to wait for it and for the team. Ten minutes by default.
     wait_ms: u64,
-    /// RAY_ASCEND_BFLOAT16 or RAY_ASCEND_FLOAT16, to let published float32 go into such tensors.
+    /// RAY_ASCEND_FLOAT32, RAY_ASCEND_BFLOAT16 or RAY_ASCEND_FLOAT16, to let all three go into that.
     cast: i64,
     /// If not 0, all the weights are read even where their changes would do.
     forget: u64,
@@ -73,11 +75,45 @@ pub struct ray_ascend_pull_options<'a> {
     world_size: usize,
     /// For a team, as in ray_ascend_publish_options.
     job: Text<'a>,
+    /// If not 0, a version is refused that has tensors of which this worker holds nothing.
+    strict: u64,
 }
 
 // SAFETY: it is a size, integers and raw pointers, without padding.
 unsafe impl Extensible for ray_ascend_pull_options<'_> {
     const FIRST_SIZE: usize = 48;
+}
+
+impl ray_ascend_pull_options<'_> {
+    /// A bad cast is told to the team, and that takes all the other options.
+    fn without_cast(&self) -> Result<PullOptions> {
+        let mut options = PullOptions::new().strict(self.strict != 0);
+        if self.has_version != 0 {
+            options = options.version(self.version);
+        }
+        if let Some(wait) = milliseconds(self.wait_ms) {
+            options = options.wait(wait);
+        }
+        match self.team.optional("team")? {
+            Some(team) => options = options.team(team, self.rank, self.world_size),
+            None if self.rank != 0 || self.world_size != 0 => {
+                return Err(Error::invalid("`rank` and `world_size` are a team's: set `team` too"));
+            }
+            None => (),
+        }
+        if let Some(job) = self.job.optional("job")? {
+            options = options.job(job);
+        }
+        Ok(options)
+    }
+
+    pub(crate) fn all(&self) -> Result<PullOptions> {
+        let options = self.without_cast()?;
+        Ok(match read_cast(self.cast)? {
+            Some(dtype) => options.cast(dtype),
+            None => options,
+        })
+    }
 }
 
 /// What `ray_ascend_weights_describe` fills in.
@@ -183,7 +219,7 @@ pub unsafe extern "C" fn ray_ascend_weights_new(
 /// Every rank makes this call at the same time, and it returns once the version is whole. If it fails
 /// in one rank, it fails in all. With an `attempt`, no rank waits.
 ///
-/// The store must have room for two versions. The newest whole one outlasts its trainers.
+/// The store must have room for two versions, or `keep` and one. The newest whole one outlasts its trainers.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ray_ascend_weights_publish(
     weights: Option<&ray_ascend_weights>,
@@ -196,6 +232,9 @@ pub unsafe extern "C" fn ray_ascend_weights_publish(
         // SAFETY: C's promise about sized structs.
         let given = unsafe { read_options(options) }?;
         let mut options = PublishOptions::new(given.rank, given.world_size.max(1));
+        if given.keep != 0 {
+            options = options.keep(given.keep);
+        }
         if given.attempt != 0 {
             options = options.attempt(given.attempt);
         }
@@ -241,24 +280,7 @@ pub unsafe extern "C" fn ray_ascend_weights_pull(
         let (weights, client) = (required("weights", weights)?, &required("client", client)?.0);
         // SAFETY: C's promise about sized structs.
         let given = unsafe { read_options(options) }?;
-        let mut options = PullOptions::new();
-        if given.has_version != 0 {
-            options = options.version(given.version);
-        }
-        if let Some(wait) = milliseconds(given.wait_ms) {
-            options = options.wait(wait);
-        }
-        match given.team.optional("team")? {
-            Some(team) => options = options.team(team, given.rank, given.world_size),
-            None if given.rank != 0 || given.world_size != 0 => {
-                return Err(Error::invalid("`rank` and `world_size` are a team's: set `team` too"));
-            }
-            None => (),
-        }
-        if let Some(job) = given.job.optional("job")? {
-            options = options.job(job);
-        }
-
+        let mut options = given.without_cast()?;
         let puller = &mut weights.sides()?.1;
         weights.writing(|named| {
             let (cast, named) = named

@@ -10,6 +10,7 @@ mod resources;
 mod setup;
 mod simulation;
 mod store;
+mod weights;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -60,6 +61,9 @@ enum Common {
     /// Run a datasystem worker, or move files through one
     #[command(subcommand)]
     Store(store::Command),
+    /// See, save, withdraw or publish the weights in a store
+    #[command(subcommand)]
+    Weights(weights::Command),
     /// Find this node's accelerators, and show how to declare them to Ray
     Resources(resources::Arguments),
     /// Check, mend or write KubeRay manifests
@@ -94,6 +98,7 @@ impl Common {
     fn run(self) -> Result<ExitCode> {
         match self {
             Self::Store(command) => store::run(command),
+            Self::Weights(command) => weights::run(command),
             Self::Resources(arguments) => resources::run(arguments),
             Self::Kuberay(command) => kuberay::run(command),
         }

@@ -112,7 +112,7 @@ class Communicator:
         if name != _reduction.AVERAGE:
             return self._run(operation, read, written, root, name)
         # HCCL has no average.
-        inputs, outputs = _as_list(read), _as_list(written)
+        inputs, outputs = _as_list(read), _reduction.apart(_as_list(written))
         sums = _reduction.summable(outputs)
         self._run(operation, _reduction.summable(inputs), sums, root)
         _reduction.divide(sums, self.world_size, outputs)

@@ -13,7 +13,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from . import _core
+from . import _core, _rust_program
 from ._store_actors import START_TIMEOUT, PythonStoreHead
 from .errors import SetupError, TimedOutError
 
@@ -162,12 +162,8 @@ def _ask_python(found: Any, node: str) -> str:
 
 
 def _ask_rust(actor: Any, method: str, *arguments: str) -> Any:
-    if not ray.get_runtime_context().worker.load_code_from_local:
-        raise SetupError(
-            "Rust started this namespace's store, and Ray lets this job call no Rust actor. Give "
-            "`ray.init` the `job_config` of Rust's `Ray::python_job_config`"
-        )
-    return answer(getattr(actor, method).remote(*arguments))
+    with _rust_program.calls_allowed():
+        return answer(getattr(actor, method).remote(*arguments))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from . import _tensors
+from . import _targets, _tensors
 from .errors import InvalidInputError
 
 AVERAGE = "avg"
@@ -20,6 +20,14 @@ def name_of(op: Any) -> str:
             "of `torch.distributed.ReduceOp`"
         )
     return name.lower()
+
+
+def apart(outputs: list[Any]) -> list[Any]:
+    """Each once, since a list may have a tied weight twice, and it must be divided once."""
+    distinct = list({_identity(output): output for output in outputs}.values())
+    if _targets.overlaps(distinct):
+        raise InvalidInputError("two tensors to average share some memory. Give only the larger")
+    return distinct
 
 
 def summable(tensors: list[Any]) -> list[Any]:
@@ -41,10 +49,7 @@ def _summable(tensor: Any) -> Any:
 
 
 def divide(sums: list[Any], ranks: int, outputs: list[Any]) -> None:
-    # A list may have one tensor twice, as tied weights are, which must be divided once.
-    pairs = zip(sums, outputs, strict=True)
-    distinct = {_identity(output): (total, output) for total, output in pairs}
-    for total, output in distinct.values():
+    for total, output in zip(sums, outputs, strict=True):
         if _tensors.is_numpy(output):
             sys.modules["numpy"].divide(total, ranks, out=output, casting="unsafe")
             continue
@@ -55,6 +60,8 @@ def divide(sums: list[Any], ranks: int, outputs: list[Any]) -> None:
 
 
 def _identity(tensor: Any) -> tuple[Any, ...]:
+    if not hasattr(tensor, "data_ptr") and not _tensors.is_numpy(tensor):
+        return (id(tensor),)
     if _tensors.is_numpy(tensor):
         return tensor.__array_interface__["data"][0], tensor.shape, tensor.strides
-    return tensor.data_ptr(), tuple(tensor.shape), tensor.stride()
+    return tensor.device, tensor.data_ptr() or id(tensor), tuple(tensor.shape), tensor.stride()

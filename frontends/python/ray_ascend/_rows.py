@@ -21,16 +21,27 @@ def take(
     rows = _as_numbers(wanted)
     layouts, metadata = with_client(lambda client: client.describe(handle))
     shapes = {name: shape for name, _, shape in layouts}
-    lengths, selections = _select(shapes, rows)
-    batch = _Batch(rows, lengths)
     kinds = _transfer.kinds_in(metadata)
     kind_of = {name: kinds[place % len(kinds)] for place, name in enumerate(shapes)}
 
-    received = with_client(lambda client: client.gather([handle], selections))
-    sent = "".join(kind_of[name] for name in received.names)
-    got = dict(zip(*_transfer.unpack(received, sent, library, device), strict=True))
-    value = build(list(shapes), [got[name] for name in shapes])
-    return batch.select_in(value, {id(got[name]): name for name in lengths if name in got})
+    def cut(left_out: set[str]) -> tuple[Any, set[str]]:
+        """Also gives those that were left out, but turn out to be needed."""
+        lengths, selections = _select(shapes, rows, left_out)
+        batch = _Batch(rows, lengths)
+        received = with_client(lambda client: client.gather([handle], selections))
+        sent = "".join(kind_of[name] for name in received.names)
+        got = dict(zip(*_transfer.unpack(received, sent, library, device), strict=True))
+        value = build(list(shapes), [got[name] for name in shapes])
+        value = batch.select_in(value, {id(got[name]): name for name in lengths if name in got})
+        names = {id(tensor): name for name, tensor in got.items()}
+        empty = {names.get(id(tensor)) for tensor in batch.empty_in_items}
+        return value, left_out if None in empty else left_out.intersection(empty)
+
+    # A tensor is named for the first sample that has it, but others may share it.
+    chosen = {None, *rows}
+    of_others = {name for name in shapes if _columns.sample_of(name) not in chosen}
+    value, shared = cut(of_others)
+    return cut(of_others - shared)[0] if shared else value
 
 
 def _as_numbers(rows: Any) -> list[int]:
@@ -47,10 +58,10 @@ def _as_numbers(rows: Any) -> list[int]:
 
 
 def _select(
-    shapes: dict[str, list[int]], rows: list[int]
+    shapes: dict[str, list[int]], rows: list[int], left_out: set[str]
 ) -> tuple[dict[str, int], list[tuple[str, list[tuple[int, int]] | None]]]:
     """Gives each column's length, and what to take of each column or other tensor."""
-    lengths, picks, chosen = {}, [(0, row) for row in rows], set(rows)
+    lengths, picks = {}, [(0, row) for row in rows]
     selections: list[tuple[str, list[tuple[int, int]] | None]] = []
     for name, shape in shapes.items():
         stem = name.rpartition(":")[0]
@@ -60,11 +71,10 @@ def _select(
         if is_ragged and name.endswith(OFFSETS):
             continue
         column = stem if is_ragged else name
-        sample = _columns.sample_of(name)
-        if not shape or sample in chosen:
-            selections += [(part, None) for part in (parts if is_ragged else [name])]
-        elif sample is not None:
+        if shape and name in left_out:
             selections.append((column, []))  # It stands in until its list is cut.
+        elif not shape or _columns.sample_of(name) is not None:
+            selections += [(part, None) for part in (parts if is_ragged else [name])]
         else:
             lengths[column] = shapes[stem + OFFSETS][0] - 1 if is_ragged else shape[0]
             selections.append((column, picks))
@@ -80,6 +90,8 @@ class _Batch:
         self._first: tuple[str, int] | None = None
         self._done: dict[int, tuple[Any, Any]] = {}  # By an object's id: it, and what it became.
         self._columns: dict[int, str] = {}
+        # The tensors with no rows in the chosen items of lists.
+        self.empty_in_items: list[Any] = []
         for column, length in lengths.items():
             self._check_length(repr(column), length)
 
@@ -87,14 +99,11 @@ class _Batch:
         """`columns` has the name of each dense tensor that was cut, by its id."""
         self._columns = columns
         if type(value) is list and all(map(_tensors.is_tensor, value)) and columns:
+            if len(value) > 1 and len({(one.dtype, one.shape) for one in value}) == 1:
+                _refuse("a list of like tensors may be samples or columns", "Put them in a dict")
             return value
         if self._first is None:
-            # Arrays and stacks are surely columns, so they go before lists.
-            inside = [part for part, _ in _fields.walk(value) if _columns.samples_in(part)]
-            if not inside:
-                _refuse("the value has no tensor, array or list with rows")
-            sure = value if value is inside[0] else min(inside, key=lambda one: type(one) is list)
-            self._check_length("its first column", len(sure))
+            self._check_length("its first column", _length_without_tensors(value))
         value = self._select(value, "value")
         for name in self._columns.values():
             if not name.endswith(":shapes"):
@@ -126,14 +135,14 @@ class _Batch:
             return part
         if _tensors.is_numpy(part) and part.ndim:
             self._check_length(path, len(part))
-            return part[self._rows]
+            return self._note_empty(part[self._rows])
         if _tensordict.is_stack(part):
             if part.stack_dim != 0:
                 _refuse(f"{path} is stacked on another axis than the first")
             self._check_length(path, len(part))
-            return _tensordict.take_from_stack(part, self._rows)
-        is_texts = type(part) is tuple and set(map(type, part)) == {str}
-        if isinstance(part, list) or is_texts:
+            return self._note_empty(_tensordict.take_from_stack(part, self._rows))
+        is_collated = type(part) is tuple and path != "value" and not _has_tensors(part)
+        if isinstance(part, list) or is_collated:
             return self._select_items(part, path)
         if _tensordict.is_tensordict(part) and part.batch_dims:
             self._check_length(path, part.batch_size[0])
@@ -142,13 +151,20 @@ class _Batch:
 
     def _select_items(self, items: Any, path: str) -> Any:
         if self._first is None or len(items) != self._first[1]:
-            if any(_tensors.is_tensor(part) and part.ndim for part, _ in _fields.walk(items)):
+            if _has_tensors(items):
                 self._check_length(path, len(items))
             return items
-        chosen = [items[row] for row in self._rows]
+        chosen = self._note_empty([items[row] for row in self._rows])
         if type(items) is tuple:
             return tuple(chosen)
         list.__setitem__(items, slice(None), chosen)
+        return items
+
+    def _note_empty(self, items: Any) -> Any:
+        inside = (part for part, _ in _fields.walk(items) if _tensors.is_tensor(part) and part.ndim)
+        for tensor in inside:
+            if (tensor.size(0) if _tensors.is_ragged(tensor) else len(tensor)) == 0:
+                self.empty_in_items.append(tensor)
         return items
 
     def _select_fields(self, owner: Any, path: str) -> Any:
@@ -174,7 +190,27 @@ class _Batch:
         return owner
 
 
-def _refuse(problem: str) -> NoReturn:
-    raise InvalidInputError(
-        f"cannot take rows: {problem}. Put what is no column of the batch by itself"
-    )
+def _has_tensors(value: Any) -> bool:
+    return any(_tensors.is_tensor(part) and part.ndim for part, _ in _fields.walk(value))
+
+
+def _length_without_tensors(value: Any) -> int:
+    """That of the outermost arrays and stacks, which are surely columns, or else of the lists."""
+    outermost, seen, queue = [], {id(value)}, [value]
+    for part in queue:
+        if _columns.samples_in(part) is not None:
+            outermost.append(part)
+            continue
+        fields = (*_fields.items(part).values(), *_fields.attributes(part).values())
+        queue += [
+            one for one in fields if id(one) not in seen and not isinstance(one, _fields.CODE)
+        ]
+        seen.update(map(id, fields))
+    columns = [one for one in outermost if not isinstance(one, list)] or outermost
+    if len(lengths := set(map(len, columns))) != 1:
+        _refuse(f"it has no tensor to count them by, and lists of the lengths {sorted(lengths)}")
+    return lengths.pop()
+
+
+def _refuse(problem: str, fix: str = "Put what is no column of the batch by itself") -> NoReturn:
+    raise InvalidInputError(f"cannot take rows: {problem}. {fix}")

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar, cast
 
-from . import _core, _nested, _tensors, _transfer
+from . import _core, _nested, _rust_program, _tensors, _transfer
 from ._lending import ON_NPU, OTHER
 from ._objects import handle_text
 from ._store import with_client
@@ -58,19 +58,26 @@ class RustRef:
 class RustActor:
     """Starts an actor of a Rust type. Its methods are called as Ray's: `actor.name.remote(...)`.
 
-    `options` are those of Ray's `.options(...)`. The job needs `Ray::python_job_config`.
+    `program` is the path of the Rust program that has the type, which must be the same on each node
+    that the actor may run on. Leave it out only in a job that has `Ray::python_job_config`.
+    `options` are those of Ray's `.options(...)`.
     """
 
-    def __init__(self, name: str, *arguments: Any, **options: Any) -> None:
+    def __init__(self, name: str, *arguments: Any, program: Any = None, **options: Any) -> None:
         import ray
 
+        if program is not None:
+            options = _rust_program.with_launch(options, program)
+        elif not ray.get_runtime_context().worker.load_code_from_local:
+            raise InvalidInputError(f"no program is known to have {name}. Give `program=PATH`")
         with contextlib.redirect_stdout(io.StringIO()):  # Ray prints a line for debugging.
             rust_class = ray.cross_language.cpp_actor_class(f"{name}::new", name)
         self._kept: list[Any] = []  # For a restart too.
         encoded = _arguments(arguments, self._kept, is_kept_long=True)
-        self._handle = rust_class.options(**options).remote(*encoded)
-        if any(self._kept):  # Even if this object goes before the constructor has run.
-            RustRef(self._handle.__ray_ready__.remote(), list(self._kept))
+        with _rust_program.calls_allowed():
+            self._handle = rust_class.options(**options).remote(*encoded)
+            if any(self._kept):  # Even if this object goes before the constructor has run.
+                RustRef(self._handle.__ray_ready__.remote(), list(self._kept))
 
     @classmethod
     def named(cls, name: str) -> "RustActor":
@@ -103,7 +110,9 @@ class _RustMethod:
 
     def remote(self, *arguments: Any) -> RustRef:
         kept: list[Any] = []
-        return RustRef(getattr(self.actor, self.name).remote(*_arguments(arguments, kept)), kept)
+        encoded = _arguments(arguments, kept)
+        with _rust_program.calls_allowed():
+            return RustRef(getattr(self.actor, self.name).remote(*encoded), kept)
 
 
 def rust_callable(method: Method) -> Method:
@@ -155,7 +164,7 @@ def _finish(owners: list[Any], arguments: list[Any], result: "Future[Any]") -> N
     if result.cancelled() or result.exception() or (stored := _stored(result.result())) is None:
         return
     try:
-        owners.append(with_client(lambda client: client.adopt(handle_text(stored["handle"]))))
+        owners += with_client(lambda client: client.adopt([handle_text(stored["handle"])]))
     except Error as error:
         logging.getLogger("ray_ascend").warning("a result lasts only ten minutes: %s", error)
 

@@ -5,13 +5,19 @@ it, so that it outlasts its producer, and deletes it when the last of its cells 
 overwritten. It imports neither torch nor TransferQueue, which is why it is not in that package.
 """
 
+import contextlib
 import dataclasses
 import json
+import threading
+import time
 from collections import defaultdict
 
-from . import _core
-from ._store import with_client
-from .errors import ExpiredError
+from . import _core, _line
+from ._store import start_store, with_client
+from .errors import Error, ExpiredError
+
+# Objects are adopted together, this often. Their producers' leases last far longer.
+_ADOPTION_PERIOD = 0.1
 
 # For each stored column that has some of a field's wanted samples: their places among those, and
 # for each the place of a handle and a row.
@@ -32,18 +38,28 @@ class SampleKeeper:
     def __init__(self) -> None:
         # By a field and a sample's index: an object, and a row of it.
         self._cells: dict[str, dict[int, tuple[_Object, int]]] = defaultdict(dict)
+        self._unadopted: list[_Object] = []
+        self._lock = threading.Lock()
 
-    def connect(self) -> None:
-        with_client(lambda client: client.health_check())
+    def serve(self, host: str) -> _line.Address:
+        """The other methods are called by a line, since a call by Ray would double a put's time."""
+        start_store()
+        threading.Thread(target=self._adopt_for_good, daemon=True).start()
+        return _line.serve(self, self._lock, host)
 
-    def keep(self, handle: str, columns: dict[str, str], samples: list[int]) -> None:
-        owner = with_client(lambda client: client.adopt(handle))
-        if owner is None and "inline" not in json.loads(handle):
-            raise ExpiredError(
-                "what was put is not in the store of the process that started TransferQueue. Join "
-                "that process's Ray namespace, or set YR_DS_WORKER_HOST in all processes"
-            )
-        kept = _Object(handle, owner, columns)
+    def keep(
+        self, handle: str, columns: dict[str, str], samples: list[int], is_first: bool
+    ) -> None:
+        kept = _Object(handle, None, columns)
+        if is_first:
+            _adopt([kept])
+            if kept.owner is None and "inline" not in json.loads(handle):
+                raise ExpiredError(
+                    "what was put is not in the store of the process that started TransferQueue. "
+                    "Join that process's Ray namespace, or set YR_DS_WORKER_HOST in all processes"
+                )
+        else:
+            self._unadopted.append(kept)
         for field in columns:
             self._cells[field].update((sample, (kept, row)) for row, sample in enumerate(samples))
 
@@ -71,4 +87,20 @@ class SampleKeeper:
 
     def clear_all(self) -> None:
         self._cells.clear()
+        _adopt(self._unadopted)
+        self._unadopted.clear()
         with_client(lambda client: client.flush())
+
+    def _adopt_for_good(self) -> None:
+        while True:
+            time.sleep(_ADOPTION_PERIOD)
+            with self._lock, contextlib.suppress(Error):  # The store may come back.
+                _adopt(self._unadopted)
+                self._unadopted.clear()
+
+
+def _adopt(objects: list[_Object]) -> None:
+    if objects:
+        owners = with_client(lambda client: client.adopt([kept.handle for kept in objects]))
+        for kept, owner in zip(objects, owners, strict=True):
+            kept.owner = owner

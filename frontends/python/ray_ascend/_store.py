@@ -39,13 +39,29 @@ _timeouts: tuple[float | None, float | None] = (None, None)
 _deadline = ContextVar("deadline", default=math.inf)
 
 
-def start_store() -> None:
+def start_store(*, size_mb: int | None = None) -> None:
     """Starts the Ray job's store unless it has one, and connects to it.
 
     The first call that needs a store does the same. Call this in the driver so that its own
     `YR_DS_` variables count, or so that Rust actors find the store.
+
+    `size_mb` is the size of each host's store in MiB, by default 30% of its memory. If the store
+    runs already and is smaller, this fails.
     """
+    if size_mb is not None and not (type(size_mb) is int and 0 < size_mb < 1 << 40):
+        raise InvalidInputError(f"`size_mb` is {size_mb!r}. Give a whole number of MiB, from 1")
+    if size_mb is not None and is_on_ray() and not is_external():
+        from . import _job_store
+
+        _job_store.head(arguments=f"--shared_memory_size_mb={size_mb}")
     with_client(lambda client: client.health_check())
+    capacity = size_mb and with_client(lambda client: client.capacity_bytes())
+    if size_mb and capacity and capacity >> 20 < size_mb:
+        raise SetupError(
+            f"the store runs already, with {capacity >> 20} MiB where {size_mb} are asked for. Ask "
+            "before its first use or after `stop_store()`, and give no other size in "
+            "YR_DS_WORKER_ARGS. For `ray-ascend store serve`, give `--size-mb`"
+        )
 
 
 def stop_store() -> None:
@@ -104,10 +120,14 @@ def share_job_with_children() -> None:
         os.environ.setdefault(_PARENTS_JOB, json.dumps(job))
 
 
-def with_client(work: Callable[[_core.Client], T]) -> T:
-    """Runs `work`, and once more if it fails because the job's store has been replaced."""
+def check_not_forked() -> None:
     if _is_unusable_fork:
         raise SetupError("the store's client does not survive fork(). Start processes by `spawn`")
+
+
+def with_client(work: Callable[[_core.Client], T]) -> T:
+    """Runs `work`, and once more if it fails because the job's store has been replaced."""
+    check_not_forked()
     connection = _connection
     if connection is None or connection.setting != _setting():
         connection = _connect(connection)

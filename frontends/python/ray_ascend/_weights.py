@@ -3,16 +3,18 @@
 import atexit
 import contextlib
 import functools
+import logging
 import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from . import _core, _dtensor, _meeting, _megatron, _model
+from . import _background, _core, _dtensor, _meeting, _megatron, _model
 from ._following import DictTensors
 from ._layout import Entry, Layout
 from ._lending import Loan
+from ._renaming import Renaming
 from ._store import with_client
 from .errors import Error, InvalidInputError
 
@@ -27,14 +29,25 @@ class Weights:
     `receive` overwrite them. One that `layout` lacks is the whole of its own name, or for a DTensor
     what its placements say.
 
+    Names lose the prefixes of `torch.compile`, activation checkpointing and DDP. `rename` is then
+    given each, and returns the name to use in its place, or `None` to leave that tensor out.
+
     It also takes a Megatron-Core model's `sharded_state_dict()`, and gives that Hugging Face's
     names. `config` is then the model's on Hugging Face, in any form that `Layout.vllm` takes.
     """
 
     def __init__(
-        self, name: str, tensors: Any, layout: Layout | None = None, *, config: Any = None
+        self,
+        name: str,
+        tensors: Any,
+        layout: Layout | None = None,
+        *,
+        config: Any = None,
+        rename: Callable[[str], str | None] | None = None,
     ) -> None:
         self.name = name
+        self._renaming = Renaming(rename)
+        self._warned_of: object = None
         self._given_layout = {} if layout is None else dict(layout._entries)
         self._native = _core.Weights(name, _core.Layout(list(self._given_layout.values())))
         # How each DTensor was placed, or the source's own entries, at the last `set_layout`.
@@ -45,7 +58,9 @@ class Weights:
         self._turn = threading.Lock()
         self._source = _source_of(tensors, layout, config)
         if isinstance(self._source, DictTensors):
-            self._lay_out(self._source.given)
+            self._lay_out(self._renaming.apply(self._source.given))
+        elif rename is not None and not isinstance(self._source, _model.ModuleTensors):
+            raise InvalidInputError("a `sharded_state_dict()` has its own names. Give no `rename`")
 
     @property
     def version(self) -> int | None:
@@ -62,6 +77,24 @@ class Weights:
         """What its sends and receives have moved by `ipc`, `hccl`, `ring` and `store`."""
         return dict(self._bytes_by_route)
 
+    @property
+    def not_taken(self) -> list[str]:
+        """The published tensors of which its last pull took nothing."""
+        with self._turn:
+            return with_client(self._native.not_taken)
+
+    def newest(self) -> int | None:
+        """The number of the newest whole version, if there is one. It only looks."""
+        return with_client(lambda client: _core.Weights.newest(client, self.name))
+
+    def published(
+        self, version: int | None = None, *, timeout: float = 600
+    ) -> dict[str, tuple[str, tuple[int, ...]]]:
+        """The dtype and whole shape of each tensor of the newest version, or of that one."""
+        who, call = {**_ALONE, "timeout": timeout}, _pulling(version, None, False)
+        found = with_client(lambda client: _core.Weights.published(client, self.name, who, call))
+        return {name: (dtype, tuple(shape)) for name, dtype, shape in found}
+
     def publish(
         self,
         version: int,
@@ -71,6 +104,7 @@ class Weights:
         dtype: Any = None,
         keep_float32: Iterable[str] = (),
         deltas: bool = False,
+        keep: int | None = None,
         attempt: int | None = None,
         timeout: float = 600,
     ) -> None:
@@ -80,7 +114,8 @@ class Weights:
         waits up to `timeout` seconds for the others. Ranks that give one `attempt` don't wait.
 
         The ranks are by default those of torch.distributed, or just this one. `dtype` casts the
-        float32 tensors but for `keep_float32`, and `deltas` lets workers read only what changed.
+        floats but for `keep_float32`, and `deltas` lets workers read only what changed. `keep`
+        holds the last so many versions for workers that lag.
         """
         who = _who(rank, world_size) or dict(_ALONE)
         who.update(_whole_numbers(attempt=attempt), timeout=timeout)
@@ -88,8 +123,11 @@ class Weights:
         def publish(client: _core.Client) -> None:
             refuse = functools.partial(self._native.refuse_publish, client, who)
             with _told_to_others(functools.partial(refuse, None)):
-                _whole_numbers(version=version)
-                call = _core.Publishing(version, _dtype(dtype), list(keep_float32), deltas)
+                _whole_numbers(version=version, keep=keep)
+                if self._renaming.is_set:
+                    self._current(to_write=False)
+                uncast = list(map(self._renaming.of, keep_float32))
+                call = _core.Publishing(version, _dtype(dtype), uncast, deltas, keep)
             self._read(functools.partial(self._native.publish, client, who, call), version, refuse)
 
         with self._turn:
@@ -106,25 +144,59 @@ class Weights:
         world_size: int | None = None,
         timeout: float = 600,
         dtype: Any = None,
+        strict: bool = False,
     ) -> int:
         """Overwrites the tensors with the newest whole version, or that one, and gives its number.
 
         Workers that each hold a part of the model name the version, or all give one `team`. A team
         takes one version or fails as a whole, and its ranks are by default torch.distributed's.
 
-        It waits up to `timeout` seconds. `dtype` lets float32 go into tensors of that dtype.
+        It waits up to `timeout` seconds. `dtype` lets any of float32, bfloat16 and float16 go into
+        tensors of that dtype. `strict` refuses a version of which any tensor would be `not_taken`.
         """
         who = {**_who_in(team, rank, world_size), "team": team, "timeout": timeout}
+        with self._turn:
+            return self._pull(who, version, dtype, strict)
 
-        def pull(client: _core.Client) -> int:
-            refuse = functools.partial(self._native.refuse_pull, client, who)
-            with _told_to_others(refuse):
-                call = _core.Pulling(**_whole_numbers(version=version), dtype=_dtype(dtype))
-            return self._write(functools.partial(self._native.pull, client, who, call), refuse)
+    async def pull_async(
+        self,
+        version: int | None = None,
+        *,
+        team: str | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        timeout: float = 600,
+        dtype: Any = None,
+        strict: bool = False,
+    ) -> int:
+        """Like `pull`, on another thread. Compute nothing with the tensors meanwhile.
+
+        Nothing is written once a cancellation has returned. If writing had begun, it either ends
+        first or leaves `version` as `None`.
+        """
+        who = {**_who_in(team, rank, world_size), "team": team, "timeout": timeout}
+        pull = functools.partial(self._pull, who, version, dtype, strict)
+        return await _background.cancellable(self._turn, pull)
+
+    def prefetch(
+        self, version: int | None = None, *, timeout: float = 600, dtype: Any = None
+    ) -> _background.Prefetch:
+        """Begins to bring this worker's share of the newest version, or of that one, to its host.
+
+        It returns at once, writes no tensor, and ends an earlier prefetch. Await what it returns,
+        or call its `result()`, for the version's number. A pull of that version with the same
+        `dtype` is then one local copy. The share's host memory is kept for the next prefetch.
+        """
+        who, call = {**_ALONE, "timeout": timeout}, _pulling(version, dtype, False)
+
+        def start(client: _core.Client) -> _core.Prefetch:
+            tensors = self._current(to_write=True)
+            return self._native.prefetch(
+                client, who, call, list(tensors), _lend(tensors, None).batch
+            )
 
         with self._turn:
-            self._version = pulled = with_client(pull)
-        return pulled
+            return _background.Prefetch(with_client(start))
 
     def send(
         self,
@@ -143,7 +215,7 @@ class Weights:
         trainer or a worker fails it in all. A lost worker is named in the error, and the others
         still get the version. It waits up to `timeout` seconds for them, and for each step.
 
-        `dtype` lets float32 go into the workers' tensors of that dtype. `avoid` names routes that
+        `dtype` lets floats go into the workers' tensors of that dtype. `avoid` names routes that
         are not to be taken, as `bytes_by_route` does.
         """
         who = _who(rank, world_size) or dict(_ALONE)
@@ -184,6 +256,22 @@ class Weights:
     def withdraw(self) -> None:
         """Deletes every version of this name. They otherwise outlast their trainers."""
         with_client(lambda client: _core.Weights.withdraw(client, self.name))
+
+    def _pull(self, who: dict[str, Any], version: int | None, dtype: Any, strict: bool) -> int:
+        def pull(client: _core.Client) -> int:
+            refuse = functools.partial(self._native.refuse_pull, client, who)
+            with _told_to_others(refuse):
+                call = _pulling(version, dtype, strict)
+            return self._write(functools.partial(self._native.pull, client, who, call), refuse)
+
+        self._version = pulled = with_client(pull)
+        # A team's workers are expected to hold only some of the tensors each.
+        left = self._native.some_not_taken() if who["world_size"] == 1 else None
+        if left is not None and left[0] and left != self._warned_of:
+            message = "the pull of %r has left %d of the published tensors, such as %s"
+            logging.getLogger("ray_ascend").warning(message, self.name, *left)
+        self._warned_of = left
+        return pulled
 
     def _read(
         self,
@@ -229,7 +317,7 @@ class Weights:
             self._bytes_by_route = dict(self._native.bytes_by_route())
 
     def _current(self, *, to_write: bool) -> dict[str, Any]:
-        tensors = self._source.current(to_write=to_write)
+        tensors = self._renaming.apply(self._source.current(to_write=to_write))
         if (entries := self._source.entries(to_write=to_write)) is None:
             self._lay_out(tensors)
         elif entries is not self._placed:
@@ -239,10 +327,12 @@ class Weights:
 
     def _lay_out(self, tensors: dict[str, Any]) -> None:
         """Gives the native half the pieces of the DTensors, if they are not placed as before."""
+        laid_out = set(_core.Weights.plain_names(list(self._given_layout)))
+        plain_names = _core.Weights.plain_names(list(tensors)) if laid_out else list(tensors)
         placed = {
             name: (tensor.shape, tensor.placements, tensor.device_mesh)
-            for name, tensor in tensors.items()
-            if name not in self._given_layout and _dtensor.is_dtensor(tensor)
+            for plain, (name, tensor) in zip(plain_names, tensors.items(), strict=True)
+            if plain not in laid_out and _dtensor.is_dtensor(tensor)
         }
         if placed != self._placed:
             entries: list[Entry] = [_dtensor.entry(name, tensors[name]) for name in placed]
@@ -315,6 +405,10 @@ def _whole_numbers(**numbers: int | None) -> dict[str, Any]:
         if number is not None and not 0 <= number < 1 << 64:
             raise InvalidInputError(f"`{name}` is {number}. Give a whole number, from 0")
     return numbers
+
+
+def _pulling(version: int | None, dtype: Any, strict: bool) -> _core.Pulling:
+    return _core.Pulling(**_whole_numbers(version=version), dtype=_dtype(dtype), strict=strict)
 
 
 def _dtype(dtype: Any) -> str | None:

@@ -29,7 +29,8 @@ mod _core {
         intake::{Intake, Step},
         layout::{Layout, Piece},
         store::{Client, Owner},
-        weights::{Publishing, Pulling, Sending, Weights},
+        waiting::Cancellation,
+        weights::{Prefetch, Publishing, Pulling, Sending, Weights},
         worker::Worker,
     };
 
@@ -42,6 +43,7 @@ mod _core {
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         let entries = module.py().import("sys")?.getattr("path")?.try_iter()?;
         sdk_loader::set_active_search_path(entries.flat_map(|entry| entry?.extract()).collect());
+        deadline::waits::log_by(crate::waiting::log);
         Ok(())
     }
 

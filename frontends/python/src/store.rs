@@ -164,9 +164,14 @@ impl Client {
     }
 
     /// Gives `None` for an object that is gone, or needs no owner.
-    fn adopt(&self, py: Python<'_>, handle: &str) -> PyResult<Option<Owner>> {
-        let handle = decode(handle)?;
-        on_store(py, || self.0.adopt(&[&handle]))?.pop().flatten().map(Owner::new).transpose()
+    fn adopt(&self, py: Python<'_>, handles: Vec<PyBackedStr>) -> PyResult<Vec<Option<Owner>>> {
+        let handles = decode_all(&handles)?;
+        let owners = on_store(py, || self.0.adopt(&Vec::from_iter(&handles)))?;
+        owners.into_iter().map(|owner| owner.map(Owner::new).transpose()).collect()
+    }
+
+    fn capacity_bytes(&self) -> Option<u64> {
+        self.0.worker().capacity_bytes()
     }
 
     fn still_stored(&self, py: Python<'_>, handles: Vec<PyBackedStr>) -> PyResult<Vec<bool>> {

@@ -4,6 +4,7 @@
 //! then, and ends with the exception that a handler raised.
 
 use std::cell::{Cell, RefCell};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -20,9 +21,53 @@ const PERIOD: Duration = Duration::from_millis(50);
 thread_local! {
     static LAST_ASKED: Cell<Instant> = Cell::new(Instant::now());
     static RAISED: RefCell<Option<PyErr>> = const { RefCell::new(None) };
+    static CANCELLED: RefCell<Option<Arc<AtomicBool>>> = const { RefCell::new(None) };
+}
+
+/// Lets one thread interrupt another's calls, as Ctrl-C does the main thread's.
+#[pyclass(frozen)]
+#[derive(Debug, Default)]
+pub(crate) struct Cancellation(Arc<AtomicBool>);
+
+#[pymethods]
+impl Cancellation {
+    #[new]
+    fn new() -> Self {
+        Self::default()
+    }
+
+    /// Has it concern all of this thread's later calls.
+    fn heed(&self) {
+        CANCELLED.set(Some(Arc::clone(&self.0)));
+    }
+
+    fn cancel(&self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+
+    fn is_cancelled(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
+/// Gives a line about a long wait to Python's `logging`.
+pub(crate) fn log(line: &str) {
+    Python::try_attach(|py| {
+        let logger = py
+            .import("logging")
+            .and_then(|logging| logging.call_method1("getLogger", ("ray_ascend",)));
+        // A signal's handler may run meanwhile, and what it raises must end the wait.
+        if let Err(error) = logger.and_then(|logger| logger.call_method1("warning", ("%s", line))) {
+            RAISED.set(Some(error));
+        }
+    });
 }
 
 fn is_interrupted() -> bool {
+    if CANCELLED.with_borrow(|flag| flag.as_ref().is_some_and(|flag| flag.load(Ordering::Relaxed)))
+    {
+        return true;
+    }
     if RAISED.with_borrow(Option::is_none) && LAST_ASKED.get().elapsed() >= PERIOD {
         RAISED.set(Python::try_attach(|py| py.check_signals().err()).flatten());
         LAST_ASKED.set(Instant::now());

@@ -44,6 +44,7 @@ pub(crate) struct Publishing {
     dtype: Option<DType>,
     keep_float32: Vec<String>,
     deltas: bool,
+    keep: Option<usize>,
 }
 
 /// The same for a pull.
@@ -52,6 +53,19 @@ pub(crate) struct Publishing {
 pub(crate) struct Pulling {
     version: Option<u64>,
     dtype: Option<DType>,
+    strict: bool,
+}
+
+/// See [`weights::Prefetch`].
+#[pyclass(frozen)]
+#[derive(Debug)]
+pub(crate) struct Prefetch(weights::Prefetch);
+
+#[pymethods]
+impl Prefetch {
+    fn wait(&self, py: Python<'_>) -> PyResult<u64> {
+        on_store(py, || self.0.wait())
+    }
 }
 
 /// The same for a send.
@@ -81,16 +95,30 @@ impl Publishing {
         dtype: Option<&str>,
         keep_float32: Vec<String>,
         deltas: bool,
+        keep: Option<usize>,
     ) -> PyResult<Self> {
-        Ok(Self { version, dtype: parse(dtype)?, keep_float32, deltas })
+        Ok(Self { version, dtype: parse(dtype)?, keep_float32, deltas, keep })
     }
 }
 
 #[pymethods]
 impl Pulling {
     #[new]
-    fn new(version: Option<u64>, dtype: Option<&str>) -> PyResult<Self> {
-        Ok(Self { version, dtype: parse(dtype)? })
+    fn new(version: Option<u64>, dtype: Option<&str>, strict: bool) -> PyResult<Self> {
+        Ok(Self { version, dtype: parse(dtype)?, strict })
+    }
+}
+
+impl Pulling {
+    fn options(&self, who: Who) -> PyResult<PullOptions> {
+        let mut options = who.pulls()?.strict(self.strict);
+        if let Some(version) = self.version {
+            options = options.version(version);
+        }
+        if let Some(dtype) = self.dtype {
+            options = options.cast(dtype);
+        }
+        Ok(options)
     }
 }
 
@@ -156,6 +184,9 @@ impl Weights {
         mut batch: PyRefMut<'_, Batch>,
     ) -> PyResult<()> {
         let mut options = who.publishes()?.keep_float32(&call.keep_float32).deltas(call.deltas);
+        if let Some(versions) = call.keep {
+            options = options.keep(versions);
+        }
         if let Some(dtype) = call.dtype {
             options = options.cast(dtype);
         }
@@ -185,16 +216,60 @@ impl Weights {
         names: Vec<PyBackedStr>,
         mut batch: PyRefMut<'_, Batch>,
     ) -> PyResult<u64> {
-        let mut options = who.pulls()?;
-        if let Some(version) = call.version {
-            options = options.version(version);
-        }
-        if let Some(dtype) = call.dtype {
-            options = options.cast(dtype);
-        }
-        let mut tensors = batch.take();
+        let (options, mut tensors) = (call.options(who)?, batch.take());
         let named = names.iter().zip(&mut tensors);
         on_store(batch.py(), || self.puller.pull(&client.0, named, &options))
+    }
+
+    fn prefetch(
+        &mut self,
+        client: &Client,
+        who: Who,
+        call: &Pulling,
+        names: Vec<PyBackedStr>,
+        mut batch: PyRefMut<'_, Batch>,
+    ) -> PyResult<Prefetch> {
+        let (options, tensors) = (call.options(who)?, batch.take());
+        self.puller
+            .prefetch(&client.0, names.iter().zip(&tensors), &options)
+            .map(Prefetch)
+            .or_raise()
+    }
+
+    fn not_taken(&self, py: Python<'_>, client: &Client) -> PyResult<Vec<String>> {
+        on_store(py, || self.puller.not_taken(&client.0))
+    }
+
+    /// How many those are, and the first few, if that takes no request.
+    fn some_not_taken(&self) -> Option<(usize, Vec<&str>)> {
+        let names = self.puller.not_taken_if_known()?;
+        Some((names.len(), names.iter().take(5).map(String::as_str).collect()))
+    }
+
+    #[staticmethod]
+    fn newest(py: Python<'_>, client: &Client, name: &str) -> PyResult<Option<u64>> {
+        on_store(py, || weights::newest(&client.0, name))
+    }
+
+    #[staticmethod]
+    fn published(
+        py: Python<'_>,
+        client: &Client,
+        name: &str,
+        who: Who,
+        call: &Pulling,
+    ) -> PyResult<Vec<(String, &'static str, Vec<usize>)>> {
+        let options = call.options(who)?;
+        let found = on_store(py, || weights::Published::find(&client.0, name, &options))?;
+        Ok(found
+            .tensors()
+            .map(|(name, dtype, shape)| (name.to_owned(), dtype.name(), shape.to_vec()))
+            .collect())
+    }
+
+    #[staticmethod]
+    fn plain_names(names: Vec<PyBackedStr>) -> Vec<String> {
+        ray_ascend_weights::internals::plain_names(&names)
     }
 
     fn refuse_pull(

@@ -69,7 +69,7 @@ TORCHS_OPS = """
             assert value[0] == expected, op
 
     half, array, leaf = own(torch.float16), own().numpy(), own().requires_grad_()
-    group.all_reduce([half, array, leaf], "avg")
+    group.all_reduce([half, array, leaf, leaf], "avg")
     assert (half.tolist(), array.tolist(), leaf.tolist()) == ([18, 40000], [18, 40016], [18, 40016])
     group.reduce(value := own(torch.float16), 1, ReduceOp.AVG)
     group.reduce_scatter(part := torch.zeros(1), own(), ReduceOp.AVG)
@@ -77,6 +77,7 @@ TORCHS_OPS = """
 
     for tensor, op, words in ((own(), ReduceOp.BAND, "BAND"), (own().int(), "avg", "int32")):
         pytest.raises(ray_ascend.InvalidInputError, group.all_reduce, tensor, op).match(words)
+    pytest.raises(ray_ascend.InvalidInputError, group.all_reduce, [array, array[1:]], "avg")
     print("done")
 """
 

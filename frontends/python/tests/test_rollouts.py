@@ -118,12 +118,13 @@ def rollouts(samples):
         "source": np.array(texts, dtype="U9"),
         "texts": texts,
         "collated": tuple(texts),
+        "zipped": tuple(samples),
         "advantages": numbers.numpy() / 2,
         "images": images,
         "listed": tokens(samples),
         "pairs": [Sample(jagged(tokens([1, sample])), sample) for sample in samples],
     }
-    settings = {"stop": [1, 2], "step": torch.tensor(7), "shape": (1, 2, 3, 4, 5, 6), "name": "x"}
+    settings = {"stop": [1, 2], "step": torch.tensor(7), "shape": (1, 2, 3, 4, 5), "name": "x"}
     return Rollouts(tensordict.TensorDict(fields, len(samples)), extra, settings)
 
 
@@ -146,6 +147,26 @@ def test_rows_are_taken_of_every_kind_of_column(rows):
     with sent(rollouts(list(range(6)))) as handle:
         assert plain(get(handle)) == plain(rollouts(list(range(6))))
         assert plain(get(handle, rows=rows)) == plain(rollouts([int(row) for row in rows]))
+
+
+def test_samples_that_share_a_tensor_each_get_it():
+    shared = [
+        {"prompt": torch.arange(3), "ragged": jagged(tokens([1, 2]))},
+        {"prompt": torch.ones(2)},
+    ]
+    for sample in shared:
+        group = [{**sample, "response": torch.full((2,), number)} for number in range(3)]
+        assert plain(get(put(group), rows=[2])) == plain([group[2]])
+    repeated = {"ids": torch.arange(4), "inputs": np.repeat(np.array(shared), 2)}
+    assert plain(get(put(repeated), rows=[3, 1])["inputs"].tolist()) == plain(shared[::-1])
+
+
+def test_a_batch_whose_rows_cannot_be_told_is_refused():
+    for value, words in (
+        ([torch.ones(4), torch.ones(4)], "samples or columns"),
+        ({"stop": [1, 2], "prompts": list("abc")}, r"lengths \[2, 3\]"),
+    ):
+        pytest.raises(InvalidInputError, get, put(value), rows=[0]).match(words)
 
 
 def test_rows_are_taken_of_plain_values_and_may_be_none():

@@ -95,6 +95,14 @@ def test_a_missing_sample_is_an_error():
     tq.kv_clear(["1"], "missing")
 
 
+def test_closing_a_further_client_costs_no_sample():
+    put_batch("kept", [1])
+    first = tq.get_client().storage_manager
+    type(first)(first.controller_info, first.config).close()
+    assert_has("kept", [1])
+    tq.kv_clear(["1"], "kept")
+
+
 def test_a_parser_makes_the_stored_values():
     def load(fields):
         return {"image": [torch.ones(len(path)) for path in fields["image"]]}

@@ -31,7 +31,9 @@ static BEFORE_MAIN: Constructor = take_over;
 
 extern "C" fn take_over(argc: c_int, argv: *const *const c_char, envp: *const *const c_char) {
     // SAFETY: nothing has run yet, so there is no connection.
-    let outcome = if let Some(answer) = unsafe { probe::answer_if_asked() } {
+    let outcome = if let Some(answer) =
+        unsafe { probe::answer_if_asked() }.or_else(crate::python::answer_if_asked)
+    {
         answer.map(|answer| println!("\n{answer}"))
     } else if let Some((flags, launch)) = Flags::of_this_process().zip(Launch::inherited()) {
         for constructor in constructors::after(&BEFORE_MAIN) {

@@ -80,7 +80,9 @@ fn put_when_there_is_room(tensors: &Tensors, options: &PutOptions) -> Result<Own
             )));
         }
         // The datasystem itself waits for seconds before it refuses, so this does not spin.
-        wait.get_or_insert_with(|| waits::begin(format!("room in the store for {bytes} bytes")));
+        wait.get_or_insert_with(|| {
+            waits::begin(format!("room in the store for {bytes} bytes")).logged()
+        });
     }
 }
 

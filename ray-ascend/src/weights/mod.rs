@@ -15,8 +15,9 @@ mod sync;
 
 #[doc(inline)]
 pub use ray_ascend_weights::{
-    Layout, LayoutError, LocalTensor, ModelConfig, Piece, PublishOptions, Publisher, PullOptions,
-    Puller, ReceiveOptions, Route, RouteBytes, SendOptions, Stats, withdraw,
+    Layout, LayoutError, Listing, LocalTensor, ModelConfig, Piece, Prefetch, PublishOptions,
+    Published, Publisher, PullOptions, Puller, ReceiveOptions, Route, RouteBytes, SendOptions,
+    Stats, Unfinished, WholeVersion, list, newest, withdraw,
 };
 #[cfg(feature = "ray")]
 pub use {

@@ -11,7 +11,7 @@ use yr_transport::Client;
 
 use super::sync::{Inbox, Outbox};
 use super::{
-    Layout, LayoutError, PublishOptions, Publisher, PullOptions, Puller, ReceiveOptions,
+    Layout, LayoutError, Prefetch, PublishOptions, Publisher, PullOptions, Puller, ReceiveOptions,
     SendOptions, Stats,
 };
 use crate::{Error, Result, Tensor};
@@ -148,6 +148,17 @@ impl Weights {
     /// Overwrites the tensors with a published version, and gives its number. See [`Puller::pull`].
     pub fn pull(&mut self, client: &Client, options: &PullOptions) -> Result<u64> {
         self.overwrite(|puller, tensors| puller.pull(client, tensors, options))
+    }
+
+    /// Begins to bring a version to this host, for the next pull. See [`Puller::prefetch`].
+    pub fn prefetch(&mut self, client: &Client, options: &PullOptions) -> Result<Prefetch> {
+        let State { tensors, puller: (puller, _), .. } = &mut *self.0.state.write();
+        Ok(puller.prefetch(client, &*tensors, options)?)
+    }
+
+    /// The published tensors that the last pull left. See [`Puller::not_taken`].
+    pub fn not_taken(&self, client: &Client) -> Result<Vec<String>> {
+        Ok(self.read().0.puller.0.not_taken(client)?)
     }
 
     /// Overwrites the tensors with what is sent, and gives its version. See [`Puller::receive`].

@@ -22,8 +22,10 @@ pub fn allow<T>(is_wanted: Check, work: impl FnOnce() -> T) -> T {
     work()
 }
 
-/// Fails if this thread's wait should end. A loop that waits by other means can ask too.
+/// Fails if this thread's wait should end. A loop that waits by other means can ask too. It is
+/// also when long [waits](crate::waits) are logged.
 pub fn check() -> Result<(), crate::Error> {
+    crate::waits::log_long_ones();
     match CHECK.get().is_some_and(|is_wanted| is_wanted()) {
         true => Err(crate::Error::Interrupted),
         false => Ok(()),

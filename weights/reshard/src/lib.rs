@@ -26,9 +26,11 @@
 //! ```
 
 mod block;
+mod config;
 mod layout;
 mod mixture;
 mod model;
+mod nearest;
 mod piece;
 mod plan;
 mod region;

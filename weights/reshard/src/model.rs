@@ -2,17 +2,12 @@
 
 use std::ops::Range;
 
-use serde::Deserialize;
-
+use crate::config::File;
 use crate::layout::check_rank;
-use crate::{Error, Layout, LocalTensor, Piece, Result, refuse};
+use crate::{Layout, LocalTensor, Piece, Result, refuse};
 
-const FAMILIES: [&str; 4] = ["llama", "mistral", "qwen2", "qwen3"];
 /// vLLM rounds the vocabulary up to a multiple of this.
 const VOCABULARY_STEP: usize = 64;
-/// Far above any model's sizes, and low enough that no product of them overflows.
-const LARGEST_SIZE: usize = 1 << 24;
-const MOST_LAYERS: usize = 1 << 12;
 const EMBEDDING: &str = "model.embed_tokens.weight";
 const HEAD: &str = "lm_head.weight";
 
@@ -24,24 +19,6 @@ pub struct ModelConfig {
     file: File,
     /// Those of this pipeline stage.
     layers: Range<usize>,
-}
-
-#[derive(Clone, Debug, Deserialize)]
-struct File {
-    hidden_size: usize,
-    intermediate_size: usize,
-    num_hidden_layers: usize,
-    num_attention_heads: usize,
-    num_key_value_heads: Option<usize>,
-    head_dim: Option<usize>,
-    vocab_size: usize,
-    model_type: String,
-    #[serde(default)]
-    tie_word_embeddings: bool,
-    #[serde(default)]
-    attention_bias: bool,
-    #[serde(default)]
-    mlp_bias: bool,
 }
 
 /// How tensor parallelism divides a checkpoint's tensor.
@@ -67,37 +44,7 @@ struct Weight {
 impl ModelConfig {
     /// Reads the text of a `config.json`.
     pub fn from_json(text: &str) -> Result<Self> {
-        let unreadable = |cause| {
-            Error(format!(
-                "the model's config is not usable: {cause}. Give the text of its config.json"
-            ))
-        };
-        let json: serde_json::Value =
-            serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(unreadable)?;
-        let family = &json["model_type"];
-        if !FAMILIES.iter().any(|known| family == known) {
-            refuse!(
-                "there is a ready layout for the model types {FAMILIES:?}, but the config has \
-                 {family}. Describe this model's tensors by their pieces"
-            );
-        }
-        if !json["quantization_config"].is_null() {
-            refuse!("a quantized model has no ready layout. Describe its tensors by their pieces");
-        }
-        let config = File::deserialize(json).map_err(unreadable)?;
-        for (field, size, most) in [
-            ("hidden_size", Some(config.hidden_size), LARGEST_SIZE),
-            ("intermediate_size", Some(config.intermediate_size), LARGEST_SIZE),
-            ("num_hidden_layers", Some(config.num_hidden_layers), MOST_LAYERS),
-            ("num_attention_heads", Some(config.num_attention_heads), LARGEST_SIZE),
-            ("num_key_value_heads", config.num_key_value_heads, LARGEST_SIZE),
-            ("head_dim", config.head_dim, LARGEST_SIZE),
-            ("vocab_size", Some(config.vocab_size), LARGEST_SIZE),
-        ] {
-            if let Some(size) = size.filter(|size| !(1..=most).contains(size)) {
-                refuse!("the model's config has {field} {size}. It must be from 1 to {most}");
-            }
-        }
+        let config = File::read(text)?;
         Ok(Self { layers: 0..config.num_hidden_layers, file: config })
     }
 
@@ -145,7 +92,7 @@ impl ModelConfig {
 
     fn check_divides_by(&self, size: usize) -> Result<()> {
         let file = &self.file;
-        let (heads, key_heads) = (file.num_attention_heads, self.key_value_heads());
+        let (heads, key_heads) = (file.num_attention_heads, file.num_key_value_heads);
         let padded = file.vocab_size.next_multiple_of(VOCABULARY_STEP);
         let counts = [
             (heads, "attention heads", "q_proj"),
@@ -174,19 +121,14 @@ impl ModelConfig {
         )
     }
 
-    fn key_value_heads(&self) -> usize {
-        self.file.num_key_value_heads.unwrap_or(self.file.num_attention_heads)
-    }
-
     /// Those that are fused follow each other, in their order there.
     fn weights(&self) -> Vec<Weight> {
         let File { hidden_size: hidden, intermediate_size: inner, vocab_size, .. } = self.file;
-        let File { num_attention_heads: heads, attention_bias, mlp_bias, .. } = self.file;
-        let (head, key_heads) =
-            (self.file.head_dim.unwrap_or(hidden / heads), self.key_value_heads());
+        let File {
+            num_attention_heads: heads, num_key_value_heads: key_heads, head_dim: head, ..
+        } = self.file;
+        let File { qkv_bias, output_bias, mlp_bias, .. } = self.file;
         let (queries, keys) = (heads * head, key_heads * head);
-        let qkv_bias = attention_bias || self.file.model_type == "qwen2";
-        let output_bias = attention_bias && !self.file.model_type.starts_with("qwen");
 
         let mut weights = Vec::new();
         let mut add = |local: &str, name: &str, shape: &[usize], cut| {
@@ -221,7 +163,7 @@ impl ModelConfig {
                 }
             }
             let mut norms = vec![("input_layernorm", hidden), ("post_attention_layernorm", hidden)];
-            if self.file.model_type == "qwen3" {
+            if self.file.has_head_norms {
                 norms.extend([("self_attn.q_norm", head), ("self_attn.k_norm", head)]);
             }
             for (norm, length) in norms {

@@ -11,6 +11,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
+use crate::nearest::nearest;
 use crate::region::{Region, most_cut_axis};
 use crate::{Block, Dims, LocalTensor, Piece, Result, View, refuse};
 
@@ -47,6 +48,8 @@ pub struct Planner<'a> {
     checkpoint: HashMap<&'a str, Cells<'a>>,
     /// The elements that each source has been given to send.
     loads: Vec<usize>,
+    /// Of the sources' tensors that it was not given.
+    other_names: Vec<&'a str>,
 }
 
 #[derive(Debug)]
@@ -93,7 +96,12 @@ impl<'a> Planner<'a> {
             }
         }
         let checkpoint = holders.into_iter().map(|(name, holders)| (name, Cells::new(holders)));
-        Ok(Self { checkpoint: checkpoint.collect(), loads })
+        Ok(Self { checkpoint: checkpoint.collect(), loads, other_names: Vec::new() })
+    }
+
+    /// Tells it of more of the sources' names, which an error can then suggest.
+    pub fn mention(&mut self, names: impl IntoIterator<Item = &'a str>) {
+        self.other_names.extend(names);
     }
 
     /// The copies that fill every piece of a target's tensors, in the order of those pieces.
@@ -178,8 +186,9 @@ impl<'a> Planner<'a> {
             ),
             None if piece.extent().contains(&0) => Ok(None),
             None => refuse!(
-                "no source holds any of {piece}, which {local:?} needs. Use the checkpoint's names \
-                 on both sides, or give the tensor pieces with those names"
+                "no source holds any of {piece}, which {local:?} needs. The nearest names that the \
+                 sources have are {:?}. Use the checkpoint's names on both sides, or rename it",
+                nearest(name, self.checkpoint.keys().chain(&self.other_names).copied())
             ),
         }
     }

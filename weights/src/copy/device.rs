@@ -27,7 +27,7 @@ pub(super) fn copy(
     for &(job, kernel) in jobs {
         let (block, (read_size, size)) = (job.block.in_writing_order(), kernel.sizes());
         let source = sources[job.from.0];
-        if read_size == size && block.from.strides[..] == [1] && !ipc::is_imported(source) {
+        if job.from.1 == job.to.1 && block.from.strides[..] == [1] && !ipc::is_imported(source) {
             let from = view(source, bytes_of(&block.from, &block.extent, size))?;
             let bytes = bytes_of(&block.to, &block.extent, size);
             write(targets[job.to.0], bytes, |to| to.copy_from(&from))?;

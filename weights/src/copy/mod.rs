@@ -28,12 +28,16 @@ pub struct Job {
     pub block: Block,
 }
 
-/// Fails unless float32 can be cast to `dtype`.
+/// Whether it is one of the dtypes that are cast to each other.
+pub(crate) fn is_cast(dtype: DType) -> bool {
+    matches!(dtype, DType::F32 | DType::BF16 | DType::F16)
+}
+
+/// Fails unless weights can be cast to `dtype`.
 pub fn check_cast(dtype: DType) -> Result<()> {
-    match dtype {
-        DType::BF16 | DType::F16 => Ok(()),
-        _ => Err(invalid(format!("float32 is not cast to {dtype}. Ask for bfloat16 or float16"))),
-    }
+    let problem =
+        || invalid(format!("nothing is cast to {dtype}. Ask for float32, bfloat16 or float16"));
+    is_cast(dtype).then_some(()).ok_or_else(problem)
 }
 
 /// Does the jobs, in any order, and gives how many of their bytes an NPU copied by itself. Nothing

@@ -28,7 +28,9 @@ pub(super) fn copy<'a>(
         let (from, target) = (sources[job.from.0].device(), &*targets[job.to.0]);
         let is_near =
             target.is_cpu() || target.device() == from && cast::can_reach(target, job.to.1);
-        from.is_some() && is_near && !job.is_plain() && Kernel::new(job.from.1, job.to.1).is_some()
+        let is_cast_there = Kernel::new(job.from.1, job.to.1)
+            .is_some_and(|kernel| !matches!(kernel, Kernel::FromHalf { .. }));
+        from.is_some() && is_near && !job.is_plain() && is_cast_there
     });
     while let Some(device) = jobs.first().and_then(|job| sources[job.from.0].device()) {
         let group: Vec<_>;

@@ -67,6 +67,7 @@ impl Meeting<'_> {
         loop {
             let (start, ranks) = (Instant::now(), lacking(&answers));
             let keys = Vec::from_iter(ranks.iter().map(|&rank| answer_key(call, self.round, rank)));
+            let _wait = deadline::waits::begin(format!("ranks {ranks:?} of {}", group.size));
             for (rank, value) in
                 ranks.into_iter().zip(group.client.values().wait_for(&keys, WATCH_PERIOD)?)
             {

@@ -23,6 +23,7 @@ impl Meeting<'_> {
         }
         // Whether rank 0 has been seen alive. What is posted at the first look may be left over.
         let mut is_fresh = !self.me.is_new;
+        let _wait = deadline::waits::begin("rank 0, or what that is waiting for".to_owned());
         let verdict = loop {
             let (start, mut posted) = (Instant::now(), None);
             if self.call.is_none() {

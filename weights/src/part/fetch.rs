@@ -32,7 +32,7 @@ impl Prepared {
     pub(super) fn inputs(parts: &[Part], request: Request) -> u64 {
         let hashes = Vec::from_iter(parts.iter().map(|part| &part.hashes));
         let has_sections = hashes.iter().any(|one| one.directory_hash.is_some());
-        let reads_all = has_sections && request.needs_whole_model;
+        let reads_all = has_sections && request.reads_all_names;
         hash(&(hashes, reads_all, request.binding.fingerprint, request.cast))
     }
 
@@ -42,7 +42,7 @@ impl Prepared {
         let read = try_in_parallel(threads(), parts, |part| -> Result<_> {
             let object = client.open(&part.object)?;
             let get = |name: &str, ranges: Option<&[_]>| get_bytes(&object, name, ranges);
-            let found = index::read(&part.hashes, &wish, request.needs_whole_model, get)?;
+            let found = index::read(&part.hashes, &wish, request.reads_all_names, get)?;
             Ok((found, object.arrangement()))
         });
         let (found, arrangements) = read?.into_iter().unzip();

@@ -12,6 +12,7 @@ use twox_hash::XxHash3_64;
 
 use super::audience::Wish;
 use super::cut::Audience;
+use crate::names::Wrappers;
 use crate::{Result, json, malformed};
 
 /// The names of the two in the main object. A chunk, and its changes, are named by its number.
@@ -83,6 +84,8 @@ pub(super) struct Found {
     pub(super) entries: Vec<Entry>,
     /// Whether the part was cut for its wish.
     pub(super) is_heard: bool,
+    /// Whether they are all that the part has.
+    pub(super) is_whole: bool,
 }
 
 /// Unless `needs_all`, it leaves out the sections that the part knows `wish` not to want.
@@ -105,7 +108,11 @@ pub(super) fn read(
     }
     let is_heard = own.is_some();
     let Some(sections) = own.filter(|_| !needs_all) else {
-        return Ok(Found { entries: decode(hashes, &get(INDEX, None)?)?, is_heard });
+        return Ok(Found {
+            entries: decode(hashes, &get(INDEX, None)?)?,
+            is_heard,
+            is_whole: true,
+        });
     };
     let ranges = Vec::from_iter(sections.iter().map(|section| section.bytes.clone()));
     let (index, mut entries) = (get(INDEX, Some(&ranges))?, Vec::new());
@@ -113,12 +120,19 @@ pub(super) fn read(
         let text = checked(index.as_bytes()?.get(bytes).unwrap_or_default(), &hash)?;
         entries.append(&mut json::decode(&[b"[", text, b"]"].concat())?);
     }
-    Ok(Found { entries, is_heard })
+    Ok(Found { entries, is_heard, is_whole: false })
 }
 
 /// All the entries of an index.
 pub(super) fn decode(hashes: &Hashes, index: &Tensor) -> Result<Vec<Entry>> {
-    json::decode(checked(index.as_bytes()?, &hashes.index_hash)?)
+    let mut entries: Vec<Entry> = json::decode(checked(index.as_bytes()?, &hashes.index_hash)?)?;
+    // Release 707c09e stored names as they came.
+    let wrappers = Wrappers::of(entries.iter().flat_map(|entry| &entry.pieces).map(Piece::name));
+    entries
+        .iter_mut()
+        .flat_map(|entry| &mut entry.pieces)
+        .for_each(|piece| wrappers.strip_piece(piece));
+    Ok(entries)
 }
 
 fn hash(json: impl AsRef<[u8]>) -> String {

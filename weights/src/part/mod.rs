@@ -21,10 +21,12 @@ pub(crate) mod scan;
 mod window;
 mod write;
 
+use std::collections::BTreeMap;
 use std::iter;
 use std::net::SocketAddr;
 
 use ascend_tensor::DType;
+use ascend_tensor::cpu::{threads, try_in_parallel};
 pub(crate) use audience::Mailbox;
 pub use forecast::{Forecast, Traffic};
 pub use read::{Reader, Request, Stats};
@@ -43,6 +45,9 @@ pub struct Part {
     object: Handle,
     #[serde(flatten)]
     hashes: index::Hashes,
+    /// Of its chunks. A part of format 1 says 0.
+    #[serde(default)]
+    pub(crate) bytes: u64,
     /// Whether later parts are likely to have changes.
     deltas: bool,
     base: Option<Uuid>,
@@ -57,6 +62,27 @@ struct ChangesObject {
     object: Handle,
 }
 
+/// Each tensor's dtype and shape, by its name.
+pub(crate) type Checkpoint = BTreeMap<String, (DType, Vec<usize>)>;
+
+pub(crate) fn listed(piece: &Piece, dtype: DType) -> (String, (DType, Vec<usize>)) {
+    (piece.name().to_owned(), (dtype, piece.shape().to_vec()))
+}
+
+/// The tensors that the parts have between them.
+pub(crate) fn checkpoint(client: &Client, parts: &[Part]) -> Result<Checkpoint> {
+    let of_part = |part: &Part| -> Result<Checkpoint> {
+        let pieces = client.without_pause(|| part.pieces(client))?;
+        Ok(pieces.iter().map(|(piece, dtype)| listed(piece, *dtype)).collect())
+    };
+    let mut checkpoint = Checkpoint::new();
+    // All the parts' lists together may be large.
+    for some in parts.chunks(threads()) {
+        checkpoint.extend(try_in_parallel(threads(), some, of_part)?.into_iter().flatten());
+    }
+    Ok(checkpoint)
+}
+
 impl Part {
     /// The datasystem worker that holds it.
     pub(crate) fn worker(&self) -> Option<SocketAddr> {
@@ -69,10 +95,14 @@ impl Part {
     }
 
     /// What it holds, each with its dtype.
-    pub(crate) fn pieces(&self, client: &Client) -> Result<Vec<(Piece, DType)>> {
+    fn pieces(&self, client: &Client) -> Result<Vec<(Piece, DType)>> {
         let index = client.open(&self.object)?.bytes(index::INDEX)?;
         let entries = index::decode(&self.hashes, &index)?.into_iter();
         Ok(entries.flat_map(|one| one.pieces.into_iter().zip(iter::repeat(one.dtype))).collect())
+    }
+
+    pub(crate) fn is_stored(&self, client: &Client) -> Result<bool> {
+        client.contains(&self.object)
     }
 
     pub(crate) fn objects(&self) -> impl Iterator<Item = &Handle> {

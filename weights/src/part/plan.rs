@@ -1,10 +1,11 @@
 //! What a reader fetches and copies out of each rank's part.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ops::Range;
+use std::sync::Arc;
 
 use ascend_tensor::DType;
-use reshard::{LocalTensor, Move, Piece, Planner, Replicas};
+use reshard::{Block, LocalTensor, Move, Piece, Planner, Replicas, View};
 use uuid::Uuid;
 
 use super::audience::Wish;
@@ -26,6 +27,8 @@ pub(super) struct Plan {
     pub(super) ties: Vec<Tie>,
     /// An error if the target is only one stage of the model.
     pub(super) coverage: Result<()>,
+    /// The published tensors of which the target holds nothing, if every index was read whole.
+    pub(super) not_taken: Option<Arc<BTreeSet<String>>>,
     pub(super) wish: Wish,
     /// The ranks whose parts were not cut for that.
     pub(super) unheard_by: Vec<usize>,
@@ -61,7 +64,9 @@ impl Plan {
         found: Vec<Found>,
     ) -> Result<Self> {
         let names: HashSet<_> = wish.boxes.iter().map(Piece::name).collect();
-        let indexes = found.into_iter().map(|found| Index::new(found, target, &names));
+        let (is_whole, mut not_taken) = (found.iter().all(|found| found.is_whole), BTreeSet::new());
+        let indexes =
+            found.into_iter().map(|found| Index::new(found, target, &names, &mut not_taken));
         let indexes = indexes.collect::<Result<Vec<_>>>()?;
         let entry = |copy: &Move| &indexes[copy.source].entries[copy.from_tensor];
         let job = |copy: Move| {
@@ -75,6 +80,7 @@ impl Plan {
         let replicas = Replicas::Nth(Uuid::new_v4().as_u128() as usize);
         let mut planner =
             Planner::new(indexes.iter().map(|index| &index.tensors[..])).map_err(invalid)?;
+        planner.mention(not_taken.iter().map(String::as_str));
         let mut ranks = vec![BTreeMap::<_, Vec<_>>::new(); indexes.len()];
         for copy in planner.plan(&target.tensors, replicas).map_err(invalid)? {
             target.check_dtype(&copy, entry(&copy).dtype, cast)?;
@@ -87,9 +93,32 @@ impl Plan {
             ranks: ranks.collect(),
             ties: Tie::all(&mut planner, &target.tensors, job)?,
             coverage: indexes.iter().try_for_each(|index| index.coverage.clone()),
+            not_taken: is_whole.then(|| not_taken.into()),
             unheard_by: (0..indexes.len()).filter(|&rank| !indexes[rank].is_heard).collect(),
             wish,
         })
+    }
+}
+
+impl Plan {
+    /// The copies from one set of the target's tensors to another, of just what the plan writes.
+    pub(super) fn between_likes(&self, target: &Description) -> Vec<Job> {
+        let mut written = vec![Vec::new(); target.tensors.len()];
+        for Job { to, block, .. } in self.ranks.iter().flatten().flat_map(|chunk| &chunk.jobs) {
+            written[to.0].push(Block { from: block.to.clone(), ..block.clone() });
+        }
+        let mut jobs = Vec::new();
+        for (place, mut blocks) in written.into_iter().enumerate() {
+            let elements: usize = target.tensors[place].shape().iter().product();
+            if elements > 0 && blocks.iter().map(Block::elements).sum::<usize>() == elements {
+                let whole = View::dense(0, &[elements]);
+                blocks =
+                    vec![Block { extent: [elements][..].into(), from: whole.clone(), to: whole }];
+            }
+            let side = (place, target.dtypes[place]);
+            jobs.extend(blocks.into_iter().map(|block| Job { from: side, to: side, block }));
+        }
+        jobs
     }
 }
 
@@ -110,7 +139,12 @@ fn is_nearly_all(bytes: usize, size: usize) -> bool {
 }
 
 impl Index {
-    fn new(found: Found, target: &Description, names: &HashSet<&str>) -> Result<Self> {
+    fn new(
+        found: Found,
+        target: &Description,
+        names: &HashSet<&str>,
+        not_taken: &mut BTreeSet<String>,
+    ) -> Result<Self> {
         let mut chunk_sizes = HashMap::new();
         for entry in &found.entries {
             let size = chunk_sizes.entry(entry.chunk).or_default();
@@ -120,6 +154,7 @@ impl Index {
         let (mut entries, others): (Vec<_>, Vec<_>) =
             found.entries.into_iter().partition(is_wanted);
         let not_held = others.iter().flat_map(|entry| &entry.pieces).map(Piece::name);
+        not_taken.extend(not_held.clone().map(str::to_owned));
         let coverage = coverage::check_no_stage(target, not_held);
         let mut others = Vec::from_iter(others.iter().map(|one| (one.chunk, one.bytes().start)));
         others.sort_unstable();

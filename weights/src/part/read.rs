@@ -11,6 +11,9 @@
 //! So a refusal leaves the tensors as they were. So does a part that is lost, unless it is on another
 //! host and the writing has begun.
 
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
 use ascend_tensor::cpu::{TASK_BYTES, in_parallel, threads, try_in_parallel};
 use ascend_tensor::{DType, Tensor};
 use reshard::Block;
@@ -26,8 +29,8 @@ use super::plan::{Chunk, Plan};
 use super::window::Window;
 use crate::copy::parallel::{self, Write};
 use crate::copy::{self, Job, bytes_of, device};
-use crate::description::{Binding, address, hash};
-use crate::{Result, RouteBytes};
+use crate::description::{Binding, Description, address, hash};
+use crate::{Result, RouteBytes, coverage};
 
 /// What has been written into one process's tensors so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,14 +64,35 @@ pub struct Reader {
 pub struct Request<'a> {
     /// What they hold.
     pub binding: &'a Binding,
-    /// What float32 may be cast to.
+    /// What floats may be cast to.
     pub cast: Option<DType>,
     /// Whether nothing else has written them since the last read, which then need not be repeated.
     pub trusts_targets: bool,
     /// Whether to refuse a target that is only one stage of the model.
     pub needs_whole_model: bool,
+    /// Whether to refuse a target that lacks any published tensor.
+    pub is_strict: bool,
+    /// Whether to read the indexes whole. Those two refusals need that.
+    pub reads_all_names: bool,
     /// The start of the keys of the ranks' mailboxes, if they have any.
     pub mailboxes: Option<&'a str>,
+}
+
+impl<'a> Request<'a> {
+    /// One that trusts nothing, and takes any part of the model.
+    pub fn new(binding: &'a Binding, cast: Option<DType>) -> Self {
+        let (trusts_targets, needs_whole_model, is_strict, reads_all_names, mailboxes) =
+            Default::default();
+        Self {
+            binding,
+            cast,
+            trusts_targets,
+            needs_whole_model,
+            is_strict,
+            reads_all_names,
+            mailboxes,
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -110,6 +134,21 @@ impl Reader {
         outcome
     }
 
+    /// The published tensors that the last plan takes nothing of, if it has seen all their names.
+    pub(crate) fn not_taken(&self) -> Option<Arc<BTreeSet<String>>> {
+        self.prepared.as_ref()?.plan.not_taken.clone()
+    }
+
+    /// Fails if the last plan, which has seen all names if the request needs that, does not suit it.
+    pub(crate) fn check_coverage(&self, request: Request) -> Result<()> {
+        self.prepared.as_ref().map_or(Ok(()), |prepared| check_coverage(&prepared.plan, request))
+    }
+
+    /// The copies that pass what was last read on to other tensors of the same description.
+    pub(crate) fn onward_copies(&self, target: &Description) -> Vec<Job> {
+        self.prepared.iter().flat_map(|prepared| prepared.plan.between_likes(target)).collect()
+    }
+
     /// Fails if a read would be refused.
     pub(crate) fn check(
         &mut self,
@@ -132,9 +171,7 @@ impl Reader {
     ) -> Result<()> {
         let prepared = prepare(&mut self.prepared, &mut self.stats, client, parts, request)?;
         let (inputs, plan) = (prepared.inputs, &prepared.plan);
-        if request.needs_whole_model {
-            plan.coverage.clone()?;
-        }
+        check_coverage(plan, request)?;
         let addresses: Vec<_> = targets.iter().map(|tensor| address(tensor)).collect();
         let (place, ids) = (hash(&(inputs, addresses)), parts.iter().map(|part| part.id).collect());
         let held = self.held.as_ref().filter(|held| held.place == place);
@@ -179,6 +216,16 @@ impl Reader {
         self.held = Some(Held { place, parts: ids, checksums });
         Ok(())
     }
+}
+
+fn check_coverage(plan: &Plan, request: Request) -> Result<()> {
+    if request.needs_whole_model {
+        plan.coverage.clone()?;
+    }
+    plan.not_taken
+        .as_deref()
+        .filter(|_| request.is_strict)
+        .map_or(Ok(()), coverage::check_none_left)
 }
 
 /// Plans, unless the `kept` plan serves.

@@ -96,6 +96,7 @@ impl Written {
             id: Uuid::new_v4(),
             object: owner.handle().clone(),
             hashes: packing.index.hashes(),
+            bytes: packing.chunk_bytes.iter().sum::<usize>() as u64,
             deltas: matches!(deltas, Deltas::Since(_)),
             base: None,
             changes: Vec::new(),

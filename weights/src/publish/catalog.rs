@@ -1,6 +1,6 @@
 //! The one value that names the whole versions of some weights.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 use yr_transport::Client;
@@ -24,6 +24,9 @@ pub(super) struct Catalog {
     pub(super) newest: Version,
     /// The run's version before that. Its parts are freed when the next publish begins.
     pub(super) previous: Option<Version>,
+    /// In its place if the trainers keep several: those before the newest, from the latest.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) kept: Vec<Version>,
     /// Set once a new run has begun to publish a number that this one had reached.
     pub(super) replaced_from: Option<u64>,
 }
@@ -33,6 +36,9 @@ pub(super) struct Version {
     pub(super) stamp: Stamp,
     /// In the order of their ranks.
     pub(super) parts: Vec<Part>,
+    /// When it became whole, in seconds since 1970 by one trainer's clock.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) made: Option<u64>,
 }
 
 impl Catalog {
@@ -64,6 +70,7 @@ impl Catalog {
             run: run_of_attempt(attempt),
             first: 0,
             previous: whole.next().filter(|previous| previous.stamp.attempt == attempt),
+            kept: Vec::new(),
             replaced_from: later.map(|begun| begun.version).min(),
             newest,
         })
@@ -75,17 +82,27 @@ impl Catalog {
         prefix: &str,
         before: Option<&Self>,
         run: String,
-        newest: Version,
+        mut newest: Version,
+        keep: Option<usize>,
     ) -> Result<()> {
+        newest.made = SystemTime::UNIX_EPOCH.elapsed().ok().map(|time| time.as_secs());
         let (number, news) = (newest.stamp.version, news_key(prefix, before));
         let before = before.filter(|before| before.run == run && before.replaced_from.is_none());
         let first = before.map_or(number, |before| before.first);
-        let previous = before.map(|before| before.newest.clone());
-        Self { format: FORMAT, run, first, newest, previous, replaced_from: None }
+        let previous = before.filter(|_| keep.is_none()).map(|before| before.newest.clone());
+        let earlier = before.into_iter().flat_map(Self::lasting);
+        let kept =
+            earlier.take(keep.map_or(0, |versions| versions.saturating_sub(1))).cloned().collect();
+        Self { format: FORMAT, run, first, newest, previous, kept, replaced_from: None }
             .write(client, prefix)?;
         // Without it, workers only look a little later.
         let _ = client.within(NEWS_TTL).values().set(&news, "{}".into(), Some(NEWS_TTL));
         Ok(())
+    }
+
+    /// The versions whose parts the next publish leaves alone, from the newest.
+    pub(super) fn lasting(&self) -> impl Iterator<Item = &Version> {
+        [&self.newest].into_iter().chain(&self.kept)
     }
 
     /// Call it before a publish of `number`. If the run had got that far, a new one is beginning,
@@ -108,6 +125,17 @@ impl Catalog {
         client.values().set(&key(prefix), json::encode(self)?, None)?;
         witness::write(client, prefix)
     }
+}
+
+/// The stamps of those that [last](Catalog::lasting).
+pub(super) fn lasting_stamps(catalog: Option<&Catalog>) -> Vec<Stamp> {
+    catalog.into_iter().flat_map(Catalog::lasting).map(|version| version.stamp).collect()
+}
+
+/// The most ranks that any of those has.
+pub(super) fn lasting_ranks(catalog: Option<&Catalog>) -> usize {
+    let versions = catalog.into_iter().flat_map(Catalog::lasting);
+    versions.map(|version| version.parts.len()).max().unwrap_or(0)
 }
 
 pub(super) fn run_of_attempt(attempt: u64) -> String {

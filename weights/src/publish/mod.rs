@@ -9,7 +9,7 @@
 //!
 //! Either way, a rank:
 //!
-//! 1. deletes its parts that the catalog's newest version lacks, and that can't become whole;
+//! 1. deletes its parts that the catalog's lasting versions lack, and that can't become whole;
 //! 2. writes its new part, under a lease that frees it if the process dies;
 //! 3. records the part's objects, and ends their lease.
 //!
@@ -17,16 +17,21 @@
 //! step 1 or before step 3, gives up. These hold wherever a process dies or is frozen:
 //!
 //! - The parts of a version in the catalog have one stamp, and are complete.
-//! - The newest version's parts are not deleted. An old view of the catalog makes a rank delete less.
+//! - The parts of the newest version, and of those that are kept, are not deleted. An old view of the catalog makes a rank delete less.
 //! - An object without a lease is named in a record.
 //! - What a worker has got stays in place even if it is deleted. If an object is gone before the
 //!   worker has all of it, the worker [looks](search) again, and starts over. A team does so as one.
 
 mod catalog;
+mod listing;
 mod options;
+mod prefetch;
+mod published;
 mod publisher;
 mod puller;
 mod record;
+mod register;
+mod room;
 mod search;
 mod together;
 mod vouched;
@@ -35,7 +40,10 @@ mod witness;
 use std::time::Duration;
 
 use catalog::Catalog;
+pub use listing::{Listing, Unfinished, WholeVersion, list};
 pub use options::{PublishOptions, PullOptions};
+pub use prefetch::Prefetch;
+pub use published::Published;
 pub use publisher::Publisher;
 pub(crate) use puller::NEED;
 pub use puller::Puller;
@@ -61,9 +69,16 @@ pub fn withdraw(client: &Client, name: &str) -> Result<()> {
         for worker in records.workers() {
             witness::erase(client, &prefix, worker)?;
         }
-        records.erase_from(client, 0)
+        records.erase_from(client, 0)?;
+        register::remove(client, name)
     };
     erase().map_err(|error| during("withdraw", name, error))
+}
+
+/// The number of the newest whole version under `name`, if there is one. It does not wait.
+pub fn newest(client: &Client, name: &str) -> Result<Option<u64>> {
+    let found = prefix(name).and_then(|prefix| Search::new(client, &prefix, None).look());
+    Ok(found.map_err(|error| during("look for", name, error))?.map(|version| version.stamp.version))
 }
 
 /// Waits for the newest whole version or that one, and gives its number and its parts.

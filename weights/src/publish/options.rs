@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use ascend_tensor::{DType, Tensor};
 
-use crate::copy::check_cast;
+use crate::copy::{check_cast, is_cast};
 use crate::description::Description;
+use crate::names::Wrappers;
 use crate::{DEFAULT_WAIT, Result, invalid};
 
 /// The choices of [`Publisher::publish`](crate::Publisher::publish).
@@ -18,6 +19,7 @@ pub struct PublishOptions {
     cast: Option<DType>,
     uncast: BTreeSet<String>,
     pub(super) deltas: bool,
+    pub(super) keep: Option<usize>,
     pub(super) attempt: Option<u64>,
     pub(super) job: Option<String>,
     pub(super) wait: Duration,
@@ -26,11 +28,11 @@ pub struct PublishOptions {
 impl PublishOptions {
     /// For this rank among the trainers, which all publish each version at the same time.
     pub fn new(rank: usize, world_size: usize) -> Self {
-        let (cast, uncast, deltas, attempt, job) = Default::default();
-        Self { rank, world_size, cast, uncast, deltas, attempt, job, wait: DEFAULT_WAIT }
+        let (cast, uncast, deltas, keep, attempt, job) = Default::default();
+        Self { rank, world_size, cast, uncast, deltas, keep, attempt, job, wait: DEFAULT_WAIT }
     }
 
-    /// Stores float32 tensors as bfloat16 or float16, rounded as torch rounds.
+    /// Stores the float32, bfloat16 and float16 tensors as this one of those, rounded as torch rounds.
     pub fn cast(self, dtype: DType) -> Self {
         Self { cast: Some(dtype), ..self }
     }
@@ -46,6 +48,12 @@ impl PublishOptions {
     /// third has changed.
     pub fn deltas(self, deltas: bool) -> Self {
         Self { deltas, ..self }
+    }
+
+    /// Holds the run's last so many versions, for workers that lag. The store then needs room for
+    /// one more. By default, a version is freed when the publish after the next begins.
+    pub fn keep(self, versions: usize) -> Self {
+        Self { keep: Some(versions), ..self }
     }
 
     /// Vouches that the ranks which give this number are one run of the job, so that none waits for
@@ -72,16 +80,21 @@ impl PublishOptions {
         names: &[(&str, &Tensor)],
     ) -> Result<Vec<DType>> {
         self.cast.map_or(Ok(()), check_cast)?;
-        if let Some(name) =
-            self.uncast.iter().find(|name| names.iter().all(|(given, _)| given != name))
+        if self.keep == Some(0) {
+            return Err(invalid("`keep` is 0. Keep at least the newest version"));
+        }
+        let wrappers = Wrappers::of(names.iter().map(|(name, _)| *name));
+        let uncast = BTreeSet::from_iter(self.uncast.iter().map(|name| wrappers.strip(name)));
+        if let Some(name) = uncast
+            .iter()
+            .find(|name| names.iter().all(|(given, _)| wrappers.strip(given) != **name))
         {
             return Err(invalid(format!(
                 "there is no tensor {name:?} to keep as float32. Check the name"
             )));
         }
         let stored = description.tensors.iter().zip(&description.dtypes).map(|(tensor, &dtype)| {
-            let is_cast = dtype == DType::F32 && !self.uncast.contains(tensor.name());
-            self.cast.filter(|_| is_cast).unwrap_or(dtype)
+            self.cast.filter(|_| is_cast(dtype) && !uncast.contains(tensor.name())).unwrap_or(dtype)
         });
         Ok(stored.collect())
     }
@@ -97,6 +110,7 @@ pub struct PullOptions {
     pub(super) wait: Duration,
     pub(super) cast: Option<DType>,
     pub(super) same_tensors: bool,
+    pub(super) strict: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -108,8 +122,8 @@ pub(super) struct Team {
 
 impl Default for PullOptions {
     fn default() -> Self {
-        let (version, team, job, cast, same_tensors) = Default::default();
-        Self { version, team, job, wait: DEFAULT_WAIT, cast, same_tensors }
+        let (version, team, job, cast, same_tensors, strict) = Default::default();
+        Self { version, team, job, wait: DEFAULT_WAIT, cast, same_tensors, strict }
     }
 }
 
@@ -148,8 +162,13 @@ impl PullOptions {
         Self { same_tensors, ..self }
     }
 
-    /// Lets what was published as float32 go into tensors of this dtype, bfloat16 or float16. A
-    /// cast by the [publisher](PublishOptions::cast) moves half as much, and allows deltas.
+    /// Refuses a version that has tensors of which this worker holds nothing.
+    pub fn strict(self, strict: bool) -> Self {
+        Self { strict, ..self }
+    }
+
+    /// Lets any of float32, bfloat16 and float16 go into tensors of this one of those. A
+    /// cast by the [publisher](PublishOptions::cast) can move half as much, and allows deltas.
     pub fn cast(self, dtype: DType) -> Self {
         Self { cast: Some(dtype), ..self }
     }

@@ -10,6 +10,7 @@ use yr_transport::{Client, Owner};
 
 use super::PublishOptions;
 use super::record::{Listed, Record, Stamp};
+use super::room::{self, Need};
 use crate::binder::Binder;
 use crate::description::Binding;
 use crate::equality::Samples;
@@ -70,6 +71,7 @@ pub(super) struct Share<'a> {
     tensors: Vec<&'a Tensor>,
     stored: Vec<DType>,
     deltas: bool,
+    pub(super) keep: Option<usize>,
     pub(super) samples: Samples,
 }
 
@@ -93,7 +95,7 @@ impl Publisher {
     /// fails in one rank, it fails in all. With an [attempt](PublishOptions::attempt), no rank waits.
     /// Nobody ever waits for a worker.
     ///
-    /// The store must have room for two versions. The newest whole one stays there, even if its
+    /// The store must have room for two versions, or one more than are [kept](PublishOptions::keep). The newest whole one stays there, even if its
     /// trainers end, until a later one replaces it or it is [withdrawn](crate::withdraw).
     pub fn publish<'a>(
         &mut self,
@@ -107,7 +109,7 @@ impl Publisher {
         let bytes: usize = named.iter().map(|(_, tensor)| tensor.byte_len()).sum();
         let (name, rank, world_size) = (&self.name, options.rank, options.world_size);
         let span = tracing::debug_span!("publish", name, version, rank, world_size, bytes);
-        let _wait = deadline::waits::begin(format!("a publish of the weights {name:?}"));
+        let _wait = deadline::waits::begin(format!("a publish of the weights {name:?}")).logged();
         deadline::timed!(span, self.try_publish(client, version, &named, options)).map_err(
             |error| {
                 let action = format!("publish rank {rank}'s share of version {version} of");
@@ -149,7 +151,7 @@ impl Publisher {
         let Self { name, binder, sending, .. } = self;
         let (rank, workers) = (options.rank, options.workers);
         let span = tracing::debug_span!("send", name, version, rank, workers);
-        let _wait = deadline::waits::begin(format!("a send of the weights {name:?}"));
+        let _wait = deadline::waits::begin(format!("a send of the weights {name:?}")).logged();
         let sent = deadline::timed!(
             span,
             sending.send(client, (name, binder), Some(version), Ok(&named), options)
@@ -227,6 +229,13 @@ impl Publisher {
         }
     }
 
+    /// Puts the name in the store's list, unless this publisher's `record` shows that it has.
+    pub(super) fn list_name(&self, client: &Client, record: Option<&Record>) {
+        if record.is_none_or(|record| record.publisher != self.id) {
+            super::register::add(client, &self.name);
+        }
+    }
+
     /// A process that was only frozen must not undo the work of the one that took its place.
     pub(super) fn check_not_replaced(&self, record: Option<&Record>, rank: usize) -> Result<()> {
         if self.recorded_as == Some(rank)
@@ -270,10 +279,13 @@ impl Publisher {
         let base = record.parts.last().map(|listed| &listed.part);
         let deltas = if share.deltas { Deltas::Since(base) } else { Deltas::Off };
         self.writer.listen(group.client, Mailbox { prefix: &group.prefix, rank: group.rank });
+        let versions = room::versions(share.keep);
         let Written { part, owners } = self
             .writer
             .write(group.client, &share.binding, &share.tensors, share.stored, deltas)
-            .map_err(|error| if_full(error, "two versions of the shares of all its ranks"))?;
+            .map_err(|error| {
+                if_full(error, &format!("{versions} versions of the shares of all its ranks"))
+            })?;
         let (stamp, world_size, job) = (record.begun, group.size, group.job.map(str::to_owned));
         let samples = Some(share.samples);
         Ok((Listed { stamp, world_size, part, samples, job, is_in_doubt: false }, owners))
@@ -299,6 +311,19 @@ impl<'a> Share<'a> {
         let stored = options.stored(&binding.description, named)?;
         let tensors = binding.sources(named.iter().map(|(_, tensor)| *tensor));
         let samples = Samples::of_rank(options.world_size, &binding.description, &tensors)?;
-        Ok(Self { binding, tensors, stored, deltas: options.deltas, samples })
+        Ok(Self { binding, tensors, stored, deltas: options.deltas, keep: options.keep, samples })
+    }
+
+    /// The room that it will take in this client's store.
+    pub(super) fn need(&self, client: &Client) -> Need {
+        let described = self.binding.description.tensors.iter().zip(&self.stored);
+        let bytes = described.map(|(tensor, dtype)| {
+            // Tied pieces are stored once, and padding not at all.
+            let in_pieces =
+                tensor.pieces().iter().map(|piece| piece.extent().iter().product::<usize>());
+            in_pieces.sum::<usize>().min(tensor.shape().iter().product()) * dtype.size()
+        });
+        let (worker, bytes) = (client.worker(), bytes.sum::<usize>() as u64);
+        Need { worker: worker.address(), capacity: worker.capacity_bytes(), bytes }
     }
 }

@@ -5,17 +5,19 @@
 //! then do they write. In the third they say whether they have got the rest. If one came too late
 //! for either, they all pick again.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ascend_tensor::Tensor;
 use reshard::Layout;
 use tracing::field::Empty;
 use yr_transport::Client;
 
-use super::PullOptions;
 use super::catalog::Version;
+use super::prefetch::Prefetcher;
 use super::search::Search;
+use super::{Prefetch, Published, PullOptions};
 use crate::binder::Binder;
 use crate::copy::check_cast;
 use crate::description::{Binding, Targets, hash};
@@ -78,6 +80,9 @@ pub struct Puller {
     /// Its rank in its team.
     seat: Option<Seat>,
     receiving: ReceivingSide,
+    prefetcher: Prefetcher,
+    /// Of the last pull, if its plan has seen all the published names.
+    not_taken: Option<Arc<BTreeSet<String>>>,
 }
 
 impl Puller {
@@ -94,6 +99,8 @@ impl Puller {
             trainers,
             seat,
             receiving,
+            prefetcher: Prefetcher::default(),
+            not_taken: None,
         }
     }
 
@@ -127,7 +134,8 @@ impl Puller {
             ranks = Empty,
             bytes = Empty
         );
-        let _wait = deadline::waits::begin(format!("a pull of the weights {:?}", self.name));
+        let _wait =
+            deadline::waits::begin(format!("a pull of the weights {:?}", self.name)).logged();
         let before = self.stats();
         let pulled = deadline::timed!(
             span.clone(),
@@ -141,6 +149,50 @@ impl Puller {
             let error = team.explain("the team", self.trainers.explain("the trainer", error));
             self.after_failure("pull", before, error)
         })
+    }
+
+    /// Begins to bring this worker's share of a version into host memory, on another thread. It
+    /// writes no tensor, and ends an earlier prefetch.
+    ///
+    /// A [`pull`](Self::pull) of that version, with the same cast, is then one local copy. It first
+    /// waits for the prefetch, and succeeds even if the version has been freed since. The puller
+    /// keeps that memory for its next prefetch. The options' team is not used.
+    pub fn prefetch<'a>(
+        &mut self,
+        client: &Client,
+        tensors: impl IntoIterator<Item = (impl AsRef<str>, &'a Tensor)>,
+        options: &PullOptions,
+    ) -> Result<Prefetch> {
+        let tensors = Vec::from_iter(tensors);
+        let named: Vec<_> = tensors.iter().map(|(name, tensor)| (name.as_ref(), *tensor)).collect();
+        let binding =
+            options.cast.map_or(Ok(()), check_cast).and_then(|()| self.binder.bind(&named));
+        let started =
+            binding.and_then(|binding| self.prefetcher.start(client, &self.name, binding, options));
+        started.map_err(|error| super::during("prefetch", &self.name, error))
+    }
+
+    /// The published tensors of which the last pull took nothing, in the order of their names.
+    ///
+    /// A worker that has read only its own part of the trainers' lists reads the newest version's now.
+    pub fn not_taken(&self, client: &Client) -> Result<Vec<String>> {
+        if let Some(known) = self.not_taken_if_known() {
+            return Ok(known.iter().cloned().collect());
+        }
+        let binding = self.binder.last().filter(|_| self.version.is_some());
+        let binding =
+            binding.ok_or_else(|| invalid("the tensors hold no version. Pull one first"))?;
+        let pieces = binding.description.tensors.iter().flat_map(|tensor| tensor.pieces());
+        let held: BTreeSet<_> = pieces.map(|piece| piece.name()).collect();
+        let published =
+            Published::find(client, &self.name, &PullOptions::new().wait(Duration::ZERO))?;
+        let names = published.tensors().map(|(name, ..)| name);
+        Ok(names.filter(|name| !held.contains(name)).map(str::to_owned).collect())
+    }
+
+    /// The same, unless that would take a request.
+    pub fn not_taken_if_known(&self) -> Option<&BTreeSet<String>> {
+        self.not_taken.as_deref()
     }
 
     /// Overwrites the tensors, on any devices, with what the trainers [send](crate::Publisher::send)
@@ -158,7 +210,7 @@ impl Puller {
         let (names, before) = (Vec::from_iter(names.iter().map(AsRef::as_ref)), self.stats());
         let Self { name, binder, receiving, reader, .. } = self;
         let span = tracing::debug_span!("receive", name, rank = options.rank);
-        let _wait = deadline::waits::begin(format!("a receive of the weights {name:?}"));
+        let _wait = deadline::waits::begin(format!("a receive of the weights {name:?}")).logged();
         let (tensors, stats) = (Ok((&names[..], tensors)), &mut reader.stats);
         let received = deadline::timed!(
             span,
@@ -247,6 +299,8 @@ impl Puller {
             cast: options.cast,
             trusts_targets: options.same_tensors,
             needs_whole_model: is_on_its_own(options),
+            is_strict: options.strict,
+            reads_all_names: options.strict || is_on_its_own(options),
             mailboxes: Some(&prefix),
         };
         let seat = match group.size {
@@ -254,6 +308,7 @@ impl Puller {
             _ => self.seat.insert(Seat::take(&group)?).clone(),
         };
         let mut search = Search::new(client, &prefix, options.version);
+        search.prefetched = self.prefetcher.version_for(request, options.version);
         group.meet(&seat, |meeting| {
             let mut tries = 1;
             let version = loop {
@@ -293,13 +348,20 @@ impl Puller {
         };
         let mut reported = None;
         let before_writing = || reported.get_or_insert_with(|| report(None)).clone();
-        match self.reader.read(
-            client,
-            &version.parts,
-            request,
-            &mut targets.tensors,
-            before_writing,
-        ) {
+        let (reader, targets) = (&mut self.reader, &mut targets.tensors);
+        let (outcome, not_taken) = match self.prefetcher.staged(version.stamp, request)? {
+            Some(staged) => {
+                (staged.pass_on(request, targets, reader, before_writing), staged.not_taken())
+            }
+            None => (
+                reader.read(client, &version.parts, request, targets, before_writing),
+                reader.not_taken(),
+            ),
+        };
+        if outcome.is_ok() {
+            self.not_taken = not_taken;
+        }
+        match outcome {
             Err(error) if error.kind() != ErrorKind::Expired => Err(if_full(error, NEED)),
             Err(error) if matches!(reported, Some(Err(_))) => Err(error),
             outcome => report(outcome.err().map(|error| error.to_string())),

@@ -150,7 +150,7 @@ impl<'a> Records<'a> {
 
     pub(super) fn version_like(&self, listed: &Listed) -> Option<Version> {
         let parts = self.shares_like(listed)?.into_iter().map(|share| share.part.clone());
-        Some(Version { stamp: listed.stamp, parts: parts.collect() })
+        Some(Version { stamp: listed.stamp, parts: parts.collect(), made: None })
     }
 
     /// The ranks below `world_size` that list no part under `stamp`.

@@ -31,6 +31,10 @@ pub(super) struct Search<'a> {
     hidden_since: Option<Instant>,
     /// The key that will tell of the version after the last look's newest.
     news: String,
+    /// The run and the newest number that the last look found.
+    pub(super) last_seen: Option<(String, u64)>,
+    /// A version that this worker has on its host, after its run. It need not be in the store.
+    pub(super) prefetched: Option<(String, Version)>,
 }
 
 #[derive(Debug)]
@@ -42,8 +46,8 @@ struct Sighting {
 
 impl<'a> Search<'a> {
     pub(super) fn new(client: &'a Client, prefix: &'a str, wanted: Option<u64>) -> Self {
-        let (missed, seen, hidden_since, news) = Default::default();
-        Self { client, prefix, wanted, missed, seen, hidden_since, news }
+        let (missed, seen, hidden_since, news, last_seen, prefetched) = Default::default();
+        Self { client, prefix, wanted, missed, seen, hidden_since, news, last_seen, prefetched }
     }
 
     /// Like [`wait`](Self::wait), but it fails if there is none by `give_up`.
@@ -61,6 +65,13 @@ impl<'a> Search<'a> {
         if found.is_some() || wait.is_zero() {
             return Ok(found);
         }
+        let _wait = deadline::waits::begin(match (self.wanted, &self.last_seen) {
+            (Some(wanted), Some((_, newest))) => {
+                format!("version {wanted}, where the newest is {newest}")
+            }
+            (Some(wanted), None) => format!("version {wanted}, where none has been published"),
+            (None, _) => "a first version to be published".to_owned(),
+        });
         // If the store has failed, the look says so.
         match self.client.values().wait_for(slice::from_ref(&self.news), wait).as_deref() {
             Ok([None]) => Ok(None),
@@ -72,6 +83,7 @@ impl<'a> Search<'a> {
     pub(super) fn look(&mut self) -> Result<Option<Version>> {
         let catalog = Catalog::read(self.client, self.prefix)?;
         self.news = news_key(self.prefix, catalog.as_ref());
+        self.last_seen = catalog.as_ref().map(|one| (one.run.clone(), one.newest.stamp.version));
         let Some(catalog) = catalog else {
             if Catalog::is_hidden(self.client, self.prefix)?
                 && self.hidden_since.get_or_insert_with(Instant::now).elapsed() > TIME_TO_WITNESS
@@ -93,8 +105,15 @@ impl<'a> Search<'a> {
         }
         let is_wanted =
             |version: &&Version| version.stamp.version == wanted && missed(version).is_none();
-        if let Some(previous) = catalog.previous.as_ref().filter(is_wanted) {
-            return Ok(Some(previous.clone()));
+        let at_hand = self
+            .prefetched
+            .iter()
+            .filter(|(run, _)| *run == catalog.run)
+            .map(|(_, version)| version);
+        if let Some(earlier) =
+            catalog.kept.iter().chain(&catalog.previous).chain(at_hand).find(is_wanted)
+        {
+            return Ok(Some(earlier.clone()));
         }
         if has_passed(&catalog, wanted) && self.goes_on(&catalog, wanted)? {
             return Err(freed(&catalog, wanted));
@@ -193,7 +212,8 @@ fn has_passed(catalog: &Catalog, wanted: u64) -> bool {
 
 fn freed(catalog: &Catalog, wanted: u64) -> Error {
     ErrorKind::Expired.because(format!(
-        "version {wanted} has been freed or was skipped, and the newest is {}. Pull that",
+        "version {wanted} has been freed or was skipped, and the newest is {}. Pull that, or \
+         have the trainers `keep` more",
         catalog.newest.stamp.version
     ))
 }

@@ -1,16 +1,17 @@
 //! A publish whose ranks [meet](crate::meeting). In the roll call they get their stamp, and learn
-//! which version to keep. In the second round rank 0 gets their parts, and lists the version.
+//! which versions to keep. In the second round rank 0 gets their parts, and lists the version.
 
 use std::mem;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
+use yr_transport::Client;
 
-use super::Publisher;
-use super::catalog::{Catalog, Version};
+use super::catalog::{Catalog, Version, lasting_ranks, lasting_stamps};
 use super::publisher::{Share, make_lasting};
 use super::record::{Record, Records, Stamp};
+use super::{Publisher, room};
 use crate::Result;
 use crate::description::hash;
 use crate::equality::Samples;
@@ -32,7 +33,7 @@ struct Past {
 #[derive(Serialize, Deserialize)]
 struct Agreed {
     stamp: Stamp,
-    newest: Option<Stamp>,
+    lasting: Vec<Stamp>,
 }
 
 impl Publisher {
@@ -50,7 +51,7 @@ impl Publisher {
             if let Some(catalog) = &mut past.catalog {
                 catalog.expect(group.client, &group.prefix, version)?;
             }
-            let agreed = call_roll(meeting, version, mem::take(&mut share.samples), &past)?;
+            let agreed = call_roll(meeting, group.client, version, &mut share, &past)?;
             has_begun = true;
             self.attend(meeting, group, agreed, share, &past)
         });
@@ -72,9 +73,10 @@ impl Publisher {
         if rank > 0 {
             return Ok(Past { read, record: last, catalog: None });
         }
+        self.list_name(client, last.as_ref());
         let catalog = Catalog::read(client, prefix)?;
         // If the job has shrunk, nobody else is left to free what its last ranks published.
-        let needed = size.max(catalog.as_ref().map_or(0, |catalog| catalog.newest.parts.len()));
+        let needed = size.max(lasting_ranks(catalog.as_ref()));
         if last.iter().flat_map(Record::world_sizes).any(|size| size > needed) {
             Records::read(client, prefix, 1)?.erase_from(client, needed)?;
         }
@@ -85,12 +87,12 @@ impl Publisher {
         &mut self,
         meeting: &mut Meeting,
         group: &Group,
-        Agreed { stamp, newest }: Agreed,
+        Agreed { stamp, lasting }: Agreed,
         share: Share,
         past: &Past,
     ) -> Result<()> {
         let mut record = self.new_record(group, stamp, past.record.as_ref());
-        record.free(group.client, |listed| Some(listed.stamp) == newest)?;
+        record.free(group.client, |listed| lasting.contains(&listed.stamp))?;
         // Others read the record only to learn who has the rank, and how it publishes.
         let is_news = |last: &Record| {
             (last.publisher, last.world_size) != (self.id, group.size) || last.begun.call.is_none()
@@ -98,6 +100,7 @@ impl Publisher {
         if past.record.as_ref().is_none_or(is_news) {
             self.write_record(group, &record)?;
         }
+        let keep = share.keep;
         let (listed, owners) = self.write_part(group, &record, share)?;
         let checked = self.check_unless_soon(group, past.read)?;
         let part = listed.part.clone();
@@ -109,8 +112,8 @@ impl Publisher {
         meeting.round(part, |parts| {
             self.check_unless_soon(group, checked)?;
             let (before, version) =
-                (past.catalog.as_ref(), Version { stamp, parts: parts.to_vec() });
-            Catalog::add(group.client, &group.prefix, before, run.clone(), version).map(Some)
+                (past.catalog.as_ref(), Version { stamp, parts: parts.to_vec(), made: None });
+            Catalog::add(group.client, &group.prefix, before, run.clone(), version, keep).map(Some)
         })
     }
 
@@ -121,10 +124,17 @@ impl Publisher {
     }
 }
 
-fn call_roll(meeting: &mut Meeting, version: u64, samples: Samples, past: &Past) -> Result<Agreed> {
-    meeting.round(samples, |all| {
-        Samples::check_agree(all)?;
+fn call_roll(
+    meeting: &mut Meeting,
+    client: &Client,
+    version: u64,
+    share: &mut Share,
+    past: &Past,
+) -> Result<Agreed> {
+    meeting.round((mem::take(&mut share.samples), share.need(client)), |all| {
+        Samples::check_agree(all.iter().map(|(samples, _)| samples))?;
+        room::check(client, all.iter().map(|(_, need)| *need), past.catalog.as_ref(), share.keep)?;
         let stamp = Stamp { attempt: 0, version, call: Some(Uuid::new_v4()) };
-        Ok(Some(Agreed { stamp, newest: past.catalog.as_ref().map(|known| known.newest.stamp) }))
+        Ok(Some(Agreed { stamp, lasting: lasting_stamps(past.catalog.as_ref()) }))
     })
 }

@@ -6,9 +6,10 @@
 //! can be whole before that rank has gone on, so the catalog only moves forward.
 
 use super::Publisher;
-use super::catalog::{Catalog, run_of_attempt};
+use super::catalog::{Catalog, lasting_ranks, lasting_stamps, run_of_attempt};
 use super::publisher::{Share, make_lasting};
 use super::record::{Listed, Record, Records, Stamp};
+use super::room::{self, Need};
 use crate::equality::Samples;
 use crate::meeting::Group;
 use crate::meeting::seat::Seat;
@@ -33,20 +34,27 @@ impl Publisher {
         // An earlier try may have ended just before it could list the version that it made whole.
         if let Some(own) = last.and_then(|last| last.parts.last()).filter(|own| own.stamp == stamp)
             && newest != Some(stamp)
-            && list_if_whole(group, own)?
+            && list_if_whole(group, own, share.keep)?
         {
             return Ok(());
         }
         check_rises(&records, rank, stamp)?;
+        // The ranks of this host that are ahead have taken their room already.
+        let (need, keep) = (share.need(client), share.keep);
+        let ahead = records.iter().flat_map(|record| &record.parts);
+        let ahead =
+            ahead.filter(|one| one.stamp == stamp && one.part.worker() == Some(need.worker));
+        let needs = ahead.map(|one| Need { bytes: one.part.bytes, ..need }).chain([need]);
+        room::check(client, needs, catalog.as_ref(), keep)?;
         self.seat = Some(Seat::seize(group)?);
+        self.list_name(client, last);
         if let Some(catalog) = &mut catalog {
             catalog.expect(client, prefix, stamp.version)?;
         }
         if rank == 0 {
             // If the job has shrunk, nobody else is left to free what its last ranks published.
-            let sizes = catalog.iter().map(|catalog| catalog.newest.parts.len());
-            let sizes = sizes.chain(records.furthest().map(|other| other.world_size));
-            records.erase_from(client, sizes.fold(size, usize::max))?;
+            let furthest = records.furthest().map_or(0, |other| other.world_size);
+            records.erase_from(client, size.max(furthest).max(lasting_ranks(catalog.as_ref())))?;
         }
 
         let mut record = self.new_record(group, stamp, last);
@@ -56,8 +64,9 @@ impl Publisher {
                 && newest.is_none_or(|newest| newest.call.is_some() || listed.stamp > newest)
                 && !is_passed_over(&records, listed)
         };
-        record.free(client, |listed| Some(listed.stamp) == newest || is_pending(listed))?;
-        self.begin(group, &mut record, newest)?;
+        let lasting = lasting_stamps(catalog.as_ref());
+        record.free(client, |listed| lasting.contains(&listed.stamp) || is_pending(listed))?;
+        self.begin(group, &mut record, &lasting)?;
 
         let (listed, owners) = self.write_part(group, &record, share)?;
         self.check_still_ours(group)?;
@@ -67,13 +76,14 @@ impl Publisher {
         record.unfinished.clear();
         record.parts.push(listed.clone());
         self.write_record(group, &record)?;
-        list_if_whole(group, &listed).map(drop)
+        list_if_whole(group, &listed, keep).map(drop)
     }
 
     /// Writes the record, and gives up a pending version if there would be too many. The oldest
     /// stays, so that even a rank that lags far behind completes some.
-    fn begin(&mut self, group: &Group, record: &mut Record, newest: Option<Stamp>) -> Result<()> {
-        let pending = (0..record.parts.len()).filter(|&at| Some(record.parts[at].stamp) != newest);
+    fn begin(&mut self, group: &Group, record: &mut Record, lasting: &[Stamp]) -> Result<()> {
+        let pending =
+            (0..record.parts.len()).filter(|&at| !lasting.contains(&record.parts[at].stamp));
         let pending = Vec::from_iter(pending);
         if pending.len() < MOST_PENDING {
             return self.write_record(group, record);
@@ -113,7 +123,7 @@ fn is_passed_over(records: &Records, listed: &Listed) -> bool {
 }
 
 /// Adds the version to the catalog if every rank has listed its part, and says whether they have.
-fn list_if_whole(group: &Group, own: &Listed) -> Result<bool> {
+fn list_if_whole(group: &Group, own: &Listed, keep: Option<usize>) -> Result<bool> {
     let Group { client, ref prefix, .. } = *group;
     let records = Records::read(client, prefix, own.world_size)?;
     let (Some(shares), Some(version)) = (records.shares_like(own), records.version_like(own))
@@ -128,7 +138,14 @@ fn list_if_whole(group: &Group, own: &Listed) -> Result<bool> {
     let before = Catalog::read(client, prefix)?;
     let newest = before.as_ref().map(|before| before.newest.stamp);
     if newest.is_none_or(|newest| newest.call.is_some() || newest < own.stamp) {
-        Catalog::add(client, prefix, before.as_ref(), run_of_attempt(own.stamp.attempt), version)?;
+        Catalog::add(
+            client,
+            prefix,
+            before.as_ref(),
+            run_of_attempt(own.stamp.attempt),
+            version,
+            keep,
+        )?;
     }
     Ok(true)
 }

@@ -20,8 +20,8 @@ impl Serialize for Handle {
         let fields = match &self.0 {
             Place::Upstream { .. } => 1,
             Place::Inline(_) => 2,
-            Place::Packed(Packed { bytes, offset, npu, worker, .. }) => {
-                3 + bytes.iter().chain(offset).count() + npu.iter().len() + worker.iter().len()
+            Place::Packed(Packed { bytes, end, npu, worker, .. }) => {
+                3 + bytes.iter().chain(end).count() + npu.iter().len() + worker.iter().len()
             }
         };
         let mut map = serializer.serialize_map(Some(fields))?;
@@ -36,10 +36,7 @@ impl Serialize for Handle {
                 map.serialize_entry("id", &packed.id.simple().to_string())?;
                 map.serialize_entry("segments", &packed.segments)?;
                 packed.bytes.iter().try_for_each(|bytes| map.serialize_entry("bytes", bytes))?;
-                packed
-                    .offset
-                    .iter()
-                    .try_for_each(|offset| map.serialize_entry("offset", offset))?;
+                packed.end.iter().try_for_each(|end| map.serialize_entry("end", end))?;
                 packed.npu.iter().try_for_each(|npu| map.serialize_entry("npu", npu))?;
                 packed
                     .worker
@@ -72,7 +69,7 @@ struct Fields {
     id: Option<String>,
     segments: Option<usize>,
     bytes: Option<usize>,
-    offset: Option<usize>,
+    end: Option<usize>,
     npu: Option<Npu>,
     worker: Option<String>,
     keys: Option<NamedKeys>,
@@ -101,9 +98,9 @@ impl Fields {
             (Some(VERSION), None, Some((id, segments @ 1..=MOST_SEGMENTS)), None) => {
                 let id =
                     id.parse().map_err(|error| format!("the handle's id is wrong: {error}"))?;
-                let Self { bytes, offset, npu, worker, .. } = self;
+                let Self { bytes, end, npu, worker, .. } = self;
                 let bytes = bytes.filter(|_| segments == 1);
-                Ok(Place::Packed(Packed { id, segments, bytes, offset, npu, worker }))
+                Ok(Place::Packed(Packed { id, segments, bytes, end, npu, worker }))
             }
             (Some(version), ..) if version != VERSION => Err(format!(
                 "the handle has version {version}, and this build reads {VERSION}. Upgrade \

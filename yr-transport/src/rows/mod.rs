@@ -92,7 +92,8 @@ impl Client {
         selections: &[Selection],
     ) -> Result<Tensors> {
         let handles = Vec::from_iter(handles.iter().map(Borrow::borrow));
-        let Some(first) = handles.first() else {
+        let stored = handles.iter().find(|handle| !matches!(handle.0, Place::Inline(_)));
+        let Some(first) = stored.or(handles.first()) else {
             return Err(
                 ErrorKind::InvalidInput.because("there is no object. Give a handle or more")
             );

@@ -9,6 +9,7 @@ use crate::format::packed::Table;
 use crate::handle::Packed;
 use crate::remote::Source;
 use crate::store::Connection;
+use crate::store::marks::{MARK_BYTES, shows_release};
 use crate::{Result, Tensors};
 
 /// Enough for the table of some dozens of columns.
@@ -34,6 +35,13 @@ impl<'a> Sparse<'a> {
         packed: &Packed,
     ) -> Result<Self> {
         let size = packed.bytes.map_or_else(|| connection.size(&packed.key(0)), Ok)?;
+        if packed.end.is_some() {
+            let mut mark = [0; MARK_BYTES];
+            source.fill(0, size, size.saturating_sub(MARK_BYTES), &mut mark)?;
+            if shows_release(packed, &mark) {
+                return Err(connection.gone(&packed.key(0)));
+            }
+        }
         let (mut first, mut known) = (Tensor::zeros(DType::U8, &[size])?, 0);
         let table = loop {
             let end = if packed.segments > 1 { size } else { size.min(FIRST_BYTES.max(8 * known)) };

@@ -67,6 +67,16 @@ impl LocalWorker {
         Self::all().find(|worker| worker.flag("worker_address") == Some(&address))
     }
 
+    /// The addresses of the workers that this library has started for this process's user.
+    pub(crate) fn all_managed() -> Vec<String> {
+        let user = |process: &str| Some(fs::metadata(format!("/proc/{process}")).ok()?.uid());
+        let is_ours = |worker: &Self| {
+            worker.waits_for_frozen_clients() && user(&worker.pid.to_string()) == user("self")
+        };
+        let address = |worker: Self| worker.flag("worker_address").map(str::to_owned);
+        Self::all().filter(is_ours).filter_map(address).collect()
+    }
+
     /// Without those of other network namespaces, where an address means something else.
     fn all() -> impl Iterator<Item = Self> {
         let network = |process: &str| fs::read_link(format!("/proc/{process}/ns/net")).ok();

@@ -1,8 +1,8 @@
 //! Gets and releases that need no request, which costs more than copying a megabyte.
 //!
-//! An object that was put into a [spare](super::spares) ends in a *mark*: eight bytes that come
-//! from its random id. Its handle says where it lies in the store's file, which any process of the
-//! worker's user can map.
+//! The first segment of an object that is put straight into shared memory ends in a *mark*: eight
+//! bytes that come from its random id. Its handle says where that is in the store's file, which any
+//! process of the worker's user can map.
 //!
 //! - A managed worker clears the mark before it frees the memory (`marks.cc` in the bridge). So a
 //!   copy is right if the mark was there both before and after, however long it took.
@@ -24,9 +24,9 @@ use memmap2::{Advice, MmapOptions, MmapRaw};
 use parking_lot::Mutex;
 use uuid::Uuid;
 
-use super::Connection;
 use super::local::{self, LocalWorker};
 use super::shared::SharedMapping;
+use super::{Connection, Unpublished};
 use crate::Result;
 use crate::handle::Packed;
 
@@ -84,13 +84,12 @@ impl StoreMemory {
 struct Spot {
     store: Arc<StoreMemory>,
     id: Uuid,
-    offset: usize,
-    bytes: usize,
+    end: usize,
 }
 
 impl Spot {
     fn word(&self) -> &AtomicU64 {
-        let at = self.offset + self.bytes - MARK_BYTES;
+        let at = self.end - MARK_BYTES;
         // SAFETY: `Connection::spot` has checked that it is aligned and inside the mapping, which
         // lives as long as `self`.
         unsafe { AtomicU64::from_ptr(self.store.memory.as_mut_ptr().add(at).cast()) }
@@ -130,35 +129,26 @@ impl Connection {
     }
 
     fn spot(&self, packed: &Packed) -> Option<Spot> {
-        let (offset, bytes) = packed.offset.zip(packed.bytes)?;
-        let store =
-            packed.holder().filter(|&at| at == self.address()).and_then(|_| self.store_memory())?;
-        let end = offset.checked_add(bytes)?;
-        let is_inside = bytes >= MARK_BYTES && end <= store.memory.len();
-        (is_inside && end.is_multiple_of(MARK_BYTES)).then_some(Spot {
-            store,
-            id: packed.id,
-            offset,
-            bytes,
-        })
+        let end = packed.end.filter(|_| packed.holder() == Some(self.address()))?;
+        let store = self.store_memory()?;
+        let is_inside = (MARK_BYTES..=store.memory.len()).contains(&end);
+        (is_inside && end.is_multiple_of(MARK_BYTES)).then_some(Spot { store, id: packed.id, end })
+    }
+
+    pub(crate) fn has_marks(&self) -> bool {
+        self.store_memory().is_some()
     }
 
     /// A writable copy of a small object's only segment, if its mark vouches for it.
     pub(crate) fn copy_marked(&self, packed: &Packed) -> Result<Option<Tensor>> {
-        let is_small = packed.bytes.is_some_and(|bytes| bytes <= COPIED_UP_TO);
-        let spot = is_small.then(|| self.spot(packed)).flatten();
-        let Some(spot) = spot.filter(Spot::is_readable) else { return Ok(None) };
-        let mut copy = Tensor::zeros(DType::U8, &[spot.bytes])?;
-        let target = copy.as_bytes_mut()?.as_mut_ptr();
+        let Some(bytes @ ..=COPIED_UP_TO) = packed.bytes else { return Ok(None) };
+        let spot = self.spot(packed).filter(|spot| bytes <= spot.end && spot.is_readable());
+        let Some(spot) = spot else { return Ok(None) };
+        let mut copy = Tensor::zeros(DType::U8, &[bytes])?;
+        let (store, target) = (spot.store.memory.as_ptr(), copy.as_bytes_mut()?.as_mut_ptr());
         // SAFETY: both have that many bytes. Another process may write the source meanwhile, so no
         // reference to it is made, and the copy is then thrown away unread.
-        unsafe {
-            ptr::copy_nonoverlapping(
-                spot.store.memory.as_ptr().add(spot.offset),
-                target,
-                spot.bytes,
-            )
-        };
+        unsafe { ptr::copy_nonoverlapping(store.add(spot.end - bytes), target, bytes) };
         fence(Ordering::Acquire);
         Ok(spot.is_readable().then_some(copy))
     }
@@ -180,5 +170,17 @@ impl Connection {
 
 /// Whether a segment that a request has brought, from any host, is that of a released object.
 pub(crate) fn shows_release(packed: &Packed, segment: &[u8]) -> bool {
-    packed.offset.is_some() && segment.ends_with(&Mark::Released.of(packed.id).to_ne_bytes())
+    packed.end.is_some() && segment.ends_with(&Mark::Released.of(packed.id).to_ne_bytes())
+}
+
+/// Where an object's first segment ends in the store, unless it lies in private memory.
+pub(crate) fn end_of(segment: &Unpublished) -> Option<usize> {
+    SharedMapping::at(segment.address())?.end_of(segment)
+}
+
+/// Marks a new object, whose first segment has room for that at its end.
+pub(crate) fn write(id: Uuid, segment: &mut Unpublished) {
+    if let Some(mark) = segment.as_mut().last_chunk_mut() {
+        *mark = Mark::Owned.of(id).to_ne_bytes();
+    }
 }

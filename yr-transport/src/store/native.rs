@@ -278,7 +278,7 @@ impl Unpublished {
         self.0.data.get().addr()
     }
 
-    pub(super) fn is_in_store(&self) -> bool {
+    pub(crate) fn is_in_store(&self) -> bool {
         // SAFETY: the buffer is live.
         unsafe { self.0.client.api.yr_buffer_is_in_store(self.0.buffer.get()) }
     }

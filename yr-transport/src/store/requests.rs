@@ -14,7 +14,7 @@ use super::native::{Failure, HostClient, MOST_KEYS, Outcome};
 use super::options::whole_seconds;
 use super::{Buffer, Connection, Keys, Unpublished};
 use crate::greeting::greet;
-use crate::{ErrorKind, Result, Shortfall};
+use crate::{ErrorKind, Result};
 
 /// Roughly the most bytes that one request allocates, or brings from another host.
 pub(crate) const STEP_BYTES: usize = 512 << 20;
@@ -38,8 +38,7 @@ impl Connection {
                 self.address(),
                 capacity >> 20
             ));
-            let shortfall = Shortfall { needed_bytes: total, capacity_bytes: capacity };
-            return Err(error.with_shortfall(shortfall).at_worker(self.address()).advising(
+            return Err(error.with_shortfall(total, capacity).at_worker(self.address()).advising(
                 "the store is too small. Send the tensors in parts, or set a larger size with \
                  `YR_DS_WORKER_ARGS=--shared_memory_size_mb=N`",
             ));

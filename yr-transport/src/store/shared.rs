@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 use std::{ptr, thread};
 
-use super::local;
+use super::{Unpublished, local};
 use crate::copy::pages::page_size;
 
 /// How much of its store a managed worker allocates at its start, and so is worth mapping ahead.
@@ -53,6 +53,10 @@ impl SharedMapping {
     /// Where `address` lies in the store's file.
     pub(super) fn offset_of(&self, address: usize) -> Option<usize> {
         self.holds(address).then(|| self.offset + address - self.addresses.start)
+    }
+
+    pub(super) fn end_of(&self, buffer: &Unpublished) -> Option<usize> {
+        Some(self.offset_of(buffer.address())? + buffer.len())
     }
 
     /// Maps the pages at the start of the store, as far as they exist. It allocates none.

@@ -18,7 +18,7 @@ use std::{iter, thread};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::leases::{Deletion, Held};
-use super::marks::{MARK_BYTES, Mark};
+use super::marks::{self, MARK_BYTES};
 use super::native::HostClient;
 use super::shared::SharedMapping;
 use super::{Connection, Keys, Lease, Unpublished};
@@ -142,9 +142,7 @@ impl Spare {
         let lease = Lease::new(connection, self.packed.keys(), self.len());
         let mut buffers = [self.buffer];
         registered::write_out(connection, &mut buffers, layout)?;
-        if let Some(mark) = buffers[0].as_mut().last_chunk_mut() {
-            *mark = Mark::Owned.of(self.packed.id).to_ne_bytes();
-        }
+        marks::write(self.packed.id, &mut buffers[0]);
         Ok((self.packed, lease))
     }
 }
@@ -262,8 +260,7 @@ impl Maker {
             // A client that shares no memory with its worker gets copies.
             let mapping = SharedMapping::at(buffers.first()?.address())?;
             let spare = |(packed, buffer): (Packed, Unpublished)| {
-                let packed =
-                    Packed { offset: Some(mapping.offset_of(buffer.address())?), ..packed };
+                let packed = Packed { end: Some(mapping.end_of(&buffer)?), ..packed };
                 Some(Spare { packed, buffer, made, inode: mapping.inode })
             };
             objects.into_iter().zip(buffers).map(spare).collect::<Option<Vec<_>>>()
@@ -301,6 +298,6 @@ mod tests {
             assert!(size >= bytes + MARK_BYTES && size.is_multiple_of(ALIGNMENT), "{bytes}");
             assert!(size <= bytes + bytes / slack + 1024, "{bytes}");
         }
-        assert!(size_for((1 << 20) + 4096) <= super::super::marks::COPIED_UP_TO);
+        assert!(size_for((1 << 20) + 4096) <= marks::COPIED_UP_TO);
     }
 }

@@ -23,6 +23,7 @@ fn put_marked(client: &Client, tensors: &[Tensor]) -> Owner {
 
 fn assert_gone(client: &Client, handle: &Handle) {
     assert_fails(client.get(handle), ErrorKind::Expired, "not in the store");
+    assert_fails(client.get_rows(handle, &[0]), ErrorKind::Expired, "not in the store");
     assert_fails(client.get_many(&[handle]), ErrorKind::Expired, "not in the store");
 }
 
@@ -53,10 +54,14 @@ fn a_release_on_either_host_is_seen_at_once_on_both() {
     let head = worker(512);
     let other = joined(&head);
     let [sender, near, far] = [&head, &head, &other].map(|one| patient(one).connect().unwrap());
-    for bytes in [20 << 10, 2 * MIB] {
-        let tensors = patterns(bytes, 1, bytes);
+    for (count, bytes) in [(1, 20 << 10), (1, 2 * MIB), (2, 40 * MIB)] {
+        let tensors = patterns(bytes, count, bytes);
         for releaser in [&sender, &near, &far] {
-            let owner = put_marked(&sender, &tensors);
+            let owner = if count == 1 {
+                put_marked(&sender, &tensors)
+            } else {
+                sender.put(&tensors).unwrap()
+            };
             for reader in [&near, &far] {
                 assert_same(reader.get_copy(owner.handle()).unwrap().as_slice(), &tensors);
             }
@@ -119,14 +124,14 @@ fn spares_go_back_when_the_puts_pause_or_their_client_ends() {
 }
 
 #[test]
-fn a_handle_with_a_wrong_offset_still_gives_its_own_object() {
+fn a_handle_with_a_wrong_place_still_gives_its_own_object() {
     let client = client();
     let (ours, others) = (patterns(1, 1, 50_000), patterns(2, 1, 50_000));
     let (owner, other) = (put_marked(&client, &ours), put_marked(&client, &others));
     let mut fields = serde_json::to_value(owner.handle()).unwrap();
-    let others_offset = serde_json::to_value(other.handle()).unwrap()["offset"].clone();
-    for offset in [others_offset, 3.into(), (1u64 << 50).into(), u64::MAX.into()] {
-        fields["offset"] = offset;
+    let others_end = serde_json::to_value(other.handle()).unwrap()["end"].clone();
+    for end in [others_end, 3.into(), (1u64 << 50).into(), u64::MAX.into()] {
+        fields["end"] = end;
         let handle = serde_json::from_value(fields.clone()).unwrap();
         assert_same(client.get(&handle).unwrap().as_slice(), &ours);
     }

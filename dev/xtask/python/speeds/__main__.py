@@ -18,7 +18,7 @@ from ray.experimental.collective import create_collective_group
 import ray_ascend
 
 from .actors import End
-from .workloads import COUNTS, MIB, SIZES, Workload, median, print_head, print_row, times
+from .workloads import COUNTS, KIB, MIB, SIZES, Workload, median, print_head, print_row, times
 
 # The simulator copies every byte several times.
 _MOST_SIMULATED = 150 * MIB
@@ -47,6 +47,18 @@ def _start(path: Path) -> Iterator[Program]:
     with subprocess.Popen(path, text=True, **pipes) as process:
         yield Program(process)
     assert process.returncode == 0, f"{path} failed"
+
+
+@contextlib.contextmanager
+def _store() -> Iterator[None]:
+    os.environ.update(YR_DS_WORKER_HOST="127.0.0.1", YR_DS_WORKER_PORT="31501")
+    command = [sys.executable, "-m", "ray_ascend", "store", "serve"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
+        try:
+            assert server.stdout is not None and server.stdout.readline() == b"ready\n"
+            yield
+        finally:
+            server.terminate()
 
 
 def _in_one_process(round_trip: Callable[[Any], Any], as_torch: bool = False) -> Route:
@@ -154,8 +166,9 @@ def _on_cluster(tables: list[str], workloads: list[Workload], rust: Program, c: 
             "C": c.route("all-reduce"),
             "Python": _all_reduce(),
         }
-        small = [workload for workload in workloads if workload.total <= _MOST_SIMULATED]
-        _table("An all-reduce of CPU tensors by one simulated rank", routes, small)
+        # With so few bytes, the time is that of our own work and the simulator's calls.
+        small = [Workload(10**power, KIB) for power in range(5)]
+        _table("An all-reduce by one simulated rank. Python's is of CPU tensors", routes, small)
 
 
 def main(programs: str, *words: str) -> None:
@@ -177,9 +190,8 @@ def main(programs: str, *words: str) -> None:
         return
     os.environ.update(RAY_ASCEND_SIM="2", RANK="0", WORLD_SIZE="1")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")
-    with _start(Path(programs, "speeds")) as rust:
-        address, host, port = rust.answers.readline().split()
-        os.environ.update(YR_DS_WORKER_HOST=host, YR_DS_WORKER_PORT=port)
+    with _store(), _start(Path(programs, "speeds")) as rust:
+        address = rust.answers.readline().strip()
         job = ray.job_config.JobConfig(**json.loads(rust.answers.readline()))
         ray.init(address, job_config=job, log_to_driver=False)
         with _start(Path(programs, "speeds-c")) as c:

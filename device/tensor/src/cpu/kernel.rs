@@ -6,6 +6,7 @@ mod avx2;
 mod neon;
 
 use half::f16;
+use half::slice::HalfFloatSliceExt;
 
 use crate::DType;
 
@@ -22,6 +23,13 @@ pub enum Kernel {
     ToBfloat16,
     /// Rounds float32 to float16.
     ToFloat16,
+    /// Turns bfloat16 or float16 into another float, by way of float32.
+    FromHalf {
+        /// What it reads.
+        from: DType,
+        /// What it writes.
+        to: DType,
+    },
 }
 
 impl Kernel {
@@ -31,6 +39,9 @@ impl Kernel {
             _ if from == to => Some(Self::Copy(from.size())),
             (DType::F32, DType::BF16) => Some(Self::ToBfloat16),
             (DType::F32, DType::F16) => Some(Self::ToFloat16),
+            (DType::BF16 | DType::F16, DType::BF16 | DType::F16 | DType::F32) => {
+                Some(Self::FromHalf { from, to })
+            }
             _ => None,
         }
     }
@@ -40,6 +51,7 @@ impl Kernel {
         match self {
             Self::Copy(size) => (size, size),
             Self::ToBfloat16 | Self::ToFloat16 => (4, 2),
+            Self::FromHalf { to, .. } => (2, to.size()),
         }
     }
 
@@ -53,6 +65,7 @@ impl Kernel {
             Self::Copy(_) => target.copy_from_slice(source),
             Self::ToBfloat16 => narrow(source, target, to_bfloat16),
             Self::ToFloat16 => narrow(source, target, |value| f16::from_f32(value).to_bits()),
+            Self::FromHalf { .. } => self.cache(target, [(source, 0)].into_iter()),
         }
     }
 
@@ -75,6 +88,19 @@ impl Kernel {
         target: &mut [u8],
         runs: impl Iterator<Item = (&'a [u8], usize)>,
     ) {
+        match self {
+            Self::FromHalf { from, to } => runs.for_each(|(source, start)| {
+                from_half::<PAST_CACHE>((source, from), (&mut target[start..], to));
+            }),
+            _ => self.write_in_one_step::<PAST_CACHE>(target, runs),
+        }
+    }
+
+    fn write_in_one_step<'a, const PAST_CACHE: bool>(
+        self,
+        target: &mut [u8],
+        runs: impl Iterator<Item = (&'a [u8], usize)>,
+    ) {
         let (read, written) = self.sizes();
         let (shrink, mut end) = (read.checked_div(written).unwrap_or(1), 0);
         // Streamed bytes must not be touched again until the last run is done.
@@ -93,6 +119,30 @@ impl Kernel {
             return unsafe { neon::stream_runs(self, shrink, target, runs) };
         }
         runs.for_each(|(from, to)| self.convert(from, &mut target[to..][..from.len() / shrink]));
+    }
+}
+
+/// Widens as many elements at a time as stay in the nearest cache, and writes them from there.
+fn from_half<const PAST_CACHE: bool>(
+    (source, from): (&[u8], DType),
+    (target, to): (&mut [u8], DType),
+) {
+    const AT_ONCE: usize = 2048;
+    let second_step = Kernel::new(DType::F32, to).unwrap_or(Kernel::Copy(4));
+    let count = AT_ONCE.min(source.len() / 2);
+    let (mut halves, mut wide) = (vec![f16::ZERO; count], vec![0f32; count]);
+    for (source, target) in source.chunks(2 * AT_ONCE).zip(target.chunks_mut(to.size() * AT_ONCE)) {
+        let (halves, wide) = (&mut halves[..source.len() / 2], &mut wide[..source.len() / 2]);
+        if from == DType::F16 {
+            bytemuck::cast_slice_mut(halves).copy_from_slice(source);
+            halves.convert_to_f32_slice(wide);
+        } else {
+            for (wide, bytes) in wide.iter_mut().zip(source.as_chunks().0) {
+                *wide = f32::from_bits(u32::from(u16::from_ne_bytes(*bytes)) << 16);
+            }
+        }
+        second_step
+            .write_in_one_step::<PAST_CACHE>(target, [(bytemuck::cast_slice(wide), 0)].into_iter());
     }
 }
 
@@ -161,6 +211,28 @@ mod tests {
                 let mut expected = vec![0; length * written];
                 kernel.convert(source, &mut expected);
                 assert!(run(kernel, source, length % 67) == expected, "{kernel:?}, {length}");
+            }
+        }
+    }
+
+    #[test]
+    fn every_half_is_widened_exactly_and_then_rounded_once() {
+        let source: Vec<u8> = (0..=u16::MAX).chain(0..5).flat_map(u16::to_ne_bytes).collect();
+        let bits = || source.as_chunks().0.iter().map(|&bytes| u16::from_ne_bytes(bytes));
+        let brains = bits().map(|bits| f32::from_bits(u32::from(bits) << 16));
+        let halves = bits().map(|bits| f16::from_bits(bits).to_f32());
+        for (from, other, wide) in [
+            (DType::BF16, DType::F16, Vec::from_iter(brains)),
+            (DType::F16, DType::BF16, Vec::from_iter(halves)),
+        ] {
+            let (wide, kernel) =
+                (bytemuck::cast_slice(&wide), |from, to| Kernel::new(from, to).unwrap());
+            for misalignment in [0, 1, 6] {
+                assert!(run(kernel(from, DType::F32), &source, misalignment) == wide);
+                assert!(
+                    run(kernel(from, other), &source, misalignment)
+                        == run(kernel(DType::F32, other), wide, 0)
+                );
             }
         }
     }

@@ -150,7 +150,7 @@ fn vec_memory<T: Element>(mut elements: Vec<T>) -> Memory {
     unsafe { Memory::new(bytes, Place::Host, Arc::new(elements)) }
 }
 
-fn zeroed_vec<T: bytemuck::Pod>(len: usize) -> Result<Vec<T>> {
+pub(super) fn zeroed_vec<T: bytemuck::Pod>(len: usize) -> Result<Vec<T>> {
     bytemuck::try_zeroed_vec(len).map_err(|()| Error::OutOfMemory {
         bytes: len.saturating_mul(size_of::<T>()),
         detail: "on the host".to_owned(),

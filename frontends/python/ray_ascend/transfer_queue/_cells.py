@@ -44,7 +44,8 @@ def samples_of(value: Any) -> list[Any]:
         return list(value.unbind())
     # A TensorDict takes an array of strings for one object that all its samples share.
     shared = value.data if isinstance(value, NonTensorData) else None
-    if isinstance(shared, numpy.ndarray) and shared.shape[:1] == value.batch_size[:1]:
+    is_sequence = isinstance(shared, list) or (isinstance(shared, numpy.ndarray) and shared.ndim)
+    if shared is not None and is_sequence and (len(shared),) == value.batch_size[:1]:
         return list(shared)
     return list(value.tolist() if is_non_tensor(value) else value)
 

@@ -5,7 +5,6 @@ import atexit
 import contextlib
 import dataclasses
 import logging
-import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,19 +17,25 @@ from transfer_queue.metadata import BatchMeta, extract_field_schema
 from transfer_queue.storage import StorageKeyNotFoundError, StorageManager, StorageManagerFactory
 from transfer_queue.storage.bootstrap import StorageBootstrapProvider
 
+from .. import _line
 from .._sample_keeper import SampleKeeper
-from .._store import start_store
-from ..errors import Error, ExpiredError, InvalidInputError, TimedOutError, UnavailableError
+from .._store import check_not_forked, start_store
+from ..errors import Error, ExpiredError, InvalidInputError
 from . import _cells
 
 BACKEND = "RayAscend"
+_KEEPER = (
+    "the keeper of TransferQueue's samples, which ends with the process that first called `init`"
+)
 _KEEPER_TIMEOUT = 120
 _CLOSING_TIMEOUT = 10
 # A checkpoint has files of this many samples of one field.
 _SAMPLES_IN_A_FILE = 1024
 
-# The keepers that this process has started, by their names. Each ends with its handle.
-_started: dict[str, Any] = {}
+# The keepers that this process has started. Each ends with its actor's handle.
+_started: dict["_Keeper", Any] = {}
+# Each is stopped with the client that `init` made next, and not with any that a program adds.
+_with_closer: set["_Keeper"] = set()
 
 
 class MissingSampleError(ExpiredError, StorageKeyNotFoundError):  # type: ignore[misc]
@@ -38,47 +43,48 @@ class MissingSampleError(ExpiredError, StorageKeyNotFoundError):  # type: ignore
 
 
 @dataclasses.dataclass(frozen=True)
-class _KeeperName:
+class _Keeper:
     """It travels in the configuration. Unpickling it imports this module, which registers the back
     end in every process that joins."""
 
-    name: str
-    namespace: str
+    address: _line.Address
 
 
 @StorageBootstrapProvider.register_provider(BACKEND)
-def _start(config: Any) -> _KeeperName:
+def _start(config: Any) -> _Keeper:
     start_store()
-    context = ray.get_runtime_context()
-    keeper = _KeeperName(f"ray-ascend/samples/{uuid.uuid4().hex}", context.namespace)
-    here = NodeAffinitySchedulingStrategy(context.get_node_id(), soft=False)
-    placed = ray.remote(SampleKeeper).options(
-        name=keeper.name, num_cpus=0, scheduling_strategy=here
-    )
-    _started[keeper.name] = placed.remote()
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    actor = ray.remote(SampleKeeper).options(num_cpus=0, scheduling_strategy=here).remote()
+    serving = actor.serve.remote(ray.util.get_node_ip_address())
+    keeper = _Keeper(ray.get(serving, timeout=_KEEPER_TIMEOUT))
+    _started[keeper] = actor
     # Ray has registered its shutdown already, so this runs before that.
-    atexit.register(_stop, keeper.name)
-    ray.get(_started[keeper.name].connect.remote(), timeout=_KEEPER_TIMEOUT)
+    atexit.register(_stop, keeper)
     # OmegaConf would take a dataclass apart, but leaves a set alone.
     config.backend[BACKEND] = {"keeper": frozenset([keeper])}
     return keeper
 
 
-def _stop(name: str) -> None:
-    keeper = _started.pop(name, None)
-    if keeper is not None and ray.is_initialized():
+def _stop(keeper: _Keeper | None) -> None:
+    if keeper is not None and (actor := _started.pop(keeper, None)) and ray.is_initialized():
         # Failing that, the objects go with the keeper's leases.
-        with contextlib.suppress(ray.exceptions.RayError):
-            ray.get(keeper.clear_all.remote(), timeout=_CLOSING_TIMEOUT)
-            ray.kill(keeper)
+        with contextlib.suppress(Error):
+            _line.Line(keeper.address, _KEEPER, _CLOSING_TIMEOUT).call("clear_all")
+        ray.kill(actor)
 
 
 @StorageManagerFactory.register(BACKEND)
 class RayAscendStorageManager(StorageManager):  # type: ignore[misc]
+    _closes: _Keeper | None = None
+
     def __init__(self, controller_info: Any, config: Any, zmq_context: Any = None) -> None:
+        check_not_forked()
         [keeper] = config["keeper"]
-        self._keeper_name = keeper.name
-        self._keeper = ray.get_actor(keeper.name, keeper.namespace)
+        if keeper in _started and keeper not in _with_closer:
+            _with_closer.add(keeper)
+            self._closes = keeper
+        self._keeper = _line.Line(keeper.address, _KEEPER, _KEEPER_TIMEOUT)
+        self._has_put = False
         super().__init__(controller_info, config, zmq_context)
 
     async def put_data(
@@ -89,73 +95,63 @@ class RayAscendStorageManager(StorageManager):  # type: ignore[misc]
             return
         schema = extract_field_schema(data)
         fields = dict(data.items())
-        await self._put(fields if data_parser is None else _parse(fields, data_parser), samples)
+        parsed = fields if data_parser is None else _parse(fields, data_parser)
+        await asyncio.to_thread(self._put, parsed, samples)
         await self.notify_data_update(metadata.partition_ids[0], samples, schema)
 
     async def get_data(self, metadata: BatchMeta) -> TensorDict:
         samples, fields = metadata.global_indexes, metadata.field_names
-        return TensorDict(await self._get(fields, samples) if samples else {}, len(samples))
+        columns = await asyncio.to_thread(self._get, fields, samples) if samples and fields else {}
+        return TensorDict(columns, len(samples))
 
     async def clear_data(self, metadata: BatchMeta) -> None:
-        await self._ask("clear", metadata.global_indexes)
+        await asyncio.to_thread(self._keeper.call, "clear", metadata.global_indexes)
 
     async def save_checkpoint(self, checkpoint_dir: str) -> None:
-        folder = Path(checkpoint_dir, BACKEND)
-        folder.mkdir(parents=True)
-        for number, (field, all_samples) in enumerate((await self._ask("samples")).items()):
-            for start in range(0, len(all_samples), _SAMPLES_IN_A_FILE):
-                samples = all_samples[start : start + _SAMPLES_IN_A_FILE]
-                values = _cells.samples_of((await self._get([field], samples))[field])
-                torch.save((field, samples, values), folder / f"{number}-{start}.pt")
+        await asyncio.to_thread(self._save, Path(checkpoint_dir, BACKEND))
 
     async def load_checkpoint(self, checkpoint_dir: str) -> None:
-        folder = Path(checkpoint_dir, BACKEND)
-        if not folder.is_dir():
-            raise InvalidInputError(f"there is no {folder}. Use the back end that saved it")
-        await self._ask("clear_all")
-        for file in folder.glob("*.pt"):
-            field, samples, values = torch.load(file, weights_only=False)
-            await self._put({field: values}, samples)
+        await asyncio.to_thread(self._load, Path(checkpoint_dir, BACKEND))
 
     def close(self) -> None:
-        _stop(getattr(self, "_keeper_name", ""))
+        _stop(self._closes)
         super().close()
 
-    async def _put(self, fields: dict[str, Any], samples: list[int]) -> None:
-        owner, columns = await asyncio.to_thread(_cells.store, fields, len(samples))
-        await self._ask("keep", owner.handle, columns, samples)
+    def _put(self, fields: dict[str, Any], samples: list[int]) -> None:
+        owner, columns = _cells.store(fields, len(samples))
+        self._keeper.call("keep", owner.handle, columns, samples, not self._has_put)
+        self._has_put = True
         owner.abandon()
 
-    async def _get(self, fields: list[str], samples: list[int]) -> dict[str, Any]:
+    def _get(self, fields: list[str], samples: list[int]) -> dict[str, Any]:
         tried = None
         while True:
-            handles, found = await self._ask("find", fields, samples)
+            handles, found = self._keeper.call("find", fields, samples)
             for field, columns in found.items():
                 _check_complete(field, samples, [positions for positions, _ in columns.values()])
             try:
-                return await asyncio.to_thread(_cells.gather, handles, found) if fields else {}
+                return _cells.gather(handles, found)
             except ExpiredError:
                 # Otherwise a sample may only have been overwritten meanwhile.
                 if handles == tried:
                     raise
                 tried = handles
 
-    async def _ask(self, method: str, *arguments: Any) -> Any:
-        answer = getattr(self._keeper, method).remote(*arguments)
-        try:
-            return await asyncio.wait_for(answer, _KEEPER_TIMEOUT)
-        except ray.exceptions.RayTaskError as error:
-            raise error.cause if isinstance(error.cause, Error) else error from None
-        except ray.exceptions.RayActorError as error:
-            raise UnavailableError(
-                "the actor that keeps TransferQueue's samples has ended, and they with it. It "
-                "lasts as long as the process that first called `init`, and until that closes"
-            ) from error
-        except asyncio.TimeoutError:
-            raise TimedOutError(
-                f"the actor that keeps TransferQueue's samples was silent for {_KEEPER_TIMEOUT} s. "
-                "Check the node of the process that first called `init`"
-            ) from None
+    def _save(self, folder: Path) -> None:
+        folder.mkdir(parents=True)
+        for number, (field, all_samples) in enumerate(self._keeper.call("samples").items()):
+            for start in range(0, len(all_samples), _SAMPLES_IN_A_FILE):
+                samples = all_samples[start : start + _SAMPLES_IN_A_FILE]
+                values = _cells.samples_of(self._get([field], samples)[field])
+                torch.save((field, samples, values), folder / f"{number}-{start}.pt")
+
+    def _load(self, folder: Path) -> None:
+        if not folder.is_dir():
+            raise InvalidInputError(f"there is no {folder}. Use the back end that saved it")
+        self._keeper.call("clear_all")
+        for file in folder.glob("*.pt"):
+            field, samples, values = torch.load(file, weights_only=False)
+            self._put({field: values}, samples)
 
 
 def _check_complete(field: str, samples: list[int], positions: list[list[int]]) -> None:

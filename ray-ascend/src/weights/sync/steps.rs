@@ -201,13 +201,7 @@ pub(super) fn read_parts(terms: Terms, parts: Vec<Part>) -> Result<u64> {
         reader.forget();
     }
     let (before, mut targets) = (reader.stats, binding.targets(state.tensors.values_mut())?);
-    let request = Request {
-        binding: &binding,
-        cast: terms.cast,
-        trusts_targets: false,
-        needs_whole_model: false,
-        mailboxes: None,
-    };
+    let request = Request::new(&binding, terms.cast);
     let outcome =
         with_client(|client| reader.read(client, &parts, request, &mut targets.tensors, || Ok(())));
     drop(targets);

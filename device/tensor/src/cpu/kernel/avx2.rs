@@ -44,6 +44,7 @@ pub(super) fn stream_runs<'a, const PAST_CACHE: bool>(
             Kernel::ToFloat16 => stream::<2, PAST_CACHE>(source, next, lines, |[low, high]| {
                 _mm256_set_m128i(to_float16(high), to_float16(low))
             }),
+            Kernel::FromHalf { .. } => kernel.convert(source, lines),
         }
         kernel.convert(source_tail, target_tail);
     }

@@ -28,6 +28,7 @@ pub(super) fn stream_runs<'a>(
                 stream(source, pairs, |[low, high]| vuzp2q_u16(to_bfloat16(low), to_bfloat16(high)))
             }
             Kernel::ToFloat16 => stream(source, pairs, |[low, high]| to_float16(low, high)),
+            Kernel::FromHalf { .. } => kernel.convert(source, pairs.as_flattened_mut()),
         }
         kernel.convert(source_tail, target_tail);
     }

@@ -1,0 +1,236 @@
+//! Brings a version to a worker's host ahead of its pull.
+//!
+//! A thread reads the version into a *stage*: tensors in host memory that are just like the worker's
+//! own. So the casts, the transposes and the links are behind it, and the pull only copies the stage.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::sync::{Arc, Weak};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use ascend_tensor::{DType, Tensor};
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use yr_transport::Client;
+
+use super::catalog::Version;
+use super::record::Stamp;
+use super::search::Search;
+use super::{NEED, PullOptions};
+use crate::copy::{self, Job};
+use crate::description::Binding;
+use crate::part::{Reader, Request};
+use crate::{ErrorKind, Result, if_full, prefix};
+
+const INTERRUPT_PERIOD: Duration = Duration::from_millis(50);
+
+/// A [prefetch](crate::Puller::prefetch) that is under way or over. It goes on if this is dropped.
+#[derive(Clone, Debug, Default)]
+pub struct Prefetch(Arc<(Mutex<Progress>, Condvar)>);
+
+#[derive(Debug, Default)]
+struct Progress {
+    /// The version that is being read, after its run.
+    chosen: Option<(String, Version)>,
+    outcome: Option<Result<u64>>,
+}
+
+impl Prefetch {
+    /// Waits until the version is on this host, and gives its number.
+    pub fn wait(&self) -> Result<u64> {
+        self.end()?
+    }
+
+    /// What [`wait`](Self::wait) gives, if it would not have to wait.
+    pub fn outcome(&self) -> Option<Result<u64>> {
+        self.0.0.lock().outcome.clone()
+    }
+
+    /// The outer error is an interrupt.
+    fn end(&self) -> Result<Result<u64>> {
+        let (progress, has_ended) = &*self.0;
+        loop {
+            let mut progress = progress.lock();
+            has_ended.wait_while_for(&mut progress, |one| one.outcome.is_none(), INTERRUPT_PERIOD);
+            if let Some(outcome) = &progress.outcome {
+                return Ok(outcome.clone());
+            }
+            drop(progress);
+            deadline::interrupt::check()
+                .map_err(|error| ErrorKind::Other.because(error.to_string()))?;
+        }
+    }
+}
+
+/// A puller's last prefetch. Dropping this ends it.
+#[derive(Debug, Default)]
+pub(super) struct Prefetcher {
+    /// Locked by a prefetch's thread throughout.
+    stage: Arc<Mutex<Stage>>,
+    last: Option<Last>,
+}
+
+#[derive(Debug)]
+struct Last {
+    prefetch: Prefetch,
+    wanted: Option<u64>,
+    /// The binding's fingerprint, and the cast.
+    form: (u64, Option<DType>),
+    /// Its thread gives up once this is gone.
+    _interest: Arc<()>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Stage {
+    fingerprint: Option<u64>,
+    tensors: Vec<Tensor>,
+    reader: Reader,
+    /// The version that the tensors hold, and the copies that pass it on.
+    held: Option<(Stamp, Vec<Job>)>,
+}
+
+impl Prefetcher {
+    pub(super) fn start(
+        &mut self,
+        client: &Client,
+        name: &str,
+        binding: Arc<Binding>,
+        options: &PullOptions,
+    ) -> Result<Prefetch> {
+        thread_local! {
+            static INTEREST: RefCell<Weak<()>> = const { RefCell::new(Weak::new()) };
+        }
+        let (prefetch, _interest) = (Prefetch::default(), Arc::new(()));
+        let (interest, form) = (Arc::downgrade(&_interest), (binding.fingerprint, options.cast));
+        let (stage, own, client) = (Arc::clone(&self.stage), prefetch.clone(), client.clone());
+        let (name, wanted, options) = (name.to_owned(), options.version, options.clone());
+        let work = move || {
+            INTEREST.set(interest);
+            let is_unwanted = || INTEREST.with_borrow(Weak::strong_count) == 0;
+            let _wait =
+                deadline::waits::begin(format!("a prefetch of the weights {name:?}")).logged();
+            let fill = || stage.lock().fill(&client, &prefix(&name)?, &binding, &options, &own);
+            let outcome = deadline::interrupt::allow(is_unwanted, fill).map_err(|error| {
+                let ended =
+                    || ErrorKind::Other.because("another has begun, or the weights were dropped");
+                super::during(
+                    "prefetch",
+                    &name,
+                    if is_unwanted() { ended() } else { if_full(error, NEED) },
+                )
+            });
+            own.0.0.lock().outcome = Some(outcome);
+            own.0.1.notify_all();
+        };
+        thread::Builder::new().name("weights-prefetch".into()).spawn(work).map_err(|error| {
+            ErrorKind::Other
+                .because(format!("cannot start a thread: {error}. Raise the process limit"))
+        })?;
+        self.last = Some(Last { prefetch: prefetch.clone(), wanted, form, _interest });
+        Ok(prefetch)
+    }
+
+    fn last_for(&self, request: Request) -> Option<&Last> {
+        self.last.as_ref().filter(|last| last.form == (request.binding.fingerprint, request.cast))
+    }
+
+    /// The version of the `wanted` number that it has got or is getting, after its run.
+    pub(super) fn version_for(
+        &self,
+        request: Request,
+        wanted: Option<u64>,
+    ) -> Option<(String, Version)> {
+        let progress = self.last_for(request)?.prefetch.0.0.lock();
+        let chosen = progress.chosen.as_ref().filter(|(_, one)| Some(one.stamp.version) == wanted);
+        chosen.filter(|_| !matches!(progress.outcome, Some(Err(_)))).cloned()
+    }
+
+    /// The stage, if it holds this version. It waits for a prefetch that is getting that.
+    pub(super) fn staged(
+        &self,
+        stamp: Stamp,
+        request: Request,
+    ) -> Result<Option<MutexGuard<'_, Stage>>> {
+        let Some(Last { prefetch, wanted, .. }) = self.last_for(request) else { return Ok(None) };
+        let chosen = prefetch.0.0.lock().chosen.as_ref().map(|(_, version)| version.stamp);
+        let is_it = chosen
+            .map_or(wanted.is_none_or(|wanted| wanted == stamp.version), |chosen| chosen == stamp);
+        // If it has failed, a plain pull gives the reason or succeeds.
+        if !is_it || prefetch.end()?.is_err() {
+            return Ok(None);
+        }
+        let stage = self.stage.lock();
+        let can_judge = !request.reads_all_names || stage.not_taken().is_some();
+        Ok((can_judge && stage.held.as_ref().is_some_and(|(held, _)| *held == stamp))
+            .then_some(stage))
+    }
+}
+
+impl Stage {
+    fn fill(
+        &mut self,
+        client: &Client,
+        prefix: &str,
+        binding: &Binding,
+        options: &PullOptions,
+        prefetch: &Prefetch,
+    ) -> Result<u64> {
+        let description = &binding.description;
+        if self.fingerprint != Some(binding.fingerprint) {
+            *self = Self::default();
+            for (tensor, &dtype) in description.tensors.iter().zip(&description.dtypes) {
+                self.tensors.push(Tensor::zeros(dtype, tensor.shape())?);
+            }
+            self.fingerprint = Some(binding.fingerprint);
+        }
+        let request = Request {
+            trusts_targets: true,
+            // A worker that may be the whole model will have to show that, if it pulls the newest.
+            reads_all_names: options.strict
+                || crate::coverage::check_no_slices(description).is_ok(),
+            mailboxes: Some(prefix),
+            ..Request::new(binding, options.cast)
+        };
+        let (mut search, give_up) =
+            (Search::new(client, prefix, options.version), deadline::after(options.wait));
+        loop {
+            let Some(version) = search.wait_or_give_up(give_up)? else { continue };
+            let run = search.last_seen.clone().unwrap_or_default().0;
+            (prefetch.0.0.lock().chosen, self.held) = (Some((run, version.clone())), None);
+            let mut targets = Vec::from_iter(&mut self.tensors);
+            match self.reader.read(client, &version.parts, request, &mut targets, || Ok(())) {
+                Err(error) if error.kind() == ErrorKind::Expired && Instant::now() < give_up => {
+                    prefetch.0.0.lock().chosen = None;
+                    search.miss(&version, error);
+                }
+                outcome => {
+                    outcome?;
+                    self.held = Some((version.stamp, self.reader.onward_copies(description)));
+                    return Ok(version.stamp.version);
+                }
+            }
+        }
+    }
+
+    pub(super) fn not_taken(&self) -> Option<Arc<BTreeSet<String>>> {
+        self.reader.not_taken()
+    }
+
+    /// Does what a read by the tensors' own `reader` would.
+    pub(super) fn pass_on(
+        &self,
+        request: Request,
+        targets: &mut [&mut Tensor],
+        reader: &mut Reader,
+        before_writing: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        self.reader.check_coverage(request)?;
+        before_writing()?;
+        let jobs = self.held.as_ref().map_or(&[][..], |(_, jobs)| jobs);
+        reader.forget();
+        reader.stats.writes += 1;
+        reader.stats.bytes_by_device += copy::copy(&Vec::from_iter(&self.tensors), targets, jobs)?;
+        reader.stats.bytes_read += jobs.iter().map(Job::bytes_read).sum::<usize>() as u64;
+        Ok(())
+    }
+}
