@@ -41,6 +41,9 @@ typedef struct ray_ascend_layout ray_ascend_layout;
 // Keeps an object in the store, until it is released, detached or freed.
 typedef struct ray_ascend_owner ray_ascend_owner;
 
+// A prefetch that is under way or over.
+typedef struct ray_ascend_prefetch ray_ascend_prefetch;
+
 // Contiguous, row-major elements on the CPU or an NPU. Calls on it wait for its queued work. If
 // two threads' calls on it meet and either writes, one may be refused.
 typedef struct ray_ascend_tensor ray_ascend_tensor;
@@ -177,7 +180,7 @@ typedef struct {
   // This trainer's number, and how many must publish a version for it to be whole: 1 by default.
   size_t rank;
   size_t world_size;
-  // RAY_ASCEND_BFLOAT16 or RAY_ASCEND_FLOAT16, to store float32 tensors as that.
+  // RAY_ASCEND_FLOAT32, RAY_ASCEND_BFLOAT16 or RAY_ASCEND_FLOAT16, to store all three as that.
   int64_t cast;
   // If not 0, a worker that holds the last version reads only what has changed since.
   uint64_t deltas;
@@ -191,6 +194,8 @@ typedef struct {
   uint64_t wait_ms;
   // Any text that this job's ranks share and no other job has, or NULL.
   const char *job;
+  // If not 0, the last so many versions are held for workers that lag.
+  size_t keep;
 } ray_ascend_publish_options;
 
 // The options of `ray_ascend_weights_pull`.
@@ -201,7 +206,7 @@ typedef struct {
   uint64_t version;
   // How long to wait for it and for the team. Ten minutes by default.
   uint64_t wait_ms;
-  // RAY_ASCEND_BFLOAT16 or RAY_ASCEND_FLOAT16, to let published float32 go into such tensors.
+  // RAY_ASCEND_FLOAT32, RAY_ASCEND_BFLOAT16 or RAY_ASCEND_FLOAT16, to let all three go into that.
   int64_t cast;
   // If not 0, all the weights are read even where their changes would do.
   uint64_t forget;
@@ -213,6 +218,8 @@ typedef struct {
   size_t world_size;
   // For a team, as in ray_ascend_publish_options.
   const char *job;
+  // If not 0, a version is refused that has tensors of which this worker holds nothing.
+  uint64_t strict;
 } ray_ascend_pull_options;
 
 // What `ray_ascend_weights_describe` fills in.
@@ -617,6 +624,10 @@ ray_ascend_status ray_ascend_exchange(const ray_ascend_group *group,
 ray_ascend_status ray_ascend_client_connect(const ray_ascend_client_options *options,
                                             ray_ascend_client **out);
 
+// Connects to the worker that the variables name, or else to the one that this library runs for
+// this user on this host, as a Ray job does.
+ray_ascend_status ray_ascend_client_find(ray_ascend_client **out);
+
 // Frees a client. Its owners and the tensors that it got stay valid.
 void ray_ascend_client_free(ray_ascend_client *client);
 
@@ -749,7 +760,7 @@ ray_ascend_status ray_ascend_weights_new(const char *name,
 // Every rank makes this call at the same time, and it returns once the version is whole. If it fails
 // in one rank, it fails in all. With an `attempt`, no rank waits.
 //
-// The store must have room for two versions. The newest whole one outlasts its trainers.
+// The store must have room for two versions, or `keep` and one. The newest whole one outlasts its trainers.
 ray_ascend_status ray_ascend_weights_publish(const ray_ascend_weights *weights,
                                              const ray_ascend_client *client,
                                              uint64_t version,
@@ -773,6 +784,42 @@ void ray_ascend_weights_free(ray_ascend_weights *weights);
 
 // Deletes every version that was published under `name`. Call it when no trainer is publishing.
 ray_ascend_status ray_ascend_weights_withdraw(const ray_ascend_client *client, const char *name);
+
+// Whether any version is whole under `name`, and if so the number of the newest. It does not wait.
+ray_ascend_status ray_ascend_weights_newest(const ray_ascend_client *client,
+                                            const char *name,
+                                            bool *has_version,
+                                            uint64_t *version);
+
+// Waits for a version as a pull does, and gives a CPU tensor of zeros for each one that it has.
+ray_ascend_status ray_ascend_weights_allocate(const ray_ascend_client *client,
+                                              const char *name,
+                                              const ray_ascend_pull_options *options,
+                                              ray_ascend_tensors **out);
+
+// Begins to bring this worker's share of a version into host memory, on another thread. It writes no
+// tensor, and ends an earlier prefetch. A pull of that version, with the same cast, is then one
+// local copy.
+ray_ascend_status ray_ascend_weights_prefetch(const ray_ascend_weights *weights,
+                                              const ray_ascend_client *client,
+                                              const ray_ascend_pull_options *options,
+                                              ray_ascend_prefetch **out);
+
+// Whether `ray_ascend_prefetch_wait` would return at once.
+ray_ascend_status ray_ascend_prefetch_is_over(const ray_ascend_prefetch *prefetch, bool *out);
+
+// Waits until the version is on this host, and gives its number.
+ray_ascend_status ray_ascend_prefetch_wait(const ray_ascend_prefetch *prefetch, uint64_t *out);
+
+// Frees it. The prefetch itself goes on.
+void ray_ascend_prefetch_free(ray_ascend_prefetch *prefetch);
+
+// Calls `each` with `context`, and the name of each published tensor of which the last pull took
+// nothing. A name is valid during its call.
+ray_ascend_status ray_ascend_weights_not_taken(const ray_ascend_weights *weights,
+                                               const ray_ascend_client *client,
+                                               void (*each)(void *context, const char *name),
+                                               void *context);
 
 // Sends the tensors straight to the workers, as one rank's share of `version`.
 //

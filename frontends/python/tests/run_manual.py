@@ -3,6 +3,8 @@
 The manual's examples take some names for granted, which this supplies.
 """
 
+import asyncio
+import contextlib
 import os
 import re
 import sys
@@ -68,6 +70,14 @@ def sends(code):
     assert all(torch.equal(worker.weight, trainer.weight.bfloat16()) for worker in workers)
 
 
+def updates(code):
+    trainer, worker = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)
+    ray_ascend.Weights("served", trainer).publish(3)
+    engine = SimpleNamespace(paused=contextlib.nullcontext)
+    assert asyncio.run(run(code).update(ray_ascend.Weights("served", worker), engine)) == 3
+    assert torch.equal(worker.weight, trainer.weight)
+
+
 def collectives(code):
     assert run(code, rank=0, world_size=1, gradients=torch.ones(4)).gradients.tolist() == [1] * 4
 
@@ -78,7 +88,7 @@ def rust(code):
 
 RUNNERS = {"Weights(": weights, "Communicator(": collectives, "RustActor(": rust, "put(": objects}
 # Not every release's manual has these.
-NEWER_RUNNERS = {".send(": sends, "rows=": rollouts}
+NEWER_RUNNERS = {".send(": sends, "rows=": rollouts, ".prefetch(": updates}
 
 
 def examples(page):

@@ -8,6 +8,7 @@ mod copies;
 mod deltas;
 mod failures;
 mod format;
+mod lagging;
 mod layouts;
 mod lost_hosts;
 mod meetings;

@@ -179,13 +179,12 @@ def main(programs: str, *words: str) -> None:
         sys.exit(f"give any of {known}, and workloads such as 8x14KiB")
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN="speeds", RAY_USAGE_STATS_ENABLED="0")
     if "queue" in tables:
-        # It starts a cluster of its own, and its Yuanrong back end litters the home.
+        # It starts a cluster of its own, and its Yuanrong back end litters its folders.
         with tempfile.TemporaryDirectory() as home:
             cache = os.environ.get("RAY_ASCEND_HOME") or str(Path.home() / ".cache/ray-ascend")
             command = [sys.executable, "-Wignore", "-c", "import speeds.rollouts as r; r.compare()"]
-            subprocess.run(
-                command, check=True, env={**os.environ, "HOME": home, "RAY_ASCEND_HOME": cache}
-            )
+            variables = {**os.environ, "HOME": home, "RAY_ASCEND_HOME": cache}
+            subprocess.run(command, check=True, cwd=home, env=variables)
     if tables == ["queue"]:
         return
     os.environ.update(RAY_ASCEND_SIM="2", RANK="0", WORLD_SIZE="1")

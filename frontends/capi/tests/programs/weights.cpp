@@ -162,8 +162,36 @@ static void a_send_takes_the_best_route_that_is_allowed(const Client& client) {
   EXPECT(worker.describe().bytes_by_store == worker.describe().bytes_by_ring);
 }
 
+static void a_worker_allocates_prefetches_and_lags(const Client& client) {
+  Tensor kept = Tensor::zeros(RAY_ASCEND_CPU, RAY_ASCEND_FLOAT32, {2});
+  Tensor extra = Tensor::zeros(RAY_ASCEND_CPU, RAY_ASCEND_FLOAT32, {1, 3});
+  Weights trainer = Weights::create("lagged", {kept, extra}, {"_orig_mod.w", "extra"});
+  PublishOptions keeping;
+  keeping.world_size = 1, keeping.keep = 3;
+  EXPECT(!client.newest("lagged"));
+  for (uint64_t version = 1; version <= 4; ++version) {
+    *kept.mutable_data<float>() = version;
+    trainer.publish(client, version, keeping);
+  }
+  EXPECT(client.newest("lagged") == 4u);
+
+  PullOptions second;
+  second.has_version = true, second.version = 2, second.cast = RAY_ASCEND_BFLOAT16;
+  auto allocated = client.allocate("lagged", second);
+  EXPECT(allocated.size() == 2 && allocated.at(0).second.elements() == 3);
+  Tensor got = allocated.at(1).second;
+  Weights worker = Weights::create("lagged", {got}, {"w"});
+  Prefetch ahead = worker.prefetch(client, second);
+  EXPECT(ahead.wait() == 2 && ahead.is_over() && widened(got) == Floats{0, 0});
+  EXPECT(worker.pull(client, second) == 2 && widened(got) == Floats{2, 0});
+  EXPECT(worker.not_taken(client) == Client::Names{"extra"});
+  second.strict = true;
+  THROWS(INVALID_ARGUMENT, "extra", worker.pull(client, second));
+}
+
 int main() {
   Client client = Client::connect();
+  a_worker_allocates_prefetches_and_lags(Client::find());
   shards_reach_a_transposed_slice_on_an_npu(client);
   a_team_takes_the_newest(client);
   bad_input_is_refused(client);
