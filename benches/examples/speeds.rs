@@ -55,7 +55,7 @@ fn store(client: &Client, workload: Workload, runs: usize) -> Result<Vec<f64>> {
     let round_trip = || {
         let owner = client.put(&tensors)?;
         let got = client.get(owner.handle())?;
-        owner.release().map(|()| got)
+        Ok(owner.release().map(|()| got)?)
     };
     let times = times(runs, round_trip)?;
     for (got, sent) in round_trip()?.as_slice().iter().zip(&tensors) {

@@ -66,7 +66,8 @@ impl Binding {
         )
     }
 
-    fn of_plain(layout: &Layout, named: &[(&str, &Tensor)]) -> Result<Self> {
+    /// It takes the names as they are.
+    pub(crate) fn of_plain(layout: &Layout, named: &[(&str, &Tensor)]) -> Result<Self> {
         let mut order: Vec<usize> = (0..named.len()).collect();
         order.sort_by_key(|&index| named[index].0);
         if let Some(pair) = order.windows(2).find(|pair| named[pair[0]].0 == named[pair[1]].0) {

@@ -29,9 +29,21 @@ def _start(future: "Future[T]", work: Callable[[], T]) -> None:
 class Prefetch(Future[int]):
     """A future that can also be awaited. Cancelling a wait for it leaves the prefetch alone."""
 
-    def __init__(self, native: _core.Prefetch) -> None:
+    def __init__(self, turn: threading.Lock, begin: Callable[[], _core.Prefetch]) -> None:
+        def begin_in_turn() -> int:
+            with turn:
+                native = begin()
+            return native.wait()
+
         super().__init__()
-        _start(self, native.wait)
+        # A `pull_async` may have the turn, and its event loop must go on.
+        if not turn.acquire(blocking=False):
+            _start(self, begin_in_turn)
+            return
+        try:
+            _start(self, begin().wait)
+        finally:
+            turn.release()
 
     def __await__(self) -> Generator[Any, None, int]:
         import asyncio

@@ -44,7 +44,17 @@ def check_format(tensor: Any, is_written: bool) -> None:
 
 def finish_queued_work(device: int) -> None:
     """Waits for all that this thread has asked torch to do on its current stream."""
-    stream = sys.modules["torch_npu"].npu.current_stream(device)
+    finish(sys.modules["torch_npu"].npu.current_stream(device))
+
+
+def current_stream() -> Any:
+    """This thread's, if the program has begun to use an NPU through torch."""
+    torch_npu = sys.modules.get("torch_npu")
+    is_in_use = torch_npu is not None and torch_npu.npu.is_initialized()
+    return sys.modules["torch_npu"].npu.current_stream() if is_in_use else None
+
+
+def finish(stream: Any) -> None:
     # torch_npu launches from a background thread, and reading this waits until that has caught up.
     _ = stream.npu_stream
     stream.synchronize()

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from . import _background, _core, _dtensor, _meeting, _megatron, _model
+from . import _background, _core, _dtensor, _meeting, _megatron, _model, _npu
 from ._following import DictTensors
 from ._layout import Entry, Layout
 from ._lending import Loan
@@ -175,28 +175,40 @@ class Weights:
         first or leaves `version` as `None`.
         """
         who = {**_who_in(team, rank, world_size), "team": team, "timeout": timeout}
-        pull = functools.partial(self._pull, who, version, dtype, strict)
+        callers_stream = _npu.current_stream()
+
+        def pull() -> int:
+            if callers_stream is not None:
+                _npu.finish(callers_stream)
+            return self._pull(who, version, dtype, strict)
+
         return await _background.cancellable(self._turn, pull)
 
     def prefetch(
-        self, version: int | None = None, *, timeout: float = 600, dtype: Any = None
+        self,
+        version: int | None = None,
+        *,
+        timeout: float = 600,
+        dtype: Any = None,
+        strict: bool = False,
     ) -> _background.Prefetch:
         """Begins to bring this worker's share of the newest version, or of that one, to its host.
 
         It returns at once, writes no tensor, and ends an earlier prefetch. Await what it returns,
         or call its `result()`, for the version's number. A pull of that version with the same
-        `dtype` is then one local copy. The share's host memory is kept for the next prefetch.
+        `dtype` and `strict` is then one local copy. The share's host memory is kept for the next.
         """
-        who, call = {**_ALONE, "timeout": timeout}, _pulling(version, dtype, False)
+        who, call = {**_ALONE, "timeout": timeout}, _pulling(version, dtype, strict)
 
         def start(client: _core.Client) -> _core.Prefetch:
+            # Looking the tensors up would disturb a model that is computing.
+            if started := self._native.prefetch_as_before(client, who, call):
+                return started
             tensors = self._current(to_write=True)
-            return self._native.prefetch(
-                client, who, call, list(tensors), _lend(tensors, None).batch
-            )
+            loan = _lend(tensors, inputs=None)
+            return self._native.prefetch(client, who, call, list(tensors), loan.batch)
 
-        with self._turn:
-            return _background.Prefetch(with_client(start))
+        return _background.Prefetch(self._turn, functools.partial(with_client, start))
 
     def send(
         self,

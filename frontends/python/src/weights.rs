@@ -236,6 +236,15 @@ impl Weights {
             .or_raise()
     }
 
+    fn prefetch_as_before(
+        &mut self,
+        client: &Client,
+        who: Who,
+        call: &Pulling,
+    ) -> PyResult<Option<Prefetch>> {
+        Ok(self.puller.prefetch_as_before(&client.0, &call.options(who)?).or_raise()?.map(Prefetch))
+    }
+
     fn not_taken(&self, py: Python<'_>, client: &Client) -> PyResult<Vec<String>> {
         on_store(py, || self.puller.not_taken(&client.0))
     }

@@ -51,7 +51,11 @@ pub fn log_by(log: fn(&str)) {
 pub(crate) fn log_long_ones() {
     // In a forked child, the lock may never be free.
     let Some(mut waits) = WAITS.try_lock() else { return };
-    let is_due = |wait: &Entry| wait.logged_after.is_some_and(|time| time <= wait.since.elapsed());
+    // A logger may block, and another thread may have a pulse to keep up.
+    let is_due = |wait: &Entry| {
+        wait.logged_after.is_some_and(|time| time <= wait.since.elapsed())
+            && wait.thread == thread::current().id()
+    };
     let Some((&number, wait)) = waits.iter_mut().find(|(_, wait)| is_due(wait)) else { return };
     let (time, thread) = (wait.since.elapsed(), wait.thread);
     let reasons = waits.range(number + 1..).filter(|(_, later)| later.thread == thread);

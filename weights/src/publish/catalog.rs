@@ -3,6 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 use yr_transport::Client;
 
 use super::record::{Records, Stamp};
@@ -19,6 +20,8 @@ pub(super) struct Catalog {
     format: u32,
     /// Tells a run from the next. Numbers only rise within one.
     pub(super) run: String,
+    /// It changes whenever the numbers go back. Until then, each names only one version.
+    pub(super) line: Option<Uuid>,
     /// The number that the run began with.
     pub(super) first: u64,
     pub(super) newest: Version,
@@ -68,6 +71,7 @@ impl Catalog {
         Some(Self {
             format: FORMAT,
             run: run_of_attempt(attempt),
+            line: None,
             first: 0,
             previous: whole.next().filter(|previous| previous.stamp.attempt == attempt),
             kept: Vec::new(),
@@ -87,22 +91,32 @@ impl Catalog {
     ) -> Result<()> {
         newest.made = SystemTime::UNIX_EPOCH.elapsed().ok().map(|time| time.as_secs());
         let (number, news) = (newest.stamp.version, news_key(prefix, before));
-        let before = before.filter(|before| before.run == run && before.replaced_from.is_none());
+        // Those below a new run's first number are its past, so workers that lag still find them.
+        let end = before.and_then(|before| before.replaced_from).unwrap_or(number).min(number);
+        let earlier = before.into_iter().flat_map(|before| before.lasting(keep));
+        let earlier = earlier.filter(|version| version.stamp.version < end);
+        let kept = earlier.take(keep.unwrap_or(1).saturating_sub(1)).cloned().collect();
+        let before =
+            before.filter(|one| one.replaced_from.is_none() && one.newest.stamp.version < number);
+        let line = before.map_or_else(|| Some(Uuid::new_v4()), |before| before.line);
+        let before = before.filter(|before| before.run == run);
         let first = before.map_or(number, |before| before.first);
         let previous = before.filter(|_| keep.is_none()).map(|before| before.newest.clone());
-        let earlier = before.into_iter().flat_map(Self::lasting);
-        let kept =
-            earlier.take(keep.map_or(0, |versions| versions.saturating_sub(1))).cloned().collect();
-        Self { format: FORMAT, run, first, newest, previous, kept, replaced_from: None }
+        Self { format: FORMAT, run, line, first, newest, previous, kept, replaced_from: None }
             .write(client, prefix)?;
         // Without it, workers only look a little later.
         let _ = client.within(NEWS_TTL).values().set(&news, "{}".into(), Some(NEWS_TTL));
         Ok(())
     }
 
-    /// The versions whose parts the next publish leaves alone, from the newest.
-    pub(super) fn lasting(&self) -> impl Iterator<Item = &Version> {
-        [&self.newest].into_iter().chain(&self.kept)
+    /// From the newest. The objects of any other may be gone.
+    pub(super) fn versions(&self) -> impl Iterator<Item = &Version> {
+        [&self.newest].into_iter().chain(&self.kept).chain(&self.previous)
+    }
+
+    /// The versions whose parts a publish with this `keep` leaves alone, from the newest.
+    pub(super) fn lasting(&self, keep: Option<usize>) -> impl Iterator<Item = &Version> {
+        [&self.newest].into_iter().chain(&self.kept).take(keep.unwrap_or(1))
     }
 
     /// Call it before a publish of `number`. If the run had got that far, a new one is beginning,
@@ -128,13 +142,13 @@ impl Catalog {
 }
 
 /// The stamps of those that [last](Catalog::lasting).
-pub(super) fn lasting_stamps(catalog: Option<&Catalog>) -> Vec<Stamp> {
-    catalog.into_iter().flat_map(Catalog::lasting).map(|version| version.stamp).collect()
+pub(super) fn lasting_stamps(catalog: Option<&Catalog>, keep: Option<usize>) -> Vec<Stamp> {
+    catalog.into_iter().flat_map(|one| one.lasting(keep)).map(|version| version.stamp).collect()
 }
 
-/// The most ranks that any of those has.
+/// The most ranks that any version which may last has.
 pub(super) fn lasting_ranks(catalog: Option<&Catalog>) -> usize {
-    let versions = catalog.into_iter().flat_map(Catalog::lasting);
+    let versions = catalog.into_iter().flat_map(|one| one.lasting(Some(usize::MAX)));
     versions.map(|version| version.parts.len()).max().unwrap_or(0)
 }
 

@@ -62,7 +62,7 @@ impl Listing {
             let prefix = prefix(name)?;
             let catalog = Catalog::read(client, &prefix)?;
             let mut versions = Vec::new();
-            for version in catalog.iter().flat_map(|one| one.lasting().chain(&one.previous)) {
+            for version in catalog.iter().flat_map(Catalog::versions) {
                 if is_stored(client, version)? {
                     versions.push(WholeVersion::of(version));
                 }

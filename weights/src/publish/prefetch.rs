@@ -11,10 +11,10 @@ use std::time::{Duration, Instant};
 
 use ascend_tensor::{DType, Tensor};
 use parking_lot::{Condvar, Mutex, MutexGuard};
+use uuid::Uuid;
 use yr_transport::Client;
 
 use super::catalog::Version;
-use super::record::Stamp;
 use super::search::Search;
 use super::{NEED, PullOptions};
 use crate::copy::{self, Job};
@@ -23,6 +23,8 @@ use crate::part::{Reader, Request};
 use crate::{ErrorKind, Result, if_full, prefix};
 
 const INTERRUPT_PERIOD: Duration = Duration::from_millis(50);
+/// A prefetch has seen a version this soon after a pull has, if it wants the same.
+const TIME_TO_CHOOSE: Duration = Duration::from_millis(300);
 
 /// A [prefetch](crate::Puller::prefetch) that is under way or over. It goes on if this is dropped.
 #[derive(Clone, Debug, Default)]
@@ -30,15 +32,19 @@ pub struct Prefetch(Arc<(Mutex<Progress>, Condvar)>);
 
 #[derive(Debug, Default)]
 struct Progress {
-    /// The version that is being read, after its run.
-    chosen: Option<(String, Version)>,
+    /// The version that is being read, after its line.
+    chosen: Option<(Option<Uuid>, Version)>,
     outcome: Option<Result<u64>>,
 }
 
 impl Prefetch {
     /// Waits until the version is on this host, and gives its number.
     pub fn wait(&self) -> Result<u64> {
-        self.end()?
+        loop {
+            if let Some(outcome) = self.wait_while(|_| true)? {
+                return outcome;
+            }
+        }
     }
 
     /// What [`wait`](Self::wait) gives, if it would not have to wait.
@@ -46,15 +52,15 @@ impl Prefetch {
         self.0.0.lock().outcome.clone()
     }
 
-    /// The outer error is an interrupt.
-    fn end(&self) -> Result<Result<u64>> {
+    /// Gives the outcome, unless it stops waiting first. The outer error is an interrupt.
+    fn wait_while(&self, is_worth_it: impl Fn(&Progress) -> bool) -> Result<Option<Result<u64>>> {
         let (progress, has_ended) = &*self.0;
         loop {
             let mut progress = progress.lock();
-            has_ended.wait_while_for(&mut progress, |one| one.outcome.is_none(), INTERRUPT_PERIOD);
-            if let Some(outcome) = &progress.outcome {
-                return Ok(outcome.clone());
+            if progress.outcome.is_some() || !is_worth_it(&progress) {
+                return Ok(progress.outcome.clone());
             }
+            has_ended.wait_for(&mut progress, INTERRUPT_PERIOD);
             drop(progress);
             deadline::interrupt::check()
                 .map_err(|error| ErrorKind::Other.because(error.to_string()))?;
@@ -86,7 +92,7 @@ pub(super) struct Stage {
     tensors: Vec<Tensor>,
     reader: Reader,
     /// The version that the tensors hold, and the copies that pass it on.
-    held: Option<(Stamp, Vec<Job>)>,
+    held: Option<(Version, Vec<Job>)>,
 }
 
 impl Prefetcher {
@@ -134,12 +140,12 @@ impl Prefetcher {
         self.last.as_ref().filter(|last| last.form == (request.binding.fingerprint, request.cast))
     }
 
-    /// The version of the `wanted` number that it has got or is getting, after its run.
+    /// The version of the `wanted` number that it has got or is getting, after its line.
     pub(super) fn version_for(
         &self,
         request: Request,
         wanted: Option<u64>,
-    ) -> Option<(String, Version)> {
+    ) -> Option<(Option<Uuid>, Version)> {
         let progress = self.last_for(request)?.prefetch.0.0.lock();
         let chosen = progress.chosen.as_ref().filter(|(_, one)| Some(one.stamp.version) == wanted);
         chosen.filter(|_| !matches!(progress.outcome, Some(Err(_)))).cloned()
@@ -148,21 +154,29 @@ impl Prefetcher {
     /// The stage, if it holds this version. It waits for a prefetch that is getting that.
     pub(super) fn staged(
         &self,
-        stamp: Stamp,
+        client: &Client,
+        version: &Version,
         request: Request,
     ) -> Result<Option<MutexGuard<'_, Stage>>> {
         let Some(Last { prefetch, wanted, .. }) = self.last_for(request) else { return Ok(None) };
-        let chosen = prefetch.0.0.lock().chosen.as_ref().map(|(_, version)| version.stamp);
-        let is_it = chosen
-            .map_or(wanted.is_none_or(|wanted| wanted == stamp.version), |chosen| chosen == stamp);
+        let (may_choose, since) =
+            (wanted.is_none_or(|one| one == version.stamp.version), Instant::now());
+        let is_getting_it = |progress: &Progress| {
+            let is_it = |(_, chosen): &(_, Version)| chosen == version;
+            client.deadline().is_none_or(|deadline| Instant::now() < deadline)
+                && progress
+                    .chosen
+                    .as_ref()
+                    .map_or(may_choose && since.elapsed() < TIME_TO_CHOOSE, is_it)
+        };
         // If it has failed, a plain pull gives the reason or succeeds.
-        if !is_it || prefetch.end()?.is_err() {
+        if !matches!(prefetch.wait_while(is_getting_it)?, Some(Ok(_))) {
             return Ok(None);
         }
         let stage = self.stage.lock();
         let can_judge = !request.reads_all_names || stage.not_taken().is_some();
-        Ok((can_judge && stage.held.as_ref().is_some_and(|(held, _)| *held == stamp))
-            .then_some(stage))
+        let is_held = stage.held.as_ref().is_some_and(|(held, _)| held == version);
+        Ok((can_judge && is_held).then_some(stage))
     }
 }
 
@@ -195,8 +209,8 @@ impl Stage {
             (Search::new(client, prefix, options.version), deadline::after(options.wait));
         loop {
             let Some(version) = search.wait_or_give_up(give_up)? else { continue };
-            let run = search.last_seen.clone().unwrap_or_default().0;
-            (prefetch.0.0.lock().chosen, self.held) = (Some((run, version.clone())), None);
+            let line = search.last_seen.unwrap_or_default().0;
+            (prefetch.0.0.lock().chosen, self.held) = (Some((line, version.clone())), None);
             let mut targets = Vec::from_iter(&mut self.tensors);
             match self.reader.read(client, &version.parts, request, &mut targets, || Ok(())) {
                 Err(error) if error.kind() == ErrorKind::Expired && Instant::now() < give_up => {
@@ -205,8 +219,9 @@ impl Stage {
                 }
                 outcome => {
                     outcome?;
-                    self.held = Some((version.stamp, self.reader.onward_copies(description)));
-                    return Ok(version.stamp.version);
+                    let number = version.stamp.version;
+                    self.held = Some((version, self.reader.onward_copies(description)));
+                    return Ok(number);
                 }
             }
         }

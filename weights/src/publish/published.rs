@@ -7,8 +7,8 @@ use reshard::Layout;
 use yr_transport::Client;
 
 use super::{NEED, PullOptions, during};
-use crate::binder::Binder;
 use crate::copy::{check_cast, is_cast};
+use crate::description::Binding;
 use crate::part::{self, Checkpoint, Part, Reader, Request};
 use crate::{Result, if_full, prefix};
 
@@ -80,9 +80,9 @@ impl Published {
     ) -> Result<()> {
         let (names, tensors): (Vec<_>, Vec<_>) = tensors.into_iter().unzip();
         let read = || {
-            let names = Vec::from_iter(names.iter().map(AsRef::as_ref));
-            let (binding, mut targets) =
-                Binder::new(Layout::new()).bind_targets(&names, tensors)?;
+            let named = names.iter().map(AsRef::as_ref).zip(tensors.iter().map(|one| &**one));
+            let binding = Binding::of_plain(&Layout::new(), &Vec::from_iter(named))?;
+            let mut targets = binding.targets(tensors)?;
             let request = Request::new(&binding, self.cast);
             Reader::default().read(client, &self.parts, request, &mut targets.tensors, || Ok(()))
         };

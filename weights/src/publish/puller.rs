@@ -165,11 +165,33 @@ impl Puller {
     ) -> Result<Prefetch> {
         let tensors = Vec::from_iter(tensors);
         let named: Vec<_> = tensors.iter().map(|(name, tensor)| (name.as_ref(), *tensor)).collect();
-        let binding =
-            options.cast.map_or(Ok(()), check_cast).and_then(|()| self.binder.bind(&named));
-        let started =
-            binding.and_then(|binding| self.prefetcher.start(client, &self.name, binding, options));
-        started.map_err(|error| super::during("prefetch", &self.name, error))
+        self.start_prefetch(client, self.binder.bind(&named), options)
+    }
+
+    /// Like [`prefetch`](Self::prefetch), for the tensors of the last call, which may be in use.
+    /// It gives `None` if there has been no call with this layout.
+    pub fn prefetch_as_before(
+        &mut self,
+        client: &Client,
+        options: &PullOptions,
+    ) -> Result<Option<Prefetch>> {
+        self.binder
+            .last()
+            .map(|binding| self.start_prefetch(client, Ok(binding), options))
+            .transpose()
+    }
+
+    fn start_prefetch(
+        &mut self,
+        client: &Client,
+        binding: Result<Arc<Binding>>,
+        options: &PullOptions,
+    ) -> Result<Prefetch> {
+        let start = || {
+            options.cast.map_or(Ok(()), check_cast)?;
+            self.prefetcher.start(client, &self.name, binding?, options)
+        };
+        start().map_err(|error| super::during("prefetch", &self.name, error))
     }
 
     /// The published tensors of which the last pull took nothing, in the order of their names.
@@ -349,7 +371,7 @@ impl Puller {
         let mut reported = None;
         let before_writing = || reported.get_or_insert_with(|| report(None)).clone();
         let (reader, targets) = (&mut self.reader, &mut targets.tensors);
-        let (outcome, not_taken) = match self.prefetcher.staged(version.stamp, request)? {
+        let (outcome, not_taken) = match self.prefetcher.staged(client, version, request)? {
             Some(staged) => {
                 (staged.pass_on(request, targets, reader, before_writing), staged.not_taken())
             }

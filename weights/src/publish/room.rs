@@ -38,32 +38,38 @@ pub(super) fn check(
         hosts.entry(need.worker).and_modify(|host| host.bytes += need.bytes).or_insert(need);
     }
     for Need { worker, capacity, bytes } in hosts.into_values() {
-        let parts =
-            catalog.into_iter().flat_map(Catalog::lasting).flat_map(|version| &version.parts);
+        let lasting = catalog.into_iter().flat_map(|catalog| catalog.lasting(keep));
+        let parts = lasting.flat_map(|version| &version.parts);
         let parts = Vec::from_iter(parts.filter(|part| part.worker() == Some(worker)));
+        // Trainers that ask to keep versions would otherwise fail only after so many steps.
+        let to_keep = bytes.saturating_mul(keep.unwrap_or(0) as u64);
         let mut staying = parts.iter().map(|part| part.bytes).sum::<u64>();
-        let Some(capacity) = capacity.filter(|&capacity| bytes + staying > capacity) else {
+        let fits = |staying: u64, capacity| bytes.saturating_add(staying.max(to_keep)) <= capacity;
+        let Some(capacity) = capacity.filter(|&capacity| !fits(staying, capacity)) else {
             continue;
         };
         for part in parts {
             // It may have been lost with its worker.
             staying -= if part.is_stored(client)? { 0 } else { part.bytes };
         }
-        if bytes + staying <= capacity {
+        if fits(staying, capacity) {
             continue;
         }
+        let staying = staying.max(to_keep);
         let (versions, mib) = (versions(keep), |bytes: u64| bytes.div_ceil(1 << 20));
-        let all = bytes.saturating_mul(versions).max(bytes + staying);
+        let all = bytes.saturating_mul(versions).max(bytes.saturating_add(staying));
         let size = mib(all.saturating_add(all / SPARE_PART + SPARE_BYTES));
         let error = ErrorKind::StoreFull.because(format!(
             "the store at {worker} holds {} MiB, so it can never fit this host's {} MiB of the version \
-             beside the {} MiB that stay. For {versions} versions it needs {size} MiB. Ask for that \
+             beside the {} MiB that are kept. For {versions} versions it needs {size} MiB. Ask for that \
              with `start_store(size_mb={size})` or `YR_DS_WORKER_ARGS=--shared_memory_size_mb={size}`",
             mib(capacity),
             mib(bytes),
             mib(staying),
         ));
-        return Err(error.with_shortfall(bytes + staying, capacity).at_worker(worker));
+        return Err(error
+            .with_shortfall(bytes.saturating_add(staying), capacity)
+            .at_worker(worker));
     }
     Ok(())
 }

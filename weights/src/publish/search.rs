@@ -3,6 +3,7 @@
 use std::slice;
 use std::time::{Duration, Instant};
 
+use uuid::Uuid;
 use yr_transport::Client;
 
 use super::catalog::{Catalog, Version, news_key};
@@ -31,10 +32,10 @@ pub(super) struct Search<'a> {
     hidden_since: Option<Instant>,
     /// The key that will tell of the version after the last look's newest.
     news: String,
-    /// The run and the newest number that the last look found.
-    pub(super) last_seen: Option<(String, u64)>,
-    /// A version that this worker has on its host, after its run. It need not be in the store.
-    pub(super) prefetched: Option<(String, Version)>,
+    /// The [line](Catalog::line) and the newest number that the last look found.
+    pub(super) last_seen: Option<(Option<Uuid>, u64)>,
+    /// A version that this worker has on its host, after its line. It need not be in the store.
+    pub(super) prefetched: Option<(Option<Uuid>, Version)>,
 }
 
 #[derive(Debug)]
@@ -83,7 +84,7 @@ impl<'a> Search<'a> {
     pub(super) fn look(&mut self) -> Result<Option<Version>> {
         let catalog = Catalog::read(self.client, self.prefix)?;
         self.news = news_key(self.prefix, catalog.as_ref());
-        self.last_seen = catalog.as_ref().map(|one| (one.run.clone(), one.newest.stamp.version));
+        self.last_seen = catalog.as_ref().map(|one| (one.line, one.newest.stamp.version));
         let Some(catalog) = catalog else {
             if Catalog::is_hidden(self.client, self.prefix)?
                 && self.hidden_since.get_or_insert_with(Instant::now).elapsed() > TIME_TO_WITNESS
@@ -108,11 +109,9 @@ impl<'a> Search<'a> {
         let at_hand = self
             .prefetched
             .iter()
-            .filter(|(run, _)| *run == catalog.run)
+            .filter(|(line, _)| *line == catalog.line)
             .map(|(_, version)| version);
-        if let Some(earlier) =
-            catalog.kept.iter().chain(&catalog.previous).chain(at_hand).find(is_wanted)
-        {
+        if let Some(earlier) = catalog.versions().chain(at_hand).find(is_wanted) {
             return Ok(Some(earlier.clone()));
         }
         if has_passed(&catalog, wanted) && self.goes_on(&catalog, wanted)? {

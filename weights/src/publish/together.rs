@@ -135,6 +135,6 @@ fn call_roll(
         Samples::check_agree(all.iter().map(|(samples, _)| samples))?;
         room::check(client, all.iter().map(|(_, need)| *need), past.catalog.as_ref(), share.keep)?;
         let stamp = Stamp { attempt: 0, version, call: Some(Uuid::new_v4()) };
-        Ok(Some(Agreed { stamp, lasting: lasting_stamps(past.catalog.as_ref()) }))
+        Ok(Some(Agreed { stamp, lasting: lasting_stamps(past.catalog.as_ref(), share.keep) }))
     })
 }

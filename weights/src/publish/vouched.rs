@@ -64,7 +64,7 @@ impl Publisher {
                 && newest.is_none_or(|newest| newest.call.is_some() || listed.stamp > newest)
                 && !is_passed_over(&records, listed)
         };
-        let lasting = lasting_stamps(catalog.as_ref());
+        let lasting = lasting_stamps(catalog.as_ref(), keep);
         record.free(client, |listed| lasting.contains(&listed.stamp) || is_pending(listed))?;
         self.begin(group, &mut record, &lasting)?;
 

@@ -158,7 +158,11 @@ fn a_full_store_or_a_lost_part_is_reported_and_harms_nothing() {
         ClientOptions::new(store.address()).timeout(Duration::from_secs(5)).connect().unwrap();
     let [mut trainer] = Trainer::all(&client, "full", &checkpoint());
     trainer.publish(1, Values::new(1));
-    assert_fails(trainer.try_publish(2, Values::new(2)), StoreFull, "room for two versions");
+    assert_fails(
+        trainer.try_publish(2, Values::new(2)),
+        StoreFull,
+        "For 2 versions it needs 104 MiB",
+    );
     reader(&client, "full").expect(1, Values::new(1));
 
     client

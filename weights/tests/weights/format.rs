@@ -47,6 +47,17 @@ fn each(json: &mut Value, keys: &[&str], visit: &mut impl FnMut(&mut Value)) {
     }
 }
 
+fn leave_out(json: &mut Value, keys: &[&str]) {
+    match json {
+        Value::Array(items) => items.iter_mut().for_each(|item| leave_out(item, keys)),
+        Value::Object(fields) => {
+            fields.retain(|key, _| !keys.contains(&&**key));
+            fields.values_mut().for_each(|value| leave_out(value, keys));
+        }
+        _ => (),
+    }
+}
+
 /// What is stored under `name`, with the random ids numbered in the order in which they appear.
 fn dump(client: &Client, name: &str) -> Value {
     let records = [0, 1].map(|rank| record(client, name, rank));
@@ -120,7 +131,11 @@ fn trainers(client: &Client, name: &str) -> [Trainer; 2] {
 fn what_is_written_is_format_2() {
     let (client, mut trainers) = (client(), trainers(&client(), "written"));
     (1..=2).for_each(|version| publish(&mut trainers, version, values(version)));
-    let written = dump(&client, "written");
+    let mut written = dump(&client, "written");
+    // The golden file lacks the fields that are optional.
+    assert!(written["catalog"]["newest"]["made"].is_u64());
+    assert!(written["catalog"]["newest"]["parts"][0]["bytes"].is_u64());
+    leave_out(&mut written, &["made", "bytes", "line"]);
     assert!(written == golden(2), "{written:#}");
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use ascend_tensor::DType;
 use ray_ascend_weights::{Listing, Prefetch, Published, PullOptions, list, newest, withdraw};
-use yr_transport::ErrorKind::{Expired, StoreFull};
+use yr_transport::ErrorKind::{Expired, StoreFull, TimedOut};
 
 use crate::support::*;
 
@@ -24,7 +24,7 @@ fn whole_versions(name: &str) -> Vec<u64> {
 fn a_prefetched_share_is_pulled_with_nothing_left_in_the_store() {
     let (name, config) = ("prefetched", small_llama());
     let mut trainers = Trainer::all::<3>(&client(), name, &config.checkpoint());
-    for (version, device) in [(1, None), (2, Some(npu()))] {
+    for (version, device) in [(1, None), (31, Some(npu()))] {
         let layout = config.vllm(1, 2).unwrap();
         let mut reader = Reader::new(&client(), name, layout, DType::BF16).on(device);
         let untouched = bytes(&reader.model);
@@ -50,6 +50,58 @@ fn what_an_earlier_run_had_prefetched_is_not_taken_for_the_new_runs() {
     publish(&mut small_trainers::<2>(name), 5, Values::new(2));
     assert_eq!(reader.pull_with(numbered(5)).unwrap(), 5);
     assert!(reader.holds(Values::new(2)));
+}
+
+#[test]
+fn a_prefetch_is_never_taken_for_another_version_of_its_number() {
+    for (name, attempt) in [("gone back", None), ("withdrawn", Some(1))] {
+        let trainers = small_trainers::<2>(name);
+        let mut trainers = trainers.map(|one| attempt.into_iter().fold(one, Trainer::in_attempt));
+        let mut reader = small_reader(name);
+        publish(&mut trainers, 5, Values::new(1));
+        assert_eq!(prefetch(&mut reader, &numbered(5)).wait().unwrap(), 5);
+        if attempt.is_some() {
+            withdraw(&client(), name).unwrap();
+        }
+        publish(&mut trainers, 3, Values::new(3));
+        assert_fails(reader.pull_with(numbered(5)), TimedOut, "5");
+        publish(&mut trainers, 5, Values::new(5));
+        reader.expect(5, Values::new(5));
+        (6..=7).for_each(|version| publish(&mut trainers, version, Values::new(version)));
+        assert_fails(reader.pull_with(numbered(5)), Expired, "freed");
+    }
+}
+
+#[test]
+fn what_is_prefetched_or_kept_outlasts_a_restart() {
+    let (name, mut reader) = ("restarted", small_reader("restarted"));
+    let keeping =
+        |keep| small_trainers::<2>(name).map(|one| one.with(|options| options.keep(keep)));
+    publish(&mut small_trainers::<1>(name), 0, Values::new(0));
+    assert_eq!(prefetch(&mut reader, &numbered(0)).wait().unwrap(), 0);
+    let mut trainers = keeping(4);
+    (1..=6).for_each(|version| publish(&mut trainers, version, Values::new(version)));
+    assert!(reader.pull_with(numbered(0)).unwrap() == 0 && reader.holds(Values::new(0)));
+
+    drop(trainers);
+    let mut trainers = keeping(4);
+    publish(&mut trainers, 5, Values::new(55));
+    assert_eq!(whole_versions(name), [3, 4, 5]);
+    assert!(reader.pull_with(numbered(3)).unwrap() == 3 && reader.holds(Values::new(3)));
+    reader.expect(5, Values::new(55));
+    drop(trainers);
+    publish(&mut keeping(2), 6, Values::new(66));
+    assert_eq!(whole_versions(name), [5, 6]);
+}
+
+#[test]
+fn a_child_called_module_keeps_its_name_when_it_is_read_alone() {
+    let checkpoint = ["module.w", "w"].map(|name| (name.to_owned(), vec![3]));
+    publish(&mut Trainer::all::<1>(&client(), "child", &checkpoint), 1, Values::new(1));
+    let found = Published::find(&client(), "child", &PullOptions::new()).unwrap();
+    let mut tensors = found.zeros().unwrap();
+    tensors.iter_mut().for_each(|one| found.read(&client(), [one]).unwrap());
+    assert_eq!(bytes(&tensors), bytes(&Values::new(1).local(&whole(&checkpoint), DType::BF16)));
 }
 
 #[test]
@@ -130,7 +182,7 @@ fn a_publish_that_can_never_fit_asks_for_a_size_that_does() {
         let all = Trainer::all::<2>(&connect(store.address()), "large", &matrices(5, [2000, 1000]));
         all.map(|one| one.with(|options| options.keep(2).cast(DType::F32)))
     };
-    let small = store(32);
+    let small = store(100);
     let errors = each_at_once(&mut trainers(&small), |_, one| one.try_publish(1, Values::new(1)));
     let asked = errors.into_iter().map(|outcome| {
         let text = outcome.as_ref().unwrap_err().to_string();

@@ -165,7 +165,7 @@ fn bad_input_is_refused_before_a_byte_is_written() {
     let words = r#""w0"[0..6, 0..4] comes as float32, but "w0" holds bfloat16. Ask for a cast"#;
     assert_fails(reader.pull(), InvalidInput, words);
     assert_fails(reader.pull_with(at_once().cast(DType::F16)), InvalidInput, words);
-    assert_fails(reader.pull_with(at_once().cast(DType::I8)), InvalidInput, "not cast to int8");
+    assert_fails(reader.pull_with(at_once().cast(DType::I8)), InvalidInput, "is cast to int8");
     reader.model.clear();
     assert_fails(reader.pull(), InvalidInput, "there is no tensor of that name");
     assert_eq!(reader.puller.stats().writes, 0);

@@ -111,14 +111,8 @@ fn one_refusal_fails_the_call_everywhere_before_anything_is_written() {
         move |rank, options| if rank == odd { change(options) } else { options }
     };
     let bad_cast: fn(_) -> _ = |options: SendOptions| options.cast(DType::I8);
-    assert_all_fail(
-        exchange(&mut trainers, &mut workers, 2, only(1, bad_cast)),
-        "not cast to int8",
-    );
-    assert_all_fail(
-        exchange(&mut trainers, &mut workers, 3, only(0, bad_cast)),
-        "not cast to int8",
-    );
+    assert_all_fail(exchange(&mut trainers, &mut workers, 2, only(1, bad_cast)), "is cast to int8");
+    assert_all_fail(exchange(&mut trainers, &mut workers, 3, only(0, bad_cast)), "is cast to int8");
     let no_cast = only(1, |_| SendOptions::new(1, 2, 2));
     assert_all_fail(exchange(&mut trainers, &mut workers, 4, no_cast), "Ask for a cast");
 

@@ -81,7 +81,8 @@ fn a_dead_workers_client_leaves_the_connecting_thread_idle() {
 fn a_frozen_worker_misses_the_deadline_and_then_the_timeout() {
     let worker = worker(64);
     let (client, pid) = (hasty(&worker), worker.stats().pid.unwrap());
-    let owner = client.put(&patterns(1, 1, MIB)).unwrap();
+    // A smaller one would be copied with no request.
+    let owner = client.put(&patterns(1, 1, 2 * MIB)).unwrap();
     freeze(pid);
     let soon = || client.with_deadline(Instant::now() + Duration::from_millis(200));
     assert_fails(soon().get(owner.handle()), ErrorKind::TimedOut, "deadline");
@@ -90,7 +91,7 @@ fn a_frozen_worker_misses_the_deadline_and_then_the_timeout() {
     assert_fails(client.get(owner.handle()), ErrorKind::WorkerUnavailable, "frozen");
 
     thaw(pid);
-    assert_same(client.get(owner.handle()).unwrap().as_slice(), &patterns(1, 1, MIB));
+    assert_same(client.get(owner.handle()).unwrap().as_slice(), &patterns(1, 1, 2 * MIB));
     wait_until("the abandoned put is undone", || client.stats().objects_owned == 1);
 }
 

@@ -99,7 +99,7 @@ fn a_lost_head_is_named() {
     let mut sender = peer(&hosts[1], &workers[1], true);
     sender.put((1, 1, MIB));
     hosts[0].set_link(false);
-    let error = sender.ask(Order::Release).unwrap_err();
+    let error = sender.ask(Order::Put((2, 1, 8 * MIB))).unwrap_err();
     assert!(error.contains(&format!("the store's head at {}", hosts[0].ip())), "{error}");
 }
 

@@ -105,7 +105,7 @@ fn a_refusal_or_an_old_kernel_leaves_the_route_through_pinned_buffers() {
 #[test]
 fn threads_that_read_the_same_pages_do_not_register_them_twice() {
     on_simulator(&[], |client| {
-        let expected = patterns(7, 1, MIB);
+        let expected = patterns(7, 1, 2 * MIB);
         let owner = client.put(&expected).unwrap();
         let get =
             || assert_same(client.get_on(owner.handle(), npu(0)).unwrap().as_slice(), &expected);
@@ -117,7 +117,7 @@ fn threads_that_read_the_same_pages_do_not_register_them_twice() {
             ascend_sim::clear_faults();
         });
         let stats = client.stats();
-        assert_eq!([stats.bytes_registered, stats.bytes_buffered], [MIB as u64; 2]);
+        assert_eq!([stats.bytes_registered, stats.bytes_buffered], [2 * MIB as u64; 2]);
     });
 }
 

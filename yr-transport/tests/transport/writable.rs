@@ -45,7 +45,7 @@ fn every_kind_of_tensor_arrives_writable() {
 
 #[test]
 fn each_of_many_readers_sees_only_its_own_writes() {
-    let (client, sent) = (client(), patterns(2, 3, 300_001));
+    let (client, sent) = (client(), patterns(2, 3, 500_001));
     let owner = client.put(&sent).unwrap();
     let mut readers: Vec<_> = (0..20).map(|_| get(&client, &owner)).collect();
     let mapped = readers.iter().filter(|tensors| is_mapped_from_the_store(&tensors[0])).count();

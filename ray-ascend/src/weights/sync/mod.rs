@@ -59,8 +59,8 @@ impl WeightSync {
         Self { transport, ..self }
     }
 
-    /// Lets the sources' float32 go into targets' tensors of this dtype, bfloat16 or float16. It is
-    /// rounded as torch rounds, before it travels.
+    /// Lets any of float32, bfloat16 and float16 go into targets' tensors of this dtype, rounded as
+    /// torch rounds.
     pub fn cast(self, dtype: DType) -> Self {
         Self { cast: Some(dtype), ..self }
     }
