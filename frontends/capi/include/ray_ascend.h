@@ -788,7 +788,7 @@ ray_ascend_status ray_ascend_weights_withdraw(const ray_ascend_client *client, c
 // Whether any version is whole under `name`, and if so the number of the newest. It does not wait.
 ray_ascend_status ray_ascend_weights_newest(const ray_ascend_client *client,
                                             const char *name,
-                                            bool *has_version,
+                                            uint64_t *has_version,
                                             uint64_t *version);
 
 // Waits for a version as a pull does, and gives a CPU tensor of zeros for each one that it has.
@@ -806,7 +806,7 @@ ray_ascend_status ray_ascend_weights_prefetch(const ray_ascend_weights *weights,
                                               ray_ascend_prefetch **out);
 
 // Whether `ray_ascend_prefetch_wait` would return at once.
-ray_ascend_status ray_ascend_prefetch_is_over(const ray_ascend_prefetch *prefetch, bool *out);
+ray_ascend_status ray_ascend_prefetch_is_over(const ray_ascend_prefetch *prefetch, uint64_t *out);
 
 // Waits until the version is on this host, and gives its number.
 ray_ascend_status ray_ascend_prefetch_wait(const ray_ascend_prefetch *prefetch, uint64_t *out);

@@ -343,8 +343,7 @@ class Client : public detail::Handle<ray_ascend_client, ray_ascend_client_free> 
   }
   void remove(const std::string& handle) const { check(ray_ascend_delete(raw(), handle.c_str())); }
   std::optional<uint64_t> newest(const std::string& weights) const {
-    bool has_version = false;
-    uint64_t version = 0;
+    uint64_t has_version = 0, version = 0;
     check(ray_ascend_weights_newest(raw(), weights.c_str(), &has_version, &version));
     return has_version ? std::optional(version) : std::nullopt;
   }
@@ -436,7 +435,7 @@ class Prefetch : public detail::Handle<ray_ascend_prefetch, ray_ascend_prefetch_
  public:
   using Handle::Handle;
 
-  bool is_over() const { return detail::call<bool>(ray_ascend_prefetch_is_over, raw()); }
+  bool is_over() const { return detail::call<uint64_t>(ray_ascend_prefetch_is_over, raw()); }
   uint64_t wait() const { return detail::call<uint64_t>(ray_ascend_prefetch_wait, raw()); }
 };
 

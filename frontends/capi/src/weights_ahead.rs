@@ -19,14 +19,14 @@ pub struct ray_ascend_prefetch(Prefetch);
 pub extern "C" fn ray_ascend_weights_newest(
     client: Option<&ray_ascend_client>,
     name: Text,
-    has_version: Option<&mut bool>,
+    has_version: Option<&mut u64>,
     version: Option<&mut u64>,
 ) -> ray_ascend_status {
     guard(|| {
         let (has_version, version) =
             (required("has_version", has_version)?, required("version", version)?);
         let found = newest(&required("client", client)?.0, name.required("name")?)?;
-        (*has_version, *version) = (found.is_some(), found.unwrap_or(0));
+        (*has_version, *version) = (found.is_some().into(), found.unwrap_or(0));
         Ok(())
     })
 }
@@ -72,9 +72,9 @@ pub unsafe extern "C" fn ray_ascend_weights_prefetch(
 #[unsafe(no_mangle)]
 pub extern "C" fn ray_ascend_prefetch_is_over(
     prefetch: Option<&ray_ascend_prefetch>,
-    out: Option<&mut bool>,
+    out: Option<&mut u64>,
 ) -> ray_ascend_status {
-    answer(out, || Ok(required("prefetch", prefetch)?.0.outcome().is_some()))
+    answer(out, || Ok(required("prefetch", prefetch)?.0.outcome().is_some().into()))
 }
 
 /// Waits until the version is on this host, and gives its number.

@@ -3,11 +3,13 @@
 import contextlib
 import contextvars
 import threading
-from collections.abc import Callable, Generator
+import time
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from . import _core
+from .errors import TimedOutError
 
 T = TypeVar("T")
 
@@ -26,24 +28,48 @@ def _start(future: "Future[T]", work: Callable[[], T]) -> None:
     threading.Thread(target=context.run, args=(run,), name="ray-ascend", daemon=True).start()
 
 
+class Turn:
+    """Lets one call at a time use some weights."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def within(self, timeout: float, is_cancelled: Callable[[], bool] = bool) -> Iterator[None]:
+        since = time.monotonic()
+        while not self.lock.acquire(timeout=_TURN_PERIOD):
+            if is_cancelled():
+                raise InterruptedError
+            if time.monotonic() - since > timeout:
+                raise TimedOutError(
+                    "another call of these weights is still under way. Await it, or cancel it"
+                )
+        try:
+            yield
+        finally:
+            self.lock.release()
+
+
 class Prefetch(Future[int]):
     """A future that can also be awaited. Cancelling a wait for it leaves the prefetch alone."""
 
-    def __init__(self, turn: threading.Lock, begin: Callable[[], _core.Prefetch]) -> None:
-        def begin_in_turn() -> int:
-            with turn:
-                native = begin()
+    def __init__(self, turn: Turn, timeout: float, begin: Callable[[], _core.Prefetch]) -> None:
+        # Its thread refers to `begin`, and so keeps the weights from being collected.
+        def wait(native: _core.Prefetch | None) -> int:
+            if native is None:
+                with turn.within(timeout):
+                    native = begin()
             return native.wait()
 
         super().__init__()
+        native = None
         # A `pull_async` may have the turn, and its event loop must go on.
-        if not turn.acquire(blocking=False):
-            _start(self, begin_in_turn)
-            return
-        try:
-            _start(self, begin().wait)
-        finally:
-            turn.release()
+        if turn.lock.acquire(blocking=False):
+            try:
+                native = begin()
+            finally:
+                turn.lock.release()
+        _start(self, lambda: wait(native))
 
     def __await__(self) -> Generator[Any, None, int]:
         import asyncio
@@ -51,21 +77,16 @@ class Prefetch(Future[int]):
         return asyncio.wrap_future(self).__await__()
 
 
-async def cancellable(turn: threading.Lock, work: Callable[[], T]) -> T:
-    """Runs `work` with the lock. A cancellation interrupts it, and returns once it has ended."""
+async def cancellable(turn: Turn, timeout: float, work: Callable[[], T]) -> T:
+    """Runs `work` in its turn. A cancellation interrupts it, and returns once it has ended."""
     import asyncio
 
     cancellation, future = _core.Cancellation(), Future[T]()
 
     def run() -> T:
         cancellation.heed()
-        while not turn.acquire(timeout=_TURN_PERIOD):
-            if cancellation.is_cancelled():
-                raise InterruptedError
-        try:
+        with turn.within(timeout, cancellation.is_cancelled):
             return work()
-        finally:
-            turn.release()
 
     _start(future, run)
     ended = asyncio.wrap_future(future)

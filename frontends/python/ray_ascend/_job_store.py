@@ -4,6 +4,7 @@ Either language's store has a *head*: an actor with the name `HEAD` in the job's
 actor can have that name, so a job never has two stores.
 """
 
+import concurrent.futures
 import os
 import subprocess
 import sys
@@ -124,11 +125,13 @@ def stop() -> None:
 
 
 def answer(ref: Any) -> Any:
-    try:
-        return ray.get(ref, timeout=START_TIMEOUT)
-    except ray.exceptions.GetTimeoutError:
+    # `ray.get` would print a warning in an async actor.
+    future = ref.future()
+    if not concurrent.futures.wait([future], START_TIMEOUT).done:
         problem = f"the job's store did not answer within {START_TIMEOUT} s"
-        raise TimedOutError(f"{problem}. Check its actors with `ray list actors`") from None
+        raise TimedOutError(f"{problem}. Check its actors with `ray list actors`")
+    try:
+        return future.result()
     except ray.exceptions.RayActorError as error:
         if error.actor_init_failed:
             raise SetupError(f"the job's store did not start: {error}") from None

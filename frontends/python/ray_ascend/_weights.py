@@ -5,7 +5,6 @@ import contextlib
 import functools
 import logging
 import os
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -19,6 +18,7 @@ from ._store import with_client
 from .errors import Error, InvalidInputError
 
 _ALONE: dict[str, Any] = {"rank": 0, "world_size": 1, "job": None}
+_BRIEF_TIMEOUT = 10
 
 
 class Weights:
@@ -55,7 +55,7 @@ class Weights:
         self._version: int | None = None
         self._bytes_read = 0
         self._bytes_by_route = dict(self._native.bytes_by_route())
-        self._turn = threading.Lock()
+        self._turn = _background.Turn()
         self._source = _source_of(tensors, layout, config)
         if isinstance(self._source, DictTensors):
             self._lay_out(self._renaming.apply(self._source.given))
@@ -80,7 +80,7 @@ class Weights:
     @property
     def not_taken(self) -> list[str]:
         """The published tensors of which its last pull took nothing."""
-        with self._turn:
+        with self._turn.within(_BRIEF_TIMEOUT):
             return with_client(self._native.not_taken)
 
     def newest(self) -> int | None:
@@ -130,7 +130,7 @@ class Weights:
                 call = _core.Publishing(version, _dtype(dtype), uncast, deltas, keep)
             self._read(functools.partial(self._native.publish, client, who, call), version, refuse)
 
-        with self._turn:
+        with self._turn.within(timeout):
             with_client(publish)
             self._native.forget()
             self._version = version
@@ -155,7 +155,7 @@ class Weights:
         tensors of that dtype. `strict` refuses a version of which any tensor would be `not_taken`.
         """
         who = {**_who_in(team, rank, world_size), "team": team, "timeout": timeout}
-        with self._turn:
+        with self._turn.within(timeout):
             return self._pull(who, version, dtype, strict)
 
     async def pull_async(
@@ -182,7 +182,7 @@ class Weights:
                 _npu.finish(callers_stream)
             return self._pull(who, version, dtype, strict)
 
-        return await _background.cancellable(self._turn, pull)
+        return await _background.cancellable(self._turn, timeout, pull)
 
     def prefetch(
         self,
@@ -208,7 +208,7 @@ class Weights:
             loan = _lend(tensors, inputs=None)
             return self._native.prefetch(client, who, call, list(tensors), loan.batch)
 
-        return _background.Prefetch(self._turn, functools.partial(with_client, start))
+        return _background.Prefetch(self._turn, timeout, functools.partial(with_client, start))
 
     def send(
         self,
@@ -241,7 +241,7 @@ class Weights:
                 call = _core.Sending(version, _dtype(dtype), routes)
             self._read(functools.partial(self._native.send, client, who, call), version, refuse)
 
-        with self._turn, self._using_routes():
+        with self._turn.within(timeout), self._using_routes():
             with_client(send)
             self._native.forget()
             self._version = version
@@ -261,7 +261,7 @@ class Weights:
             refuse = functools.partial(self._native.refuse_receive, client, who)
             return self._write(functools.partial(self._native.receive, client, who), refuse)
 
-        with self._turn, self._using_routes():
+        with self._turn.within(timeout), self._using_routes():
             self._version = received = with_client(receive)
         return received
 
@@ -371,7 +371,7 @@ os.register_at_fork(after_in_child=_with_routes.clear)
 
 def _close_routes() -> None:
     for weights in list(_with_routes):
-        if not weights._turn.locked():
+        if not weights._turn.lock.locked():
             weights._native.close()
 
 

@@ -51,9 +51,13 @@ def test_an_event_loop_serves_while_it_waits_for_a_version():
 
         pulling = asyncio.create_task(worker.pull_async(2))
         await asyncio.sleep(0.1)
+        ahead = worker.prefetch(2)
+        with pytest.raises(ray_ascend.TimedOutError, match="another call"):
+            worker.pull(timeout=0.1)
         trained[0].bias.data += 1
         trainer.publish(2)
-        assert await pulling == 2 and same(trained, served)
+        assert await pulling == await ahead == 2 and same(trained, served)
+        assert await Weights("policy", network()).prefetch() == 2
 
     asyncio.run(serve())
 

@@ -22,7 +22,7 @@ pub(super) struct Catalog {
     pub(super) run: String,
     /// It changes whenever the numbers go back. Until then, each names only one version.
     pub(super) line: Option<Uuid>,
-    /// The number that the run began with.
+    /// The number that the run began with, or an earlier one whose versions it has kept.
     pub(super) first: u64,
     pub(super) newest: Version,
     /// The run's version before that. Its parts are freed when the next publish begins.
@@ -95,12 +95,13 @@ impl Catalog {
         let end = before.and_then(|before| before.replaced_from).unwrap_or(number).min(number);
         let earlier = before.into_iter().flat_map(|before| before.lasting(keep));
         let earlier = earlier.filter(|version| version.stamp.version < end);
-        let kept = earlier.take(keep.unwrap_or(1).saturating_sub(1)).cloned().collect();
+        let kept: Vec<_> = earlier.take(keep.unwrap_or(1).saturating_sub(1)).cloned().collect();
+        let goes_on_from = before.filter(|_| !kept.is_empty());
         let before =
             before.filter(|one| one.replaced_from.is_none() && one.newest.stamp.version < number);
         let line = before.map_or_else(|| Some(Uuid::new_v4()), |before| before.line);
         let before = before.filter(|before| before.run == run);
-        let first = before.map_or(number, |before| before.first);
+        let first = before.or(goes_on_from).map_or(number, |before| before.first);
         let previous = before.filter(|_| keep.is_none()).map(|before| before.newest.clone());
         Self { format: FORMAT, run, line, first, newest, previous, kept, replaced_from: None }
             .write(client, prefix)?;

@@ -117,8 +117,10 @@ impl Prefetcher {
                 deadline::waits::begin(format!("a prefetch of the weights {name:?}")).logged();
             let fill = || stage.lock().fill(&client, &prefix(&name)?, &binding, &options, &own);
             let outcome = deadline::interrupt::allow(is_unwanted, fill).map_err(|error| {
-                let ended =
-                    || ErrorKind::Other.because("another has begun, or the weights were dropped");
+                let ended = || {
+                    ErrorKind::Other
+                        .because("another has begun, or its `Puller` or `Weights` is gone")
+                };
                 super::during(
                     "prefetch",
                     &name,
@@ -137,7 +139,11 @@ impl Prefetcher {
     }
 
     fn last_for(&self, request: Request) -> Option<&Last> {
-        self.last.as_ref().filter(|last| last.form == (request.binding.fingerprint, request.cast))
+        // What has needed no cast is the same with any.
+        let suits = |&&Last { form: (fingerprint, cast), .. }: &&Last| {
+            fingerprint == request.binding.fingerprint && (cast.is_none() || cast == request.cast)
+        };
+        self.last.as_ref().filter(suits)
     }
 
     /// The version of the `wanted` number that it has got or is getting, after its line.

@@ -163,6 +163,16 @@ impl<'a> Search<'a> {
         {
             return Ok(freed(catalog, wanted));
         }
+        if let Some((catalog, wanted)) = catalog.as_ref().zip(self.wanted)
+            && wanted < catalog.first
+            && catalog.replaced_from.is_none()
+        {
+            return Ok(ErrorKind::TimedOut.because(format!(
+                "the wait has ended, and the trainers have not published version {wanted} since \
+                 they began at {}. Pull the newest, which is {}",
+                catalog.first, catalog.newest.stamp.version
+            )));
+        }
         let records = Records::read(self.client, self.prefix, 1)?;
         let state = match (
             Group::waiting_for(self.client, self.prefix)?,

@@ -88,6 +88,7 @@ fn what_is_prefetched_or_kept_outlasts_a_restart() {
     publish(&mut trainers, 5, Values::new(55));
     assert_eq!(whole_versions(name), [3, 4, 5]);
     assert!(reader.pull_with(numbered(3)).unwrap() == 3 && reader.holds(Values::new(3)));
+    assert_fails(reader.pull_with(numbered(2)), Expired, "freed");
     reader.expect(5, Values::new(55));
     drop(trainers);
     publish(&mut keeping(2), 6, Values::new(66));

@@ -179,7 +179,7 @@ static void a_worker_allocates_prefetches_and_lags(const Client& client) {
   second.has_version = true, second.version = 2, second.cast = RAY_ASCEND_BFLOAT16;
   auto allocated = client.allocate("lagged", second);
   EXPECT(allocated.size() == 2 && allocated.at(0).second.elements() == 3);
-  Tensor got = allocated.at(1).second;
+  Tensor& got = allocated.at(1).second;
   Weights worker = Weights::create("lagged", {got}, {"w"});
   Prefetch ahead = worker.prefetch(client, second);
   EXPECT(ahead.wait() == 2 && ahead.is_over() && widened(got) == Floats{0, 0});

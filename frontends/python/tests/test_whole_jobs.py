@@ -1,5 +1,6 @@
-"""A Rust worker for a Python trainer, in a Ray job with no set-up."""
+"""Whole jobs with no set-up: an asynchronous loop, and a Rust worker for a Python trainer."""
 
+import subprocess
 import sys
 from pathlib import Path
 
@@ -7,17 +8,27 @@ import pytest
 import torch
 
 import ray_ascend
-from support import BUILT, MIB, run_python, run_ray, stores
+from support import BUILT, MIB, run_ray, stores
 
 pytestmark = pytest.mark.slow
 
 EXAMPLES = Path(__file__).parents[3] / "examples/python"
 
 
+def run_example(name, *arguments):
+    command = [sys.executable, EXAMPLES / name, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=280)
+    assert done.returncode == 0 and "blocking ray.get" not in done.stderr, done.stderr
+    return done.stdout
+
+
+def test_the_asynchronous_loop_survives_a_rollback():
+    assert "all versions matched" in run_example("async_rl.py")
+
+
 def test_the_candle_example_gives_the_trainers_logits():
-    program = "import runpy, sys; sys.argv.pop(0); runpy.run_path(sys.argv[0], None, '__main__')"
-    script, worker = EXAMPLES / "train_for_candle.py", BUILT / "examples/candle_worker"
-    assert run_python(program, script, worker).count("the logits match") == 3
+    printed = run_example("train_for_candle.py", BUILT / "examples/candle_worker")
+    assert printed.count("the logits match") == 3
 
 
 def test_a_jobs_store_has_the_size_that_is_asked_for_and_a_wrong_program_is_refused():
