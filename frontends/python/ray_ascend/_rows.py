@@ -59,10 +59,10 @@ def _as_numbers(rows: Any) -> list[int]:
 
 def _select(
     shapes: dict[str, list[int]], rows: list[int], left_out: set[str]
-) -> tuple[dict[str, int], list[tuple[str, list[tuple[int, int]] | None]]]:
+) -> tuple[dict[str, int], list[tuple[str, tuple[list[int], list[int]] | None]]]:
     """Gives each column's length, and what to take of each column or other tensor."""
-    lengths, picks = {}, [(0, row) for row in rows]
-    selections: list[tuple[str, list[tuple[int, int]] | None]] = []
+    lengths, picks = {}, ([0] * len(rows), rows)
+    selections: list[tuple[str, tuple[list[int], list[int]] | None]] = []
     for name, shape in shapes.items():
         stem = name.rpartition(":")[0]
         is_ragged = name in (parts := (stem + VALUES, stem + OFFSETS)) and all(

@@ -20,8 +20,8 @@ from .errors import Error, ExpiredError
 _ADOPTION_PERIOD = 0.1
 
 # For each stored column that has some of a field's wanted samples: their places among those, and
-# for each the place of a handle and a row.
-Found = dict[str, tuple[list[int], list[tuple[int, int]]]]
+# the places of their handles with their rows.
+Found = dict[str, tuple[list[int], tuple[list[int], list[int]]]]
 
 
 @dataclasses.dataclass(eq=False)
@@ -71,9 +71,12 @@ class SampleKeeper:
             for position, cell in enumerate(map(self._cells.get(field, {}).get, samples)):
                 if cell is not None:
                     kept, row = cell
-                    positions, rows = columns.setdefault(kept.columns[field], ([], []))
+                    if (column := kept.columns[field]) not in columns:
+                        columns[column] = [], ([], [])
+                    positions, (objects, rows) = columns[column]
                     positions.append(position)
-                    rows.append((places.setdefault(kept, len(places)), row))
+                    objects.append(places.setdefault(kept, len(places)))
+                    rows.append(row)
         return [kept.handle for kept in places], found
 
     def samples(self) -> dict[str, list[int]]:

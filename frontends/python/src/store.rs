@@ -15,8 +15,9 @@ use crate::waiting::{abandonable, on_store, seconds};
 
 type Description = (Vec<(String, &'static str, Vec<usize>)>, BTreeMap<String, String>);
 
-/// A column's name, and for each of its rows the place of an object and a row of that.
-type Wanted = (PyBackedStr, Option<Vec<(usize, usize)>>);
+/// A column's name, and for its rows the places of objects and their rows. Thousands of pairs would
+/// set off Python's garbage collector.
+type Wanted = (PyBackedStr, Option<(Vec<usize>, Vec<usize>)>);
 
 #[pyclass(frozen)]
 #[derive(Debug)]
@@ -127,8 +128,10 @@ impl Client {
         columns: Vec<Wanted>,
     ) -> PyResult<Received> {
         let handles = decode_all(&handles)?;
-        let as_rows = |rows: &Vec<_>| {
-            Vec::from_iter(rows.iter().map(|&(object, index)| Row { object, index }))
+        let as_rows = |(objects, indexes): &(Vec<_>, Vec<_>)| {
+            Vec::from_iter(
+                objects.iter().zip(indexes).map(|(&object, &index)| Row { object, index }),
+            )
         };
         let rows = Vec::from_iter(columns.iter().map(|(_, rows)| rows.as_ref().map(as_rows)));
         let selections = columns
