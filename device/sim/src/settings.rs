@@ -40,11 +40,15 @@ pub(crate) enum Quirk {
     SilentIpcLoss,
     /// A cast asks for 16 times the usual workspace. No document limits it.
     LargeWorkspace,
+    /// A registration records its range and pins nothing, as before 9.2.
+    RecordedOnly,
+    /// Devices 0 and 1 are the dies of one card, and so on. They need no peer access, and refuse it.
+    TwoDies,
 }
 
 impl Quirk {
-    const SYNTAX: &str =
-        "late-buffers, aligned-copies, silent-ipc-loss or large-workspace, with commas between";
+    const SYNTAX: &str = "late-buffers, aligned-copies, silent-ipc-loss, large-workspace, \
+                          recorded-only or two-dies, with commas between";
 
     fn parse_list(list: &str) -> Option<Vec<Self>> {
         let parse = |name: &str| match name.trim() {
@@ -52,6 +56,8 @@ impl Quirk {
             "aligned-copies" => Some(Self::AlignedCopies),
             "silent-ipc-loss" => Some(Self::SilentIpcLoss),
             "large-workspace" => Some(Self::LargeWorkspace),
+            "recorded-only" => Some(Self::RecordedOnly),
+            "two-dies" => Some(Self::TwoDies),
             _ => None,
         };
         list.split(',').map(parse).collect()

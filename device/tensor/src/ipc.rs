@@ -106,11 +106,15 @@ pub unsafe fn import(device: Device, key: &CStr, bytes: usize) -> Result<Tensor>
         Some(_) => return Err(Error::invalid("an import", "this process has the key open")),
         None => {}
     }
-    // This also reaches a device that is not among the visible ones.
-    let (flags, mut start) =
-        (sys::ACL_RT_IPC_MEM_IMPORT_FLAG_ENABLE_PEER_ACCESS as u64, ptr::null_mut());
+    let mut start = ptr::null_mut();
     // SAFETY: the pointer is to a live variable, and the key is a C string.
-    unsafe { call!(device.acl(), aclrtIpcMemImportByKey(&mut start, key.as_ptr(), flags)) }?;
+    let mut import = |flags| unsafe {
+        call!(device.acl(), aclrtIpcMemImportByKey(&mut start, key.as_ptr(), flags))
+    };
+    // The flag also reaches a device that is not among the visible ones. The two dies of an A3 card
+    // need no peer access, and may refuse it.
+    import(sys::ACL_RT_IPC_MEM_IMPORT_FLAG_ENABLE_PEER_ACCESS as u64)
+        .or_else(|first| import(0).map_err(|_| first))?;
     open.insert(key.to_owned(), None);
     drop(open);
     let owner = OpenKey { device, key: key.to_owned() };

@@ -1,9 +1,10 @@
 """Which elements of its whole a DTensor holds on this rank."""
 
 import itertools
+import math
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ._core import Piece
 from ._layout import Entry
@@ -11,6 +12,14 @@ from .errors import InvalidInputError
 
 # The indices that are held along one axis, in their local order.
 Runs = list[range]
+
+
+class _Cut(NamedTuple):
+    axis: int
+    rank: int
+    ranks: int
+    # A strided cut shards each of so many parts by itself.
+    parts: int
 
 
 def is_dtensor(tensor: Any) -> bool:
@@ -49,23 +58,43 @@ def shard_entry(
     mesh: Sequence[int],
 ) -> Entry:
     """For a shard of this `shape`. A placement that has no `dim` is a replica."""
-    axes = [[range(size)] for size in whole]
-    for placement, rank, ranks in zip(placements, coordinate, mesh, strict=True):
-        if not hasattr(placement, "dim"):
-            continue
-        # Under FSDP2 on top of tensor parallelism, each of several parts is sharded by itself.
-        parts = getattr(placement, "split_factor", 1)
-        split = (_chunk(axes[placement.dim], part, parts) for part in range(parts))
-        axes[placement.dim] = [run for part in split for run in _chunk(part, rank, ranks)]
-
-    expected = tuple(sum(map(len, runs)) for runs in axes)
-    if expected != shape and not (0 in expected and 0 in shape):
+    cuts = [
+        _Cut(placement.dim, rank, ranks, getattr(placement, "split_factor", 1))
+        for placement, rank, ranks in zip(placements, coordinate, mesh, strict=True)
+        if hasattr(placement, "dim")
+    ]
+    for axes in (_held(whole, _as_fsdp2_cuts(cuts)), _held(whole, cuts)):
+        expected = tuple(sum(map(len, runs)) for runs in axes)
+        if expected == shape or (0 in expected and 0 in shape):
+            break
+    else:
         raise InvalidInputError(
             f"{name!r} holds {shape} on this rank, but its placements {placements} mean "
             f"{expected}. Give its pieces in a `Layout`"
         )
     boxes = itertools.product(*map(_with_positions, axes))
     return name, shape, [_piece(name, tuple(whole), box) for box in boxes]
+
+
+def _as_fsdp2_cuts(cuts: list[_Cut]) -> list[_Cut]:
+    """FSDP2 cuts each tensor-parallel shard, and calls that a strided cut that comes first. Where
+    sizes are uneven, `distribute_tensor` makes other shards from the same placements."""
+    first, last = list[_Cut](), list[_Cut]()
+    for place, cut in enumerate(cuts):
+        later = math.prod(one.ranks for one in cuts[place + 1 :] if one.axis == cut.axis)
+        if 1 < cut.parts == later:
+            last.insert(0, cut._replace(parts=1))
+        else:
+            first.append(cut)
+    return first + last
+
+
+def _held(whole: Sequence[int], cuts: list[_Cut]) -> list[Runs]:
+    axes = [[range(size)] for size in whole]
+    for axis, rank, ranks, parts in cuts:
+        split = (_chunk(axes[axis], part, parts) for part in range(parts))
+        axes[axis] = [run for part in split for run in _chunk(part, rank, ranks)]
+    return axes
 
 
 def _chunk(runs: Runs, index: int, count: int) -> Runs:

@@ -7,8 +7,8 @@ from typing import Any
 
 from .errors import InvalidInputError
 
-# The formats in which elements lie in row-major order: NCHW, ND and NCDHW.
-_PLAIN_FORMATS = {0, 2, 30}
+# The formats in which elements lie in row-major order: NCHW, NHWC, ND and NCDHW.
+_PLAIN_FORMATS = {0, 1, 2, 30}
 _FRACTAL_NZ = 29
 _FOR_SOURCES = "Give a copy that `torch_npu.npu_format_cast(tensor, 2)` has made for this call"
 # Converting gives a copy, and writing that would leave the model as it was.

@@ -92,7 +92,16 @@ fn a_reader_that_cannot_import_has_the_sender_stage() {
 
         inject("aclrtIpcMemImportByKey=207000").unwrap();
         assert_same(client.get_on(&put(), npu(1)).unwrap().as_slice(), &expected());
-        assert_eq!((client.stats().direct_gets, calls("aclrtIpcMemImportByKey")), (0, 1));
+        assert_eq!((client.stats().direct_gets, calls("aclrtIpcMemImportByKey")), (0, 2));
+    });
+}
+
+#[test]
+fn the_other_die_of_a_card_is_imported_from_without_peer_access() {
+    on_simulator(&[("RAY_ASCEND_SIM_QUIRKS", "two-dies")], |client| {
+        let (_sender, handle) = sender();
+        assert_same(client.get_on(&handle, npu(1)).unwrap().as_slice(), &expected());
+        assert_eq!((client.stats().direct_gets, calls("aclrtIpcMemImportByKey")), (1, 2));
     });
 }
 

@@ -91,14 +91,25 @@ fn a_refusal_or_an_old_kernel_leaves_the_route_through_pinned_buffers() {
     on_simulator(&[], |client| {
         let expected = patterns(4, 2, MIB);
         let sources = upload(npu(0), &expected);
-        inject("aclrtHostRegisterV2@1=207000").unwrap();
+        // The first call finds out whether it pins.
+        inject("aclrtHostRegisterV2@2=207000").unwrap();
         let owner = client.put_with(&sources, &through_host()).unwrap();
         // SAFETY: it only makes `uname` say that the kernel is 2.6.
         unsafe { libc::personality(0x002_0000) };
         assert_same(client.get_on(owner.handle(), npu(0)).unwrap().as_slice(), &expected);
         let stats = client.stats();
         assert_eq!((stats.bytes_buffered, stats.bytes_registered), (4 * MIB as u64, 0));
-        assert_eq!(calls("aclrtHostRegisterV2"), 1);
+        assert_eq!(calls("aclrtHostRegisterV2"), 2);
+    });
+}
+
+#[test]
+fn a_cann_that_only_records_registrations_is_given_none() {
+    on_simulator(&[("RAY_ASCEND_SIM_QUIRKS", "recorded-only")], |client| {
+        let expected = patterns(4, 2, MIB);
+        let owner = client.put_with(&upload(npu(0), &expected), &through_host()).unwrap();
+        assert_same(client.get_on(owner.handle(), npu(0)).unwrap().as_slice(), &expected);
+        assert_eq!((client.stats().bytes_registered, calls("aclrtHostRegisterV2")), (0, 1));
     });
 }
 

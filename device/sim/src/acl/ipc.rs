@@ -19,7 +19,7 @@ use crate::error::{Result, acl};
 use crate::hccl::ports::host;
 use crate::hccl::socket::{path_for_others, random};
 use crate::monitor;
-use crate::settings::SETTINGS;
+use crate::settings::{Quirk, SETTINGS};
 use crate::state::{self, State};
 
 /// With the terminator.
@@ -120,8 +120,12 @@ pub(crate) fn import(new: Out<usize>, key: Text, flags: u64) -> Result {
     let is_from_peer = owner != SETTINGS.visible[device];
     let has_access =
         state.devices[device].peers.iter().any(|&peer| SETTINGS.visible[peer] == owner);
+    let is_other_die = SETTINGS.has(Quirk::TwoDies) && owner == SETTINGS.visible[device] ^ 1;
+    if is_other_die && flags == ENABLE_PEER_ACCESS {
+        return Err(failure!(acl::NOT_SUPPORTED, "the dies of one card are no peers"));
+    }
     require!(
-        !is_from_peer || has_access || flags == ENABLE_PEER_ACCESS,
+        !is_from_peer || is_other_die || has_access || flags == ENABLE_PEER_ACCESS,
         acl::BAD_PARAMETER,
         "device {device} has no peer access to the exporter's"
     );

@@ -1,10 +1,12 @@
 //! Pinning host memory that the caller already has.
 
 use std::ffi::CStr;
-use std::mem;
+use std::os::fd::AsRawFd;
+use std::{io, mem, ptr};
 
 use super::block::{Block, Origin, Place, overlap};
 use crate::error::{Result, acl};
+use crate::settings::{Quirk, SETTINGS};
 use crate::state;
 
 const PAGE: usize = 4096;
@@ -24,7 +26,19 @@ pub(crate) fn register(address: usize, size: usize, flags: u32) -> Result {
     if flags != PINNED {
         return Err(failure!(acl::NOT_SUPPORTED, "the simulator maps no memory for kernels"));
     }
-    require!(!has_old_kernel(), acl::BAD_PARAMETER, "kernels up to 5.10 take only pinned memory");
+    require!(!has_old_kernel(), acl::BAD_PARAMETER, "kernels before 5.19 take only pinned memory");
+    match (has_memory(address), SETTINGS.has(Quirk::RecordedOnly)) {
+        (false, false) => {
+            return Err(failure!(acl::BAD_PARAMETER, "{address:#x} has no memory to pin"));
+        }
+        (true, true) => {
+            return Err(misuse!(
+                acl::BAD_PARAMETER,
+                "the range is only recorded, so a copy may go wrong"
+            ));
+        }
+        _ => (),
+    }
     require!(
         !matches!(state.resolve(address, 0)?.block.place, Place::Device(_)),
         acl::BAD_PARAMETER,
@@ -62,6 +76,12 @@ pub(crate) fn unregister(address: usize) -> Result {
     Ok(())
 }
 
+fn has_memory(address: usize) -> bool {
+    let Ok((_reader, writer)) = io::pipe() else { return true };
+    // SAFETY: the kernel checks the address.
+    unsafe { libc::write(writer.as_raw_fd(), ptr::without_provenance(address), 1) == 1 }
+}
+
 fn has_old_kernel() -> bool {
     // SAFETY: `utsname` is plain data, which `uname` fills with C strings.
     let release = unsafe {
@@ -70,5 +90,5 @@ fn has_old_kernel() -> bool {
         CStr::from_ptr(system.release.as_ptr()).to_string_lossy().into_owned()
     };
     let numbers = release.split(['.', '-']).take(2).map(|number| number.parse().unwrap_or(0));
-    numbers.le([5u32, 10])
+    numbers.lt([5u32, 19])
 }

@@ -47,7 +47,7 @@ fn registration_is_for_one_device_and_a_recent_kernel() {
         misused!(507_911, "that device 1", aclrtHostUnregister(start));
         // SAFETY: it only makes `uname` say that the kernel is 2.6.
         unsafe { libc::personality(0x002_0000) };
-        misused!(107_000, "up to 5.10", aclrtHostRegisterV2(start as usize + 4096, 1, PINNED));
+        misused!(107_000, "before 5.19", aclrtHostRegisterV2(start as usize + 4096, 1, PINNED));
     });
 }
 

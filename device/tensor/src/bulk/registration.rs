@@ -5,6 +5,7 @@
 
 use std::ffi::CStr;
 use std::ops::Range;
+use std::sync::OnceLock;
 use std::{mem, ptr};
 
 use ascend_acl_sys as sys;
@@ -36,12 +37,12 @@ impl Registration {
     /// # Safety
     /// Their allocations stay mapped while the result lives.
     pub(super) unsafe fn of(device: Device, tensors: Vec<Unpinned>, bytes: usize) -> Option<Self> {
-        let ranges = page_ranges(tensors);
-        if !ranges.is_empty() && (bytes / ranges.len() < LEAST_BYTES_PER_RANGE || !kernel_can_pin())
-        {
+        let (ranges, _context) = (page_ranges(tensors), device.bind().ok()?);
+        let is_worth_it = || bytes / ranges.len() >= LEAST_BYTES_PER_RANGE;
+        if !(ranges.is_empty() || is_worth_it() && kernel_can_pin() && really_pins(device)) {
             return None;
         }
-        let (mut registration, _context) = (Self::reserve(device, ranges)?, device.bind().ok()?);
+        let mut registration = Self::reserve(device, ranges)?;
         for range in &registration.ranges {
             let (start, size) = (ptr::with_exposed_provenance_mut(range.start), range.len() as u64);
             let flags = sys::ACL_HOST_REG_PINNED as u32;
@@ -76,8 +77,7 @@ impl Drop for Registration {
 
 /// Disjoint ranges of whole pages. The tensors of one allocation share a range, with all between.
 fn page_ranges(mut tensors: Vec<Unpinned>) -> Vec<Range<usize>> {
-    // SAFETY: `sysconf` has no preconditions.
-    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    let page = page_size();
     tensors.sort_unstable_by_key(|tensor| tensor.addresses.start);
     let (mut ranges, mut last_allocation) = (Vec::<Range<usize>>::new(), None);
     for Unpinned { addresses, allocation } in tensors {
@@ -91,7 +91,35 @@ fn page_ranges(mut tensors: Vec<Unpinned>) -> Vec<Range<usize>> {
     ranges
 }
 
-/// CANN's docs say that up to Linux 5.10 the call goes wrong, not that it is refused.
+fn page_size() -> usize {
+    // SAFETY: `sysconf` has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+/// Before CANN 9.2, and with a driver that can't pin, a registration only records its range. Copies
+/// then lose their safeguard for pageable memory. No call tells which it is, but only a record can
+/// be made of a page that has no memory.
+fn really_pins(device: Device) -> bool {
+    static ANSWER: OnceLock<bool> = OnceLock::new();
+    // SAFETY: the page is mapped for this alone, and nothing reads or writes it.
+    *ANSWER.get_or_init(|| unsafe {
+        let (size, flags) = (page_size(), libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        let page = libc::mmap(ptr::null_mut(), size, libc::PROT_NONE, flags, -1, 0);
+        if page == libc::MAP_FAILED {
+            return false;
+        }
+        let pinned = sys::ACL_HOST_REG_PINNED as u32;
+        let is_refused =
+            call!(device.acl(), aclrtHostRegisterV2(page, size as u64, pinned)).is_err();
+        if !is_refused {
+            let _ = device.acl().aclrtHostUnregister(page);
+        }
+        libc::munmap(page, size);
+        is_refused
+    })
+}
+
+/// The driver does not trust Linux before 5.19 to keep such pages in place.
 fn kernel_can_pin() -> bool {
     // SAFETY: `utsname` is plain data, which `uname` fills with C strings.
     let release = unsafe {
@@ -100,5 +128,5 @@ fn kernel_can_pin() -> bool {
         CStr::from_ptr(system.release.as_ptr()).to_string_lossy().into_owned()
     };
     let mut numbers = release.split(|one: char| !one.is_ascii_digit()).flat_map(str::parse::<u32>);
-    (numbers.next(), numbers.next()) > (Some(5), Some(10))
+    (numbers.next(), numbers.next()) >= (Some(5), Some(19))
 }

@@ -63,6 +63,12 @@ with serve_store(256):
             worker.pull(7)
         read.assert_called()
 
+    plain = torch_npu.empty_with_format((1, 2, 3, 4), dtype=torch.half, device="npu", acl_format=1)
+    Weights("nhwc", {"w": (values := torch.randn(1, 2, 3, 4).half())}).publish(1)
+    assert torch_npu.get_npu_format(plain) == 1 and Weights("nhwc", {"w": plain}).pull() == 1
+    with put({"w": plain}, through_host=True) as handle:
+        assert describe(get(handle, device="cpu")["w"]) == describe(values)
+
     fractal = torch_npu.empty_with_format((32, 32), dtype=torch.half, device="npu", acl_format=29)
     pytest.raises(InvalidInputError, put, {"w": fractal}).match("'w'.*FRACTAL_NZ.*npu_format_cast")
     # Converting would give a copy, which the model does not compute with.
