@@ -72,7 +72,7 @@ def _select(
             continue
         column = stem if is_ragged else name
         if shape and name in left_out:
-            selections.append((column, []))  # It stands in until its list is cut.
+            selections.append((column, ([], [])))  # It stands in until its list is cut.
         elif not shape or _columns.sample_of(name) is not None:
             selections += [(part, None) for part in (parts if is_ragged else [name])]
         else:
