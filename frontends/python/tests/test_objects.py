@@ -283,7 +283,8 @@ def test_a_forked_child_keeps_its_tensors_and_is_refused_the_store():
 
 
 def test_a_wait_for_a_frozen_worker_frees_the_gil_and_answers_ctrl_c():
-    handle, (worker,) = put([pattern(1, MIB)]), workers()
+    # A smaller one would be copied with no request.
+    handle, (worker,) = put([pattern(1, 2 * MIB)]), workers()
     os.kill(worker, signal.SIGSTOP)
     try:
         wait_until(lambda: ") T " in open(f"/proc/{worker}/stat").read())  # noqa: SIM115
@@ -295,7 +296,7 @@ def test_a_wait_for_a_frozen_worker_frees_the_gil_and_answers_ctrl_c():
         assert raised.value.__context__ is None, "the request timed out first"
     finally:
         os.kill(worker, signal.SIGCONT)
-    assert torch.equal(get(handle)[0], pattern(1, MIB))
+    assert torch.equal(get(handle)[0], pattern(1, 2 * MIB))
 
 
 def test_threads_put_and_get_at_once_and_the_process_exits_with_them_running():
