@@ -275,7 +275,7 @@ fn bad_input_is_refused_before_any_target_is_written() {
     value(trainers[1].train(2, seed(2)));
     refused(sync(), &trainers[..1], r#"no source holds "model.embed_tokens.weight"[5"#);
     refused(WeightSync::new("model"), &trainers, "0..64] comes as float32, but");
-    refused(sync().cast(DType::I8), &trainers, "not cast to int8");
+    refused(sync().cast(DType::I8), &trainers, "is cast to int8");
     refused(sync().deltas(true).via(Transport::Hccl), &trainers, "deltas go through the store");
     refused(sync(), &[], "no source");
     value(workers[1].register(WORKERS[1], VOCABULARY + 1, false));

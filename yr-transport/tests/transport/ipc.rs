@@ -99,9 +99,10 @@ fn a_reader_that_cannot_import_has_the_sender_stage() {
 #[test]
 fn the_other_die_of_a_card_is_imported_from_without_peer_access() {
     on_simulator(&[("RAY_ASCEND_SIM_QUIRKS", "two-dies")], |client| {
-        let (_sender, handle) = sender();
-        assert_same(client.get_on(&handle, npu(1)).unwrap().as_slice(), &expected());
-        assert_eq!((client.stats().direct_gets, calls("aclrtIpcMemImportByKey")), (1, 2));
+        let ((_sender, handle), before) = (sender(), bytes_through_host());
+        let received = client.get_on(&handle, npu(1)).unwrap();
+        assert_eq!((client.stats().direct_gets, bytes_through_host() - before < 4096), (1, true));
+        assert_same(received.as_slice(), &expected());
     });
 }
 

@@ -42,7 +42,8 @@ fn the_headline_workload_takes_few_calls_whether_its_tensors_are_adjacent_or_not
         let (expected, bytes) = (patterns(1, 9216, 32 << 10), 288 * MIB as u64);
         let (sources, mut targets) = (npu(0).upload_all(&expected).unwrap(), adjacent(&expected));
         let counts = round_trip(client, &sources, &mut targets);
-        assert!(counts.iter().all(|&count| count <= 15), "{counts:?}");
+        // One call finds out whether it pins.
+        assert!(counts[0] <= 16 && counts[1] <= 15, "{counts:?}");
         assert_eq!((client.stats().bytes_registered, client.stats().bytes_batched), (2 * bytes, 0));
         assert_same(&targets, &expected);
 

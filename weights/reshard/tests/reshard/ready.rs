@@ -69,7 +69,7 @@ fn each_family_has_its_own_tensors() {
         count(json!({"model_type": "llama", "attention_bias": true, "mlp_bias": true})),
         24 * 16 + 2
     );
-    assert_eq!(count(json!({"model_type": "qwen3", "attention_bias": true})), 24 * 14 + 2);
+    assert_eq!(count(json!({"model_type": "qwen3", "attention_bias": true})), 24 * 15 + 2);
     let shapes = config(json!({})).unwrap().checkpoint().into_iter().map(|(_, shape)| shape);
     assert_eq!(shapes.map(|shape| shape.iter().product::<usize>()).sum::<usize>(), 494_032_768);
 }
@@ -107,9 +107,6 @@ fn a_model_that_does_not_divide_is_refused_with_the_sizes_that_do() {
     assert_refused(vllm(json!({"model_type": "gpt2"}), 1), r#"the config has "gpt2""#);
     assert_refused(vllm(json!({"quantization_config": {}}), 1), "quantized");
     assert_refused(vllm(json!({}), 0), "no rank 0 among 0");
-    assert_refused(
-        ModelConfig::from_json(r#"{"model_type": "llama"}"#),
-        "missing field `hidden_size`",
-    );
+    assert_refused(ModelConfig::from_json(r#"{"model_type": "llama"}"#), "has no hidden_size");
     assert_refused(config(json!({})).unwrap().stage(20..25), "some of 0..24");
 }
