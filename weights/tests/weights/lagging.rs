@@ -74,7 +74,7 @@ fn a_prefetch_is_never_taken_for_another_version_of_its_number() {
 
 #[test]
 fn what_is_prefetched_or_kept_outlasts_a_restart() {
-    let (name, mut reader) = ("resumed", small_reader("resumed"));
+    let (name, mut reader) = ("lagged over a restart", small_reader("lagged over a restart"));
     let keeping =
         |keep| small_trainers::<2>(name).map(|one| one.with(|options| options.keep(keep)));
     publish(&mut small_trainers::<1>(name), 0, Values::new(0));
