@@ -56,6 +56,7 @@ pub(super) struct Leases {
     pub(super) held: Arc<Held>,
     /// On a thread of their own: one can block for a whole timeout, if a reader's host is gone.
     pub(super) deletions: Sender<Deletion>,
+    deleter: thread::Thread,
     _renewals: Sender<()>,
     _threads: Threads,
 }
@@ -78,13 +79,19 @@ impl Leases {
         };
         let renewed = Arc::clone(&held);
         spawn("yr-renew", Box::new(move |client| renewed.renew_until(&closed, client)))?;
-        spawn("yr-delete", Box::new(move |client| delete_each(&to_delete, client, worker)))?;
-        Ok(Self { held, deletions, _renewals, _threads: Threads(Mutex::new(ended)) })
+        let delete = Box::new(move |client: &_| delete_each(&to_delete, client, worker));
+        let deleter = spawn("yr-delete", delete)?.thread().clone();
+        Ok(Self { held, deletions, deleter, _renewals, _threads: Threads(Mutex::new(ended)) })
     }
 
     /// If this fails, it is tried again for some minutes.
     pub(super) fn delete_soon(&self, keys: Keys) {
         let _ = self.deletions.send(Deletion::Keys(keys));
+    }
+
+    /// Has those that were asked for so far wait for no others.
+    pub(super) fn hurry_deletions(&self) {
+        self.deleter.unpark();
     }
 
     /// Waits a moment until those that were asked for so far have been tried.
@@ -112,7 +119,7 @@ fn delete_each(deletions: &Receiver<Deletion>, client: &HostClient, worker: Sock
             Err(RecvTimeoutError::Timeout) => continue,
             Err(RecvTimeoutError::Disconnected) => return,
         };
-        thread::sleep(TIME_FOR_COMPANY);
+        thread::park_timeout(TIME_FOR_COMPANY);
         let (mut keys, mut waiters) = (Vec::new(), Vec::new());
         for job in [first].into_iter().chain(deletions.try_iter()) {
             match job {

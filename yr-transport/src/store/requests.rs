@@ -405,6 +405,10 @@ impl Drop for Lease {
         if !self.keys.is_empty() {
             leases.held.remove(&self.keys);
             leases.delete_soon(mem::take(&mut self.keys));
+            // Others take a value for a sign of life, and its key may soon be used again.
+            if self.objects == 0 {
+                leases.hurry_deletions();
+            }
         }
     }
 }

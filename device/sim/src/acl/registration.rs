@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 use std::os::fd::AsRawFd;
-use std::{io, mem, ptr};
+use std::{io, mem};
 
 use super::block::{Block, Origin, Place, overlap};
 use crate::error::{Result, acl};
@@ -78,8 +78,8 @@ pub(crate) fn unregister(address: usize) -> Result {
 
 fn has_memory(address: usize) -> bool {
     let Ok((_reader, writer)) = io::pipe() else { return true };
-    // SAFETY: the kernel checks the address.
-    unsafe { libc::write(writer.as_raw_fd(), ptr::without_provenance(address), 1) == 1 }
+    // SAFETY: the kernel checks the address. A sanitizer would object to libc's `write` of it.
+    unsafe { libc::syscall(libc::SYS_write, writer.as_raw_fd(), address, 1_usize) == 1 }
 }
 
 fn has_old_kernel() -> bool {
