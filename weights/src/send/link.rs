@@ -4,6 +4,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::process;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -47,6 +48,8 @@ pub(super) struct Listener {
 #[derive(Debug)]
 pub(super) struct Link {
     socket: OwnedFd,
+    /// The one that made it.
+    process: u32,
     /// Whether it is a Unix socket, which can carry a file.
     pub(super) is_local: bool,
     /// Who is at the other end, for errors.
@@ -89,6 +92,15 @@ impl Listener {
     }
 }
 
+/// Closing it would tell the peer nothing while a forked child has a copy.
+impl Drop for Link {
+    fn drop(&mut self) {
+        if self.process == process::id() {
+            let _ = net::shutdown(&self.socket, net::Shutdown::Write);
+        }
+    }
+}
+
 impl Link {
     pub(super) fn connect(address: &Address) -> io::Result<Self> {
         let (unix, name) = address.unix()?;
@@ -109,7 +121,7 @@ impl Link {
             sockopt::set_tcp_user_timeout(&socket, LOST_AFTER.as_millis() as u32)?;
         }
         let (peer, unread, searched, file) = Default::default();
-        Ok(Self { socket, is_local, peer, unread, searched, file })
+        Ok(Self { socket, process: process::id(), is_local, peer, unread, searched, file })
     }
 
     /// If the peer has gone, this succeeds, and the next [`hear`](Self::hear) tells why it went.
