@@ -124,9 +124,10 @@ class Weights:
             refuse = functools.partial(self._native.refuse_publish, client, who)
             with _told_to_others(functools.partial(refuse, None)):
                 _whole_numbers(version=version, keep=keep)
-                if self._renaming.is_set:
-                    self._current(to_write=False)
-                uncast = list(map(self._renaming.of, keep_float32))
+                uncast = list(keep_float32)
+                if uncast and self._renaming.is_set:
+                    self._current(to_write=False)  # It learns the new names.
+                    uncast = list(map(self._renaming.of, uncast))
                 call = _core.Publishing(version, _dtype(dtype), uncast, deltas, keep)
             self._read(functools.partial(self._native.publish, client, who, call), version, refuse)
 
