@@ -50,6 +50,17 @@ pub(crate) fn check_no_stage<'a>(
     }
 }
 
+/// For a target whose names have lost `module.`. Fails if that was a child's name, and not DDP's.
+pub(crate) fn check_no_child(target: &Description, not_taken: &BTreeSet<String>) -> Result<()> {
+    let mut as_given = pieces(target).map(|piece| format!("module.{}", piece.name()));
+    as_given.find(|name| not_taken.contains(name)).map_or(Ok(()), |name| {
+        Err(invalid(format!(
+            "the trainers have {name:?}, but this worker's `module.` looks like DDP's. Give that \
+             child another name on both sides, as by `rename`"
+        )))
+    })
+}
+
 /// Fails if there are published tensors that the target takes nothing of.
 pub(crate) fn check_none_left(not_taken: &BTreeSet<String>) -> Result<()> {
     if not_taken.is_empty() {

@@ -28,6 +28,8 @@ pub struct Binding {
     pub description: Description,
     /// The hash of the description.
     pub fingerprint: u64,
+    /// Whether all the names began with `module.`, which was taken for DDP's.
+    pub(crate) has_lost_module: bool,
     /// For each tensor of the list, its place in the description.
     places: Vec<Place>,
 }
@@ -64,6 +66,7 @@ impl Binding {
             &*names::plain_layout(layout, wrappers, plain.len())?,
             &Vec::from_iter(named),
         )
+        .map(|binding| Self { has_lost_module: wrappers.has_module(), ..binding })
     }
 
     /// It takes the names as they are.
@@ -128,13 +131,13 @@ impl Binding {
             description.tensors.push(LocalTensor::new(name, shape, pieces).map_err(invalid)?);
             description.dtypes.push(tensor.dtype());
         }
-        Ok(Self { fingerprint: hash(&description), description, places })
+        Ok(Self { fingerprint: hash(&description), description, has_lost_module: false, places })
     }
 
     /// For tensors that are yet to be made, and will come in the description's order.
     pub(crate) fn of(description: Description) -> Self {
         let places = (0..description.tensors.len()).map(Place::Own).collect();
-        Self { fingerprint: hash(&description), description, places }
+        Self { fingerprint: hash(&description), description, has_lost_module: false, places }
     }
 
     /// The described tensors, out of the list that this was made from.

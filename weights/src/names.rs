@@ -31,6 +31,10 @@ impl Wrappers {
         Self { around_all: names.map(leading).min().unwrap_or(0) }
     }
 
+    pub(crate) fn has_module(self) -> bool {
+        self.around_all > 0
+    }
+
     pub(crate) fn strip(self, name: &str) -> Cow<'_, str> {
         if self.around_all == 0 && !name.contains("_mod") {
             return name.into();

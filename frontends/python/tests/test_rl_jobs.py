@@ -118,6 +118,15 @@ def test_wrappers_leave_the_names_alone(tmp_path):
         torch.distributed.destroy_process_group()
 
 
+def test_a_child_called_module_is_not_given_its_parents_tensor():
+    Weights("policy", {"module.w": torch.ones(2), "w": torch.full((2,), 2.0)}).publish(1)
+    worker = Weights("policy", {"module.w": (held := torch.zeros(2))})
+    for pull in (worker.pull, lambda: worker.pull(worker.prefetch().result())):
+        with pytest.raises(InvalidInputError, match="looks like DDP's"):
+            pull()
+    assert held.tolist() == [0, 0]
+
+
 def test_a_caller_renames_and_learns_what_it_has_left(caplog):
     trained, served = nn.ModuleDict({"actor": network(), "value": nn.Linear(4, 1)}), network()
     Weights("policy", trained).publish(1)
