@@ -2,8 +2,6 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use reshard::Piece;
-
 use crate::description::Description;
 use crate::{Result, invalid};
 
@@ -14,9 +12,9 @@ const ADVICE: &str = "If each worker of an engine took the newest version by its
 /// Fails if the target holds only some elements of a checkpoint's tensor.
 pub(crate) fn check_no_slices(target: &Description) -> Result<()> {
     let elements = |extent: &[usize]| extent.iter().product::<usize>();
-    let mut slices = pieces(target).filter(|piece| piece.extent() != piece.shape());
+    let mut slices = target.pieces().filter(|piece| piece.extent() != piece.shape());
     let (mut held, mut seen) = (HashMap::<_, usize>::new(), HashSet::new());
-    for piece in pieces(target) {
+    for piece in target.pieces() {
         if seen.insert((piece.name(), piece.offset(), piece.extent())) {
             *held.entry(piece.name()).or_default() += elements(piece.extent());
         }
@@ -41,24 +39,13 @@ pub(crate) fn check_no_stage<'a>(
         return Ok(());
     }
     let families: HashMap<_, _> =
-        pieces(target).map(|one| (family(one.name()), one.name())).collect();
+        target.pieces().map(|one| (family(one.name()), one.name())).collect();
     match not_held.find_map(|other| Some((families.get(&family(other))?, other))) {
         Some((own, other)) => Err(invalid(format!(
             "this worker holds {own:?} but not {other:?}, so it is one part of an engine. {ADVICE}"
         ))),
         None => Ok(()),
     }
-}
-
-/// For a target whose names have lost `module.`. Fails if that was a child's name, and not DDP's.
-pub(crate) fn check_no_child(target: &Description, not_taken: &BTreeSet<String>) -> Result<()> {
-    let mut as_given = pieces(target).map(|piece| format!("module.{}", piece.name()));
-    as_given.find(|name| not_taken.contains(name)).map_or(Ok(()), |name| {
-        Err(invalid(format!(
-            "the trainers have {name:?}, but this worker's `module.` looks like DDP's. Give that \
-             child another name on both sides, as by `rename`"
-        )))
-    })
 }
 
 /// Fails if there are published tensors that the target takes nothing of.
@@ -72,10 +59,6 @@ pub(crate) fn check_none_left(not_taken: &BTreeSet<String>) -> Result<()> {
         not_taken.len(),
         Vec::from_iter(not_taken.iter().take(8))
     )))
-}
-
-fn pieces(target: &Description) -> impl Iterator<Item = &Piece> {
-    target.tensors.iter().flat_map(|tensor| tensor.pieces())
 }
 
 /// The parts of a name without their numbers. Digits that end a name, as in `w1`, are no number.

@@ -9,8 +9,7 @@ use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
 
 use crate::copy::is_cast;
-use crate::names::{self, Wrappers};
-use crate::{Result, invalid};
+use crate::{Result, invalid, names};
 
 /// What a plan needs to know of a process's tensors. Tied ones count as one.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -28,8 +27,6 @@ pub struct Binding {
     pub description: Description,
     /// The hash of the description.
     pub fingerprint: u64,
-    /// Whether all the names began with `module.`, which was taken for DDP's.
-    pub(crate) has_lost_module: bool,
     /// For each tensor of the list, its place in the description.
     places: Vec<Place>,
 }
@@ -57,20 +54,12 @@ pub(crate) fn hash(value: &impl Serialize) -> u64 {
 
 impl Binding {
     /// A tensor that the layout lacks is the whole of its own name. Tensors over the same memory
-    /// are tied. Names lose what [wrappers](Wrappers) have added.
+    /// are tied. Names lose what [wrappers](names) have added.
     pub fn new(layout: &Layout, named: &[(&str, &Tensor)]) -> Result<Self> {
-        let wrappers = Wrappers::of(named.iter().map(|(name, _)| *name));
-        let plain = Vec::from_iter(named.iter().map(|(name, _)| wrappers.strip(name)));
+        let laid_out = layout.tensors().iter().map(LocalTensor::name);
+        let (plain, surplus) = names::align(named.iter().map(|(name, _)| *name), laid_out);
         let named = plain.iter().zip(named).map(|(name, (_, tensor))| (&**name, *tensor));
-        Self::of_plain(
-            &*names::plain_layout(layout, wrappers, plain.len())?,
-            &Vec::from_iter(named),
-        )
-        .map(|binding| Self { has_lost_module: wrappers.has_module(), ..binding })
-    }
-
-    /// It takes the names as they are.
-    pub(crate) fn of_plain(layout: &Layout, named: &[(&str, &Tensor)]) -> Result<Self> {
+        let (layout, named) = (surplus.strip_layout(layout)?, Vec::from_iter(named));
         let mut order: Vec<usize> = (0..named.len()).collect();
         order.sort_by_key(|&index| named[index].0);
         if let Some(pair) = order.windows(2).find(|pair| named[pair[0]].0 == named[pair[1]].0) {
@@ -131,13 +120,19 @@ impl Binding {
             description.tensors.push(LocalTensor::new(name, shape, pieces).map_err(invalid)?);
             description.dtypes.push(tensor.dtype());
         }
-        Ok(Self { fingerprint: hash(&description), description, has_lost_module: false, places })
+        Ok(Self { fingerprint: hash(&description), description, places })
     }
 
     /// For tensors that are yet to be made, and will come in the description's order.
     pub(crate) fn of(description: Description) -> Self {
         let places = (0..description.tensors.len()).map(Place::Own).collect();
-        Self { fingerprint: hash(&description), description, has_lost_module: false, places }
+        Self { fingerprint: hash(&description), description, places }
+    }
+
+    /// Where the description has the tensor at this place of the list.
+    pub(crate) fn place_of(&self, index: usize) -> usize {
+        let (Place::Own(place) | Place::Alias(place)) = self.places[index];
+        place
     }
 
     /// The described tensors, out of the list that this was made from.
@@ -203,6 +198,10 @@ pub(crate) fn address(tensor: &Tensor) -> (Option<u32>, usize) {
 }
 
 impl Description {
+    pub(crate) fn pieces(&self) -> impl Iterator<Item = &Piece> + Clone {
+        self.tensors.iter().flat_map(LocalTensor::pieces)
+    }
+
     /// Fails unless this target can take a copy whose source has the dtype `sent`. It can if the
     /// dtypes are equal, or if `cast` is the target's.
     pub fn check_dtype(&self, copy: &Move, sent: DType, cast: Option<DType>) -> Result<()> {

@@ -138,7 +138,7 @@ impl Intake {
 
     /// The tensors that the trainers have between them.
     pub fn checkpoint(&mut self, client: &Client) -> Result<Checkpoint> {
-        match self.source.as_mut().ok_or_else(has_no_version)? {
+        let as_named = match self.source.as_mut().ok_or_else(has_no_version)? {
             Source::Published(parts) => part::checkpoint(client, parts),
             Source::Sent(visit, wait) => Means::of(client, *wait, |means| {
                 let described = visit.descriptions(means)?.iter();
@@ -148,7 +148,8 @@ impl Intake {
                 });
                 Ok(listed.collect())
             }),
-        }
+        };
+        Ok(part::unwrapped(as_named?).0)
     }
 
     /// Fails if the step would be refused.

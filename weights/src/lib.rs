@@ -82,7 +82,7 @@ pub mod internals {
     pub use crate::description::{Binding, Description, Targets};
     pub use crate::equality::Samples;
     pub use crate::intake::{Found, Intake, Step};
-    pub use crate::names::plain_names;
+    pub use crate::names::{names_like, stem};
     pub use crate::part::{Deltas, Forecast, Part, Reader, Request, Traffic, Writer, Written};
     pub use crate::routines::{Loop, ROUTINES};
     pub use crate::send::{

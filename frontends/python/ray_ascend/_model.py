@@ -34,7 +34,7 @@ class ModuleTensors(Source):
     """A module's parameters and persistent buffers, under the names of its `state_dict()`."""
 
     def __init__(self, module: Any) -> None:
-        self._module = module
+        self._module = _inside_ddp(module)
 
     def current(self, *, to_write: bool) -> dict[str, Any]:
         modules = list(self._module.modules())
@@ -49,6 +49,13 @@ class ModuleTensors(Source):
         if to_write:
             _check_are_own(found, modules)
         return found
+
+
+def _inside_ddp(module: Any) -> Any:
+    parallel = sys.modules["torch"].nn.parallel
+    inner = module._modules.get("_orig_mod", module)
+    is_wrapper = isinstance(inner, (parallel.DistributedDataParallel, parallel.DataParallel))
+    return _inside_ddp(inner.module) if is_wrapper else module
 
 
 def reshard(modules: Iterable[Any]) -> None:

@@ -29,7 +29,7 @@ class Renaming:
 
 def _new_names(rename: Callable[[str], str | None], names: list[str]) -> dict[str, str | None]:
     new_names, owners = dict[str, str | None](), dict[str, str]()
-    for name, plain in zip(names, _core.Weights.plain_names(names), strict=True):
+    for name, plain in zip(names, _core.Weights.names_like(names, []), strict=True):
         new = new_names[name] = new_names[plain] = rename(plain)
         if new is not None and not isinstance(new, str):
             raise InvalidInputError(f"`rename` makes {new!r} of {plain!r}. Return a str or None")

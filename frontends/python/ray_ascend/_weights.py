@@ -30,7 +30,8 @@ class Weights:
     what its placements say.
 
     Names lose the prefixes of `torch.compile`, activation checkpointing and DDP. `rename` is then
-    given each, and returns the name to use in its place, or `None` to leave that tensor out.
+    given each, and returns the name to use in its place, or `None` to leave that tensor out. A
+    dict's names still have DDP's `module.` there, which could be a child's.
 
     It also takes a Megatron-Core model's `sharded_state_dict()`, and gives that Hugging Face's
     names. `config` is then the model's on Hugging Face, in any form that `Layout.vllm` takes.
@@ -340,12 +341,14 @@ class Weights:
 
     def _lay_out(self, tensors: dict[str, Any]) -> None:
         """Gives the native half the pieces of the DTensors, if they are not placed as before."""
-        laid_out = set(_core.Weights.plain_names(list(self._given_layout)))
-        plain_names = _core.Weights.plain_names(list(tensors)) if laid_out else list(tensors)
+        laid_out = set(_core.Weights.names_like(list(self._given_layout), []))
+        if laid_out:
+            names = _core.Weights.names_like(list(tensors), list(laid_out))
+            tensors = dict(zip(names, tensors.values(), strict=True))
         placed = {
             name: (tensor.shape, tensor.placements, tensor.device_mesh)
-            for plain, (name, tensor) in zip(plain_names, tensors.items(), strict=True)
-            if plain not in laid_out and _dtensor.is_dtensor(tensor)
+            for name, tensor in tensors.items()
+            if name not in laid_out and _dtensor.is_dtensor(tensor)
         }
         if placed != self._placed:
             entries: list[Entry] = [_dtensor.entry(name, tensors[name]) for name in placed]

@@ -277,8 +277,8 @@ impl Weights {
     }
 
     #[staticmethod]
-    fn plain_names(names: Vec<PyBackedStr>) -> Vec<String> {
-        ray_ascend_weights::internals::plain_names(&names)
+    fn names_like(names: Vec<PyBackedStr>, sought: Vec<PyBackedStr>) -> Vec<String> {
+        ray_ascend_weights::internals::names_like(&names, &sought)
     }
 
     fn refuse_pull(

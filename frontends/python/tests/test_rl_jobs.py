@@ -118,13 +118,37 @@ def test_wrappers_leave_the_names_alone(tmp_path):
         torch.distributed.destroy_process_group()
 
 
-def test_a_child_called_module_is_not_given_its_parents_tensor():
-    Weights("policy", {"module.w": torch.ones(2), "w": torch.full((2,), 2.0)}).publish(1)
-    worker = Weights("policy", {"module.w": (held := torch.zeros(2))})
-    for pull in (worker.pull, lambda: worker.pull(worker.prefetch().result())):
-        with pytest.raises(InvalidInputError, match="looks like DDP's"):
-            pull()
-    assert held.tolist() == [0, 0]
+def pull_prefetched(trainer, worker):
+    trainer.publish(1)
+    worker.pull(worker.prefetch().result())
+
+
+def send(trainer, worker):
+    with ThreadPoolExecutor() as pool:
+        received = pool.submit(worker.receive)
+        trainer.send(1, workers=1)
+        received.result()
+
+
+@pytest.mark.parametrize("move", [lambda a, b: (a.publish(1), b.pull()), pull_prefetched, send])
+def test_a_child_called_module_is_not_taken_for_ddp(move):
+    model, in_ddp = {"module.w": 1, "w": 2}, {"module.module.w": 1, "module.w": 2}
+    for trained, served in [(model, {"module.w": 1}), (model, in_ddp), (in_ddp, model)]:
+        given = {name: torch.full((2,), value) for name, value in trained.items()}
+        held = {name: torch.zeros(2, dtype=torch.int64) for name in served}
+        move(trainer := Weights("policy", given), Weights("policy", held, rename=str))
+        assert {name: one.tolist() for name, one in held.items()} == {
+            name: [value] * 2 for name, value in served.items()
+        }
+        del trainer
+
+
+def test_keep_float32_takes_either_name_of_a_tie():
+    tied = torch.tensor([1.001])
+    trainer = Weights("policy", {"module.embedding": tied, "module.head": tied})
+    trainer.publish(1, dtype=torch.bfloat16, keep_float32=["head"])
+    Weights("policy", {"head": (held := torch.zeros(1))}).pull()
+    assert torch.equal(held, tied)
 
 
 def test_a_caller_renames_and_learns_what_it_has_left(caplog):

@@ -37,9 +37,8 @@ pub(super) struct Wish {
 
 impl Wish {
     pub(super) fn of(target: &Description) -> Self {
-        let pieces = target.tensors.iter().flat_map(|tensor| tensor.pieces());
         let whole = |piece: &Piece| cut(piece, &vec![0; piece.extent().len()], piece.extent());
-        let mut boxes = Vec::from_iter(pieces.map(whole));
+        let mut boxes = Vec::from_iter(target.pieces().map(whole));
         boxes.sort_by(|a, b| {
             (a.name(), a.offset(), a.extent()).cmp(&(b.name(), b.offset(), b.extent()))
         });

@@ -6,6 +6,7 @@ use std::ops::Range;
 use reshard::{Dims, Piece};
 
 use super::audience::Wish;
+use crate::names::stem;
 
 /// A box that would have more cells is left whole.
 const MOST_CELLS: usize = 4096;
@@ -22,7 +23,8 @@ pub(super) struct Cell {
     pub(super) extent: Dims,
 }
 
-/// Each wished box, after its wish's place, by the name of its checkpoint's tensor.
+/// Each wished box, after its wish's place, by the stem of its name. Only the worker can tell which
+/// of the names with that stem it means, so it must see them all.
 pub(super) struct Cutter<'a>(HashMap<&'a str, Vec<(usize, &'a Piece)>>);
 
 impl<'a> Cutter<'a> {
@@ -31,7 +33,7 @@ impl<'a> Cutter<'a> {
         for (place, wish) in wishes.iter().enumerate() {
             wish.boxes
                 .iter()
-                .for_each(|one| boxes.entry(one.name()).or_default().push((place, one)));
+                .for_each(|one| boxes.entry(stem(one.name())).or_default().push((place, one)));
         }
         Self(boxes)
     }
@@ -40,7 +42,7 @@ impl<'a> Cutter<'a> {
     pub(super) fn cells(&self, tied: &[&Piece]) -> Vec<Cell> {
         let extent = tied[0].extent();
         let wished = tied.iter().flat_map(|&held| {
-            let boxes = self.0.get(held.name()).into_iter().flatten();
+            let boxes = self.0.get(stem(held.name())).into_iter().flatten();
             boxes.filter_map(move |&(wish, wished)| Some((wish, overlap(held, wished)?)))
         });
         let wished = Vec::from_iter(wished);

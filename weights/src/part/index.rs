@@ -12,7 +12,7 @@ use twox_hash::XxHash3_64;
 
 use super::audience::Wish;
 use super::cut::Audience;
-use crate::names::Wrappers;
+use crate::names::Prefix;
 use crate::{Result, json, malformed};
 
 /// The names of the two in the main object. A chunk, and its changes, are named by its number.
@@ -127,11 +127,8 @@ pub(super) fn read(
 pub(super) fn decode(hashes: &Hashes, index: &Tensor) -> Result<Vec<Entry>> {
     let mut entries: Vec<Entry> = json::decode(checked(index.as_bytes()?, &hashes.index_hash)?)?;
     // Release 707c09e stored names as they came.
-    let wrappers = Wrappers::of(entries.iter().flat_map(|entry| &entry.pieces).map(Piece::name));
-    entries
-        .iter_mut()
-        .flat_map(|entry| &mut entry.pieces)
-        .for_each(|piece| wrappers.strip_piece(piece));
+    let pieces = entries.iter_mut().flat_map(|entry| &mut entry.pieces);
+    pieces.for_each(|piece| Prefix::default().strip_piece(piece));
     Ok(entries)
 }
 

@@ -37,6 +37,7 @@ pub use write::{Deltas, Writer, Written};
 use yr_transport::{Client, Handle};
 
 use crate::Result;
+use crate::names::Prefix;
 
 /// What a reader needs to find a part.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -81,6 +82,13 @@ pub(crate) fn checkpoint(client: &Client, parts: &[Part]) -> Result<Checkpoint> 
         checkpoint.extend(try_in_parallel(threads(), some, of_part)?.into_iter().flatten());
     }
     Ok(checkpoint)
+}
+
+/// A whole model's list without DDP's prefix, and that prefix.
+pub(crate) fn unwrapped(checkpoint: Checkpoint) -> (Checkpoint, Prefix) {
+    let prefix = Prefix::of(checkpoint.keys().map(String::as_str));
+    let tensors = checkpoint.into_iter().map(|(name, one)| (prefix.strip(&name).to_owned(), one));
+    (tensors.collect(), prefix)
 }
 
 impl Part {

@@ -1,5 +1,6 @@
 //! What a reader fetches and copies out of each rank's part.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use super::index::{Entry, Found};
 use crate::copy::{Job, bytes_of};
 use crate::description::Description;
 use crate::equality::Tie;
+use crate::names::{Prefix, Surplus};
 use crate::{Result, coverage, invalid};
 
 /// So many bytes cross a link in about the time of another request.
@@ -61,9 +63,10 @@ impl Plan {
         target: &Description,
         cast: Option<DType>,
         wish: Wish,
-        found: Vec<Found>,
+        mut found: Vec<Found>,
     ) -> Result<Self> {
-        let names: HashSet<_> = wish.boxes.iter().map(Piece::name).collect();
+        let target = &*align_names(target, &mut found)?;
+        let names: HashSet<_> = target.pieces().map(Piece::name).collect();
         let (is_whole, mut not_taken) = (found.iter().all(|found| found.is_whole), BTreeSet::new());
         let indexes =
             found.into_iter().map(|found| Index::new(found, target, &names, &mut not_taken));
@@ -98,9 +101,7 @@ impl Plan {
             wish,
         })
     }
-}
 
-impl Plan {
     /// The copies from one set of the target's tensors to another, of just what the plan writes.
     pub(super) fn between_likes(&self, target: &Description) -> Vec<Job> {
         let mut written = vec![Vec::new(); target.tensors.len()];
@@ -132,6 +133,17 @@ impl Chunk {
     pub(super) fn is_wasteful(&self) -> bool {
         self.ranges.is_some() || !is_nearly_all(self.bytes_read(), self.size)
     }
+}
+
+/// Takes DDP's prefix from the side that has it more.
+fn align_names<'a>(target: &'a Description, found: &mut [Found]) -> Result<Cow<'a, Description>> {
+    let stored = found.iter().flat_map(|one| &one.entries).flat_map(|entry| &entry.pieces);
+    let surplus = Surplus::between(target.pieces().map(Piece::name), stored.map(Piece::name));
+    if surplus.offered != Prefix::default() {
+        let stored = found.iter_mut().flat_map(|one| &mut one.entries);
+        stored.flat_map(|one| &mut one.pieces).for_each(|piece| surplus.offered.strip_piece(piece));
+    }
+    surplus.wanted.strip_description(target)
 }
 
 fn is_nearly_all(bytes: usize, size: usize) -> bool {

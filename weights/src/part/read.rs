@@ -222,9 +222,6 @@ fn check_coverage(plan: &Plan, request: Request) -> Result<()> {
     if request.needs_whole_model {
         plan.coverage.clone()?;
     }
-    if let Some(not_taken) = plan.not_taken.as_ref().filter(|_| request.binding.has_lost_module) {
-        coverage::check_no_child(&request.binding.description, not_taken)?;
-    }
     plan.not_taken
         .as_deref()
         .filter(|_| request.is_strict)

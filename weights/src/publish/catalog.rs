@@ -86,11 +86,19 @@ impl Catalog {
         prefix: &str,
         before: Option<&Self>,
         run: String,
-        mut newest: Version,
+        newest: Version,
         keep: Option<usize>,
     ) -> Result<()> {
+        Self::after(before, run, newest, keep).write(client, prefix)?;
+        // Without it, workers only look a little later.
+        let news = news_key(prefix, before);
+        let _ = client.within(NEWS_TTL).values().set(&news, "{}".into(), Some(NEWS_TTL));
+        Ok(())
+    }
+
+    fn after(before: Option<&Self>, run: String, mut newest: Version, keep: Option<usize>) -> Self {
         newest.made = SystemTime::UNIX_EPOCH.elapsed().ok().map(|time| time.as_secs());
-        let (number, news) = (newest.stamp.version, news_key(prefix, before));
+        let number = newest.stamp.version;
         // Those below a new run's first number are its past, so workers that lag still find them.
         let end = before.and_then(|before| before.replaced_from).unwrap_or(number).min(number);
         let earlier = before.into_iter().flat_map(|before| before.lasting(keep));
@@ -104,10 +112,6 @@ impl Catalog {
         let first = before.or(goes_on_from).map_or(number, |before| before.first);
         let previous = before.filter(|_| keep.is_none()).map(|before| before.newest.clone());
         Self { format: FORMAT, run, line, first, newest, previous, kept, replaced_from: None }
-            .write(client, prefix)?;
-        // Without it, workers only look a little later.
-        let _ = client.within(NEWS_TTL).values().set(&news, "{}".into(), Some(NEWS_TTL));
-        Ok(())
     }
 
     /// From the newest. The objects of any other may be gone.

@@ -6,9 +6,8 @@ use std::time::Duration;
 use ascend_tensor::{DType, Tensor};
 
 use crate::copy::{check_cast, is_cast};
-use crate::description::Description;
-use crate::names::Wrappers;
-use crate::{DEFAULT_WAIT, Result, invalid};
+use crate::description::Binding;
+use crate::{DEFAULT_WAIT, Result, invalid, names};
 
 /// The choices of [`Publisher::publish`](crate::Publisher::publish).
 #[derive(Clone, Debug)]
@@ -76,27 +75,28 @@ impl PublishOptions {
     /// The dtype that each tensor is stored as.
     pub(super) fn stored(
         &self,
-        description: &Description,
-        names: &[(&str, &Tensor)],
+        binding: &Binding,
+        named: &[(&str, &Tensor)],
     ) -> Result<Vec<DType>> {
         self.cast.map_or(Ok(()), check_cast)?;
         if self.keep == Some(0) {
             return Err(invalid("`keep` is 0. Keep at least the newest version"));
         }
-        let wrappers = Wrappers::of(names.iter().map(|(name, _)| *name));
-        let uncast = BTreeSet::from_iter(self.uncast.iter().map(|name| wrappers.strip(name)));
-        if let Some(name) = uncast
-            .iter()
-            .find(|name| names.iter().all(|(given, _)| wrappers.strip(given) != **name))
-        {
-            return Err(invalid(format!(
-                "there is no tensor {name:?} to keep as float32. Check the name"
-            )));
+        let given = named.iter().map(|(name, _)| *name);
+        let (given, surplus) = names::align(given, self.uncast.iter().map(String::as_str));
+        let mut stored = binding.description.dtypes.clone();
+        for dtype in stored.iter_mut().filter(|dtype| is_cast(**dtype)) {
+            *dtype = self.cast.unwrap_or(*dtype);
         }
-        let stored = description.tensors.iter().zip(&description.dtypes).map(|(tensor, &dtype)| {
-            self.cast.filter(|_| is_cast(dtype) && !uncast.contains(tensor.name())).unwrap_or(dtype)
-        });
-        Ok(stored.collect())
+        for name in &self.uncast {
+            let plain = names::plain(name);
+            let index = given.iter().position(|given| given == surplus.strip(&plain));
+            let place = index.map(|index| binding.place_of(index)).ok_or_else(|| {
+                invalid(format!("there is no tensor {name:?} to keep as float32. Check the name"))
+            })?;
+            stored[place] = binding.description.dtypes[place];
+        }
+        Ok(stored)
     }
 }
 

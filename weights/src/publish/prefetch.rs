@@ -207,7 +207,6 @@ impl Stage {
             trusts_targets: true,
             // A worker that may be the whole model will have to show that, if it pulls the newest.
             reads_all_names: options.strict
-                || binding.has_lost_module
                 || crate::coverage::check_no_slices(description).is_ok(),
             mailboxes: Some(prefix),
             ..Request::new(binding, options.cast)

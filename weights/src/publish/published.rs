@@ -9,6 +9,7 @@ use yr_transport::Client;
 use super::{NEED, PullOptions, during};
 use crate::copy::{check_cast, is_cast};
 use crate::description::Binding;
+use crate::names::Prefix;
 use crate::part::{self, Checkpoint, Part, Reader, Request};
 use crate::{Result, if_full, prefix};
 
@@ -34,6 +35,8 @@ pub struct Published {
     version: u64,
     parts: Vec<Part>,
     checkpoint: Checkpoint,
+    /// What the parts have before each of those names.
+    wrapper: Prefix,
     cast: Option<DType>,
 }
 
@@ -45,8 +48,15 @@ impl Published {
             options.cast.map_or(Ok(()), check_cast)?;
             let (version, parts) =
                 super::find(client, &prefix(name)?, options.version, options.wait)?;
-            let checkpoint = part::checkpoint(client, &parts)?;
-            Ok(Self { name: name.to_owned(), version, parts, checkpoint, cast: options.cast })
+            let (checkpoint, wrapper) = part::unwrapped(part::checkpoint(client, &parts)?);
+            Ok(Self {
+                name: name.to_owned(),
+                version,
+                parts,
+                checkpoint,
+                wrapper,
+                cast: options.cast,
+            })
         };
         find().map_err(|error| during("find", name, error))
     }
@@ -80,8 +90,10 @@ impl Published {
     ) -> Result<()> {
         let (names, tensors): (Vec<_>, Vec<_>) = tensors.into_iter().unzip();
         let read = || {
-            let named = names.iter().map(AsRef::as_ref).zip(tensors.iter().map(|one| &**one));
-            let binding = Binding::of_plain(&Layout::new(), &Vec::from_iter(named))?;
+            let names =
+                Vec::from_iter(names.iter().map(|name| self.wrapper.put_before(name.as_ref())));
+            let named = names.iter().map(String::as_str).zip(tensors.iter().map(|one| &**one));
+            let binding = Binding::new(&Layout::new(), &Vec::from_iter(named))?;
             let mut targets = binding.targets(tensors)?;
             let request = Request::new(&binding, self.cast);
             Reader::default().read(client, &self.parts, request, &mut targets.tensors, || Ok(()))

@@ -308,7 +308,7 @@ impl<'a> Share<'a> {
         options: &PublishOptions,
     ) -> Result<Self> {
         let binding = binder.bind(named)?;
-        let stored = options.stored(&binding.description, named)?;
+        let stored = options.stored(&binding, named)?;
         let tensors = binding.sources(named.iter().map(|(_, tensor)| *tensor));
         let samples = Samples::of_rank(options.world_size, &binding.description, &tensors)?;
         Ok(Self { binding, tensors, stored, deltas: options.deltas, keep: options.keep, samples })

@@ -322,7 +322,7 @@ impl Puller {
             trusts_targets: options.same_tensors,
             needs_whole_model: is_on_its_own(options),
             is_strict: options.strict,
-            reads_all_names: options.strict || binding.has_lost_module || is_on_its_own(options),
+            reads_all_names: options.strict || is_on_its_own(options),
             mailboxes: Some(&prefix),
         };
         let seat = match group.size {

@@ -10,6 +10,7 @@ use super::slots::{Direction, Parcel, Wish};
 use crate::copy::Job;
 use crate::description::{Binding, Description, hash};
 use crate::equality::Tie;
+use crate::names::Surplus;
 use crate::{Result, invalid};
 
 #[derive(Debug)]
@@ -28,12 +29,21 @@ pub(super) struct Share {
 }
 
 impl Plan {
-    /// Takes each trainer's description, and the cast that it allows.
+    /// Takes each trainer's description, and the cast that it allows. One that `wants_all` fails if
+    /// the worker has no place for some tensor.
     pub(super) fn new(
         trainers: &[(&Description, Option<DType>)],
         worker: &Binding,
+        wants_all: bool,
     ) -> Result<Self> {
-        let own = &worker.description;
+        let offered = trainers.iter().flat_map(|(one, _)| one.pieces()).map(Piece::name);
+        let surplus = Surplus::between(worker.description.pieces().map(Piece::name), offered);
+        let own = &*surplus.wanted.strip_description(&worker.description)?;
+        let aligned = |&(one, cast)| Ok((surplus.offered.strip_description(one)?, cast));
+        let trainers = trainers.iter().map(aligned).collect::<Result<Vec<_>>>()?;
+        if wants_all {
+            trainers.iter().try_for_each(|(trainer, _)| check_wants_all(trainer, own))?;
+        }
         let tensors = trainers.iter().map(|(description, _)| &description.tensors[..]);
         let mut planner = Planner::new(tensors).map_err(invalid)?;
         let job = |Move { source, from_tensor, to_tensor, block, .. }| Job {
@@ -69,9 +79,8 @@ impl Plan {
 }
 
 /// Fails if the worker lacks a tensor of the trainer, under all of the names that it is tied to.
-pub(super) fn check_wants_all(trainer: &Description, worker: &Description) -> Result<()> {
-    let held: HashSet<_> =
-        worker.tensors.iter().flat_map(|one| one.pieces()).map(Piece::name).collect();
+fn check_wants_all(trainer: &Description, worker: &Description) -> Result<()> {
+    let held: HashSet<_> = worker.pieces().map(Piece::name).collect();
     let mut tensors = trainer.tensors.iter().zip(&trainer.dtypes);
     match tensors.find(|(one, _)| !one.pieces().iter().any(|piece| held.contains(piece.name()))) {
         None => Ok(()),

@@ -189,10 +189,9 @@ impl Receiver {
             Some(plan) => plan,
             none => {
                 let described = visit.descriptions(means)?;
-                let mut wanted = described.iter().filter(|_| wants_all);
-                wanted.try_for_each(|one| plan::check_wants_all(one, &binding.description))?;
+                let trainers = Vec::from_iter(described.iter().zip(casts));
                 stats.plans += 1;
-                none.insert(Plan::new(&Vec::from_iter(described.iter().zip(casts)), binding)?)
+                none.insert(Plan::new(&trainers, binding, wants_all)?)
             }
         };
         work(visit, plan, stats, &Watch::new(means.wait, means.deadline))

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use ascend_tensor::{DType, Tensor};
 use ray_ascend_weights::Piece;
 use serde_json::{Value, json};
+use twox_hash::XxHash3_64;
 use yr_transport::ErrorKind::Malformed;
 use yr_transport::{Client, Owner, PutOptions};
 
@@ -158,6 +159,22 @@ fn every_format_is_read_in_full_and_as_changes_and_can_be_published_over() {
         }
         assert!(owners.iter().all(|owner| !client.contains(owner.handle()).unwrap()));
     }
+}
+
+#[test]
+fn format_1_is_read_with_the_wrappers_that_its_names_have_kept() {
+    let (client, mut dump, mut hashes) = (client(), golden(1), BTreeMap::new());
+    let hash = |text: &str| format!("{:016x}", XxHash3_64::oneshot(text.as_bytes()));
+    each(&mut dump, &["index"], &mut |index| {
+        let plain = index.as_str().unwrap();
+        let wrapped = plain.replace(r#""name":""#, r#""name":"_orig_mod.module."#);
+        assert_ne!(wrapped, plain);
+        hashes.insert(hash(plain), hash(&wrapped));
+        *index = wrapped.into();
+    });
+    each(&mut dump, &["index_hash"], &mut |old| *old = json!(hashes[old.as_str().unwrap()]));
+    let _owners = restore(&client, "golden wrapped", dump);
+    reader(&client, "golden wrapped").expect(2, values(2));
 }
 
 #[test]

@@ -96,13 +96,23 @@ fn what_is_prefetched_or_kept_outlasts_a_restart() {
 }
 
 #[test]
-fn a_child_called_module_keeps_its_name_when_it_is_read_alone() {
-    let checkpoint = ["module.w", "w"].map(|name| (name.to_owned(), vec![3]));
-    publish(&mut Trainer::all::<1>(&client(), "child", &checkpoint), 1, Values::new(1));
-    let found = Published::find(&client(), "child", &PullOptions::new()).unwrap();
-    let mut tensors = found.zeros().unwrap();
-    tensors.iter_mut().for_each(|one| found.read(&client(), [one]).unwrap());
-    assert_eq!(bytes(&tensors), bytes(&Values::new(1).local(&whole(&checkpoint), DType::BF16)));
+fn a_team_takes_one_version_whatever_each_has_prefetched() {
+    let (name, config) = ("team ahead", small_llama());
+    let mut trainers = Trainer::all::<2>(&client(), name, &config.checkpoint());
+    let reader = |rank| Reader::new(&client(), name, config.vllm(rank, 2).unwrap(), DType::BF16);
+    let mut readers = [0, 1].map(reader);
+    // First each has another version at hand, and then both the same.
+    for (version, prefetching, taken) in [(1, 0..1, false), (2, 1..2, true), (3, 0..2, true)] {
+        publish(&mut trainers, version, Values::new(version));
+        for reader in &mut readers[prefetching] {
+            assert_eq!(prefetch(reader, &PullOptions::new()).wait().unwrap(), version);
+        }
+        each_at_once(&mut readers[..if taken { 2 } else { 0 }], |rank, reader| {
+            let options = patiently().team("engine", rank, 2);
+            assert_eq!(reader.pull_with(options).unwrap(), version);
+            assert!(reader.holds(Values::new(version)));
+        });
+    }
 }
 
 #[test]

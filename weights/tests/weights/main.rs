@@ -12,6 +12,7 @@ mod lagging;
 mod layouts;
 mod lost_hosts;
 mod meetings;
+mod names;
 mod on_device;
 mod send;
 mod send_processes;

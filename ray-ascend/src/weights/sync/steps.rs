@@ -6,7 +6,7 @@ use std::time::Duration;
 use ray_actor::remote;
 use ray_ascend_weights::internals::{
     Address, Deltas, Failure, Means, Part, Reader, Receiver, Receiving, Request, Samples, Sender,
-    Sending, Stop, Ticket, Workers, Writer, Written, taken_over,
+    Sending, Stop, Ticket, Workers, Writer, Written, stem, taken_over,
 };
 use serde::{Deserialize, Serialize};
 use yr_transport::Client;
@@ -28,7 +28,7 @@ pub(super) struct Survey {
     /// In a target, as are the fields below.
     pub(super) address: Option<Address>,
     pub(super) ticket: Ticket,
-    /// For deltas, the names of the checkpoint's tensors that it holds in float32.
+    /// For deltas, the stems of the checkpoint's names that it holds in float32.
     pub(super) float32: BTreeSet<String>,
 }
 
@@ -104,7 +104,8 @@ pub(super) fn survey(name: &str, is_target: bool, for_deltas: bool) -> Result<Su
     binding.targets(state.tensors.values_mut())?;
     let tensors = binding.description.tensors.iter().zip(&binding.description.dtypes);
     let uncast = tensors.filter(|(_, dtype)| for_deltas && **dtype == DType::F32);
-    let float32 = uncast.flat_map(|(one, _)| one.pieces()).map(|one| one.name().into()).collect();
+    let float32 =
+        uncast.flat_map(|(one, _)| one.pieces()).map(|one| stem(one.name()).into()).collect();
     let address = Some(listening(&mut state.inbox.receiver)?.address());
     Ok(Survey { address, ticket: state.inbox.ticket, float32, ..common(state) })
 }
@@ -169,7 +170,8 @@ pub(super) fn write_part(terms: Terms, edits: u64, uncast: BTreeSet<String>) -> 
     let binding = state.binding()?;
     let described = binding.description.tensors.iter().zip(&binding.description.dtypes);
     let stored = Vec::from_iter(described.map(|(tensor, &dtype)| {
-        let is_kept = tensor.pieces().iter().map(Piece::name).any(|name| uncast.contains(name));
+        let is_kept =
+            tensor.pieces().iter().map(Piece::name).any(|name| uncast.contains(stem(name)));
         terms.cast.filter(|_| dtype == DType::F32 && !is_kept).unwrap_or(dtype)
     }));
     let (Outbox { writer, parts, .. }, contents) = (&mut *weights.0.outbox.lock(), (edits, stored));
