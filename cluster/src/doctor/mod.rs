@@ -24,6 +24,8 @@ use serde::Serialize;
 
 use sdk_loader::variable;
 
+#[doc(hidden)]
+pub use self::secrets::hide as hide_secrets;
 use crate::accelerators::{Accelerator, Inventory};
 
 /// How a [`Check`] ended.

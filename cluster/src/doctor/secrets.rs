@@ -8,7 +8,8 @@ const ADDRESS_NAMES: [&str; 2] = ["_ADDRESS", "_HOST"];
 /// Hiding anything shorter would garble the report, and show where the text occurs.
 const SHORTEST: usize = 4;
 
-pub(super) fn hide(text: &str) -> String {
+/// The text, with stars in their places.
+pub fn hide(text: &str) -> String {
     let mut secrets = Vec::new();
     for (name, value) in env::vars_os() {
         let (name, value) = (name.to_string_lossy(), value.to_string_lossy());

@@ -12,6 +12,7 @@ pub mod model;
 mod process;
 mod ray;
 mod waker;
+mod warnings;
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -29,6 +30,7 @@ pub use process::{
 };
 pub use ray::RayInstall;
 pub use waker::PanickingWaker;
+pub use warnings::warnings;
 
 /// How long a test waits for what should happen at once, since the machine may be loaded.
 pub const PATIENCE: Duration = Duration::from_secs(90);

@@ -23,11 +23,21 @@ pub enum Limit {
     ConnectMs,
     /// How long a running operation waits for its peers: `RAY_ASCEND_SIM_EXEC_MS`.
     ExecMs,
+    /// Processes with peer access between two devices: `RAY_ASCEND_SIM_PEER_PROCESSES`.
+    PeerProcesses,
+    /// What other jobs have of each device's memory, in MiB: `RAY_ASCEND_SIM_TAKEN_MB`.
+    TakenMb,
 }
 
 impl Limit {
-    pub(crate) const ALL: [Self; 4] =
-        [Self::MemoryMb, Self::Streams, Self::ConnectMs, Self::ExecMs];
+    pub(crate) const ALL: [Self; 6] = [
+        Self::MemoryMb,
+        Self::Streams,
+        Self::ConnectMs,
+        Self::ExecMs,
+        Self::PeerProcesses,
+        Self::TakenMb,
+    ];
 
     pub(crate) fn name(self) -> &'static str {
         match self {
@@ -35,6 +45,8 @@ impl Limit {
             Self::Streams => "STREAMS",
             Self::ConnectMs => "CONNECT_MS",
             Self::ExecMs => "EXEC_MS",
+            Self::PeerProcesses => "PEER_PROCESSES",
+            Self::TakenMb => "TAKEN_MB",
         }
     }
 }
@@ -134,6 +146,11 @@ pub fn calls(function: &str) -> u64 {
     request(&format!("calls {function}")).and_then(|count| count.parse().ok()).unwrap_or(0)
 }
 
+/// Has [`calls`] and [`copied`] count from now.
+pub fn reset_counts() {
+    request("reset");
+}
+
 /// Changes a limit for this process, from now on.
 pub fn set_limit(limit: Limit, value: u64) {
     request(&format!("limit {}={value}", limit.name()));
@@ -205,6 +222,7 @@ fn answer(request: &str) -> Option<String> {
         ("copied", "") => return Some(as_pairs(monitor::copied())),
         ("calls", function) => return Some(monitor::calls(function).to_string()),
         ("inject", faults) => monitor::inject(Fault::parse_list(faults)?),
+        ("reset", "") => monitor::reset_counts(),
         ("clear", "") => monitor::clear_faults(),
         ("limit", setting) => {
             let (name, value) = setting.split_once('=')?;

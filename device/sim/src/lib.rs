@@ -35,8 +35,8 @@ mod settings;
 mod state;
 
 pub use control::{
-    BadFault, Copied, Limit, Live, calls, clear_faults, copied, inject, live, set_limit,
-    take_misuse,
+    BadFault, Copied, Limit, Live, calls, clear_faults, copied, inject, live, reset_counts,
+    set_limit, take_misuse,
 };
 pub use instance::{is_shared, symbol};
 

@@ -199,6 +199,11 @@ pub(crate) fn copied() -> [(&'static str, u64); 4] {
     counters.map(|(name, bytes)| (name, bytes.load(Ordering::Relaxed)))
 }
 
+pub(crate) fn reset_counts() {
+    MONITOR.lock().calls.clear();
+    COPIED.iter().chain([&COPIED_REGISTERED]).for_each(|bytes| bytes.store(0, Ordering::Relaxed));
+}
+
 pub(crate) fn is_missing(function: &str) -> bool {
     let hides = |fault: &Fault| fault.action == Action::Missing && fault.function == function;
     MONITOR.lock().faults.iter().any(hides)

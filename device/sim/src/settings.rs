@@ -44,22 +44,48 @@ pub(crate) enum Quirk {
     RecordedOnly,
     /// Devices 0 and 1 are the dies of one card, and so on. They need no peer access, and refuse it.
     TwoDies,
+    /// The process is in a container of its own, and can import no other's memory.
+    OwnContainer,
+    /// A strided copy within a device is refused, as before 9.0.
+    NoStridesWithin,
+    /// This route reports success, and gets the first byte of each piece wrong.
+    Garbled(Route),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Route {
+    Registered,
+    Batch,
+    Strided,
+    Cast,
+    Ipc,
+    Recv,
 }
 
 impl Quirk {
-    const SYNTAX: &str = "late-buffers, aligned-copies, silent-ipc-loss, large-workspace, \
-                          recorded-only or two-dies, with commas between";
+    const NAMES: [(&str, Self); 14] = [
+        ("late-buffers", Self::LateBuffers),
+        ("aligned-copies", Self::AlignedCopies),
+        ("silent-ipc-loss", Self::SilentIpcLoss),
+        ("large-workspace", Self::LargeWorkspace),
+        ("recorded-only", Self::RecordedOnly),
+        ("two-dies", Self::TwoDies),
+        ("own-container", Self::OwnContainer),
+        ("no-strides-within", Self::NoStridesWithin),
+        ("garbled-registered", Self::Garbled(Route::Registered)),
+        ("garbled-batch", Self::Garbled(Route::Batch)),
+        ("garbled-strided", Self::Garbled(Route::Strided)),
+        ("garbled-cast", Self::Garbled(Route::Cast)),
+        ("garbled-ipc", Self::Garbled(Route::Ipc)),
+        ("garbled-recv", Self::Garbled(Route::Recv)),
+    ];
+
+    fn syntax() -> String {
+        format!("some of {}", Self::NAMES.map(|(name, _)| name).join(","))
+    }
 
     fn parse_list(list: &str) -> Option<Vec<Self>> {
-        let parse = |name: &str| match name.trim() {
-            "late-buffers" => Some(Self::LateBuffers),
-            "aligned-copies" => Some(Self::AlignedCopies),
-            "silent-ipc-loss" => Some(Self::SilentIpcLoss),
-            "large-workspace" => Some(Self::LargeWorkspace),
-            "recorded-only" => Some(Self::RecordedOnly),
-            "two-dies" => Some(Self::TwoDies),
-            _ => None,
-        };
+        let parse = |name: &str| Some(Self::NAMES.iter().find(|one| one.0 == name.trim())?.1);
         list.split(',').map(parse).collect()
     }
 }
@@ -106,7 +132,7 @@ impl Settings {
             limits.set(limit, problems.parse(&name, "a number", |text| text.parse().ok()));
         }
         let faults = problems.parse("RAY_ASCEND_SIM_FAULTS", Fault::SYNTAX, Fault::parse_list);
-        let quirks = problems.parse("RAY_ASCEND_SIM_QUIRKS", Quirk::SYNTAX, Quirk::parse_list);
+        let quirks = problems.parse("RAY_ASCEND_SIM_QUIRKS", &Quirk::syntax(), Quirk::parse_list);
         Self {
             visible: match std::env::var_os("ASCEND_RT_VISIBLE_DEVICES") {
                 Some(list) => parse_visible(&list.to_string_lossy(), devices),

@@ -1,6 +1,7 @@
 //! Everything that the simulated runtime knows, behind one lock. Bytes move outside it.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::os::unix::net::UnixDatagram;
 use std::sync::LazyLock;
 use std::time::Instant;
 
@@ -37,6 +38,8 @@ pub(crate) struct State {
     pub(crate) allocations: BTreeMap<usize, Allocation>,
     /// What this process has exported or imported, by key.
     pub(crate) ipc: HashMap<String, Opened>,
+    /// By the physical ids of the importing and the exporting device.
+    pub(crate) peer_seats: HashMap<[u32; 2], UnixDatagram>,
     pub(crate) communicators: HashMap<OpaqueId, Communicator>,
     /// The root infos with which this process has made a communicator, and as which rank.
     pub(crate) spent_roots: HashSet<(u64, u32)>,

@@ -3,18 +3,24 @@
 //! The driver takes the memory away from its importers when the exporter closes it or dies, and a
 //! copy that is still under way then faults. So the two sides must agree on when to close.
 //!
+//! Each export has a known *sample* after its bytes, for an importer's [trial](crate::trial).
+//!
 //! For the crates of this project. Not a stable API.
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString};
+use std::ops::Range;
 use std::ptr;
 use std::sync::atomic::Ordering;
+use std::time::Instant;
 
 use ascend_acl_sys as sys;
 use parking_lot::Mutex;
 
+use crate::bulk::{self, Rows};
 use crate::runtime::call;
-use crate::{DType, Device, Error, Result, Tensor};
+use crate::trial::{FastRoute, SAMPLE_BYTES, Verdict, pattern};
+use crate::{DType, Device, Error, PhysicalId, Result, Stream, Tensor};
 
 /// The driver exports only from the start of a page. A smaller allocation may share one.
 const SMALLEST_EXPORT: usize = 2 << 20;
@@ -37,12 +43,19 @@ struct OpenKey {
     key: CString,
 }
 
-/// A `uint8` tensor of at least this size that can be exported. Its memory goes straight back to
-/// the driver, since it may be as large as a model, and another allocator such as torch's may need
-/// it.
+/// A `uint8` tensor that can be exported, of which the first so many `bytes` are the caller's. Its
+/// memory goes straight back to the driver, since it may be as large as a model, and another
+/// allocator such as torch's may need it.
 pub fn allocate(device: Device, bytes: usize) -> Result<Tensor> {
-    let size = DType::U8.byte_len(&[bytes.max(SMALLEST_EXPORT)])?;
-    device.allocate_once(size).map(Tensor::from_memory)
+    let sample = sample_after(DType::U8.byte_len(&[bytes])?);
+    let mut tensor = Tensor::from_memory(device.allocate_once(sample.end.max(SMALLEST_EXPORT))?);
+    tensor.slice_mut(sample)?.write_bytes(&pattern(SAMPLE_BYTES))?;
+    Ok(tensor)
+}
+
+fn sample_after(bytes: usize) -> Range<usize> {
+    let start = bytes.next_multiple_of(SAMPLE_BYTES);
+    start..start + SAMPLE_BYTES
 }
 
 impl Export {
@@ -95,8 +108,33 @@ pub fn export_writable(device: Device, bytes: usize) -> Result<(Tensor, CString)
 /// and close both with the first.
 ///
 /// # Safety
+/// The key was made on this host, for memory that was [allocated](allocate) for this many `bytes`.
+pub unsafe fn import(
+    device: Device,
+    (exporter, key): (PhysicalId, &CStr),
+    bytes: usize,
+    deadline: Option<Instant>,
+) -> Result<Tensor> {
+    let (route, sample) = (FastRoute::Import(exporter), sample_after(bytes));
+    let wrong = || Error::Unavailable(Verdict::Wrong.to_string());
+    if route.is_off(device) {
+        return Err(wrong());
+    }
+    // A refusal may concern only this exporter, as in another container. So it turns nothing off.
+    // SAFETY: the caller's promise.
+    let whole = unsafe { open(device, key, sample.end) }?;
+    if is_imported(&whole) && route.verdict(device).is_none() {
+        let (stream, mut own) = (Stream::new(device)?, device.zeros(DType::U8, &[SAMPLE_BYTES])?);
+        let copy = [Rows::one((0, sample.start), (0, 0), SAMPLE_BYTES)];
+        bulk::queue(&stream, &[&whole], &mut [&mut own], &copy, deadline)?.wait()?;
+        route.keep(device, Verdict::of(&own.to_bytes()?, &pattern(SAMPLE_BYTES)));
+    }
+    if route.is_off(device) { Err(wrong()) } else { whole.slice(..bytes) }
+}
+
+/// # Safety
 /// The key was made on this host, for at least this many `bytes`.
-pub unsafe fn import(device: Device, key: &CStr, bytes: usize) -> Result<Tensor> {
+unsafe fn open(device: Device, key: &CStr, bytes: usize) -> Result<Tensor> {
     let (_context, mut open) = (device.bind()?, OPEN.lock());
     match open.get(key) {
         // ACL is not documented to import a process's own export.

@@ -43,6 +43,8 @@ mod runtime;
 mod stream;
 mod sync;
 mod tensor;
+#[doc(hidden)]
+pub mod trial;
 mod usage;
 mod visible;
 

@@ -14,11 +14,15 @@ pub(crate) fn run() -> Result<ExitCode> {
 
 /// A Python program brings its own Ray.
 pub(crate) fn run_for_python() -> Result<ExitCode> {
-    with_progress(|progress| ray_ascend::yr::setup(progress))?;
+    install_datasystem()?;
     eprintln!(
         "The datasystem is ready. For Rust actors, also run `ray-ascend setup --rust-actors`."
     );
     Ok(ExitCode::SUCCESS)
+}
+
+pub(crate) fn install_datasystem() -> Result<()> {
+    Ok(with_progress(|progress| ray_ascend::yr::setup(progress)).map(drop)?)
 }
 
 pub(crate) fn install_missing() -> Result<()> {

@@ -43,7 +43,7 @@ mod _core {
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         let entries = module.py().import("sys")?.getattr("path")?.try_iter()?;
         sdk_loader::set_active_search_path(entries.flat_map(|entry| entry?.extract()).collect());
-        deadline::waits::log_by(crate::waiting::log);
+        deadline::log::by(crate::waiting::log);
         Ok(())
     }
 
@@ -53,7 +53,7 @@ mod _core {
     }
 
     #[pyfunction]
-    fn run_command(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
-        py.detach(|| ray_ascend_cli::run_for_python(arguments))
+    fn run_command(py: Python<'_>, python: OsString, arguments: Vec<OsString>) -> u8 {
+        py.detach(|| ray_ascend_cli::run_for_python(python, arguments))
     }
 }

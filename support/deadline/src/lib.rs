@@ -18,6 +18,7 @@
 //! This crate serves the other ray-ascend crates. It promises no stable API.
 
 pub mod interrupt;
+pub mod log;
 pub mod waits;
 
 use std::io;

@@ -2,7 +2,6 @@
 //! so by itself.
 
 use std::collections::BTreeMap;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
@@ -15,7 +14,6 @@ const LONG: Duration = Duration::from_secs(10);
 const TIME_FOR_REASON: Duration = Duration::from_secs(1);
 
 static WAITS: Mutex<BTreeMap<u64, Entry>> = Mutex::new(BTreeMap::new());
-static LOG: OnceLock<fn(&str)> = OnceLock::new();
 
 struct Entry {
     what: String,
@@ -42,11 +40,6 @@ pub fn current() -> Vec<(String, Duration)> {
     WAITS.lock().values().map(|wait| (wait.what.clone(), wait.since.elapsed())).collect()
 }
 
-/// Has long waits logged by this function, in place of `tracing`. Only the first call counts.
-pub fn log_by(log: fn(&str)) {
-    let _ = LOG.set(log);
-}
-
 /// Each line has what the wait's thread has begun to wait for since, which is the reason.
 pub(crate) fn log_long_ones() {
     // In a forked child, the lock may never be free.
@@ -68,10 +61,7 @@ pub(crate) fn log_long_ones() {
     let because = if reasons.is_empty() { "" } else { ". It is waiting for " };
     let line = format!("{} has lasted {} s{because}{reasons}", wait.what, time.as_secs());
     drop(waits);
-    match LOG.get() {
-        Some(log) => log(&line),
-        None => tracing::warn!("{line}"),
-    }
+    crate::log::warn(&line);
 }
 
 impl Wait {

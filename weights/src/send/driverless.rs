@@ -116,6 +116,7 @@ impl SendingSide {
                     confirmed.clone()
                 };
                 sent = Some(Means::of(client, wait, |means| {
+                    let means = Means { hccl_device: options.hccl_device, ..means };
                     self.sender.send(sending, means, &binding, &tensors, confirm)
                 }));
                 confirmed
@@ -159,6 +160,7 @@ impl ReceivingSide {
             .and_then(|(names, tensors)| binder.bind_targets(names, tensors))
             .inspect_err(|error| receiver.refuse(None, error, &mut post))?;
         Means::of(client, options.wait, |means| {
+            let means = Means { hccl_device: options.hccl_device, ..means };
             receiver.receive(options.into(), means, &binding, &mut targets.tensors, stats, post)
         })
     }
@@ -168,7 +170,7 @@ impl ReceivingSide {
         &mut self,
         client: &'c Client,
         name: &str,
-        &ReceiveOptions { rank, world_size: size, wait }: &ReceiveOptions,
+        &ReceiveOptions { rank, world_size: size, wait, .. }: &ReceiveOptions,
     ) -> Result<(&mut Receiver, impl FnMut() -> Result<()> + use<'c>)> {
         let (prefix, give_up) = (prefix(name)?, deadline::after(wait));
         let key = directory::key(&format!("{prefix}-send"), rank);

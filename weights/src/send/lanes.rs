@@ -122,13 +122,17 @@ impl<'a, 't> Call<'a, 't> {
                 return Ok(());
             };
             lane.drain()?;
-            tracing::warn!(%error, ?route, trainer = offer.rank, "a route of the weights has failed");
+            tracing::debug!(%error, ?route, trainer = offer.rank, "a route of the weights has failed");
             if error.kind() == ErrorKind::StoreFull && slot_bytes > SMALLEST_BUCKET {
                 peer.most_bytes = Some((slot_bytes / SHRINK_BY).max(SMALLEST_BUCKET));
                 routes.push_front(route);
                 continue;
             }
             peer.resting.push((route, Instant::now()));
+            if let Some(next) = routes.front() {
+                let subject = format!("weights take the route {next}, since {route} has failed");
+                deadline::log::warn_once(&subject, format!("from trainer {}, {error}", offer.rank));
+            }
             let before =
                 failure.map(|before| format!(" Before that, {before}")).unwrap_or_default();
             let by = format!("the route {route:?} from trainer {}", offer.rank);

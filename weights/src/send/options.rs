@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ascend_tensor::DType;
+use ascend_tensor::{DType, Device};
 
 use super::Route;
 use crate::DEFAULT_WAIT;
@@ -18,13 +18,14 @@ pub struct SendOptions {
     pub(super) avoided: Vec<Route>,
     pub(super) job: Option<String>,
     pub(super) wait: Duration,
+    pub(super) hccl_device: Option<Device>,
 }
 
 impl SendOptions {
     /// For this rank among the trainers, which all send at the same time to so many workers.
     pub fn new(rank: usize, world_size: usize, workers: usize) -> Self {
-        let (cast, avoided, job) = Default::default();
-        Self { rank, world_size, workers, cast, avoided, job, wait: DEFAULT_WAIT }
+        let (cast, avoided, job, hccl_device) = Default::default();
+        Self { rank, world_size, workers, cast, avoided, job, wait: DEFAULT_WAIT, hccl_device }
     }
 
     /// Lets float32 go into the workers' tensors of this dtype, bfloat16 or float16. It is rounded as
@@ -37,6 +38,11 @@ impl SendOptions {
     pub fn avoid(mut self, route: Route) -> Self {
         self.avoided.push(route);
         self
+    }
+
+    /// Lets even CPU tensors take the routes between NPUs, through this one.
+    pub fn through(self, device: Device) -> Self {
+        Self { hccl_device: Some(device), ..self }
     }
 
     /// As [`PublishOptions::job`](crate::PublishOptions::job).
@@ -58,12 +64,18 @@ pub struct ReceiveOptions {
     pub(crate) rank: usize,
     pub(super) world_size: usize,
     pub(crate) wait: Duration,
+    pub(super) hccl_device: Option<Device>,
 }
 
 impl ReceiveOptions {
     /// For this rank among all the workers that the trainers send to.
     pub fn new(rank: usize, world_size: usize) -> Self {
-        Self { rank, world_size, wait: DEFAULT_WAIT }
+        Self { rank, world_size, wait: DEFAULT_WAIT, hccl_device: None }
+    }
+
+    /// As [`SendOptions::through`].
+    pub fn through(self, device: Device) -> Self {
+        Self { hccl_device: Some(device), ..self }
     }
 
     /// As [`SendOptions::wait`].

@@ -215,7 +215,7 @@ fn the_operator_is_found_in_each_release_of_cann_and_may_be_absent() {
 fn another_devices_memory_is_read_only_by_queued_copies() {
     if role().as_deref() == Some("exporter") {
         let mut snapshot = ipc::allocate(device(1), SOURCE_BYTES).unwrap();
-        snapshot.copy_from(&source()).unwrap();
+        snapshot.slice_mut(..SOURCE_BYTES).unwrap().copy_from(&source()).unwrap();
         let export = ipc::Export::new(&snapshot).unwrap();
         say(export.key().to_str().unwrap());
         return drop(hear());
@@ -225,7 +225,9 @@ fn another_devices_memory_is_read_only_by_queued_copies() {
         let mut exporter = Process::spawn(testkit::test_as(test.name().unwrap(), "exporter"));
         let key = CString::new(exporter.hear()).unwrap();
         // SAFETY: the exporter has just made the key, for this many bytes.
-        let imported = unsafe { ipc::import(device(0), &key, SOURCE_BYTES) }.unwrap();
+        let imported =
+            unsafe { ipc::import(device(0), (device(1).physical_id(), &key), SOURCE_BYTES, None) }
+                .unwrap();
         let on_npu = || device(0).upload(&blank()).unwrap();
         assert_eq!(Traffic::of(&jobs(), &imported, on_npu()), Traffic::none_through_host());
         assert!(Traffic::of(&jobs(), &imported, blank()).by_device > 0);

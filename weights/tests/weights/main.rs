@@ -18,5 +18,6 @@ mod send;
 mod send_processes;
 mod support;
 mod teams;
+mod trials;
 mod versions;
 mod window;

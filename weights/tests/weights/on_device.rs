@@ -8,7 +8,7 @@ use ray_ascend_weights::Piece;
 use ray_ascend_weights::internals::{Job, copy};
 use reshard::{Block, View};
 
-use crate::support::npu;
+use crate::support::{after_trials, npu};
 
 const ROWS: usize = 3000;
 const COLUMNS: usize = 700;
@@ -37,7 +37,7 @@ pub(crate) fn alone<V: AsRef<OsStr>>(
 }
 
 /// Takes some columns out of a matrix and puts them back into another, through a CPU tensor or not.
-fn columns_go_there_and_back(through_cpu: bool) {
+pub(crate) fn columns_go_there_and_back(through_cpu: bool) {
     let matrix: Vec<u8> = (0..ROWS * COLUMNS).map(|at| (at % 251) as u8 + 1).collect();
     let kept = |(at, byte): (usize, &u8)| if TAKEN.contains(&(at % COLUMNS)) { *byte } else { 0 };
     let expected: Vec<u8> = matrix.iter().enumerate().map(kept).collect();
@@ -64,6 +64,7 @@ fn columns_go_there_and_back(through_cpu: bool) {
 #[test]
 fn a_column_slice_is_one_strided_copy_or_else_a_copy_of_each_row() {
     alone("counter", [("RAY_ASCEND_SIM", "1")], || {
+        after_trials(npu());
         [false, true].into_iter().for_each(columns_go_there_and_back);
         assert_eq!([calls("aclrtMemcpy2dAsync"), calls("aclrtMemcpyAsync")], [4, 0]);
         ascend_sim::inject("aclrtMemcpy2dAsync=100000").unwrap();

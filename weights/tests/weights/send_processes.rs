@@ -1,6 +1,7 @@
 //! Send and receive among processes, with simulated NPUs, on one host or two, while some are lost.
 
 use std::net::SocketAddr;
+use std::process::Command;
 use std::time::Duration;
 use std::{slice, thread};
 
@@ -41,6 +42,7 @@ struct Report {
     /// Of this call: by IPC, HCCL, the ring and the store.
     used: [bool; 4],
     bytes_through_host: u64,
+    warnings: Vec<String>,
 }
 
 fn act(Role { store, trains, rank, on_npu }: Role) {
@@ -62,6 +64,7 @@ fn act(Role { store, trains, rank, on_npu }: Role) {
     let mut worker =
         Reader::new(&client, "sent", layout.clone(), DType::BF16).on(device.filter(|_| !trains));
     let mut intake = None;
+    testkit::warnings();
     while let Some(line) = hear() {
         let (version, wait, avoided) = match serde_json::from_str(&line).unwrap() {
             Order::Sync(version, wait, avoided) => (version, wait, avoided),
@@ -105,6 +108,7 @@ fn act(Role { store, trains, rank, on_npu }: Role) {
             version,
             used: std::array::from_fn(|route| after.0[route] > before.0[route]),
             bytes_through_host: after.1 - before.1,
+            warnings: testkit::warnings(),
         };
         say(serde_json::to_string(&report).unwrap());
     }
@@ -140,13 +144,14 @@ fn is_child() -> bool {
 struct Member(Process);
 
 impl Member {
+    fn command(role: Role) -> Command {
+        testkit::test_as(thread::current().name().unwrap(), &serde_json::to_string(&role).unwrap())
+    }
+
     fn start(role: Role, host: Option<&Host>) -> Self {
-        let test = thread::current();
-        let command =
-            testkit::test_as(test.name().unwrap(), &serde_json::to_string(&role).unwrap());
         Self(Process::spawn(match host {
-            Some(host) => host.adopt(command),
-            None => command,
+            Some(host) => host.adopt(Self::command(role)),
+            None => Self::command(role),
         }))
     }
 
@@ -221,8 +226,9 @@ fn npu_tensors_take_every_route_and_by_the_first_two_stay_off_the_host() {
     job.0[3].order(&Order::TakeInSteps);
     for (version, best) in (1..).zip([0, 1, 2, 3, 1, 0]) {
         let reports = job.sync_by(routes[best], version, &routes[..best]);
+        // Trials take a few bytes.
         assert!(
-            reports.iter().all(|one| (one.bytes_through_host == 0) == (best < 2)),
+            reports.iter().all(|one| (one.bytes_through_host < 64 << 10) == (best < 2)),
             "{reports:?}"
         );
     }
@@ -246,6 +252,32 @@ fn a_route_that_is_refused_or_breaks_midway_gives_way_to_the_next() {
         [only(&[Route::Hccl]), only(&[Route::Hccl, Route::Ring])]
     );
     job.sync(3, PATIENCE, &[]);
+}
+
+#[test]
+fn a_route_that_fails_its_trial_gives_way_to_the_next_with_one_line() {
+    if is_child() {
+        return;
+    }
+    let store = store(256);
+    for (name, value, route, reasons) in [
+        ("QUIRKS", "garbled-ipc", Route::Hccl, &["wrong bytes"][..]),
+        ("QUIRKS", "own-container,garbled-recv", Route::Ring, &["container", "wrong bytes"]),
+        ("PEER_PROCESSES", "0", Route::Hccl, &["peer access"]),
+    ] {
+        let mut job = Job([0, 1, 2, 3].map(|place| {
+            let mut command = Member::command(role_at(place, &store, true));
+            command.env(format!("RAY_ASCEND_SIM_{name}"), value);
+            Member(Process::spawn(command))
+        }));
+        job.sync_by(route, 1, &[]);
+        for Report { warnings, .. } in &job.sync_by(route, 2, &[])[2..] {
+            assert_eq!(warnings.len(), reasons.len(), "{warnings:?}");
+            assert!(warnings.iter().zip(reasons).all(|(line, reason)| line.contains(reason)));
+            assert!(warnings.last().unwrap().contains(&format!("take the route {route}")));
+        }
+        job.finish();
+    }
 }
 
 #[test]

@@ -4,6 +4,7 @@ use std::sync::LazyLock;
 use std::thread;
 use std::time::Duration;
 
+use ascend_tensor::trial::FastRoute;
 use ascend_tensor::{DType, Device, DeviceIndex, Tensor, bf16, f16};
 use ray_ascend_weights::{
     Layout, LocalTensor, ModelConfig, PublishOptions, Publisher, PullOptions, Puller,
@@ -37,6 +38,12 @@ pub(crate) fn client() -> Client {
 pub(crate) fn npu() -> Device {
     sdk_loader::set_variable("RAY_ASCEND_SIM", "1");
     Device::open(DeviceIndex(0)).unwrap()
+}
+
+/// For a test that counts calls or bytes.
+pub(crate) fn after_trials(device: Device) {
+    FastRoute::LOCAL.into_iter().for_each(|route| drop(route.try_now(device).unwrap()));
+    ascend_sim::reset_counts();
 }
 
 /// Fewer key-value heads than some tensor-parallel sizes, and sizes that three ranks split

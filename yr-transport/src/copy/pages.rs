@@ -3,6 +3,8 @@
 
 use std::{mem, ptr};
 
+use ascend_tensor::cpu::page_size;
+
 /// For a smaller block, finding out whether it is mapped costs as much as the page faults would.
 const WORTH_ASKING: usize = 128 << 10;
 
@@ -36,11 +38,6 @@ pub(crate) fn prefer_huge(block: &mut [u8]) {
         // SAFETY: the range is inside the block, whose contents this doesn't change.
         unsafe { libc::madvise(pages.as_mut_ptr().cast(), bytes, libc::MADV_HUGEPAGE) };
     }
-}
-
-pub(crate) fn page_size() -> usize {
-    // SAFETY: `sysconf` has no preconditions.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
 fn faults() -> libc::c_long {

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 use std::{fs, ptr};
 
+use ascend_tensor::trial::FastRoute;
 use ascend_tensor::{Device, DeviceIndex, Tensor};
 use parking_lot::Mutex;
 use yr_datasystem_sys::{Functions, yr_device_client, yr_status};
@@ -35,14 +36,20 @@ impl DeviceClients {
     pub(crate) fn can_serve(&self, device: Device) -> bool {
         !super::has_communicator(device)
             && self.failures.load(Ordering::Relaxed) < MOST_FAILURES
+            && !FastRoute::ObjectsByHccl.is_off(device)
             && cann::Cann::get().is_ok_and(|cann| cann.libraries.is_shared())
             && has_device_files()
             && link::hook()
     }
 
-    pub(super) fn note_failure(&self, error: &Error) {
+    pub(super) fn note_failure(&self, device: Device, error: &Error) {
         self.failures.fetch_add(1, Ordering::Relaxed);
-        tracing::warn!(%error, "a device-to-device transfer goes through the host instead");
+        if !FastRoute::ObjectsByHccl.is_off(device) {
+            deadline::log::warn_once(
+                "an object goes through the host, since HCCL has failed",
+                error,
+            );
+        }
     }
 }
 

@@ -106,7 +106,7 @@ impl Client {
         fetched.or_else(|error| {
             // Stop using this device client, which would go on with the link that failed.
             *slot = None;
-            self.device_clients.note_failure(&error);
+            self.device_clients.note_failure(device, &error);
             if error.kind() == ErrorKind::TimedOut { Err(error) } else { Ok(None) }
         })
     }

@@ -25,14 +25,14 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use ascend_tensor::ipc::{self, Export};
-use ascend_tensor::{Device, Tensor};
+use ascend_tensor::{Device, PhysicalId, Tensor};
 
 use super::fetch::{POLL, is_staged};
 use super::stream::{CopyStream, Span};
 use crate::handle::Packed;
 use crate::read::Opened;
 use crate::store::Connection;
-use crate::{Client, ErrorKind, Result};
+use crate::{Client, Error, ErrorKind, Result};
 
 /// As many as the largest servers have devices. Readers that share a lane take turns.
 const LANES: u32 = 16;
@@ -40,9 +40,9 @@ const LANES: u32 = 16;
 const BYTES_PER_TIMEOUT: usize = 4 << 30;
 
 /// Another machine's driver gives the same keys to other memory. A worker's address does not tell
-/// machines apart, since it may be loopback.
+/// machines apart, since it may be loopback. The suffix is for exports that end with a sample.
 static MACHINE: LazyLock<Option<String>> = LazyLock::new(|| {
-    Some(fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?.trim().to_owned())
+    Some(fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?.trim().to_owned() + "/2")
 });
 
 /// What a handle carries of `export`.
@@ -67,10 +67,11 @@ impl Client {
         self.ipc_key(packed).is_some()
     }
 
-    fn ipc_key(&self, packed: &Packed) -> Option<CString> {
+    fn ipc_key(&self, packed: &Packed) -> Option<(PhysicalId, CString)> {
         let npu = packed.npu.as_ref().filter(|npu| npu.is_beside(&self.connection))?;
         let (machine, key) = npu.ipc.as_ref()?.split_once(' ')?;
-        CString::new(key).ok().filter(|_| MACHINE.as_deref() == Some(machine))
+        let key = CString::new(key).ok().filter(|_| MACHINE.as_deref() == Some(machine))?;
+        Some((PhysicalId(npu.id), key))
     }
 
     /// Fills each target with its entry's tensor. Returns `false`, with perhaps some of them filled
@@ -82,7 +83,7 @@ impl Client {
         targets: &mut [&mut Tensor],
     ) -> Result<bool> {
         let (connection, packed) = (&self.connection, opened.packed);
-        let Some(key) = self.ipc_key(packed) else { return Ok(false) };
+        let Some((exporter, key)) = self.ipc_key(packed) else { return Ok(false) };
         let mut stream = CopyStream::new(device, connection.deadline)?;
         stream.wait_for(targets.iter_mut().map(|target| &mut **target))?;
 
@@ -93,15 +94,23 @@ impl Client {
         }
         stream.deadline = Some(connection.give_up_at(timeouts));
         let outcome = is_staged(connection, packed).map(|is_staged| {
-            if is_staged { Ok(false) } else { copy(stream, opened, device, &key, targets) }
+            if is_staged {
+                Ok(false)
+            } else {
+                copy(stream, opened, device, (exporter, &key), targets).map(|()| true)
+            }
         });
-        if let Ok(Err(error)) = &outcome {
-            tracing::warn!(%error, "a copy from the sender's NPU failed, so another route is tried");
+        if let Ok(Err(Miss::Refused(error) | Miss::Failed(error))) = &outcome {
+            let next = if self.can_fetch(packed, device) { "by HCCL" } else { "through the host" };
+            let subject = format!("objects go {next}, since IPC from NPU {exporter} has failed");
+            deadline::log::warn_once(&subject, error);
+        }
+        if matches!(outcome, Ok(Err(Miss::Failed(_)))) {
             return Ok(false);
         }
         // If this fails, the lane expires.
         let _ = connection.delete(&[lane].into());
-        let has_copied = outcome??;
+        let has_copied = outcome?.unwrap_or(false);
         connection.counters().ipc_gets.fetch_add(has_copied.into(), Ordering::Relaxed);
         Ok(has_copied)
     }
@@ -119,19 +128,31 @@ fn take_lane(connection: &Connection, packed: &Packed, lane: &str, time: Duratio
     Ok(true)
 }
 
-/// Steps 4 and 5. Gives `false` if this process cannot import, as with an older CANN.
+/// Why nothing has come by IPC.
+enum Miss {
+    /// This process cannot import, as from another container. No copy has begun.
+    Refused(Error),
+    Failed(Error),
+}
+
+impl<E: Into<Error>> From<E> for Miss {
+    fn from(error: E) -> Self {
+        Self::Failed(error.into())
+    }
+}
+
+/// Steps 4 and 5.
 fn copy(
     stream: CopyStream,
     opened: &Opened,
     device: Device,
-    key: &CStr,
+    export: (PhysicalId, &CStr),
     targets: &mut [&mut Tensor],
-) -> Result<bool> {
+) -> Result<(), Miss> {
+    let (bytes, deadline) = (opened.table.payload_bytes(), stream.deadline);
     // SAFETY: the key is this machine's, and the sender exported every payload of the table.
-    let import = || unsafe { ipc::import(device, key, opened.table.payload_bytes()) };
-    let Ok(snapshot) = import().inspect_err(|error| tracing::debug!(%error, "no import")) else {
-        return Ok(false);
-    };
+    let import = || unsafe { ipc::import(device, export, bytes, deadline) };
+    let snapshot = import().map_err(|error| Miss::Refused(error.into()))?;
     let spans = opened.positions().zip(opened.entries()).map(|(position, entry)| Span {
         in_tensor: 0,
         // A table of ours has its segment to itself. With any other, the copy is refused.
@@ -142,5 +163,5 @@ fn copy(
     stream.finish()?;
     drop(snapshot);
     import().inspect_err(|_| targets.iter_mut().for_each(|target| target.make_undefined()))?;
-    Ok(true)
+    Ok(())
 }

@@ -16,6 +16,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 use std::{ptr, slice};
 
+use ascend_tensor::trial::{FastRoute, SAMPLE_BYTES, Verdict, pattern};
 use ascend_tensor::{DType, Device, DeviceIndex, Error, Event, Result, Stream, Submission};
 use cann::HcclUse;
 use parking_lot::Mutex;
@@ -25,7 +26,7 @@ use super::loan::Ticket;
 use crate::store::STEP_BYTES;
 use crate::store::native::BridgePtr;
 
-/// For the byte that the two ends of a link exchange as soon as it is made.
+/// For the sample that the two ends of a link exchange as soon as it is made.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// By the names that the datasystem has for them. HCCL's own addresses would not do, since it may
@@ -145,20 +146,32 @@ impl Link {
         // SAFETY: `work` gave the address, for this use, and the tensor has that length.
         let event = unsafe { self.launch(work, transfer, address) }?;
         drop(tensor);
-        event.wait()
+        event.wait()?;
+        // Only now, so that the sender is not left waiting.
+        match FastRoute::ObjectsByHccl.is_off(self.stream.device()) && !transfer.is_send {
+            true => Err(refusal("its link has failed its trial")),
+            false => Ok(()),
+        }
     }
 
-    /// Nobody reads the greeting, and the datasystem would free it even under a stuck transfer. So
-    /// it goes from and to memory of ours.
+    /// The datasystem does not read its greeting of one byte, and would free it even under a stuck
+    /// transfer. So both ends put a sample of ours in its place, which is the link's trial.
     fn greet(&self, transfer: Transfer) -> Result<()> {
         if transfer.length != 1 {
             return Err(refusal("another user of the datasystem shares this process"));
         }
-        let mut byte = self.stream.device().zeros(DType::U8, &[1])?;
+        let (device, given) = (self.stream.device(), pattern(SAMPLE_BYTES));
+        let mut sample = device.zeros(DType::U8, &[SAMPLE_BYTES])?;
+        if transfer.is_send {
+            sample.write_bytes(&given)?;
+        }
         let mut work = self.stream.begin("a greeting by HCCL", GREETING_TIMEOUT)?;
-        let address = work.update(&mut byte)?;
-        // SAFETY: `work` gave the address, for reading and writing one byte.
-        unsafe { self.launch(work, transfer, address) }?.wait()
+        let (address, transfer) =
+            (work.update(&mut sample)?, Transfer { length: SAMPLE_BYTES, ..transfer });
+        // SAFETY: `work` gave the address, for reading and writing the whole sample.
+        unsafe { self.launch(work, transfer, address) }?.wait()?;
+        FastRoute::ObjectsByHccl.judge(device, Verdict::of(&sample.to_bytes()?, &given));
+        Ok(())
     }
 
     /// # Safety

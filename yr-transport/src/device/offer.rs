@@ -110,7 +110,7 @@ impl Client {
         let state = State { snapshot: snapshot.segments, export, ..State::default() };
         let offered = match self.offer(device, &packed, in_use, state) {
             Err(error) if matches!(error.kind(), ErrorKind::Other | ErrorKind::InvalidInput) => {
-                self.device_clients.note_failure(&error);
+                self.device_clients.note_failure(device, &error);
                 return Ok(None);
             }
             offered => offered?,

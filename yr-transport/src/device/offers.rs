@@ -38,7 +38,7 @@ impl Offers {
 
     pub(super) fn export(&self, snapshot: &Tensor) -> Option<Export> {
         let note = |error: &ascend_tensor::Error| {
-            tracing::debug!(%error, "an NPU object is not offered by IPC");
+            deadline::log::warn_once("an NPU object is not offered by IPC", error);
             self.cannot_export.fetch_or(error.is_unsupported(), Ordering::Relaxed);
         };
         Export::new(snapshot).inspect_err(note).ok()

@@ -20,12 +20,12 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, Weak};
 use std::{mem, process};
 
+use ascend_tensor::cpu::page_size;
 use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 use parking_lot::Mutex;
 
 use super::local;
 use super::shared::SharedMapping;
-use crate::copy::pages::page_size;
 
 /// Each takes as much address space as the store. Further readers of the same pages get copies.
 const MOST_MAPPINGS: usize = 16;

@@ -6,8 +6,9 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 use std::{ptr, thread};
 
+use ascend_tensor::cpu::page_size;
+
 use super::{Unpublished, local};
-use crate::copy::pages::page_size;
 
 /// How much of its store a managed worker allocates at its start, and so is worth mapping ahead.
 pub(crate) const MOST_PREFAULTED: usize = 512 << 20;

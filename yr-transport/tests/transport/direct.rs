@@ -94,6 +94,25 @@ fn the_headline_workload_takes_a_handful_of_calls() {
 
 #[test]
 #[ignore = "slow"]
+fn a_link_that_fails_its_trial_leaves_objects_to_the_host() {
+    on_plugin(|client| {
+        sdk_loader::set_variable("RAY_ASCEND_SIM_QUIRKS", "garbled-recv");
+        let (mut sender, _) = (patient_peer(), testkit::warnings());
+        for seed in 0..2 {
+            let handle = sender.ask(Order::PutFromNpu(0, (seed, 2, MIB))).unwrap().unwrap();
+            assert_same(
+                client.get_on(&handle, npu(1)).unwrap().as_slice(),
+                &patterns(seed, 2, MIB),
+            );
+        }
+        assert_eq!((client.stats().direct_gets, calls("HcclRecv")), (0, GREETING + 1));
+        let [line] = &testkit::warnings()[..] else { panic!("{:?}", testkit::warnings()) };
+        assert!(line.contains("HCCL for objects") && line.contains("wrong bytes"), "{line}");
+    });
+}
+
+#[test]
+#[ignore = "slow"]
 fn tensors_arrive_when_cann_is_not_on_the_loaders_path() {
     if testkit::role().is_none() {
         let (test, misuse) =

@@ -97,6 +97,19 @@ fn a_reader_that_cannot_import_has_the_sender_stage() {
 }
 
 #[test]
+fn an_import_that_fails_its_trial_is_not_tried_again() {
+    on_simulator(&[("RAY_ASCEND_SIM_QUIRKS", "garbled-ipc")], |client| {
+        testkit::warnings();
+        for (_sender, handle) in [sender(), sender()] {
+            assert_same(client.get_on(&handle, npu(1)).unwrap().as_slice(), &expected());
+        }
+        assert_eq!((client.stats().direct_gets, calls("aclrtIpcMemImportByKey")), (0, 1));
+        let [line] = &testkit::warnings()[..] else { panic!("{:?}", testkit::warnings()) };
+        assert!(line.contains("through the host") && line.contains("wrong bytes"), "{line}");
+    });
+}
+
+#[test]
 fn the_other_die_of_a_card_is_imported_from_without_peer_access() {
     on_simulator(&[("RAY_ASCEND_SIM_QUIRKS", "two-dies")], |client| {
         let ((_sender, handle), before) = (sender(), bytes_through_host());

@@ -93,8 +93,8 @@ impl Case {
             beside_memcpy("The first `send`", send.first_s, 8.0),
             beside_memcpy("`publish` and `pull`", publish.median_s, 2.1),
             beside_memcpy("The same with 1% changed", deltas.median_s, 2.8),
-            beside_memcpy("`WeightSync`, from Rust", full.median_s, 1.4),
-            beside_memcpy("The first `WeightSync`", full.first_s, 8.0),
+            beside_memcpy("`send`, from Rust", full.median_s, 1.4),
+            beside_memcpy("The first from Rust", full.first_s, 8.0),
             Check::new(
                 "What the workers read",
                 Bytes(full.sent_bytes),
@@ -158,7 +158,7 @@ impl Case {
         eprintln!("timing our sync {}", options.join(" "));
         let mut bench = Command::new(program);
         bench.args(["bench", "sync", "--json", &format!("--tp={}", self.tp)]).arg(&self.model);
-        let line = shell::output(bench.args(options).env_remove("RAY_ADDRESS"))?;
+        let line = shell::output(bench.args(options))?;
         json_lines(&line)?.pop().context("it printed nothing")
     }
 }

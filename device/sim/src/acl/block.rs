@@ -16,6 +16,7 @@ use parking_lot::Mutex;
 
 use super::ipc::{Import, anonymous_file};
 use crate::error::{Result, acl};
+use crate::settings::{Quirk, Route, SETTINGS};
 
 const ALIGNMENT: usize = 64;
 /// Device memory gets its garbage in pieces of this size, on first use, so that a large
@@ -231,6 +232,14 @@ impl Span {
     pub(crate) fn fill(&self, value: u8) {
         // SAFETY: the span holds `len` bytes.
         unsafe { self.pointer().write_bytes(value, self.len) };
+    }
+
+    /// Changes its first byte, if the machine is one that garbles this route.
+    pub(crate) fn garble(&self, route: Route) {
+        if self.len > 0 && SETTINGS.has(Quirk::Garbled(route)) {
+            // SAFETY: the span holds a byte.
+            unsafe { *self.pointer() ^= 1 };
+        }
     }
 
     pub(crate) fn spoil(&self) {

@@ -6,7 +6,7 @@ use super::queue;
 use crate::abi::OpaqueId;
 use crate::error::{Result, acl};
 use crate::monitor;
-use crate::settings::{Quirk, SETTINGS};
+use crate::settings::{Quirk, Route, SETTINGS};
 use crate::state::{self, State};
 
 /// The `aclrtMemcpyKind` that leaves the direction to the runtime.
@@ -107,6 +107,11 @@ impl Transfer {
         let is_registered = sides.iter().any(|side| matches!(side.origin, Origin::Registered(_)));
         monitor::count_copy(self.kind(), is_registered, self.to.len);
         self.to.copy_from(&self.from);
+        if is_registered {
+            self.to.garble(Route::Registered);
+        } else if self.from.block.import().is_some() {
+            self.to.garble(Route::Ipc);
+        }
         if sides.iter().filter_map(|side| side.import()).all(|import| import.is_alive()) {
             return Ok(());
         }
@@ -159,7 +164,14 @@ pub(crate) fn queued(
     }
     let uses = Uses::new(&[&copy.from], &[&copy.to]);
     let is_pageable = copy.is_pageable();
-    state.enqueue(stream, uses, move |_| copy.run())?;
+    let is_strided = monitor::current_call().function == "aclrtMemcpy2dAsync";
+    state.enqueue(stream, uses, move |_| {
+        copy.run()?;
+        if is_strided {
+            copy.to.garble(Route::Strided);
+        }
+        Ok(())
+    })?;
     if is_pageable {
         let end = state.mark(stream);
         queue::wait(&mut state, &end, None)?;
@@ -186,6 +198,9 @@ pub(crate) fn queued_rows(
     require!((1..=MOST_HEIGHT).contains(&height), acl::BAD_PARAMETER, "the height is {height}");
     require!(width <= to.pitch.min(from.pitch), acl::BAD_PARAMETER, "a pitch is below the width");
     require!((1..=3).contains(&kind), acl::NULL_POINTER, "a strided copy cannot be of kind {kind}");
+    if kind == ON_DEVICE && SETTINGS.has(Quirk::NoStridesWithin) {
+        return Err(failure!(acl::BAD_PARAMETER, "a strided copy needs the host on one side"));
+    }
     (0..height).try_for_each(|row| {
         let [to, from] = [to, from].map(|side| side.start + row * side.pitch);
         queued(to, width, from, width, kind, stream)

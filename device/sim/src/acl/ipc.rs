@@ -4,10 +4,13 @@
 //! through the exporter's `/proc`. So it goes when the exporter closes it or dies, which is when
 //! the driver unmaps the memory from its importers. Each importer holds a shared lock on it.
 
+use std::collections::hash_map::Entry;
 use std::ffi::CString;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::FromRawFd;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 
 use memmap2::{MmapOptions, MmapRaw};
 use serde_json::json;
@@ -15,8 +18,9 @@ use serde_json::json;
 use super::block::{Block, Origin, Place};
 use super::memory::fresh_device_address;
 use crate::abi::{Out, Text};
+use crate::control::Limit;
 use crate::error::{Result, acl};
-use crate::hccl::ports::host;
+use crate::hccl::ports::{digest, host};
 use crate::hccl::socket::{path_for_others, random};
 use crate::monitor;
 use crate::settings::{Quirk, SETTINGS};
@@ -26,6 +30,7 @@ use crate::state::{self, State};
 const KEY_BYTES: usize = 65;
 const ANY_PROCESS: u64 = 1;
 const ENABLE_PEER_ACCESS: u64 = 1;
+const PEER_PROCESSES: u64 = 32;
 
 /// A key that this process has to close.
 pub(crate) struct Opened {
@@ -47,6 +52,22 @@ impl Import {
 }
 
 impl State {
+    /// The driver lists the processes that have peer access between two devices, and has room for few.
+    /// A seat is a socket's name, which the kernel frees when its process ends.
+    fn take_peer_seat(&mut self, devices: [u32; 2]) -> Result {
+        let seats = self.limits.get(Limit::PeerProcesses).unwrap_or(PEER_PROCESSES);
+        let take = |seat| {
+            let name = format!("ascend-sim-peer-{:x}-{seat}", digest((host(), devices)));
+            UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(name).ok()?).ok()
+        };
+        if let Entry::Vacant(none) = self.peer_seats.entry(devices) {
+            let full =
+                || failure!(acl::INTERNAL, "{seats} processes have that peer access already");
+            none.insert((0..seats).find_map(take).ok_or_else(full)?);
+        }
+        Ok(())
+    }
+
     pub(super) fn is_exported(&self, address: usize) -> bool {
         self.ipc.values().any(|opened| opened.address == address)
     }
@@ -117,6 +138,9 @@ pub(crate) fn import(new: Out<usize>, key: Text, flags: u64) -> Result {
         open().ok_or_else(|| failure!(acl::BAD_PARAMETER, "nothing is exported under this key"))?;
     require!(owners_host == host(), acl::BAD_PARAMETER, "the key is of another host");
     require!(is_for_all, acl::BAD_PARAMETER, "this process is not on the exporter's list");
+    if SETTINGS.has(Quirk::OwnContainer) {
+        return Err(failure!(acl::BAD_PARAMETER, "the key is of another container"));
+    }
     let is_from_peer = owner != SETTINGS.visible[device];
     let has_access =
         state.devices[device].peers.iter().any(|&peer| SETTINGS.visible[peer] == owner);
@@ -129,6 +153,9 @@ pub(crate) fn import(new: Out<usize>, key: Text, flags: u64) -> Result {
         acl::BAD_PARAMETER,
         "device {device} has no peer access to the exporter's"
     );
+    if is_from_peer && flags == ENABLE_PEER_ACCESS {
+        state.take_peer_seat([SETTINGS.visible[device], owner])?;
+    }
     let address = fresh_device_address(bytes.len());
     let import = Import { bytes, is_from_peer, key: key.clone() };
     state.add_allocation(Block::imported(import, device, address)?);

@@ -40,7 +40,8 @@ impl State {
     }
 
     fn memory_free(&self, device: usize) -> u64 {
-        self.memory_total().saturating_sub(self.devices[device].memory_used)
+        let taken = self.limits.get(Limit::TakenMb).unwrap_or(0).saturating_mul(1 << 20);
+        self.memory_total().saturating_sub(taken).saturating_sub(self.devices[device].memory_used)
     }
 
     pub(crate) fn check_memory(&self, device: usize, bytes: u64) -> Result {

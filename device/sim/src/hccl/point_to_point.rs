@@ -12,6 +12,7 @@ use crate::abi::In;
 use crate::acl::block::Span;
 use crate::chip::Chip;
 use crate::error::{Result, hccl};
+use crate::settings::Route;
 use crate::state;
 
 /// `HcclSendRecvItem`.
@@ -106,6 +107,9 @@ fn submit(launch: &Launch, items: Vec<Checked>) -> Result {
     let awaited = transfers.iter().map(|t| (t.peer, t.direction, t.tag)).collect();
     launch.enqueue(state, uses, awaited, move |exchange| {
         destinations.iter().zip(&sources).for_each(|(to, from)| to.copy_from(from));
-        exchange.run(&transfers)
+        exchange.run(&transfers)?;
+        let received = transfers.iter().filter(|one| one.direction == Direction::Receive);
+        received.for_each(|one| one.span.garble(Route::Recv));
+        Ok(())
     })
 }

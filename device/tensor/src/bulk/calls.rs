@@ -16,16 +16,28 @@ const MOST_IN_BATCH: usize = 4096;
 const MOST_STRIDED_WIDTH: usize = 5_000_000;
 const MOST_STRIDED_ROWS: usize = 5 << 20;
 
+/// `may_stride` says of a kind of copy whether its rows may go in one call.
+///
 /// # Safety
 /// `stream` is a live stream of the current context. The copies' memory is pinned where it is the
 /// host's, and stays valid until the stream has made them.
-pub(super) unsafe fn queue(copies: &[RawCopy], stream: *mut c_void) -> Result<()> {
+pub(super) unsafe fn queue(
+    copies: &[RawCopy],
+    stream: *mut c_void,
+    may_stride: &dyn Fn(Kind) -> bool,
+) -> Result<()> {
     for copy in copies {
         for first in (0..copy.count).step_by(MOST_STRIDED_ROWS) {
             let part = copy.rows(first, MOST_STRIDED_ROWS);
-            // SAFETY: the caller's promise.
-            if part.count > 1 && unsafe { queue_strided(&part, stream) }? {
-                continue;
+            if part.count > 1 && part.width <= MOST_STRIDED_WIDTH && may_stride(part.kind) {
+                // SAFETY: the caller's promise.
+                match unsafe { queue_strided(&part, stream) } {
+                    Ok(()) => continue,
+                    // The trial's rows were small, and a chip may have limits of its own.
+                    Err(Error::Acl { code: sys::ACL_ERROR_INVALID_PARAM, .. }) => (),
+                    Err(error) if error.is_unsupported() => (),
+                    Err(error) => return Err(error),
+                }
             }
             for RawCopy { to, from, width, kind, .. } in
                 (0..part.count).map(|row| part.rows(row, 1))
@@ -38,26 +50,22 @@ pub(super) unsafe fn queue(copies: &[RawCopy], stream: *mut c_void) -> Result<()
     Ok(())
 }
 
-/// Gives `false` if this CANN or this chip cannot do it.
-///
 /// # Safety
 /// As for [`queue`].
-unsafe fn queue_strided(copy: &RawCopy, stream: *mut c_void) -> Result<bool> {
+pub(super) unsafe fn queue_strided(copy: &RawCopy, stream: *mut c_void) -> Result<()> {
     let RawCopy { kind, to, from, to_pitch, from_pitch, width, count } = *copy;
-    let (Ok(Cann { acl, .. }), ..=MOST_STRIDED_WIDTH) = (Cann::get(), width) else {
-        return Ok(false);
-    };
+    let Cann { acl, .. } = Cann::get().map_err(|error| Error::Unavailable(error.to_string()))?;
     let (to, from) = (to.cast(), from.cast());
     // SAFETY: the caller's promise.
-    match unsafe {
+    unsafe {
         call!(acl, aclrtMemcpy2dAsync(to, to_pitch, from, from_pitch, width, count, kind, stream))
-    } {
-        Ok(()) => Ok(true),
-        // Its answer to a kind of copy that the chip lacks.
-        Err(Error::Acl { code: sys::ACL_ERROR_INVALID_PARAM, .. }) => Ok(false),
-        Err(error) if error.is_unsupported() => Ok(false),
-        Err(error) => Err(error),
     }
+}
+
+/// Whether so many of the copies could go by [`batch`] that it may pay.
+pub(super) fn suit_batch(copies: &[RawCopy]) -> bool {
+    let fits = |copy: &&RawCopy| copy.count == 1 && copy.kind != Kind::ACL_MEMCPY_DEVICE_TO_DEVICE;
+    copies.iter().filter(fits).nth(BATCH_FROM - 1).is_some()
 }
 
 /// Makes those copies now that are worth a batch, and takes them out. Gives whether there were any.
@@ -72,7 +80,7 @@ pub(super) unsafe fn batch(device: Device, copies: &mut Vec<RawCopy>) -> bool {
         let fits = |copy: &RawCopy| copy.kind == kind && copy.count == 1;
         let batched: Vec<_> = copies.iter().copied().filter(fits).collect();
         // SAFETY: the caller's promise.
-        let succeeds = |part| unsafe { copy_batch(device, kind, part) }.is_ok();
+        let succeeds = |part| unsafe { copy_batch(device, part) }.is_ok();
         // Repeating a copy does no harm, and a real failure will show again.
         if batched.len() >= BATCH_FROM && batched.chunks(MOST_IN_BATCH).all(succeeds) {
             copies.retain(|copy| !fits(copy));
@@ -82,8 +90,9 @@ pub(super) unsafe fn batch(device: Device, copies: &mut Vec<RawCopy>) -> bool {
 }
 
 /// # Safety
-/// As for [`batch`]. Each copy is one row, of this `kind`.
-unsafe fn copy_batch(device: Device, kind: Kind, copies: &[RawCopy]) -> Result<()> {
+/// As for [`batch`]. Each copy is one row, and all are of one kind.
+pub(super) unsafe fn copy_batch(device: Device, copies: &[RawCopy]) -> Result<()> {
+    let Some(&RawCopy { kind, .. }) = copies.first() else { return Ok(()) };
     let host = aclrtMemLocation { id: 0, type_: aclrtMemLocationType::ACL_MEM_LOCATION_TYPE_HOST };
     let npu = aclrtMemLocation {
         id: device.index().0,

@@ -1,20 +1,25 @@
 //! Many copies as one piece of a stream's work, in as few calls to ACL as it allows.
 //!
 //! `plan` checks the copies and joins neighbours, `registration` pins ordinary host memory for
-//! the time of a copy, and `calls` chooses among ACL's plain, strided and batched copies.
+//! the time of a copy, and `calls` chooses among ACL's plain, strided and batched copies. `trial`
+//! tries each of those before its first use.
 //!
 //! For the crates of this project. Not a stable API.
 
 mod calls;
 mod plan;
 mod registration;
+pub(crate) mod trial;
 
-use std::mem;
 use std::time::{Duration, Instant};
 
-use self::plan::Plan;
+use cann::CopyKind;
+
+use self::plan::{Plan, RawCopy};
 use self::registration::Registration;
+pub use self::registration::kernel_can_pin;
 use crate::stream::TIMEOUT;
+use crate::trial::FastRoute;
 use crate::{Device, Error, Event, Result, Stream, Submission, Tensor};
 
 const OPERATION: &str = "a copy of many tensors";
@@ -86,10 +91,11 @@ pub fn queue(
             "a CPU tensor is not pinned for the stream's device",
         ));
     }
+    let may_stride = try_strides(stream.device(), &plan.copies, deadline);
     work.launch(|stream| {
         plan::define(targets, copies);
         // SAFETY: the plan is of this work, whose host memory is all pinned.
-        unsafe { calls::queue(&plan.copies, stream) }
+        unsafe { calls::queue(&plan.copies, stream, &may_stride) }
     })
 }
 
@@ -107,8 +113,13 @@ pub fn copy(
     let Plan { copies: mut raw, unpinned } =
         Plan::new(&mut work, device, sources, targets, copies)?;
     // SAFETY: the tensors are borrowed for longer than the registration lasts, or leak with it.
-    let registration = unsafe { Registration::of(device, unpinned, plan::bytes(&raw)) };
+    let registration = unsafe { Registration::of(device, unpinned, plan::bytes(&raw), deadline) };
     let Some(registration) = registration else { return Ok(Route::Declined) };
+    // No deadline can end a batch.
+    let may_batch = deadline.is_none()
+        && calls::suit_batch(&raw)
+        && trial::passes(FastRoute::Batch, device, None);
+    let may_stride = try_strides(device, &raw, deadline);
     work.wait_for_conflicts()?;
 
     let mut route = Route::Queued;
@@ -117,16 +128,29 @@ pub fn copy(
         // SAFETY: the copies are of this work, whose memory is idle, and pinned if it is the
         // host's.
         unsafe {
-            // No deadline can end a batch.
-            if deadline.is_none() && calls::batch(device, &mut raw) {
+            if may_batch && calls::batch(device, &mut raw) {
                 route = Route::Batched;
             }
-            calls::queue(&raw, stream)
+            calls::queue(&raw, stream, &may_stride)
         }
     });
     let outcome = launched.and_then(|event| event.wait());
-    if stream.last_event().is_abandoned() {
-        mem::forget(registration);
-    }
+    registration.end_after(&stream);
     outcome.map(|()| route)
+}
+
+/// Tries the strided routes that these copies would take, and gives which kinds may take them.
+fn try_strides(
+    device: Device,
+    copies: &[RawCopy],
+    deadline: Option<Instant>,
+) -> impl Fn(CopyKind) -> bool + use<> {
+    let is_within = |kind| kind == CopyKind::ACL_MEMCPY_DEVICE_TO_DEVICE;
+    let passes = |route, within| {
+        copies.iter().any(|copy| copy.count > 1 && is_within(copy.kind) == within)
+            && trial::passes(route, device, deadline)
+    };
+    let with_host = passes(FastRoute::StridedWithHost, false);
+    let within = passes(FastRoute::StridedWithin, true);
+    move |kind| if is_within(kind) { within } else { with_host }
 }

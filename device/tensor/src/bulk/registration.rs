@@ -5,16 +5,19 @@
 
 use std::ffi::CStr;
 use std::ops::Range;
-use std::sync::OnceLock;
-use std::{mem, ptr};
+use std::time::Instant;
+use std::{io, mem, ptr};
 
 use ascend_acl_sys as sys;
 use parking_lot::Mutex;
 
 use super::plan::Unpinned;
-use crate::Device;
+use super::trial;
+use crate::cpu::page_size;
 use crate::runtime::call;
+use crate::trial::FastRoute;
 use crate::usage::overlap;
+use crate::{Device, Error, Result, Stream};
 
 /// For less than this, a CPU's copy is taken to be cheaper than two calls to the driver.
 const LEAST_BYTES_PER_RANGE: usize = 512 << 10;
@@ -36,21 +39,39 @@ impl Registration {
     ///
     /// # Safety
     /// Their allocations stay mapped while the result lives.
-    pub(super) unsafe fn of(device: Device, tensors: Vec<Unpinned>, bytes: usize) -> Option<Self> {
-        let (ranges, _context) = (page_ranges(tensors), device.bind().ok()?);
-        let is_worth_it = || bytes / ranges.len() >= LEAST_BYTES_PER_RANGE;
-        if !(ranges.is_empty() || is_worth_it() && kernel_can_pin() && really_pins(device)) {
-            return None;
-        }
-        let mut registration = Self::reserve(device, ranges)?;
+    pub(super) unsafe fn of(
+        device: Device,
+        tensors: Vec<Unpinned>,
+        bytes: usize,
+        deadline: Option<Instant>,
+    ) -> Option<Self> {
+        let ranges = page_ranges(tensors);
+        let is_wanted = ranges.is_empty()
+            || bytes / ranges.len() >= LEAST_BYTES_PER_RANGE
+                && trial::passes(FastRoute::Registration, device, deadline);
+        // SAFETY: the caller's promise.
+        is_wanted.then(|| unsafe { Self::new(device, ranges) }.ok())?
+    }
+
+    /// # Safety
+    /// The ranges are disjoint whole pages, which stay mapped while the result lives.
+    pub(super) unsafe fn new(device: Device, ranges: Vec<Range<usize>>) -> Result<Self> {
+        let _context = device.bind()?;
+        let taken = || Error::Unavailable("another thread has registered those pages".to_owned());
+        let mut registration = Self::reserve(device, ranges).ok_or_else(taken)?;
         for range in &registration.ranges {
-            let (start, size) = (ptr::with_exposed_provenance_mut(range.start), range.len() as u64);
-            let flags = sys::ACL_HOST_REG_PINNED as u32;
-            // SAFETY: each page holds some of a live allocation. Pinning changes no byte.
-            unsafe { call!(device.acl(), aclrtHostRegisterV2(start, size, flags)) }.ok()?;
+            // SAFETY: the caller's promise.
+            unsafe { register(device, range) }?;
             registration.taken += 1;
         }
-        Some(registration)
+        Ok(registration)
+    }
+
+    /// Ends it, unless the stream's work may still use the pages.
+    pub(super) fn end_after(self, stream: &Stream) {
+        if stream.last_event().is_abandoned() {
+            mem::forget(self);
+        }
     }
 
     fn reserve(device: Device, ranges: Vec<Range<usize>>) -> Option<Self> {
@@ -91,36 +112,66 @@ fn page_ranges(mut tensors: Vec<Unpinned>) -> Vec<Range<usize>> {
     ranges
 }
 
-fn page_size() -> usize {
-    // SAFETY: `sysconf` has no preconditions.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+/// # Safety
+/// The device's context is current, and the pages are mapped. Pinning changes no byte.
+unsafe fn register(device: Device, pages: &Range<usize>) -> Result<()> {
+    let (start, size) = (ptr::with_exposed_provenance_mut(pages.start), pages.len() as u64);
+    // SAFETY: the caller's promise.
+    unsafe {
+        call!(device.acl(), aclrtHostRegisterV2(start, size, sys::ACL_HOST_REG_PINNED as u32))
+    }
 }
 
+/// One page of shared memory, as the store's are.
+pub(super) struct Page(usize);
+
+impl Page {
+    pub(super) fn new(protection: libc::c_int) -> Result<Self> {
+        let flags = libc::MAP_SHARED | libc::MAP_ANONYMOUS;
+        // SAFETY: a new mapping disturbs no other.
+        match unsafe { libc::mmap(ptr::null_mut(), page_size(), protection, flags, -1, 0) } {
+            libc::MAP_FAILED => Err(Error::Unavailable(io::Error::last_os_error().to_string())),
+            start => Ok(Self(start.expose_provenance())),
+        }
+    }
+
+    pub(super) fn start(&self) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(self.0)
+    }
+
+    pub(super) fn range(&self) -> Range<usize> {
+        self.0..self.0 + page_size()
+    }
+}
+
+impl Drop for Page {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and whoever used it kept this alive.
+        unsafe { libc::munmap(self.start().cast(), page_size()) };
+    }
+}
+
+/// Why a copy with registered memory must not even be tried here, since it could fault.
+///
 /// Before CANN 9.2, and with a driver that can't pin, a registration only records its range. Copies
 /// then lose their safeguard for pageable memory. No call tells which it is, but only a record can
 /// be made of a page that has no memory.
-fn really_pins(device: Device) -> bool {
-    static ANSWER: OnceLock<bool> = OnceLock::new();
+pub(super) fn why_not(device: Device) -> Result<Option<String>> {
+    if !kernel_can_pin() {
+        return Ok(Some("the driver pins such pages only from Linux 5.19 on".to_owned()));
+    }
+    let (page, _context) = (Page::new(libc::PROT_NONE)?, device.bind()?);
     // SAFETY: the page is mapped for this alone, and nothing reads or writes it.
-    *ANSWER.get_or_init(|| unsafe {
-        let (size, flags) = (page_size(), libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
-        let page = libc::mmap(ptr::null_mut(), size, libc::PROT_NONE, flags, -1, 0);
-        if page == libc::MAP_FAILED {
-            return false;
-        }
-        let pinned = sys::ACL_HOST_REG_PINNED as u32;
-        let is_refused =
-            call!(device.acl(), aclrtHostRegisterV2(page, size as u64, pinned)).is_err();
-        if !is_refused {
-            let _ = device.acl().aclrtHostUnregister(page);
-        }
-        libc::munmap(page, size);
-        is_refused
-    })
+    if unsafe { register(device, &page.range()) }.is_err() {
+        return Ok(None);
+    }
+    // SAFETY: it has just been registered.
+    let _ = unsafe { device.acl().aclrtHostUnregister(page.start().cast()) };
+    Ok(Some("this CANN or driver only records such pages. CANN 9.2 can pin them".to_owned()))
 }
 
 /// The driver does not trust Linux before 5.19 to keep such pages in place.
-fn kernel_can_pin() -> bool {
+pub fn kernel_can_pin() -> bool {
     // SAFETY: `utsname` is plain data, which `uname` fills with C strings.
     let release = unsafe {
         let mut system: libc::utsname = mem::zeroed();

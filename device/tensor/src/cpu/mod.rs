@@ -7,3 +7,9 @@ mod threads;
 
 pub use kernel::Kernel;
 pub use threads::{TASK_BYTES, in_parallel, threads, try_in_parallel};
+
+/// The size of the kernel's pages, in bytes.
+pub fn page_size() -> usize {
+    // SAFETY: `sysconf` has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}

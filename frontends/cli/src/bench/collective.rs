@@ -1,6 +1,6 @@
 //! `bench collective`: times and checks one collective, with the options of the vendor's `hccl_test`.
 
-mod case;
+pub(crate) mod case;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -12,7 +12,7 @@ use ascend_tensor::{DType, Device, DeviceIndex, Tensor};
 use clap::builder::RangedU64ValueParser;
 use hccl::{Communicator, Options, ReduceOp, TcpRendezvous};
 
-use case::{Case, Collective};
+use case::{Call, Case, Collective};
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -132,7 +132,8 @@ fn measure_on_all(groups: &[Communicator], arguments: &Arguments, bytes: usize) 
 }
 
 fn measure(group: &Communicator, arguments: &Arguments, bytes: usize) -> Result<Row> {
-    let mut case = Case::new(group, arguments, bytes)?;
+    let &Arguments { op: collective, datatype: dtype, reduction: op, root, .. } = arguments;
+    let mut case = Case::new(group, Call { collective, dtype, op, root }, bytes)?;
     let queued = group.queued();
     for _ in 0..arguments.warmup_iters {
         case.run(&queued)?;

@@ -1,23 +1,26 @@
 //! `ray-ascend bench sync`: a model from FSDP2 trainers to vLLM's layout, beside a memcpy.
 
-mod actors;
+pub(crate) mod holder;
 mod model;
 
+use std::ops::Range;
 use std::path::{self, PathBuf};
 use std::process::ExitCode;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{fmt, hint};
 
 use anyhow::Result;
-use ray_ascend::ray::{ObjectRef, Ray, Value};
-use ray_ascend::{DType, Store, Transport, WeightSync};
+use ray_ascend::yr::Worker;
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-use self::actors::{Holder, HolderHandle, WEIGHTS};
+use self::holder::{Order, Role};
 use self::model::{Model, Rank};
-use super::memory::Gauge;
-use crate::simulation;
+use crate::children::{Children, Part, Program};
+use crate::{setup, simulation};
 
+/// For one order, which may be to read a very large model.
+const PATIENCE: Duration = Duration::from_secs(3600);
 /// The first carries the file's values. Memory is watched during these, which takes time.
 const WARM_UPS: u32 = 2;
 const TIMED: u32 = 5;
@@ -81,21 +84,19 @@ fn parse_share(text: &str) -> Result<f64, &'static str> {
     share.ok_or("give a number from 0 to 1, such as 0.01 for one element in a hundred")
 }
 
-pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
+pub(crate) fn run(arguments: &Arguments, program: &Program) -> Result<ExitCode> {
     if arguments.changed.is_some() && arguments.via == Route::Hccl {
         let problem = "--changed sends deltas, which go through the store. Leave out --via hccl\n";
         clap::Error::raw(clap::error::ErrorKind::ArgumentConflict, problem).exit();
     }
     let path = path::absolute(&arguments.model)?;
-    // A model that doesn't suit should not have to wait for Ray.
+    // A model that doesn't suit should not have to wait for the store.
     Model::open(&path)?.layout(Rank::Worker { rank: 0, size: arguments.tp.into() })?;
-
-    let mut config = ray_ascend::config()?;
-    if arguments.needs_npus() && simulation::is_needed() {
-        config =
-            config.local_resource("NPU", f64::from(arguments.trainers) + f64::from(arguments.tp));
+    setup::install_datasystem()?;
+    if arguments.needs_npus() {
+        simulation::unless_there_is_an_npu(simulation::MOST_DEVICES);
     }
-    let mut report = measure(&config.init()?, path, arguments)?;
+    let mut report = measure(program, path, arguments)?;
     report.memcpy_s = time_memcpy(report.held_bytes);
     if arguments.json {
         println!("{}", serde_json::to_string(&report)?);
@@ -110,79 +111,80 @@ impl Arguments {
         self.device == Place::Npu || self.via == Route::Hccl
     }
 
-    fn spawn(&self, ray: &Ray, path: PathBuf) -> Result<Vec<HolderHandle>> {
+    fn role(&self, place: usize, model: PathBuf, store: &Worker) -> Role {
         let (trainers, workers) = (self.trainers.into(), self.tp.into());
-        let ranks = (0..trainers).map(|rank| Rank::Trainer { rank, size: trainers });
-        let ranks = ranks.chain((0..workers).map(|rank| Rank::Worker { rank, size: workers }));
-        let spawn = |rank| {
-            let holder = Holder::remote(&path, rank, self.needs_npus(), self.device == Place::Npu);
-            // The files are on this node.
-            let holder = holder.resource(format!("node:{}", ray.node_address()), 0.001);
-            Ok(if self.needs_npus() { holder.resource("NPU", 1) } else { holder }.spawn(ray)?)
-        };
-        ranks.map(spawn).collect()
+        Role {
+            rank: match place.checked_sub(trainers) {
+                None => Rank::Trainer { rank: place, size: trainers },
+                Some(rank) => Rank::Worker { rank, size: workers },
+            },
+            store: store.address(),
+            npu: self.needs_npus().then_some(place as u32),
+            is_on_npu: self.device == Place::Npu,
+            is_by_hccl: self.via == Route::Hccl,
+            changed: self.changed,
+            model,
+            workers,
+        }
     }
 }
 
-fn measure(ray: &Ray, path: PathBuf, arguments: &Arguments) -> Result<Report> {
-    let _store = (arguments.via == Route::Yr).then(|| Store::start(ray)).transpose()?;
-    let actors = arguments.spawn(ray, path)?;
-    let (trainers, workers) = actors.split_at(arguments.trainers.into());
-    let simulated = ask(&actors, HolderHandle::is_simulated)?.contains(&true);
-    let transport = if arguments.via == Route::Hccl { Transport::Hccl } else { Transport::Yr };
-    let sync = WeightSync::new(WEIGHTS)
-        .via(transport)
-        .cast(DType::BF16)
-        .deltas(arguments.changed.is_some());
+fn measure(program: &Program, path: PathBuf, arguments: &Arguments) -> Result<Report> {
+    let (store, trainers) = (Worker::start()?, 0..usize::from(arguments.trainers));
+    let workers = trainers.end..trainers.end + usize::from(arguments.tp);
+    let all = 0..workers.end;
+    let mut holders = Children::start(all.clone().map(|_| program.child(Part::Sync)))?;
+    let load = |place| Order::Load(arguments.role(place, path.clone(), &store));
+    let held: Vec<usize> = holders.ask(all.clone(), PATIENCE, load)?;
 
-    let held_bytes = ask(workers, HolderHandle::byte_len)?.into_iter().sum();
+    let held_bytes = held[workers.clone()].iter().sum();
+    let simulated = arguments.needs_npus() && ray_ascend::tensor::is_simulated();
     let mut report = Report { held_bytes, simulated, correct: true, ..Report::default() };
-    let (share, mut own_memory, mut times) =
-        (arguments.changed.unwrap_or(1.0), Gauge::new()?, Vec::new());
-    let mut before = totals(workers)?;
+    // Both sides of a send call at once, and a pull follows its publish.
+    let turns = if arguments.changed.is_some() { vec![&trainers, &workers] } else { vec![&all] };
+    let (mut before, mut times) = ([0; 2], Vec::new());
     for step in 0..WARM_UPS + TIMED {
-        ask(trainers, |trainer| trainer.train(step, share))?;
+        ask::<()>(&mut holders, &trainers, Order::Train(step))?;
         if step < WARM_UPS {
-            ask(&actors, HolderHandle::watch_memory)?;
-            own_memory.watch();
+            ask::<()>(&mut holders, &all, Order::WatchMemory)?;
         }
         let start = Instant::now();
-        sync.send_from(ray, trainers, workers)?;
+        for places in &turns {
+            ask::<()>(&mut holders, places, Order::Sync(step))?;
+        }
         let seconds = start.elapsed().as_secs_f64();
         if step < WARM_UPS {
-            let peaks =
-                ask(&actors, HolderHandle::extra_memory)?.into_iter().chain([own_memory.growth()?]);
-            report.extra_bytes = peaks.fold(report.extra_bytes, usize::max);
-            before = totals(workers)?;
+            let peaks = ask(&mut holders, &all, Order::ExtraMemory)?;
+            report.extra_bytes = peaks.into_iter().fold(report.extra_bytes, usize::max);
+            before = totals(&mut holders, &workers)?;
         } else {
             times.push(seconds);
         }
-        let hashes = ask(workers, |worker| worker.hash_as_first(step, share))?;
+        let hashes = ask(&mut holders, &workers, Order::HashAsFirst(step))?;
         if step == 0 {
             (report.first_s, report.sha256) = (seconds, hashes);
         } else {
             report.correct &= hashes == report.sha256;
         }
     }
-    let after = totals(workers)?;
-    (report.sent_bytes, report.plans) =
-        ((after.0 - before.0) / u64::from(TIMED), after.1 - before.1);
-    actors.iter().try_for_each(|actor| actor.kill())?;
+    let [bytes, plans] = totals(&mut holders, &workers)?;
+    (report.sent_bytes, report.plans) = ((bytes - before[0]) / u64::from(TIMED), plans - before[1]);
+    holders.finish()?;
     Ok(Report { median_s: median(times), ..report })
 }
 
 /// The bytes that the workers have read, and the plans that they have had.
-fn totals(workers: &[HolderHandle]) -> Result<(u64, u64)> {
-    let stats = ask(workers, HolderHandle::stats)?;
-    Ok((stats.iter().map(|one| one.bytes_read).sum(), stats.iter().map(|one| one.plans).sum()))
+fn totals(holders: &mut Children, workers: &Range<usize>) -> Result<[u64; 2]> {
+    let each: Vec<[u64; 2]> = ask(holders, workers, Order::Totals)?;
+    Ok([0, 1].map(|figure| each.iter().map(|one| one[figure]).sum()))
 }
 
-fn ask<T: Value>(
-    actors: &[HolderHandle],
-    call: impl Fn(&HolderHandle) -> ObjectRef<T>,
+fn ask<T: DeserializeOwned>(
+    holders: &mut Children,
+    places: &Range<usize>,
+    order: Order,
 ) -> Result<Vec<T>> {
-    let answers: Vec<_> = actors.iter().map(call).collect();
-    Ok(answers.iter().map(ObjectRef::get).collect::<Result<_, _>>()?)
+    holders.ask(places.clone(), PATIENCE, |_| &order)
 }
 
 /// One thread's copy between two resident buffers.

@@ -182,7 +182,7 @@ fn publish(
 
 /// It shows only on a terminal.
 fn progress(bar: ProgressBar, template: &str) -> Result<ProgressBar> {
-    deadline::waits::log_by(|line| eprintln!("{line}"));
+    deadline::log::by(|line| eprintln!("{line}"));
     let bar = bar
         .with_style(ProgressStyle::with_template(template)?)
         .with_finish(ProgressFinish::AndClear);

@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 
 use ascend_tensor::bulk::{self, Rows};
-use ascend_tensor::{DType, Device, Stream, Tensor, ipc};
+use ascend_tensor::{DType, Device, PhysicalId, Stream, Tensor, ipc};
 use yr_transport::Handle;
 
 use super::{Access, Inlet, Outlet, Pack, Route, Unpack};
@@ -25,12 +25,16 @@ pub(super) fn outlet(
     kept.clear();
     let (whole, key) = ipc::export_writable(device, depth * slot_bytes)?;
     *kept = whole.split((0..depth).map(|slot| (slot * slot_bytes, DType::U8, [slot_bytes])))?;
-    Ok((Access::Ipc(key), Box::new(kept)))
+    Ok((Access::Ipc(device.physical_id().0, key), Box::new(kept)))
 }
 
-pub(super) fn inlet(device: Device, slot_bytes: usize, key: &CStr) -> Result<Box<dyn Inlet>> {
+pub(super) fn inlet(
+    device: Device,
+    slot_bytes: usize,
+    export: (PhysicalId, &CStr),
+) -> Result<Box<dyn Inlet>> {
     // SAFETY: the key came by a Unix socket, so from this host, and is for that many slots.
-    let slots = unsafe { ipc::import(device, key, Route::Ipc.depth() * slot_bytes) }?;
+    let slots = unsafe { ipc::import(device, export, Route::Ipc.depth() * slot_bytes, None) }?;
     let (landing, stream) = (device.empty(DType::U8, &[slot_bytes])?, Stream::new(device)?);
     Ok(Box::new(Imported { slots, landing, stream }))
 }

@@ -9,12 +9,13 @@ mod ring;
 mod store;
 
 use std::ffi::CString;
+use std::fmt;
 use std::ops::AddAssign;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::str::FromStr;
 use std::time::Duration;
 
-use ascend_tensor::{Device, Tensor};
+use ascend_tensor::{Device, PhysicalId, Tensor};
 use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 pub(super) use store::{Buckets, SMALLEST_BUCKET};
@@ -74,8 +75,8 @@ pub(super) struct Opened {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 enum Access {
-    /// The export's key.
-    Ipc(CString),
+    /// The physical id of the trainer's NPU, and the export's key.
+    Ipc(u32, CString),
     /// The communicator's id, and for a new one its root info.
     Hccl(Uuid, Option<Vec<u8>>),
     /// The ring's id. Its file comes with the message.
@@ -162,12 +163,18 @@ impl Route {
     }
 }
 
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
 impl FromStr for Route {
     type Err = Error;
 
     /// Takes its name in lower case.
     fn from_str(name: &str) -> Result<Self> {
-        let found = Self::ALL.into_iter().find(|route| format!("{route:?}").to_lowercase() == name);
+        let found = Self::ALL.into_iter().find(|route| route.to_string() == name);
         found.ok_or_else(|| {
             invalid(format!("there is no route {name:?}. Give ipc, hccl, ring or store"))
         })
@@ -271,7 +278,7 @@ impl<'a> Routes<'a> {
         kept: &'k mut Kept,
     ) -> Result<Box<dyn Inlet + 'k>> {
         match access {
-            Access::Ipc(key) => ipc::inlet(self.npu()?, slot_bytes, &key),
+            Access::Ipc(npu, key) => ipc::inlet(self.npu()?, slot_bytes, (PhysicalId(npu), &key)),
             Access::Hccl(id, root) => pair::inlet(self, slot_bytes, id, root, &mut kept.pair),
             Access::Ring(id) => ring::inlet(slot_bytes, id, file, &mut kept.ring),
             Access::Store => Ok(Box::new((self.means.store)()?)),

@@ -6,6 +6,7 @@
 
 use std::time::Duration;
 
+use ascend_tensor::trial::{SAMPLE_BYTES, Verdict, pattern};
 use ascend_tensor::{DType, Tensor};
 use hccl::{Communicator, Options, RootInfo};
 use parking_lot::MutexGuard;
@@ -99,8 +100,21 @@ impl Pair {
         // Both sides work each size out from one order, so they can't disagree.
         let options = Options::new().name("weights").check(false).buffer_size_mb(BUFFER_MB);
         let options = options.timeout(TIME_TO_JOIN.min(routes.silence / 3));
-        let joined = Communicator::from_root_info(routes.npu()?, root, rank, 2, &options);
-        Ok(Self { id, communicator: joined.map_err(failure)? })
+        let (device, given) = (routes.npu()?, pattern(SAMPLE_BYTES));
+        let joined = Communicator::from_root_info(device, root, rank, 2, &options);
+        let (communicator, mut sample) =
+            (joined.map_err(failure)?, device.zeros(DType::U8, &[SAMPLE_BYTES])?);
+        // Each pair has links of its own, so each has a trial.
+        if rank == TRAINER {
+            sample.write_bytes(&given)?;
+            communicator.send(&sample, WORKER).map_err(failure)?;
+        } else {
+            communicator.recv(&mut sample, TRAINER).map_err(failure)?;
+        }
+        match Verdict::of(&sample.to_bytes()?, &given) {
+            Verdict::Works => Ok(Self { id, communicator }),
+            wrong => Err(failure(wrong)),
+        }
     }
 }
 

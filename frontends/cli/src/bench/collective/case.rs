@@ -7,13 +7,11 @@ use ascend_tensor::{DType, Tensor, bf16, f16};
 use clap::ValueEnum;
 use hccl::{Communicator, Mode, ReduceOp, Transfer};
 
-use super::Arguments;
-
 /// A prime, so that data that lands in the wrong place does not look right.
 const PERIOD: usize = 1021;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub(super) enum Collective {
+pub(crate) enum Collective {
     AllReduce,
     Broadcast,
     Reduce,
@@ -35,7 +33,15 @@ impl fmt::Display for Collective {
     }
 }
 
-pub(super) struct Case {
+#[derive(Clone, Copy)]
+pub(crate) struct Call {
+    pub(crate) collective: Collective,
+    pub(crate) dtype: DType,
+    pub(crate) op: ReduceOp,
+    pub(crate) root: usize,
+}
+
+pub(crate) struct Case {
     data: Data,
     /// The elements that each rank gives to or takes from one other.
     counts: Vec<usize>,
@@ -56,9 +62,9 @@ struct Data {
 
 impl Case {
     /// `bytes` is the size of the larger buffer, and is rounded to whole elements for each rank.
-    pub(super) fn new(group: &Communicator, arguments: &Arguments, bytes: usize) -> Result<Self> {
+    pub(crate) fn new(group: &Communicator, call: Call, bytes: usize) -> Result<Self> {
         use Collective::*;
-        let (collective, dtype, ranks) = (arguments.op, arguments.datatype, group.world_size());
+        let (Call { collective, dtype, op, root }, ranks) = (call, group.world_size());
         let (input_parts, output_parts) = match collective {
             AllReduce | Broadcast | Reduce | SendRecv => (1, 1),
             AllGather | AllGatherV | Gather => (1, ranks),
@@ -66,15 +72,7 @@ impl Case {
             AllToAll | AllToAllV => (ranks, ranks),
         };
         let len = (bytes / dtype.size() / input_parts.max(output_parts)).max(1);
-        let data = Data {
-            collective,
-            dtype,
-            op: arguments.reduction,
-            root: arguments.root,
-            rank: group.rank(),
-            ranks,
-            len,
-        };
+        let data = Data { collective, dtype, op, root, rank: group.rank(), ranks, len };
         let mut input = group.device().empty(dtype, &[input_parts * len])?;
         input.write_bytes(&data.input(data.rank, 0, input_parts * len))?;
         Ok(Self {
@@ -85,11 +83,11 @@ impl Case {
         })
     }
 
-    pub(super) fn bytes(&self) -> usize {
+    pub(crate) fn bytes(&self) -> usize {
         self.input.byte_len().max(self.output.byte_len())
     }
 
-    pub(super) fn run<M: Mode>(&mut self, group: &Communicator<M>) -> hccl::Result<M::Output> {
+    pub(crate) fn run<M: Mode>(&mut self, group: &Communicator<M>) -> hccl::Result<M::Output> {
         let Self { data: Data { collective, op, root, rank, ranks, .. }, counts, input, output } =
             self;
         let (op, root) = (*op, *root);
@@ -115,7 +113,7 @@ impl Case {
     }
 
     /// Runs once more, into a cleared output.
-    pub(super) fn gives_the_right_bytes(&mut self, group: &Communicator) -> Result<bool> {
+    pub(crate) fn gives_the_right_bytes(&mut self, group: &Communicator) -> Result<bool> {
         let cleared = vec![0; self.output.byte_len()];
         self.output.write_bytes(&cleared)?;
         self.run(group)?;

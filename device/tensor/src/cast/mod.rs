@@ -6,6 +6,8 @@
 //!
 //! For the crates of this project. Not a stable API.
 
+pub(crate) mod trial;
+
 use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr;
@@ -15,6 +17,7 @@ use ascend_acl_sys::operators::{self as sys, Functions};
 
 use crate::runtime::call;
 use crate::stream::TIMEOUT;
+use crate::trial::FastRoute;
 use crate::{DType, Device, Error, Result, Stream, Tensor, ipc};
 
 const OPERATION: &str = "a cast on the device";
@@ -62,6 +65,13 @@ pub fn can_reach(tensor: &Tensor, dtype: DType) -> bool {
 impl Caster {
     /// Fails if this CANN or this device cannot cast so, or has no room for the workspace.
     pub fn new(device: Device) -> Result<Self> {
+        if !FastRoute::Cast.passes(device, || trial::run(device)) {
+            return Err(Error::Unavailable(format!("{device} does without {}", FastRoute::Cast)));
+        }
+        Self::untried(device)
+    }
+
+    fn untried(device: Device) -> Result<Self> {
         let (_context, mut mode) = (device.bind()?, Overflow::ACL_RT_OVERFLOW_MODE_UNDEF);
         // SAFETY: the pointer is to a live variable.
         unsafe { call!(device.acl(), aclrtGetDeviceSatMode(&mut mode)) }?;
