@@ -24,6 +24,7 @@ use crate::{DType, Device, Error, PhysicalId, Result, Stream, Tensor};
 
 /// The driver exports only from the start of a page. A smaller allocation may share one.
 const SMALLEST_EXPORT: usize = 2 << 20;
+const A3: &str = "Ascend910_93";
 /// With the terminator.
 const KEY_BYTES: usize = 65;
 
@@ -122,7 +123,7 @@ pub unsafe fn import(
     }
     // A refusal may concern only this exporter, as in another container. So it turns nothing off.
     // SAFETY: the caller's promise.
-    let whole = unsafe { open(device, key, sample.end) }?;
+    let whole = unsafe { open(device, (exporter, key), sample.end) }?;
     if is_imported(&whole) && route.verdict(device).is_none() {
         let (stream, mut own) = (Stream::new(device)?, device.zeros(DType::U8, &[SAMPLE_BYTES])?);
         let copy = [Rows::one((0, sample.start), (0, 0), SAMPLE_BYTES)];
@@ -134,7 +135,11 @@ pub unsafe fn import(
 
 /// # Safety
 /// The key was made on this host, for at least this many `bytes`.
-unsafe fn open(device: Device, key: &CStr, bytes: usize) -> Result<Tensor> {
+unsafe fn open(
+    device: Device,
+    (exporter, key): (PhysicalId, &CStr),
+    bytes: usize,
+) -> Result<Tensor> {
     let (_context, mut open) = (device.bind()?, OPEN.lock());
     match open.get(key) {
         // ACL is not documented to import a process's own export.
@@ -150,9 +155,11 @@ unsafe fn open(device: Device, key: &CStr, bytes: usize) -> Result<Tensor> {
         call!(device.acl(), aclrtIpcMemImportByKey(&mut start, key.as_ptr(), flags))
     };
     // The flag also reaches a device that is not among the visible ones. The two dies of an A3 card
-    // need no peer access, and may refuse it.
+    // need no peer access, and may refuse it. Between any others, a copy without it could fault.
+    let is_one_card =
+        device.chip_name().starts_with(A3) && exporter.0 / 2 == device.physical_id().0 / 2;
     import(sys::ACL_RT_IPC_MEM_IMPORT_FLAG_ENABLE_PEER_ACCESS as u64)
-        .or_else(|first| import(0).map_err(|_| first))?;
+        .or_else(|first| if is_one_card { import(0).map_err(|_| first) } else { Err(first) })?;
     open.insert(key.to_owned(), None);
     drop(open);
     let owner = OpenKey { device, key: key.to_owned() };

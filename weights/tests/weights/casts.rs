@@ -11,6 +11,7 @@ use reshard::{Block, View};
 use testkit::{Process, hear, role, say};
 
 use crate::on_device::alone;
+use crate::support::try_routes;
 
 const SIMULATED: (&str, &str) = ("RAY_ASCEND_SIM", "2");
 const SOURCE_BYTES: usize = 12 << 20;
@@ -63,6 +64,7 @@ struct Traffic {
 impl Traffic {
     /// Checks that the jobs write from `on_npu` to `target` what they write on the host.
     fn of(jobs: &[Job], on_npu: &Tensor, mut target: Tensor) -> Self {
+        on_npu.device().into_iter().for_each(try_routes);
         let before = copied();
         let by_device = copy(&[on_npu], &mut [&mut target], jobs).unwrap();
         let (after, mut expected) = (copied(), blank());
@@ -160,7 +162,8 @@ fn the_host_gives_the_same_bytes_when_the_operator_is_missing_or_refuses() {
         ("aclrtGetDeviceSatMode=missing", 0),
         ("aclCreateTensor=561000", 0),
         ("aclnnCastGetWorkspaceSize=161002", 0),
-        ("aclnnCastGetWorkspaceSize@2=561103", all - jobs()[0].bytes_read() as u64),
+        // The trial makes three calls.
+        ("aclnnCastGetWorkspaceSize@5=561103", all - jobs()[0].bytes_read() as u64),
     ] {
         alone(fault, [SIMULATED, ("RAY_ASCEND_SIM_FAULTS", fault)], || {
             assert_eq!(Traffic::within_device().by_device, by_device);
@@ -168,6 +171,7 @@ fn the_host_gives_the_same_bytes_when_the_operator_is_missing_or_refuses() {
     }
     alone("to the CPU", [SIMULATED], || {
         let on_npu = device(0).upload(&source()).unwrap();
+        try_routes(device(0));
         inject("aclnnCastGetWorkspaceSize@2=561103").unwrap();
         assert!((1..all).contains(&Traffic::of(&jobs(), &on_npu, blank()).by_device));
         inject("aclnnCastGetWorkspaceSize=161002").unwrap();
@@ -179,14 +183,14 @@ fn the_host_gives_the_same_bytes_when_the_operator_is_missing_or_refuses() {
     });
     let greedy = [SIMULATED, ("RAY_ASCEND_SIM_QUIRKS", "large-workspace")];
     alone("greedy", greedy, || assert_eq!(Traffic::within_device().by_device, 0));
-    alone("second phase", [SIMULATED, ("RAY_ASCEND_SIM_FAULTS", "aclnnCast@2=561003")], || {
+    alone("second phase", [SIMULATED, ("RAY_ASCEND_SIM_FAULTS", "aclnnCast@5=561003")], || {
         assert_eq!(Traffic::within_device().by_device, all - jobs()[0].bytes_read() as u64);
     });
 }
 
 #[test]
 fn a_kernel_that_fails_is_an_error_and_leaves_its_target_undefined() {
-    alone("failing", [SIMULATED, ("RAY_ASCEND_SIM_FAULTS", "aclnnCast@2=fail")], || {
+    alone("failing", [SIMULATED, ("RAY_ASCEND_SIM_FAULTS", "aclnnCast@5=fail")], || {
         let [source, mut target] = [source(), blank()].map(|one| device(0).upload(&one).unwrap());
         let error = copy(&[&source], &mut [&mut target], &jobs()).unwrap_err();
         assert!(error.to_string().contains("a queued aclnnCast failed"), "{error}");
@@ -244,6 +248,8 @@ fn another_devices_memory_is_read_only_by_queued_copies() {
 fn the_host_goes_on_with_other_windows_while_one_crosses() {
     alone("windows", [SIMULATED, ("RAY_ASCEND_SIM_FAULTS", "aclnnCast=missing")], || {
         let on_npu = device(0).upload(&source()).unwrap();
+        try_routes(device(0));
+        ascend_sim::reset_counts();
         inject("aclrtMemcpy@1=hang").unwrap();
         std::thread::scope(|scope| {
             let copying = scope.spawn(|| Traffic::of(&jobs(), &on_npu, blank()));

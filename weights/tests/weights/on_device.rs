@@ -8,7 +8,7 @@ use ray_ascend_weights::Piece;
 use ray_ascend_weights::internals::{Job, copy};
 use reshard::{Block, View};
 
-use crate::support::{after_trials, npu};
+use crate::support::{npu, try_routes};
 
 const ROWS: usize = 3000;
 const COLUMNS: usize = 700;
@@ -64,7 +64,8 @@ pub(crate) fn columns_go_there_and_back(through_cpu: bool) {
 #[test]
 fn a_column_slice_is_one_strided_copy_or_else_a_copy_of_each_row() {
     alone("counter", [("RAY_ASCEND_SIM", "1")], || {
-        after_trials(npu());
+        try_routes(npu());
+        ascend_sim::reset_counts();
         [false, true].into_iter().for_each(columns_go_there_and_back);
         assert_eq!([calls("aclrtMemcpy2dAsync"), calls("aclrtMemcpyAsync")], [4, 0]);
         ascend_sim::inject("aclrtMemcpy2dAsync=100000").unwrap();

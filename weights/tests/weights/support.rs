@@ -41,9 +41,9 @@ pub(crate) fn npu() -> Device {
 }
 
 /// For a test that counts calls or bytes.
-pub(crate) fn after_trials(device: Device) {
-    FastRoute::LOCAL.into_iter().for_each(|route| drop(route.try_now(device).unwrap()));
-    ascend_sim::reset_counts();
+pub(crate) fn try_routes(device: Device) {
+    FastRoute::LOCAL.into_iter().for_each(|route| drop(route.try_now(device)));
+    device.release_cached_memory();
 }
 
 /// Fewer key-value heads than some tensor-parallel sizes, and sizes that three ranks split

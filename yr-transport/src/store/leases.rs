@@ -12,7 +12,7 @@ use std::net::SocketAddr;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
-use std::{io, slice, thread};
+use std::{io, mem, slice, thread};
 
 use parking_lot::Mutex;
 use yr_datasystem_sys::yr_status;
@@ -36,11 +36,16 @@ const SEARCH_PERIOD: Duration = Duration::from_secs(5);
 const LONGEST_RETRY: Duration = Duration::from_secs(360);
 /// A deletion waits so long for others, since a request costs as much as ten more keys.
 const TIME_FOR_COMPANY: Duration = Duration::from_millis(10);
+/// Later deletions wait no longer for one that is under way.
+const SLOW: Duration = Duration::from_secs(2);
 /// What follows `;` names the key's master, and no worker has this name.
 const KEY_OF_NO_MASTER: &str = "ra-probe;00000000-0000-4000-8000-000000000000";
 
 /// The keys of one object.
 pub(crate) type Keys = Arc<[String]>;
+
+/// The keys of deletions to try again, each with the time of its failure.
+type Failed = Vec<(Instant, Vec<String>)>;
 
 /// A job of the thread that deletes.
 #[derive(Debug)]
@@ -70,7 +75,7 @@ impl Leases {
         let held = Arc::new(Held::new(lease));
         let ((deletions, to_delete), (_renewals, closed)) = (mpsc::channel(), mpsc::channel());
         let (running, ended) = mpsc::channel();
-        let spawn = |name: &str, work: Box<dyn FnOnce(&HostClient) + Send>| {
+        let spawn = |name: &str, work: Box<dyn FnOnce(&Arc<HostClient>) + Send>| {
             let (client, running) = (Arc::clone(client), running.clone());
             thread::Builder::new().name(name.into()).spawn(move || {
                 work(&client);
@@ -102,16 +107,27 @@ impl Leases {
     }
 }
 
-fn delete_each(deletions: &Receiver<Deletion>, client: &HostClient, worker: SocketAddr) {
+fn delete_each(deletions: &Receiver<Deletion>, client: &Arc<HostClient>, worker: SocketAddr) {
     // A restart of the head forgets times to live, so a key that we fail to delete may never go.
-    let (mut next_search, mut failed) = (Instant::now(), Vec::<(Instant, Vec<String>)>::new());
+    let (mut next_search, failed) = (Instant::now(), Arc::<Mutex<Failed>>::default());
+    // A request to a worker that dies lasts a whole timeout, in which its successor's store would
+    // fill up. So each is left to itself after a moment.
+    let threads = deadline::Pool::new("yr-delete");
+    let request = |job: Box<dyn FnOnce(&HostClient, &Mutex<Failed>) + Send>| {
+        let (client, failed) = (Arc::clone(client), Arc::clone(&failed));
+        let _ = threads.run(deadline::after(SLOW), move || job(&client, &failed), SLOW, || ());
+    };
     loop {
         if Instant::now() >= next_search {
-            anchor::delete_abandoned(client, worker);
-            while failed.last().is_some_and(|(_, keys)| client.delete(keys).is_ok()) {
-                failed.pop();
-            }
-            failed.retain(|(when, _)| when.elapsed() < LONGEST_RETRY);
+            request(Box::new(move |client, failed| {
+                anchor::delete_abandoned(client, worker);
+                let mut due = mem::take(&mut *failed.lock());
+                while due.last().is_some_and(|(_, keys)| client.delete(keys).is_ok()) {
+                    due.pop();
+                }
+                due.retain(|(when, _)| when.elapsed() < LONGEST_RETRY);
+                failed.lock().append(&mut due);
+            }));
             next_search = Instant::now() + SEARCH_PERIOD;
         }
         let first = match deletions.recv_timeout(SEARCH_PERIOD) {
@@ -129,10 +145,12 @@ fn delete_each(deletions: &Receiver<Deletion>, client: &HostClient, worker: Sock
         }
         keys.sort_unstable();
         keys.dedup();
-        if let Err(failure) = client.delete(&keys) {
-            tracing::debug!(?failure, "dropped objects are deleted later");
-            failed.push((Instant::now(), keys));
-        }
+        request(Box::new(move |client, failed| {
+            if let Err(failure) = client.delete(&keys) {
+                tracing::debug!(?failure, "dropped objects are deleted later");
+                failed.lock().push((Instant::now(), keys));
+            }
+        }));
     }
 }
 

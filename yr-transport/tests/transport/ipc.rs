@@ -4,6 +4,7 @@ use std::thread;
 use std::time::Duration;
 
 use ascend_sim::{calls, clear_faults, inject, live};
+use ascend_tensor::trial::SAMPLE_BYTES;
 use ascend_tensor::{DType, Tensor};
 use testkit::{Process, wait_until};
 use yr_transport::{Client, ClientOptions, ErrorKind, Handle, Result};
@@ -31,10 +32,11 @@ fn get_slowly(
     meanwhile: impl FnOnce(),
 ) -> (Result<()>, Vec<Tensor>) {
     let mut targets = upload(npu(1), &patterns(0, CONTENTS.1, CONTENTS.2));
-    inject("aclrtMemcpyAsync@1=stall").unwrap();
+    // The first copy is the trial's.
+    inject("aclrtMemcpyAsync@2=stall").unwrap();
     let outcome = thread::scope(|scope| {
         let get = scope.spawn(|| client.get_into(handle, &mut targets));
-        wait_until("the copies are queued", || calls("aclrtMemcpyAsync") >= CONTENTS.1 as u64);
+        wait_until("the copies are queued", || calls("aclrtMemcpyAsync") > CONTENTS.1 as u64);
         meanwhile();
         clear_faults();
         get.join().unwrap()
@@ -61,7 +63,8 @@ fn no_byte_crosses_the_host_beside_a_communicator_on_one_device_or_two() {
             }
         });
         client.get_into(owner.handle(), ["2", "0", "1"].into_iter().zip(&mut tensors)).unwrap();
-        assert_eq!(bytes_through_host() - before, contents.2 as u64, "only our own overwriting");
+        let why = "only our own overwriting, and the sample for trials";
+        assert_eq!(bytes_through_host() - before, (contents.2 + SAMPLE_BYTES) as u64, "{why}");
         assert_eq!((client.stats().ipc_gets, calls("Hccl*")), (1, 0));
         assert_same(&tensors, [2, 0, 1].map(|index| &expected[index]));
 
@@ -92,7 +95,7 @@ fn a_reader_that_cannot_import_has_the_sender_stage() {
 
         inject("aclrtIpcMemImportByKey=207000").unwrap();
         assert_same(client.get_on(&put(), npu(1)).unwrap().as_slice(), &expected());
-        assert_eq!((client.stats().direct_gets, calls("aclrtIpcMemImportByKey")), (0, 2));
+        assert_eq!((client.stats().direct_gets, calls("aclrtIpcMemImportByKey")), (0, 1));
     });
 }
 
@@ -111,7 +114,8 @@ fn an_import_that_fails_its_trial_is_not_tried_again() {
 
 #[test]
 fn the_other_die_of_a_card_is_imported_from_without_peer_access() {
-    on_simulator(&[("RAY_ASCEND_SIM_QUIRKS", "two-dies")], |client| {
+    let a3 = [("RAY_ASCEND_SIM_QUIRKS", "two-dies"), ("RAY_ASCEND_SIM_CHIP", "Ascend910_9391")];
+    on_simulator(&a3, |client| {
         let ((_sender, handle), before) = (sender(), bytes_through_host());
         let received = client.get_on(&handle, npu(1)).unwrap();
         assert_eq!((client.stats().direct_gets, bytes_through_host() - before < 4096), (1, true));

@@ -147,7 +147,8 @@ fn obey(client: &Client, order: Order, held: &mut Held) -> Result<Option<Handle>
             let _communicator = cann::HcclReservation::new(device);
             let (gets, bytes) = (client.stats().ipc_gets, bytes_through_host());
             let mut received = client.get_on(&handle, npu(device))?.into_vec();
-            assert_eq!((client.stats().ipc_gets, bytes_through_host()), (gets + 1, bytes));
+            assert_eq!(client.stats().ipc_gets, gets + 1);
+            assert!(bytes_through_host() - bytes <= ascend_tensor::trial::SAMPLE_BYTES as u64);
             assert_same(&received, &make(contents));
             received[0].write_bytes(&vec![0; contents.2])?;
         }

@@ -3,11 +3,21 @@
 use std::time::{Duration, Instant};
 
 use ascend_sim::{calls, copied, inject, live};
+use ascend_tensor::trial::FastRoute;
 use ascend_tensor::{DType, Tensor};
 use yr_transport::{Client, ErrorKind, Format, PutOptions};
 
 use crate::staged::{npu, on_simulator, upload};
 use crate::support::*;
+
+/// So that what a test counts and injects is of its own copies.
+fn after_trials(variables: &[(&str, &str)], body: impl FnOnce(&Client)) {
+    on_simulator(variables, |client| {
+        FastRoute::LOCAL.into_iter().for_each(|route| drop(route.try_now(npu(0)).unwrap()));
+        ascend_sim::reset_counts();
+        body(client);
+    });
+}
 
 fn through_host() -> PutOptions {
     PutOptions::new().through_host(true)
@@ -38,12 +48,11 @@ fn apart(like: &[Tensor]) -> Vec<Tensor> {
 
 #[test]
 fn the_headline_workload_takes_few_calls_whether_its_tensors_are_adjacent_or_not() {
-    on_simulator(&[], |client| {
+    after_trials(&[], |client| {
         let (expected, bytes) = (patterns(1, 9216, 32 << 10), 288 * MIB as u64);
         let (sources, mut targets) = (npu(0).upload_all(&expected).unwrap(), adjacent(&expected));
         let counts = round_trip(client, &sources, &mut targets);
-        // One call finds out whether it pins.
-        assert!(counts[0] <= 16 && counts[1] <= 15, "{counts:?}");
+        assert!(counts.iter().all(|&count| count <= 15), "{counts:?}");
         assert_eq!((client.stats().bytes_registered, client.stats().bytes_batched), (2 * bytes, 0));
         assert_same(&targets, &expected);
 
@@ -57,7 +66,7 @@ fn the_headline_workload_takes_few_calls_whether_its_tensors_are_adjacent_or_not
 
 #[test]
 fn without_a_batch_call_each_tensor_is_a_queued_copy() {
-    on_simulator(&[("RAY_ASCEND_SIM_FAULTS", "aclrtMemcpyBatch=207000")], |client| {
+    after_trials(&[("RAY_ASCEND_SIM_FAULTS", "aclrtMemcpyBatch=207000")], |client| {
         let expected = patterns(2, 3000, 1001);
         let mut targets = apart(&expected);
         round_trip(client, &upload(npu(0), &expected), &mut targets);
@@ -68,7 +77,7 @@ fn without_a_batch_call_each_tensor_is_a_queued_copy() {
 
 #[test]
 fn every_kind_of_tensor_travels_in_every_layout_and_beside_cpu_tensors() {
-    on_simulator(&[], |client| {
+    after_trials(&[], |client| {
         let mut expected: Vec<Tensor> = zoo().into_iter().map(|(_, tensor)| tensor).collect();
         expected.insert(3, pattern(3, DType::U8, &[20 * MIB + 1]));
         let on_npu = upload(npu(1), &expected);
@@ -89,18 +98,17 @@ fn every_kind_of_tensor_travels_in_every_layout_and_beside_cpu_tensors() {
 
 #[test]
 fn a_refusal_or_an_old_kernel_leaves_the_route_through_pinned_buffers() {
-    on_simulator(&[], |client| {
+    after_trials(&[], |client| {
         let expected = patterns(4, 2, MIB);
         let sources = upload(npu(0), &expected);
-        // The first call finds out whether it pins.
-        inject("aclrtHostRegisterV2@2=207000").unwrap();
+        inject("aclrtHostRegisterV2@1=207000").unwrap();
         let owner = client.put_with(&sources, &through_host()).unwrap();
         // SAFETY: it only makes `uname` say that the kernel is 2.6.
         unsafe { libc::personality(0x002_0000) };
-        assert_same(client.get_on(owner.handle(), npu(0)).unwrap().as_slice(), &expected);
+        assert_same(client.get_on(owner.handle(), npu(1)).unwrap().as_slice(), &expected);
         let stats = client.stats();
         assert_eq!((stats.bytes_buffered, stats.bytes_registered), (4 * MIB as u64, 0));
-        assert_eq!(calls("aclrtHostRegisterV2"), 2);
+        assert_eq!(calls("aclrtHostRegisterV2"), 1);
     });
 }
 
@@ -116,7 +124,7 @@ fn a_cann_that_only_records_registrations_is_given_none() {
 
 #[test]
 fn threads_that_read_the_same_pages_do_not_register_them_twice() {
-    on_simulator(&[], |client| {
+    after_trials(&[], |client| {
         let expected = patterns(7, 1, 2 * MIB);
         let owner = client.put(&expected).unwrap();
         let get =
@@ -135,7 +143,7 @@ fn threads_that_read_the_same_pages_do_not_register_them_twice() {
 
 #[test]
 fn a_batch_waits_for_queued_work_until_the_deadline() {
-    on_simulator(&[], |client| {
+    after_trials(&[], |client| {
         let (stream, expected) =
             (ascend_tensor::Stream::new(npu(0)).unwrap(), patterns(5, 40, 32 << 10));
         let (source, mut tensors) = (upload(npu(0), &expected[..1]), upload(npu(0), &expected));
@@ -153,7 +161,7 @@ fn a_batch_waits_for_queued_work_until_the_deadline() {
 
 #[test]
 fn pages_stay_registered_only_while_a_failed_copy_may_still_run() {
-    on_simulator(&[], |client| {
+    after_trials(&[], |client| {
         let tensors = upload(npu(0), &patterns(6, 2, MIB));
         inject("aclrtMemcpyAsync@2=fail").unwrap();
         assert_fails(client.put_with(&tensors, &through_host()), ErrorKind::Device, "507013");

@@ -297,7 +297,9 @@ fn a_heads_restart_empties_the_other_workers_also_one_that_was_cut_off() {
         let mut head = Node::start(&hosts[0], options.clone());
         let options = head.worker.metastore().into_iter().fold(options, WorkerOptions::join);
         let mut joiner = Node::start(&hosts[1], options);
-        for (restarts, is_cut_off) in [(1, false), (2, true)] {
+        for is_cut_off in [false, true] {
+            // It may start more than once before its head is back.
+            let restarts = joiner.worker.stats().restarts + 1;
             let old = joiner.peer.put((1, 1, MIB));
             joiner.peer.ask(Order::Detach).unwrap();
             hosts[1].set_link(!is_cut_off);

@@ -36,7 +36,8 @@ def run(rank, folder):
             weights.send(version, workers=1, rank=0, world_size=1, dtype="bfloat16", avoid=avoid)
         else:
             assert weights.receive(rank=0, world_size=1) == version
-        assert bytes_through_host() == before > 0
+        # Trials take a few bytes.
+        assert bytes_through_host() - before < 64 << 10 < before
         assert weights.bytes_by_route[route] - moved == values.numel() * 2 + 32
         assert torch.equal(held.cpu(), values.to(held.dtype))
     assert counter.cpu().tolist() == [8] * 4
