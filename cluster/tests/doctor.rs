@@ -105,9 +105,20 @@ fn the_driver_and_cann_are_examined_where_there_are_npus() {
     };
     with_cann("split", Toolkit::new(Layout::Split), DRIVER_NODES)
         .expect("cann", "ok", &["version 8.5.0", "libhcomm"])
-        .expect("devices", "ok", &["Ascend910", "MiB free"]);
+        .expect("devices", "ok", &["Ascend910", "MiB free"])
+        .expect("fast-routes", "ok", &["selftest"])
+        .expect("npu-network", "warning", &["mount the host's /etc/hccn.conf"]);
+    let mounts = "touch /dev/davinci_manager /dev/devmm_svm /dev/hisi_hdc
+        mkdir /dev/etc; printf 'address_0=10.1.0.2\\r\\nnetmask_0=0' > /dev/etc/hccn.conf
+        mount -t overlay -o lowerdir=/dev/etc:/etc none /etc
+        mount -t tmpfs none /usr/local; mkdir -p /usr/local/Ascend/driver
+        echo Version=25.5 > /usr/local/Ascend/driver/version.info";
+    with_cann("mounted", Toolkit::new(Layout::Split), mounts)
+        .expect("npu-network", "ok", &["1 addresses"])
+        .expect("driver", "warning", &["25.5", "lib64 is missing"]);
     with_cann("classic", Toolkit::new(Layout::Classic), "")
         .expect("cann", "ok", &["libhccl alone"])
+        .expect("fast-routes", "warning", &["CANN 8.5 for IPC", "CANN 9.2"])
         .expect("driver", "failed", &["--device /dev/davinci_manager"]);
     with_cann("partial", Toolkit::new(Layout::Split).without("libhcomm.so"), DRIVER_NODES).expect(
         "cann",

@@ -47,6 +47,8 @@ pub const BRIDGE: Bridge = Bridge {
     flags: &[
         "-D_GLIBCXX_USE_CXX11_ABI=1",
         "-fno-access-control",
+        // A newer compiler's only call that the C++ library of GCC 10, and so of openEuler 22.03, lacks.
+        "-D__throw_bad_array_new_length=__throw_bad_alloc",
         "-ldatasystem",
         "-ldl",
         "-pthread",
@@ -71,7 +73,7 @@ pub const WORKER_MENDS: Bridge = Bridge {
 /// Installs the datasystem unless it is there, and builds the bridge. Safe to repeat.
 pub fn setup(progress: Progress) -> Result<Installed> {
     let sdk = SDK.find_or_install(progress)?;
-    if !BRIDGE.path(&sdk)?.exists() {
+    if !BRIDGE.is_compiled(&sdk) {
         progress(&format!("Building the bridge to datasystem {}", sdk.version));
     }
     BRIDGE.build(&sdk)?;

@@ -5,7 +5,7 @@ use std::ffi::CStr;
 use std::fs;
 use std::path::Path;
 
-use ascend_tensor::{Device, DeviceIndex};
+use ascend_tensor::{Device, DeviceIndex, bulk};
 use cann::{Cann, LoadError};
 
 use super::{Context, Outcome, Status, failed, ok, skipped, warning};
@@ -41,6 +41,10 @@ pub(super) fn driver(context: Context) -> Result<Outcome, Outcome> {
         return Ok(warning(format!("{node} is missing, and most chips need it"), grant(node)));
     }
     Ok(match version_in(&Path::new(DRIVER).join("version.info")) {
+        Some(version) if !Path::new(DRIVER).join("lib64").exists() => warning(
+            format!("version {version}, but {DRIVER}/lib64 is missing"),
+            format!("In a container, mount the host's {DRIVER}"),
+        ),
         Some(version) => ok(format!("version {version}")),
         None => warning(
             format!("{DRIVER}/version.info names no version"),
@@ -97,6 +101,32 @@ fn describe(acl: Result<&Cann, LoadError>, context: Context) -> Result<Outcome, 
     };
     let version = version.as_deref().unwrap_or("unknown");
     Ok(ok(format!("version {version} in {}; {layout}", folder.display())))
+}
+
+/// What versions alone rule out. Each route that is left has its trial, which `selftest` makes.
+pub(super) fn fast_routes(context: Context) -> Result<Outcome, Outcome> {
+    let (true, Ok(cann)) = (context.has_npus(), Cann::get()) else {
+        return Ok(skipped("there is no NPU with CANN"));
+    };
+    let has = |function| cann.libraries.symbol(function).is_some();
+    let routes = [
+        ("IPC", has(c"aclrtIpcMemGetExportKey"), "CANN 8.5"),
+        ("batched copies", has(c"aclrtMemcpyBatch"), "CANN 8.5"),
+        ("registered memory", has(c"aclrtHostRegisterV2"), "CANN 9.2"),
+        ("registered memory", bulk::kernel_can_pin(), "Linux 5.19 on the host"),
+        ("casts on the NPU", cann::operators().is_ok(), "CANN's operators for this chip"),
+    ];
+    let lacking = routes.into_iter().filter(|(_, is_there, _)| !is_there);
+    let (mut names, needs): (Vec<_>, Vec<_>) =
+        lacking.map(|(name, _, need)| (name, format!("{need} for {name}"))).unzip();
+    names.dedup();
+    Ok(match names.is_empty() {
+        true => ok("no version rules one out. `ray-ascend selftest` tries them"),
+        false => warning(
+            format!("transfers work, but slower, without {}", names.join(", ")),
+            format!("Install {}", needs.join(", ")),
+        ),
+    })
 }
 
 pub(super) fn devices(context: Context) -> Result<Outcome, Outcome> {

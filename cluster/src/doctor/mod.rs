@@ -92,10 +92,11 @@ impl Context {
 
 type Test = fn(Context) -> Result<Outcome, Outcome>;
 
-const TESTS: [(&str, Test); 12] = [
+const TESTS: [(&str, Test); 14] = [
     ("driver", ascend::driver),
     ("cann", ascend::cann),
     ("devices", ascend::devices),
+    ("fast-routes", ascend::fast_routes),
     ("compiler", software::compiler),
     ("ray", software::ray),
     ("ray-cluster", services::ray_cluster),
@@ -105,6 +106,7 @@ const TESTS: [(&str, Test); 12] = [
     ("shared-memory", memory::shared_memory),
     ("hccl-ports", network::ports),
     ("hccl-interface", network::interface),
+    ("npu-network", network::npu_addresses),
 ];
 
 /// Runs every check at once. One that has not ended after `timeout` fails, and is left behind.

@@ -1,5 +1,6 @@
 //! The host ports and the interface on which HCCL's ranks meet.
 
+use std::fs;
 use std::net::{IpAddr, Ipv4Addr, TcpListener};
 use std::ops::RangeInclusive;
 
@@ -9,6 +10,7 @@ const HOST_RANGE: &str = "HCCL_HOST_SOCKET_PORT_RANGE";
 const DEVICE_RANGE: &str = "HCCL_NPU_SOCKET_PORT_RANGE";
 const BASE_PORT: &str = "HCCL_IF_BASE_PORT";
 const ADDRESS: &str = "HCCL_IF_IP";
+const NPU_ADDRESSES: &str = "/etc/hccn.conf";
 const NAMES: &str = "HCCL_SOCKET_IFNAME";
 
 /// Without real NPUs, HCCL's network matters only to someone who has configured it.
@@ -114,4 +116,18 @@ fn is_named(interface: &str, names: &str) -> bool {
         None => names.split_terminator(',').any(|prefix| interface.starts_with(prefix)),
     };
     is_listed != excludes
+}
+
+/// The NPUs' own network, which HCCL takes between machines.
+pub(super) fn npu_addresses(context: Context) -> Result<Outcome, Outcome> {
+    require_relevance(context, &[])?;
+    let listed = fs::read(NPU_ADDRESSES).unwrap_or_default();
+    let lines = listed.split(|&byte| byte == b'\n');
+    Ok(match lines.filter(|line| line.trim_ascii().starts_with(b"address_")).count() {
+        0 => warning(
+            format!("{NPU_ADDRESSES} gives no NPU an address, so HCCL may reach only this machine"),
+            format!("For several, mount the host's {NPU_ADDRESSES}, which `hccn_tool` writes"),
+        ),
+        count => ok(format!("{NPU_ADDRESSES} has {count} addresses")),
+    })
 }

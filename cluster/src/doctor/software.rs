@@ -10,8 +10,9 @@ const BRIDGES: [(Sdk, Bridge); 2] =
 const PLAIN_RAY: Sdk = Sdk { distributions: &["ray"], marker: "__init__.py", ..ray_sys::SDK };
 
 pub(super) fn compiler(context: Context) -> Result<Outcome, Outcome> {
-    let is_built = |(sdk, bridge): &(Sdk, Bridge)| {
-        sdk.find().and_then(|installed| bridge.path(&installed)).is_ok_and(|path| path.exists())
+    let is_built = |(sdk, bridge): &(Sdk, Bridge)| match sdk.find() {
+        Ok(installed) => bridge.is_compiled(&installed),
+        Err(_) => sdk.has_carried_bridge(),
     };
     let needed = if context.is_for_python { &BRIDGES[1..] } else { &BRIDGES };
     match sdk_loader::compiler_version() {

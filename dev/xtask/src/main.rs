@@ -17,6 +17,7 @@ mod speeds;
 mod test;
 mod tools;
 mod vllm;
+mod wheels;
 
 use clap::Parser;
 
@@ -33,7 +34,7 @@ enum Task {
     OldestRay,
     /// Run the tests of the crates with unsafe code under AddressSanitizer
     Sanitize,
-    /// From x86_64, check the workspace and the bridges for aarch64, and run some tests under QEMU
+    /// From x86_64, check the workspace for aarch64, and run its wheel and some tests under QEMU
     Aarch64,
     /// Regenerate the committed bindings from the C headers
     Bindings(bindings::Options),
@@ -47,6 +48,8 @@ enum Task {
     Speeds(speeds::Options),
     /// Package the last commit, and use it from a new crate, by `cargo install` and by pip
     Package,
+    /// Build the Python package's wheels for x86_64 and aarch64, and print their paths
+    Wheels,
     /// Run the demo and the Python example on real models, which this downloads
     RealModel,
     /// Check that each release's examples, manual and files still work
@@ -76,6 +79,7 @@ fn main() -> anyhow::Result<()> {
         Task::Compare(options) => compare::run(&options),
         Task::Speeds(options) => speeds::run(&options),
         Task::Package => package::run(),
+        Task::Wheels => wheels::run(),
         Task::RealModel => real_model::run(),
         Task::Released => released::run(),
         Task::VllmPython(options) => vllm::print_python(&options),

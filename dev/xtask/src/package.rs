@@ -1,6 +1,7 @@
 //! Uses the last commit as people do from outside the checkout.
 
 use std::fs;
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -8,7 +9,7 @@ use serde_json::Value;
 
 use crate::jobs::Job;
 use crate::shell::{self, run_yielding};
-use crate::tools;
+use crate::{tools, wheels};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -24,11 +25,11 @@ pub(crate) fn run() -> Result<()> {
     outside.compile_each_half_alone()?;
     outside.run_the_readme()?;
     outside.install_from_packages(&crates)?;
-    outside.install_with_pip()?;
+    let environments = outside.install_with_pip()?;
 
     fs::remove_dir_all(outside.0.path().join("sources"))?;
     outside.run_the_demo()?;
-    outside.use_python()
+    environments.iter().try_for_each(|one| wheels::use_installed(one))
 }
 
 impl Outside {
@@ -133,32 +134,22 @@ impl Outside {
         run_yielding(install.arg(format!("ray-ascend-cli-{VERSION}")))
     }
 
-    fn install_with_pip(&self) -> Result<()> {
-        let (environment, sources) = (self.0.path().join("pip"), self.0.path().join("sources"));
-        shell::run(Command::new("python3").args(["-m", "venv"]).arg(&environment))?;
-        let mut pip = Command::new(environment.join("bin/pip"));
-        pip.args(["install", "--quiet", "--no-cache-dir", "numpy", &format!("git+{}", self.url())]);
-        pip.current_dir(sources.join("clone")).env("CARGO_TARGET_DIR", sources.join("target"));
-        pip.env("MATURIN_PEP517_ARGS", "--profile dev").env("CARGO_PROFILE_DEV_DEBUG", "false");
-        run_yielding(pip.env("CARGO_INCREMENTAL", "0"))
-    }
-
-    /// The environment has no Ray and no torch.
-    fn use_python(&self) -> Result<()> {
-        const SCRIPT: &str = r#"
-            "$0/ray-ascend" doctor
-            coproc exec "$0/ray-ascend" store serve --port 31599 --size-mb 64
-            trap "kill $COPROC_PID" EXIT
-            read -r ready <&"${COPROC[0]}"
-            YR_DS_WORKER_HOST=127.0.0.1 YR_DS_WORKER_PORT=31599 "$0/python" -c "$1""#;
-        const PROGRAM: &str = "import numpy, ray_ascend\n\
-            from importlib.metadata import entry_points\n\
-            assert entry_points(group='vllm.general_plugins')['ray_ascend'].load()\n\
-            sent = numpy.arange(1 << 20)\n\
-            assert (ray_ascend.get(ray_ascend.put(sent)) == sent).all()";
-        let mut both = Command::new("bash");
-        both.args(["-ec", SCRIPT]).arg(self.0.path().join("pip/bin")).arg(PROGRAM).current_dir("/");
-        Job::new("the installed Python package", both).run()
+    /// Gives two environments: one with the package from a git URL, and one from a wheel.
+    fn install_with_pip(&self) -> Result<[PathBuf; 2]> {
+        let like = self.cargo("clone", "");
+        let wheel = wheels::build(&like, "dev", self.0.path())?;
+        let install = |(name, package): (&str, String)| {
+            let environment = self.0.path().join(name);
+            shell::run(Command::new("python3").args(["-m", "venv"]).arg(&environment))?;
+            let mut pip = Command::new(environment.join("bin/pip"));
+            pip.args(["install", "--quiet", "--no-cache-dir", &package]);
+            pip.envs(like.get_envs().filter_map(|(name, value)| Some((name, value?))));
+            run_yielding(pip.env("MATURIN_PEP517_ARGS", "--profile dev")).map(|()| environment)
+        };
+        Ok([
+            install(("from-git", format!("ray-ascend-rs[yr] @ git+{}", self.url())))?,
+            install(("from-wheel", format!("{}[yr]", wheel.display())))?,
+        ])
     }
 
     /// It fails if a byte differs.

@@ -43,6 +43,7 @@ mod _core {
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         let entries = module.py().import("sys")?.getattr("path")?.try_iter()?;
         sdk_loader::set_active_search_path(entries.flat_map(|entry| entry?.extract()).collect());
+        sdk_loader::carry(&include!(concat!(env!("OUT_DIR"), "/carried.rs")));
         deadline::log::by(crate::waiting::log);
         Ok(())
     }

@@ -8,6 +8,7 @@
 pub mod devices;
 
 mod bridge;
+mod carried;
 mod environment;
 mod error;
 mod home;
@@ -18,6 +19,7 @@ mod sdk;
 mod table;
 
 pub use bridge::{Bridge, compiler_version};
+pub use carried::{Carried, carry};
 pub use environment::{is_true, memory_limit, set_variable, variable};
 pub use error::{Error, MissingSymbol, Result};
 pub use home::home;

@@ -72,7 +72,9 @@ impl Sdk {
         let found = match self.find() {
             Err(Error::NotInstalled { .. }) if folder_in(self.variable).is_none() => {
                 // The SDK is of no use without its bridge, and the download takes a while.
-                crate::compiler_version()?;
+                if !self.has_carried_bridge() {
+                    crate::compiler_version()?;
+                }
                 self.install(progress)?;
                 self.find()
             }
@@ -85,18 +87,44 @@ impl Sdk {
     /// Installs the pinned version into [`home`](crate::home), unless it is there already.
     pub fn install(&self, progress: Progress) -> Result<Installed> {
         let pins = self.distributions.iter().map(|name| format!("{name}=={}", self.pinned));
-        let pins: Vec<String> = pins.collect();
+        self.install_as(&self.env_name(), &Vec::from_iter(pins), self.wheels, progress)
+    }
+
+    /// Installs the pinned version's native files for another architecture, to compile against.
+    pub fn install_for(&self, arch: &str, progress: Progress) -> Result<Installed> {
+        let (native, version) = (self.distributions.first().unwrap_or(&self.name), self.pinned);
+        let pins = [
+            format!("{native}=={version}"),
+            format!("--platform=manylinux2014_{arch}"),
+            format!("--platform=manylinux_2_34_{arch}"),
+        ];
+        let name = format!("{native}-{version}-{arch}");
+        self.install_as(&name, &pins, Wheels::UnpackedFor("3.11"), progress)
+    }
+
+    fn install_as(
+        &self,
+        name: &str,
+        pins: &[String],
+        wheels: Wheels,
+        progress: Progress,
+    ) -> Result<Installed> {
         let pins: Vec<&str> = pins.iter().map(String::as_str).collect();
-        let env = PythonEnv::install(&self.env_name(), &pins, self.wheels, progress)?;
+        let env = PythonEnv::install(name, &pins, wheels, progress)?;
         self.inside(&env).ok_or_else(|| Error::Install {
             what: pins.join(" "),
             cause: format!(
                 "{}/{} is missing; delete {} to install it anew",
                 self.package,
                 self.marker,
-                PythonEnv::folder_of(&self.env_name()).unwrap_or_default().display()
+                PythonEnv::folder_of(name).unwrap_or_default().display()
             ),
         })
+    }
+
+    /// Whether this program [carries](crate::carry) the bridge to the pinned version.
+    pub fn has_carried_bridge(&self) -> bool {
+        crate::carried::find(self.name, self.pinned).is_some()
     }
 
     /// The SDK in this package folder, whatever its version.

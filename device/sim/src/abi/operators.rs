@@ -18,8 +18,11 @@ macro_rules! operators {
 }
 
 operators! {
-    // Logging, and settings of what the simulator does not model.
-    accepted { aclAppLog aclSetCompileopt aclrtSetOpWaitTimeout }
+    // Logging, profiling, and settings of what the simulator does not model.
+    accepted {
+        aclAppLog aclSetCompileopt aclrtSetOpWaitTimeout MsprofGetHashId MsprofRegisterCallback
+        MsprofReportAdditionalInfo MsprofReportApi MsprofReportCompactInfo MsprofSysCycleTime
+    }
     refused {
         aclCreateDataBuffer aclCreateTensorDesc aclDestroyDataBuffer aclDestroyTensorDesc
         aclGetDeviceCapability aclGetTensorDescDimV2 aclGetTensorDescFormat aclGetTensorDescNumDims
@@ -28,5 +31,11 @@ operators! {
         aclopCreateAttr aclopDestroyAttr aclopSetAttrBool aclopSetAttrDataType aclopSetAttrFloat
         aclopSetAttrInt aclopSetAttrListBool aclopSetAttrListFloat aclopSetAttrListInt
         aclopSetAttrListListInt aclopSetAttrString
+        // Its own kernels and virtual memory, in later releases.
+        aclrtBinaryGetFunction aclrtBinaryLoadFromData aclrtDeviceGetBareTgid aclrtFreePhysical
+        aclrtGetFunctionAddr aclrtMallocPhysical aclrtMapMem aclrtMemExportToShareableHandle
+        aclrtMemImportFromShareableHandle aclrtMemSetPidToShareableHandle aclrtReleaseMemAddress
+        aclrtReserveMemAddress aclrtUnmapMem rtDevBinaryRegister rtFunctionRegister
+        rtGetC2cCtrlAddr rtKernelLaunch
     }
 }

@@ -16,7 +16,7 @@ use super::rank::{Question, Seat};
 use super::report::Finding;
 use crate::children::{Children, Part, Program};
 
-const VISIBLE: &str = "ASCEND_RT_VISIBLE_DEVICES";
+const VISIBLE: &str = sdk_loader::devices::NPU.visible_variable;
 
 /// Who makes a group's checks.
 #[derive(Clone, Copy, PartialEq)]

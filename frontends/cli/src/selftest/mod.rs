@@ -31,7 +31,7 @@ const CHECKS_THAT_MAY_HANG: u32 = 4;
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
-    /// The NPUs to use, by their physical ids, such as 0,1 [default: all that are visible]
+    /// The NPUs to use, such as 0,1, numbered as in ASCEND_RT_VISIBLE_DEVICES [default: all that are visible]
     #[arg(long, value_name = "IDS")]
     devices: Option<VisibleDevices>,
     /// Use two simulated NPUs, which say nothing about real ones
