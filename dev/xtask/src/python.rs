@@ -53,9 +53,14 @@ pub(crate) fn test_files(folder: &Path) -> Result<impl Iterator<Item = PathBuf> 
 }
 
 fn pytest(staged: &Path) -> Result<Command> {
-    let mut pytest = python(staged)?;
+    pytest_in(&environment()?, "2.7.1", staged)
+}
+
+/// `torch` is that environment's version of it.
+pub(crate) fn pytest_in(environment: &PythonEnv, torch: &str, staged: &Path) -> Result<Command> {
+    let mut pytest = in_environment(environment, staged)?;
     pytest.args(["-m", "pytest", "-p", "no:cacheprovider"]);
-    pytest.env("TESTS_BUILT", target()?.join("debug")).env("TESTS_TORCH_NPU", torch_npu()?);
+    pytest.env("TESTS_BUILT", target()?.join("debug")).env("TESTS_TORCH_NPU", torch_npu(torch)?);
     pytest
         .env("TESTS_TENSORDICT", rollout_packages()?)
         .env("TESTS_SDKS", sdk_loader::home()?.join("sdk"));
@@ -79,10 +84,15 @@ pub(crate) fn environment() -> Result<PythonEnv> {
 }
 
 /// A folder of its own, since torch loads it wherever it can be imported, and fails without CANN.
-fn torch_npu() -> Result<PathBuf> {
+fn torch_npu(version: &str) -> Result<PathBuf> {
     // It asks for torch's CPU build, which PyPI lacks.
-    let pins = ["torch-npu==2.7.1", "--no-deps"];
-    let env = PythonEnv::install("torch-npu-2.7.1", &pins, Wheels::Runnable, &tools::progress)?;
+    let pins = [&format!("torch-npu=={version}"), "--no-deps"];
+    let env = PythonEnv::install(
+        &format!("torch-npu-{version}"),
+        &pins,
+        Wheels::Runnable,
+        &tools::progress,
+    )?;
     env.package("").context("torch-npu's environment has no packages")
 }
 

@@ -105,6 +105,10 @@ pub(crate) fn test(options: &TestOptions) -> Result<()> {
         jobs.push(Job::new(file.display().to_string(), pytest(Release::Current, &file)?));
     }
     jobs.push(Job::new("updates of vLLM 0.23", pytest(Release::Old, &updates)?));
+    // Its environment is the one that has a current torch.
+    let mut on_npu = python::pytest_in(&Release::Current.install()?, "2.14.0", &staged)?;
+    on_npu.arg("frontends/python/tests/test_torch_npu.py");
+    jobs.push(Job::new("torch_npu 2.14", on_npu));
     jobs::run_all(jobs)
 }
 

@@ -1,6 +1,8 @@
 import os
 import subprocess
 import tempfile
+from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 
@@ -37,6 +39,10 @@ def torch_npu_variables():
         command = ["sh", "-c", script, BUILT / "simulated-cann", folder]
         listed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
         variables = dict(entry.split("=", 1) for entry in listed.split("\0") if entry)
+        if version("torch") != "2.7.1":
+            source = Path(__file__).with_name("npu") / "beside_cuda.cc"
+            variables["LD_PRELOAD"] = library = f"{folder}/beside_cuda.so"
+            subprocess.run(["c++", "-shared", "-fPIC", source, "-o", library], check=True)
         yield {
             **{name: value for name, value in variables.items() if folder in value},
             "PYTHONPATH": os.environ["PYTHONPATH"] + os.pathsep + os.environ["TESTS_TORCH_NPU"],

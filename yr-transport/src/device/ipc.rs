@@ -100,7 +100,10 @@ impl Client {
                 copy(stream, opened, device, (exporter, &key), targets).map(|()| true)
             }
         });
-        if let Ok(Err(Miss::Refused(error) | Miss::Failed(error))) = &outcome {
+        // A key that this process has open already is no fault of the machine.
+        if let Ok(Err(Miss::Refused(error) | Miss::Failed(error))) = &outcome
+            && error.kind() != ErrorKind::InvalidInput
+        {
             let next = if self.can_fetch(packed, device) { "by HCCL" } else { "through the host" };
             let subject = format!("objects go {next}, since IPC from NPU {exporter} has failed");
             deadline::log::warn_once(&subject, error);

@@ -46,6 +46,7 @@ pub(crate) type Keys = Arc<[String]>;
 
 /// The keys of deletions to try again, each with the time of its failure.
 type Failed = Vec<(Instant, Vec<String>)>;
+type Work = Box<dyn FnOnce(&Arc<HostClient>) + Send>;
 
 /// A job of the thread that deletes.
 #[derive(Debug)]
@@ -75,7 +76,7 @@ impl Leases {
         let held = Arc::new(Held::new(lease));
         let ((deletions, to_delete), (_renewals, closed)) = (mpsc::channel(), mpsc::channel());
         let (running, ended) = mpsc::channel();
-        let spawn = |name: &str, work: Box<dyn FnOnce(&Arc<HostClient>) + Send>| {
+        let spawn = |name: &str, work: Work| {
             let (client, running) = (Arc::clone(client), running.clone());
             thread::Builder::new().name(name.into()).spawn(move || {
                 work(&client);
@@ -113,13 +114,14 @@ fn delete_each(deletions: &Receiver<Deletion>, client: &Arc<HostClient>, worker:
     // A request to a worker that dies lasts a whole timeout, in which its successor's store would
     // fill up. So each is left to itself after a moment.
     let threads = deadline::Pool::new("yr-delete");
-    let request = |job: Box<dyn FnOnce(&HostClient, &Mutex<Failed>) + Send>| {
-        let (client, failed) = (Arc::clone(client), Arc::clone(&failed));
-        let _ = threads.run(deadline::after(SLOW), move || job(&client, &failed), SLOW, || ());
+    let request = |job: Work| {
+        let client = Arc::clone(client);
+        let _ = threads.run(deadline::after(SLOW), move || job(&client), SLOW, || ());
     };
     loop {
         if Instant::now() >= next_search {
-            request(Box::new(move |client, failed| {
+            let failed = Arc::clone(&failed);
+            request(Box::new(move |client| {
                 anchor::delete_abandoned(client, worker);
                 let mut due = mem::take(&mut *failed.lock());
                 while due.last().is_some_and(|(_, keys)| client.delete(keys).is_ok()) {
@@ -145,7 +147,8 @@ fn delete_each(deletions: &Receiver<Deletion>, client: &Arc<HostClient>, worker:
         }
         keys.sort_unstable();
         keys.dedup();
-        request(Box::new(move |client, failed| {
+        let failed = Arc::clone(&failed);
+        request(Box::new(move |client| {
             if let Err(failure) = client.delete(&keys) {
                 tracing::debug!(?failure, "dropped objects are deleted later");
                 failed.lock().push((Instant::now(), keys));

@@ -4,6 +4,7 @@
 //! needs one gets an error rather than a tensor of garbage. Those that should return a handle return
 //! the code too, which only the other functions here are ever given.
 
+use super::Out;
 use crate::error::{Result, acl};
 
 fn refuse() -> Result {
@@ -13,7 +14,14 @@ fn refuse() -> Result {
 
 macro_rules! operators {
     (accepted { $($accepted:ident)* } refused { $($refused:ident)* }) => {
-        exports! { OPERATORS { $($accepted() => Ok(());)* $($refused() => refuse();)* } }
+        exports! {
+            OPERATORS {
+                // Whether operators are deterministic, and the like.
+                aclrtGetSysParamOpt(_option: u32, value: Out<i64>) => value.set(0);
+                $($accepted() => Ok(());)*
+                $($refused() => refuse();)*
+            }
+        }
     };
 }
 
@@ -22,6 +30,7 @@ operators! {
     accepted {
         aclAppLog aclSetCompileopt aclrtSetOpWaitTimeout MsprofGetHashId MsprofRegisterCallback
         MsprofReportAdditionalInfo MsprofReportApi MsprofReportCompactInfo MsprofSysCycleTime
+        aclrtCtxSetSysParamOpt aclrtSetSysParamOpt aclrtSetOpExecuteTimeOut
     }
     refused {
         aclCreateDataBuffer aclCreateTensorDesc aclDestroyDataBuffer aclDestroyTensorDesc
