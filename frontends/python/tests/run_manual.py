@@ -94,7 +94,8 @@ NEWER_RUNNERS = {".send(": sends, "rows=": rollouts, ".prefetch(": updates}
 def examples(page):
     """Less those for vLLM and TransferQueue, which their own tests run."""
     found = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    return [code for code in found if not re.search(r"vllm\.LLM|ray_ascend\.(vllm|transfer)", code)]
+    elsewhere = r"vllm\.LLM|ray_ascend\.(vllm|transfer)|, torch_npu"
+    return [code for code in found if not re.search(elsewhere, code)]
 
 
 def main(tree):
