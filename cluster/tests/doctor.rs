@@ -118,7 +118,7 @@ fn the_driver_and_cann_are_examined_where_there_are_npus() {
         .expect("driver", "warning", &["25.5", "lib64 is missing"]);
     with_cann("classic", Toolkit::new(Layout::Classic), "")
         .expect("cann", "ok", &["libhccl alone"])
-        .expect("fast-routes", "warning", &["CANN 8.5 for IPC", "CANN 9.2"])
+        .expect("fast-routes", "warning", &["IPC needs CANN 8.5", "CANN 9.2"])
         .expect("driver", "failed", &["--device /dev/davinci_manager"]);
     with_cann("partial", Toolkit::new(Layout::Split).without("libhcomm.so"), DRIVER_NODES).expect(
         "cann",
@@ -288,6 +288,8 @@ fn hccl_ports_and_interfaces_follow_its_rules() {
     let (ports, interface) = ("hccl-ports", "hccl-interface");
     with(&[]).expect(ports, "ok", &["60000"]).expect(interface, "ok", &["eth0 (10.77.0.1)"]);
 
+    let _other_npus_job = host.run(|| TcpListener::bind((host.ip(), 60001)).unwrap());
+    with(&[]).expect(ports, "ok", &[]);
     let _other_job = host.run(|| TcpListener::bind((host.ip(), 60000)).unwrap());
     with(&[("HCCL_SOCKET_IFNAME", "^eth")])
         .expect(ports, "failed", &["port 60000", "HCCL_HOST_SOCKET_PORT_RANGE=auto"])

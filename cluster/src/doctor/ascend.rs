@@ -108,23 +108,22 @@ pub(super) fn fast_routes(context: Context) -> Result<Outcome, Outcome> {
     let (true, Ok(cann)) = (context.has_npus(), Cann::get()) else {
         return Ok(skipped("there is no NPU with CANN"));
     };
-    let has = |function| cann.libraries.symbol(function).is_some();
-    let routes = [
-        ("IPC", has(c"aclrtIpcMemGetExportKey"), "CANN 8.5"),
-        ("batched copies", has(c"aclrtMemcpyBatch"), "CANN 8.5"),
-        ("registered memory", has(c"aclrtHostRegisterV2"), "CANN 9.2"),
-        ("registered memory", bulk::kernel_can_pin(), "Linux 5.19 on the host"),
-        ("casts on the NPU", cann::operators().is_ok(), "CANN's operators for this chip"),
+    let lacks = |function| cann.libraries.symbol(function).is_none();
+    let unpinned = match Device::open(DeviceIndex(0)) {
+        Ok(device) => bulk::why_no_registration(device)?,
+        Err(_) => return Ok(skipped("no NPU opens")),
+    };
+    let lacking = [
+        lacks(c"aclrtIpcMemGetExportKey").then(|| ("IPC", "IPC needs CANN 8.5".to_owned())),
+        unpinned.map(|why| ("registered memory and its batched copies", why)),
+        cann::operators().err().map(|_| ("casts on the NPU", "casts need CANN's operators".into())),
     ];
-    let lacking = routes.into_iter().filter(|(_, is_there, _)| !is_there);
-    let (mut names, needs): (Vec<_>, Vec<_>) =
-        lacking.map(|(name, _, need)| (name, format!("{need} for {name}"))).unzip();
-    names.dedup();
+    let (names, needs): (Vec<_>, Vec<_>) = lacking.into_iter().flatten().unzip();
     Ok(match names.is_empty() {
         true => ok("no version rules one out. `ray-ascend selftest` tries them"),
         false => warning(
             format!("transfers work, but slower, without {}", names.join(", ")),
-            format!("Install {}", needs.join(", ")),
+            format!("Upgrade if you can: {}", needs.join("; ")),
         ),
     })
 }

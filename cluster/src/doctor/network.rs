@@ -4,6 +4,8 @@ use std::fs;
 use std::net::{IpAddr, Ipv4Addr, TcpListener};
 use std::ops::RangeInclusive;
 
+use ascend_tensor::PhysicalId;
+
 use super::{Context, Outcome, failed, ok, skipped, variable, warning};
 
 const HOST_RANGE: &str = "HCCL_HOST_SOCKET_PORT_RANGE";
@@ -38,13 +40,17 @@ pub(super) fn ports(context: Context) -> Result<Outcome, Outcome> {
             failed(format!("{BASE_PORT} is {text:?}"), "Set it to a port from 1024 to 65520")
         })
     })?;
-    // Each device takes the port at its own id, and a host has up to 16.
-    let last = first + 15;
-    match (first..=last).find(|port| !is_free(port)) {
+    // Each device takes the port at its number on the host, which has up to 16.
+    let numbers = PhysicalId::all_on_host().into_iter().filter(|&number| number < 16);
+    let mut ports = Vec::from_iter(numbers.map(|number| first + number as u16));
+    if ports.is_empty() {
+        ports.extend(first..=first + 15);
+    }
+    match ports.iter().find(|port| !is_free(port)) {
         Some(port) => {
             Err(failed(format!("port {port} is taken, so a root that needs it fails"), fix))
         }
-        None => Ok(ok(format!("ports {first} to {last} are free"))),
+        None => Ok(ok(format!("the ports {ports:?} are free"))),
     }
 }
 
@@ -123,7 +129,9 @@ pub(super) fn npu_addresses(context: Context) -> Result<Outcome, Outcome> {
     require_relevance(context, &[])?;
     let listed = fs::read(NPU_ADDRESSES).unwrap_or_default();
     let lines = listed.split(|&byte| byte == b'\n');
-    Ok(match lines.filter(|line| line.trim_ascii().starts_with(b"address_")).count() {
+    let is_address =
+        |line: &[u8]| line.starts_with(b"address_") || line.starts_with(b"IPv6address");
+    Ok(match lines.filter(|line| is_address(line.trim_ascii())).count() {
         0 => warning(
             format!("{NPU_ADDRESSES} gives no NPU an address, so HCCL may reach only this machine"),
             format!("For several, mount the host's {NPU_ADDRESSES}, which `hccn_tool` writes"),

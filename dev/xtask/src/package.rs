@@ -147,7 +147,7 @@ impl Outside {
             run_yielding(pip.env("MATURIN_PEP517_ARGS", "--profile dev")).map(|()| environment)
         };
         Ok([
-            install(("from-git", format!("ray-ascend-rs[yr] @ git+{}", self.url())))?,
+            install(("from-git", format!("git+{}#egg=ray-ascend-rs[yr]", self.url())))?,
             install(("from-wheel", format!("{}[yr]", wheel.display())))?,
         ])
     }

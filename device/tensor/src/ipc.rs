@@ -156,10 +156,12 @@ unsafe fn open(
     };
     // The flag also reaches a device that is not among the visible ones. The two dies of an A3 card
     // need no peer access, and may refuse it. Between any others, a copy without it could fault.
-    let is_one_card =
-        device.chip_name().starts_with(A3) && exporter.0 / 2 == device.physical_id().0 / 2;
+    let is_one_card = || {
+        device.chip_name().starts_with(A3)
+            && exporter.on_host() / 2 == device.physical_id().on_host() / 2
+    };
     import(sys::ACL_RT_IPC_MEM_IMPORT_FLAG_ENABLE_PEER_ACCESS as u64)
-        .or_else(|first| if is_one_card { import(0).map_err(|_| first) } else { Err(first) })?;
+        .or_else(|first| if is_one_card() { import(0).map_err(|_| first) } else { Err(first) })?;
     open.insert(key.to_owned(), None);
     drop(open);
     let owner = OpenKey { device, key: key.to_owned() };

@@ -1,7 +1,7 @@
 //! The two ways of numbering devices, and the list that maps one to the other.
 
 use std::str::FromStr;
-use std::{env, fmt};
+use std::{env, fmt, fs};
 
 use crate::{Error, Result};
 
@@ -18,6 +18,24 @@ pub struct PhysicalId(pub u32);
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct DeviceIndex(pub u32);
+
+impl PhysicalId {
+    /// A container's devices are numbered from 0 again. These are their numbers on the host, rising.
+    #[doc(hidden)]
+    pub fn all_on_host() -> Vec<u32> {
+        let files = fs::read_dir("/dev").into_iter().flatten().flatten();
+        let number = |name: &str| name.strip_prefix("davinci")?.parse().ok();
+        let mut all = Vec::from_iter(files.filter_map(|file| number(file.file_name().to_str()?)));
+        all.sort_unstable();
+        all
+    }
+
+    /// Its own number among [those](Self::all_on_host).
+    #[doc(hidden)]
+    pub fn on_host(self) -> u32 {
+        Self::all_on_host().get(self.0 as usize).copied().unwrap_or(self.0)
+    }
+}
 
 impl fmt::Display for PhysicalId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

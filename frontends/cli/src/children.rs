@@ -20,7 +20,7 @@ use crate::{bench, selftest};
 
 /// Tells an answer from what the vendors' libraries print.
 const MARK: &str = "@ray-ascend ";
-const TIME_TO_END: Duration = Duration::from_secs(10);
+const TIME_TO_END: Duration = Duration::from_secs(30);
 /// Of a child that has died, for the error.
 const LAST_LINES: usize = 6;
 

@@ -119,10 +119,12 @@ fn an_old_machine_in_a_container_lacks_routes_and_fails_nothing() {
 
 #[test]
 fn wrong_bytes_a_crash_and_a_hang_each_fail_only_their_own_check() {
-    let faults = "HcclScatter=die,HcclBroadcast=hang";
+    let faults = "HcclReduce=5,HcclScatter=die,HcclBroadcast=hang";
     let settings = [("_FAULTS", faults), ("_QUIRKS", "garbled-recv")];
     let report = Machine::new().report("--only hccl: --timeout 60", &settings);
     report.assert_says("hccl: broadcast", "failed", "no answer in 15 s");
+    report.assert_says("hccl: reduce", "skipped", "error 5");
+    report.assert_says("hccl: all-gather", "passed", "");
     report.assert_says("hccl: scatter", "failed", "SIGKILL");
     assert_eq!(report.check("hccl: send-recv")["result"], "failed");
     report.assert_says("hccl: a minimal rank table", "passed", "");

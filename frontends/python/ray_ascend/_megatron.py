@@ -78,7 +78,7 @@ class MegatronTensors(_model.Source):
 
     def current(self, *, to_write: bool) -> dict[str, Any]:
         for wrapper in () if to_write else self._lagging_wrappers:
-            wrapper.start_param_sync(force_sync=True)
+            _gather_now(wrapper)
         tensors, entries = self._tensors.current(to_write=to_write), self.entries(to_write=to_write)
         return {name: tensors[name].detach().view(shape) for name, shape, _ in entries}
 
@@ -95,6 +95,15 @@ class MegatronTensors(_model.Source):
         around = {inner: wrapper for wrapper in lagging for inner in wrapper.modules()}
         holders = (self._tensors.holder(name) for name, _, _ in self._all)
         return list(dict.fromkeys(around[holder] for holder in holders if holder in around))
+
+
+def _gather_now(wrapper: Any) -> None:
+    """The next forward pass must still gather, since a step may come between."""
+    groups = [*wrapper.bucket_groups, *wrapper.expert_parallel_bucket_groups]
+    still_due = [group for group in groups if not group.param_gather_dispatched]
+    wrapper.start_param_sync(force_sync=True)
+    for group in still_due:
+        group.param_gather_dispatched = False
 
 
 def _leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:

@@ -53,7 +53,7 @@ class ModuleTensors(Source):
 
 def _inside_ddp(module: Any) -> Any:
     parallel = sys.modules["torch"].nn.parallel
-    inner = module._modules.get("_orig_mod", module)
+    inner = dict(module.named_children()).get("_orig_mod", module)
     is_wrapper = isinstance(inner, (parallel.DistributedDataParallel, parallel.DataParallel))
     return _inside_ddp(inner.module) if is_wrapper else module
 

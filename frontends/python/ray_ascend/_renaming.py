@@ -22,9 +22,9 @@ class Renaming:
             self._new, self._given = _new_names(self._rename, list(tensors)), list(tensors)
         return {new: one for name, one in tensors.items() if (new := self._new[name]) is not None}
 
-    def of(self, name: str) -> str:
-        """What one of the model's names has become. Any other stays as it is."""
-        return self._new.get(name) or name
+    def of(self, names: list[str]) -> list[str]:
+        """What some of the model's names have become. Any other stays as it is."""
+        return [self._new.get(one) or one for one in _core.Weights.names_like(names, self._given)]
 
 
 def _new_names(rename: Callable[[str], str | None], names: list[str]) -> dict[str, str | None]:

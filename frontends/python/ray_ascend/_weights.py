@@ -128,7 +128,7 @@ class Weights:
                 uncast = list(keep_float32)
                 if uncast and self._renaming.is_set:
                     self._current(to_write=False)  # It learns the new names.
-                    uncast = list(map(self._renaming.of, uncast))
+                    uncast = self._renaming.of(uncast)
                 call = _core.Publishing(version, _dtype(dtype), uncast, deltas, keep)
             self._read(functools.partial(self._native.publish, client, who, call), version, refuse)
 

@@ -114,8 +114,20 @@ def test_wrappers_leave_the_names_alone(tmp_path):
             weights = Weights(f"policy {number}", worker(served))
             assert weights.pull(strict=True) == 1 and same(trained, served)
             assert sorted(weights.published()) == sorted(trained.state_dict())
+
+        wrapped = wrap(network())
+        first, _ = next(wrapped.named_parameters())
+        trainer = Weights("renamed", wrapped, rename=lambda name: f"actor.{name}")
+        trainer.publish(1, dtype=torch.bfloat16, keep_float32=[first])
+        assert trainer.published()["actor.0.weight"][0] == "float32"
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_a_scripted_module_is_taken():
+    trained, served = torch.jit.script(network()), torch.jit.script(network())
+    Weights("policy", trained).publish(1)
+    assert Weights("policy", served).pull() == 1 and same(trained, served)
 
 
 def pull_prefetched(trainer, worker):

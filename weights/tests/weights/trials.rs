@@ -38,7 +38,7 @@ fn a_route_that_is_wrong_or_refused_is_turned_off_with_one_line() {
     for (setting, off, reason) in [
         ("", &[][..], ""),
         ("garbled-registered", &[Registration], "wrong bytes"),
-        ("recorded-only", &[Registration], "only records"),
+        ("recorded-only", &[Registration], "CANN 9.2"),
         ("aclrtHostRegisterV2=507899", &[Registration], "507899"),
         ("garbled-batch", &[Batch], "wrong bytes"),
         ("aclrtMemcpyBatch=missing", &[Batch], "no function"),

@@ -1,13 +1,13 @@
 //! The datasystem's device client (its `HeteroClient`), made safe.
 
 use std::collections::HashMap;
+use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
-use std::{fs, ptr};
 
 use ascend_tensor::trial::FastRoute;
-use ascend_tensor::{Device, DeviceIndex, Tensor};
+use ascend_tensor::{Device, DeviceIndex, PhysicalId, Tensor};
 use parking_lot::Mutex;
 use yr_datasystem_sys::{Functions, yr_device_client, yr_status};
 
@@ -38,7 +38,8 @@ impl DeviceClients {
             && self.failures.load(Ordering::Relaxed) < MOST_FAILURES
             && !FastRoute::ObjectsByHccl.is_off(device)
             && cann::Cann::get().is_ok_and(|cann| cann.libraries.is_shared())
-            && has_device_files()
+            // Without a `/dev/davinci<N>`, the datasystem loads no device plugin.
+            && !PhysicalId::all_on_host().is_empty()
             && link::hook()
     }
 
@@ -51,15 +52,6 @@ impl DeviceClients {
             );
         }
     }
-}
-
-/// Whether there is a `/dev/davinci<N>`. Without one, the datasystem loads no device plugin.
-fn has_device_files() -> bool {
-    fs::read_dir("/dev").into_iter().flatten().flatten().any(|file| {
-        let name = file.file_name();
-        let number = name.as_encoded_bytes().strip_prefix(b"davinci");
-        number.and_then(<[u8]>::first).is_some_and(u8::is_ascii_digit)
-    })
 }
 
 /// Holds one device's client, once that is connected. A fetch keeps it locked from start to end, so

@@ -45,7 +45,7 @@ const KEY_OF_NO_MASTER: &str = "ra-probe;00000000-0000-4000-8000-000000000000";
 pub(crate) type Keys = Arc<[String]>;
 
 /// The keys of deletions to try again, each with the time of its failure.
-type Failed = Vec<(Instant, Vec<String>)>;
+type Failed = Vec<(Instant, Keys)>;
 type Work = Box<dyn FnOnce(&Arc<HostClient>) + Send>;
 
 /// A job of the thread that deletes.
@@ -116,7 +116,8 @@ fn delete_each(deletions: &Receiver<Deletion>, client: &Arc<HostClient>, worker:
     let threads = deadline::Pool::new("yr-delete");
     let request = |job: Work| {
         let client = Arc::clone(client);
-        let _ = threads.run(deadline::after(SLOW), move || job(&client), SLOW, || ());
+        let outcome = threads.run(deadline::after(SLOW), move || job(&client), SLOW, || ());
+        !matches!(outcome, Err(deadline::Error::NoThread(_)))
     };
     loop {
         if Instant::now() >= next_search {
@@ -147,13 +148,17 @@ fn delete_each(deletions: &Receiver<Deletion>, client: &Arc<HostClient>, worker:
         }
         keys.sort_unstable();
         keys.dedup();
-        let failed = Arc::clone(&failed);
-        request(Box::new(move |client| {
+        let (keys, failures) = (Keys::from(keys), Arc::clone(&failed));
+        let again = Arc::clone(&keys);
+        let has_begun = request(Box::new(move |client| {
             if let Err(failure) = client.delete(&keys) {
                 tracing::debug!(?failure, "dropped objects are deleted later");
-                failed.lock().push((Instant::now(), keys));
+                failures.lock().push((Instant::now(), keys));
             }
         }));
+        if !has_begun {
+            failed.lock().push((Instant::now(), again));
+        }
     }
 }
 

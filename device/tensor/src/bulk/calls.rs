@@ -34,7 +34,10 @@ pub(super) unsafe fn queue(
                 match unsafe { queue_strided(&part, stream) } {
                     Ok(()) => continue,
                     // The trial's rows were small, and a chip may have limits of its own.
-                    Err(Error::Acl { code: sys::ACL_ERROR_INVALID_PARAM, .. }) => (),
+                    Err(Error::Acl {
+                        code: sys::ACL_ERROR_INVALID_PARAM | sys::ACL_ERROR_RT_PARAM_INVALID,
+                        ..
+                    }) => (),
                     Err(error) if error.is_unsupported() => (),
                     Err(error) => return Err(error),
                 }

@@ -17,7 +17,7 @@ use cann::CopyKind;
 
 use self::plan::{Plan, RawCopy};
 use self::registration::Registration;
-pub use self::registration::kernel_can_pin;
+pub use self::registration::why_not as why_no_registration;
 use crate::stream::TIMEOUT;
 use crate::trial::FastRoute;
 use crate::{Device, Error, Event, Result, Stream, Submission, Tensor};

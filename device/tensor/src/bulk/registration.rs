@@ -21,6 +21,7 @@ use crate::{Device, Error, Result, Stream};
 
 /// For less than this, a CPU's copy is taken to be cheaper than two calls to the driver.
 const LEAST_BYTES_PER_RANGE: usize = 512 << 10;
+const CANNOT_PIN: &str = "pinning such pages needs CANN 9.2 and its driver";
 
 /// The pages that calls under way have registered. Not every CANN refuses to register one twice.
 static REGISTERED: Mutex<Vec<Range<usize>>> = Mutex::new(Vec::new());
@@ -156,22 +157,22 @@ impl Drop for Page {
 /// Before CANN 9.2, and with a driver that can't pin, a registration only records its range. Copies
 /// then lose their safeguard for pageable memory. No call tells which it is, but only a record can
 /// be made of a page that has no memory.
-pub(super) fn why_not(device: Device) -> Result<Option<String>> {
+pub fn why_not(device: Device) -> Result<Option<String>> {
     if !kernel_can_pin() {
-        return Ok(Some("the driver pins such pages only from Linux 5.19 on".to_owned()));
+        return Ok(Some("pinning such pages needs Linux 5.19, CANN 9.2 and its driver".to_owned()));
     }
     let (page, _context) = (Page::new(libc::PROT_NONE)?, device.bind()?);
     // SAFETY: the page is mapped for this alone, and nothing reads or writes it.
-    if unsafe { register(device, &page.range()) }.is_err() {
-        return Ok(None);
+    if let Err(error) = unsafe { register(device, &page.range()) } {
+        return Ok(error.is_unsupported().then(|| CANNOT_PIN.to_owned()));
     }
     // SAFETY: it has just been registered.
     let _ = unsafe { device.acl().aclrtHostUnregister(page.start().cast()) };
-    Ok(Some("this CANN or driver only records such pages. CANN 9.2 can pin them".to_owned()))
+    Ok(Some(CANNOT_PIN.to_owned()))
 }
 
 /// The driver does not trust Linux before 5.19 to keep such pages in place.
-pub fn kernel_can_pin() -> bool {
+fn kernel_can_pin() -> bool {
     // SAFETY: `utsname` is plain data, which `uname` fills with C strings.
     let release = unsafe {
         let mut system: libc::utsname = mem::zeroed();

@@ -52,19 +52,25 @@ impl<'a> Stage<'a> {
         Ok(Self { program, given, devices, store, folder: tempfile::tempdir()? })
     }
 
+    /// Opening an NPU takes seconds, so each has a child.
     pub(super) fn survey(&self, time: Duration) -> Result<Vec<Npu>> {
-        self.ask_one(Question::Survey, time)
+        let ids: Vec<Vec<u32>> = self.ask(&[Question::List], time / 2)?;
+        self.ask(&Vec::from_iter(ids.concat().into_iter().map(Question::Survey)), time / 2)
     }
 
     /// Gives the whole of `doctor`'s report too.
     pub(super) fn examine(&self, time: Duration) -> Result<(Finding, Value)> {
-        self.ask_one(Question::Examine(time / 2), time)
+        self.ask(&[Question::Examine(time / 2)], time)?.pop().context("there is no answer")
     }
 
-    fn ask_one<A: DeserializeOwned>(&self, question: Question, time: Duration) -> Result<A> {
-        let mut child = Children::start([self.confine(self.program.child(Part::Selftest))])?;
-        let answer = child.ask(0..1, time, |_| &question)?.pop().context("there is no answer");
-        child.finish().and(answer)
+    /// Asks a new child each question.
+    fn ask<A: DeserializeOwned>(&self, questions: &[Question], time: Duration) -> Result<Vec<A>> {
+        let commands = questions.iter().map(|_| self.confine(self.program.child(Part::Selftest)));
+        let mut children = Children::start(commands)?;
+        let answers = children.ask(children.all(), time, |place| &questions[place])?;
+        // How a process ends is left to the checks.
+        let _ = children.finish();
+        Ok(answers)
     }
 
     /// Keeps a child from other NPUs, and from the clusters that the environment names.

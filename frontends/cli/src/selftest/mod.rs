@@ -180,6 +180,10 @@ impl Run<'_> {
             // No process finalizes ACL, so how they end is a part of the check.
             let ended = crew.take_if(|_| is_last).map_or(Ok(()), Crew::finish);
             let outcome = self.report.add(&check.name, start, ended.and(finding));
+            // An operation that HCCL refuses at its launch leaves the communicator poisoned.
+            if outcome == Outcome::Skipped && group.cast == Cast::All {
+                crew = None;
+            }
             if outcome == Outcome::Failed && check.is_needed_by_rest {
                 lack = Some(&check.name);
             }

@@ -27,7 +27,8 @@ static WARNINGS: Mutex<Vec<String>> = Mutex::new(Vec::new());
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Question {
-    Survey,
+    List,
+    Survey(u32),
     Examine(Duration),
     Check(String, Seat),
 }
@@ -55,7 +56,8 @@ pub(crate) fn serve() -> Result<()> {
     let mut kept = None;
     children::serve(|question| {
         Ok(match question {
-            Question::Survey => json!(checks::survey()?),
+            Question::List => json!(checks::list()?),
+            Question::Survey(id) => json!(checks::survey(id)?),
             Question::Examine(time) => json!(checks::examine(time)),
             Question::Check(name, seat) => match &kept {
                 Some(rank) => json!(make(&name, rank)?),

@@ -5,7 +5,10 @@ which the core has its workers finish an update.
 """
 
 import functools
+import logging
 from typing import Any
+
+_STALE = "the KV connector has kept what the old weights computed. Empty it before you serve"
 
 
 def clear_after_updates(core_class: Any, backend: str) -> None:
@@ -19,6 +22,10 @@ def clear_after_updates(core_class: Any, backend: str) -> None:
         # vLLM declines while requests are paused midway, which the user has chosen to keep.
         if is_update and core.reset_prefix_cache():
             core.reset_encoder_cache()
+            # A connector keeps more of it, as in host memory.
+            has_connector = core.vllm_config.kv_transfer_config is not None
+            if has_connector and not core.reset_prefix_cache(reset_connector=True):
+                logging.getLogger("ray_ascend").error(_STALE)
         return results
 
     core_class.collective_rpc = collective_rpc

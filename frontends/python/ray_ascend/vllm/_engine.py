@@ -5,7 +5,9 @@ vLLM 0.23 and 0.24 have another interface, in which their worker starts and fini
 """
 
 import atexit
+import functools
 import inspect
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,6 +24,7 @@ from ._updater import Updater  # noqa: E402
 
 _INTACT = "Nothing was written: the old weights are intact"
 _SPOILT = "The old weights are NOT intact: the engine must not serve until an update succeeds"
+_DISCARDS_WEIGHTS = 2
 _WORKER_RELOADS = not hasattr(base.WeightTransferEngine, "start_weight_update")
 
 
@@ -43,6 +46,11 @@ class Engine(base.WeightTransferEngine):  # type: ignore[misc]
             self._reload = OwnReload(self.model, self.model_config, self.device)
         self._info, self._is_spoilt = InitInfo(), False
         self._updater: Updater | None = None
+        # Whether it has no real weights until the next update.
+        self._is_empty = False
+        if self._worker is not None:
+            self._is_empty = self._worker.vllm_config.load_config.load_format == "dummy"
+            self._worker.sleep = functools.partial(self._sleep, self._worker.sleep)
         # The last to be registered runs first, so before torch_npu finalizes ACL.
         atexit.register(self.shutdown)
 
@@ -74,10 +82,12 @@ class Engine(base.WeightTransferEngine):  # type: ignore[misc]
             if load_weights not in (None, self.model.load_weights):
                 raise InvalidInputError("start the update with `is_checkpoint_format=True`")
             self._update(updater, parse(UpdateInfo, request.given))
+            self._is_empty = False
         except Error as error:
-            self._end_failed_update(updater.is_spoilt)
+            is_unfit = updater.is_spoilt or self._is_empty
+            self._end_failed_update(is_unfit)
             if self._reports_failures():
-                state = _SPOILT if updater.is_spoilt else _INTACT
+                state = _SPOILT if is_unfit else _INTACT
                 failure = f"cannot update to the weights {updater.name!r}: {error}. {state}"
                 raise type(error)(failure) from error
         finally:
@@ -92,6 +102,10 @@ class Engine(base.WeightTransferEngine):  # type: ignore[misc]
     @staticmethod
     def trainer_send_weights(*_: Any) -> None:
         raise UnsupportedError("with this vLLM, trainers publish or send by `ray_ascend.Weights`")
+
+    def _sleep(self, sleep: Callable[[int], Any], level: int = 1) -> Any:
+        self._is_empty |= level == _DISCARDS_WEIGHTS
+        return sleep(level)
 
     def _update(self, updater: Updater, info: UpdateInfo) -> None:
         if info.workers is None:

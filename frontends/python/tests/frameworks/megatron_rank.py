@@ -182,6 +182,14 @@ def check_gather_that_lags():
     expected = {name: -tensor for name, tensor in theirs.state_dict().items()}
     torch.testing.assert_close(worker.state_dict(), expected, rtol=0, atol=0)
 
+    # A step that follows the publish is still gathered, as a forward pass would ask.
+    [data] = [bucket.param_data for buffer in wrapper.buffers for bucket in buffer.buckets]
+    stepped = -data
+    data.chunk(2)[parallel_state.get_data_parallel_rank()].neg_()
+    for group in wrapper.bucket_groups:
+        group.finish_param_sync()
+    assert torch.equal(data, stepped)
+
 
 @torch.no_grad()
 def check_without_config():

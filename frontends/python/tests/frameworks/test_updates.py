@@ -9,6 +9,7 @@ from frameworks import engines
 from frameworks.engines import IS_OLD, state_of, update
 from frameworks.models import model_of
 from safetensors.torch import load_file
+from vllm.distributed.kv_transfer.kv_connector.v1.example_connector import ExampleConnector
 
 from ray_ascend import InvalidInputError
 
@@ -160,6 +161,27 @@ def test_nothing_is_answered_from_the_old_weights_prefix_cache(trainers, tmp_pat
         assert cached == 0 and tokens != expected[1]
         update(llm, version=trainers.publish(first))
         assert answer() == expected
+
+
+class Connector(ExampleConnector):
+    resets = 0
+
+    def reset_cache(self):
+        Connector.resets += 1
+
+
+def test_a_connector_is_emptied_and_a_deep_sleep_leaves_nothing_intact(trainers, tmp_path):
+    first = saved("llama", tmp_path)
+    connector = {"kv_connector": "Connector", "kv_connector_module_path": __name__}
+    where = {"kv_connector_extra_config": {"shared_storage_path": str(tmp_path / "kv")}}
+    transfer = vllm.config.KVTransferConfig(kv_role="kv_both", **connector, **where)
+    with engines.start(tmp_path, kv_transfer_config=transfer) as llm:
+        llm.collective_rpc("sleep", kwargs={"level": 2})
+        pytest.raises(InvalidInputError, update, llm, verison=1).match("NOT intact")
+        before = Connector.resets
+        update(llm, version=trainers.publish(first))
+        assert Connector.resets == before + 1
+        check_refused(llm, "verison", verison=1)
 
 
 def test_a_missing_expert_is_named(trainers, tmp_path):

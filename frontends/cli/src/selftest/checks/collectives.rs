@@ -1,6 +1,5 @@
 //! Each collective, and each form that HCCL's documents leave open.
 
-use std::collections::BTreeSet;
 use std::{fs, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -11,7 +10,6 @@ use serde_json::json;
 use crate::bench::collective::case::{Call, Case, Collective};
 use crate::selftest::rank::{Rank, compare, timed};
 use crate::selftest::report::Finding;
-use crate::simulation;
 
 /// More than a communicator has streams.
 const QUEUED_CALLS: usize = 40;
@@ -139,12 +137,8 @@ pub(super) fn subgroup(rank: &Rank) -> Result<Finding> {
 pub(super) fn rank_table(rank: &Rank) -> Result<Finding> {
     let file = rank.seat.folder.join("ranks.json");
     let device = |(rank, npu): (usize, u32)| json!({"device_id": npu.to_string(), "rank_id": rank.to_string()});
-    // CANN numbers a container's NPUs from 0, but a table has their numbers on the host.
-    let on_host = BTreeSet::from_iter(simulation::device_files().flat_map(|id| id.parse::<u32>()));
-    let own = on_host.into_iter().nth(rank.seat.npu as usize).filter(|_| !is_simulated());
-    let devices = Vec::from_iter(
-        rank.swap(&own.unwrap_or(rank.seat.npu))?.into_iter().enumerate().map(device),
-    );
+    let own = if is_simulated() { rank.seat.npu } else { rank.device.physical_id().on_host() };
+    let devices = Vec::from_iter(rank.swap(&own)?.into_iter().enumerate().map(device));
     if rank.seat.rank == 0 {
         let servers = [json!({"server_id": "127.0.0.1", "device": devices})];
         let table = json!({

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use ascend_tensor::trial::FastRoute;
-use ascend_tensor::{Device, DeviceIndex};
+use ascend_tensor::{Device, PhysicalId, VisibleDevices};
 use clap::ValueEnum;
 use ray_ascend::doctor::{self, Status};
 use ray_ascend::weights::Route;
@@ -141,18 +141,20 @@ fn between_hosts() -> Vec<Check> {
     ]
 }
 
-/// The NPUs that this process can see.
-pub(super) fn survey() -> Result<Vec<Npu>> {
+/// The NPUs that this process can see. It opens none.
+pub(super) fn list() -> Result<Vec<u32>> {
     let count = Device::count()?;
     ensure!(count > 0, "CANN finds no NPU. See whether `npu-smi info` does");
-    let describe = |index| {
-        let device = Device::open(DeviceIndex(index))?;
-        // These figures leave out what the system keeps for itself.
-        let memory = device.memory_info()?;
-        let used_mb = memory.total.saturating_sub(memory.free) >> 20;
-        Ok(Npu { id: device.physical_id().0, chip: device.chip_name().to_owned(), used_mb })
-    };
-    (0..count).map(describe).collect()
+    let listed = |visible: VisibleDevices| visible.ids().iter().map(|id| id.0).collect();
+    Ok(VisibleDevices::from_env()?.map_or_else(|| (0..count).collect(), listed))
+}
+
+pub(super) fn survey(id: u32) -> Result<Npu> {
+    let device = Device::open_physical(PhysicalId(id))?;
+    // These figures leave out what the system keeps for itself.
+    let memory = device.memory_info()?;
+    let used_mb = memory.total.saturating_sub(memory.free) >> 20;
+    Ok(Npu { id, chip: device.chip_name().to_owned(), used_mb })
 }
 
 pub(super) fn examine(time: Duration) -> (Finding, doctor::Report) {
