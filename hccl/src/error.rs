@@ -169,6 +169,10 @@ fn failure(function: &str, code: HcclResult) -> Error {
             "A communicator takes twice HCCL_BUFFSIZE (200 MB by default): lower that, or free \
              device memory",
         ),
+        HcclResult::HCCL_E_NOT_SUPPORT if function.starts_with("HcclCommInit") => (
+            ErrorKind::Unsupported,
+            "On an A2 with 16 NPUs, take like ones of both halves, or set HCCL_INTRA_ROCE_ENABLE=1",
+        ),
         HcclResult::HCCL_E_NOT_SUPPORT => {
             (ErrorKind::Unsupported, "Use another dtype or operation on this chip")
         }

@@ -138,17 +138,18 @@ impl Outside {
     fn install_with_pip(&self) -> Result<[PathBuf; 2]> {
         let like = self.cargo("clone", "");
         let wheel = wheels::build(&like, "dev", self.0.path())?;
+        let datasystem = format!("openyuanrong-datasystem=={}", yr_datasystem_sys::SDK.pinned);
         let install = |(name, package): (&str, String)| {
             let environment = self.0.path().join(name);
             shell::run(Command::new("python3").args(["-m", "venv"]).arg(&environment))?;
             let mut pip = Command::new(environment.join("bin/pip"));
-            pip.args(["install", "--quiet", "--no-cache-dir", &package]);
+            pip.args(["install", "--quiet", "--no-cache-dir", &package, &datasystem]);
             pip.envs(like.get_envs().filter_map(|(name, value)| Some((name, value?))));
             run_yielding(pip.env("MATURIN_PEP517_ARGS", "--profile dev")).map(|()| environment)
         };
         Ok([
-            install(("from-git", format!("git+{}#egg=ray-ascend-rs[yr]", self.url())))?,
-            install(("from-wheel", format!("{}[yr]", wheel.display())))?,
+            install(("from-git", format!("git+{}", self.url())))?,
+            install(("from-wheel", wheel.display().to_string()))?,
         ])
     }
 

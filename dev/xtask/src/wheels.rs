@@ -55,7 +55,7 @@ pub(crate) fn use_installed(environment: &Path) -> Result<()> {
     const SCRIPT: &str = r#"
         "$0/ray-ascend" doctor
         "$0/ray-ascend" selftest --simulate
-        "$0/ray-ascend" bench sync "$1"
+        "$0/ray-ascend" bench sync --tp 3 "$1"
         "$0/python" -c "from importlib.metadata import entry_points
 assert entry_points(group='vllm.general_plugins')['ray_ascend'].load()"
         # Only now does it get Ray and torch.

@@ -36,6 +36,7 @@ def check(seat: dict[str, Any]) -> dict[str, Any]:
         compare("a get", ours.get(ours.put(given, through_host=through_host)), values)
     with ours.Communicator(0, 1, address=seat["meeting"]) as group:
         group.all_reduce(given)
+    del group  # Its streams must go before torch_npu finalizes ACL.
     compare("all_reduce", given, values)
     held = torch.zeros(ROWS, COLUMNS, dtype=torch.bfloat16).to("npu")
     trainer, worker = (ours.Weights("torch", {"w": one}) for one in (given, held))
