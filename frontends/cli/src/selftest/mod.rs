@@ -77,8 +77,8 @@ pub(crate) fn run(arguments: &Arguments, program: &Program) -> Result<ExitCode> 
     }
     ensure!(
         !simulation::is_needed(),
-        "there is no NPU here: /dev has no davinci<N>. In a container, pass the devices in, as \
-         `ray-ascend doctor` says. To try the checks on the simulator, add --simulate"
+        "there is no NPU here: /dev has no davinci<N>. In a container, pass each in by \
+         `--device`. To try the checks on the simulator, add --simulate"
     );
     let (local, between_hosts) = arguments.groups()?;
     let link = arguments.hosts.map(|hosts| Link::new(hosts, arguments.port)).transpose()?;

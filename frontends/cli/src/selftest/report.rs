@@ -1,11 +1,11 @@
 //! What the checks have found: a line for each, and one file for a bug report.
 
 use std::env::consts::ARCH;
-use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
+use std::{env, fs};
 
 use anyhow::{Context, Result};
 use ray_ascend::doctor::hide_secrets;
@@ -133,5 +133,9 @@ impl Report {
 fn new_file() -> Result<PathBuf> {
     let mut file = tempfile::Builder::new();
     file.prefix("ray-ascend-selftest-").suffix(".json");
-    Ok(file.tempfile_in(".").or_else(|_| file.tempfile())?.keep()?.1)
+    Ok(env::current_dir()
+        .and_then(|here| file.tempfile_in(here))
+        .or_else(|_| file.tempfile())?
+        .keep()?
+        .1)
 }
