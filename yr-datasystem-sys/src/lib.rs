@@ -47,7 +47,7 @@ pub const BRIDGE: Bridge = Bridge {
     flags: &[
         "-D_GLIBCXX_USE_CXX11_ABI=1",
         "-fno-access-control",
-        // A newer compiler's only call that the C++ library of GCC 10, and so of openEuler 22.03, lacks.
+        // The only call of a newer compiler's that GCC 10's C++ library lacks, as on openEuler.
         "-D__throw_bad_array_new_length=__throw_bad_alloc",
         "-ldatasystem",
         "-ldl",

@@ -1,7 +1,7 @@
 //! Which fast routes have been seen to work on each device of this process.
 //!
 //! Each route rests on a reading of the vendor's documents. So its first use tries it on a few bytes
-//! of our own, and compares them. A route that is refused or wrong stays off, and the next takes over.
+//! of our own, and compares them. One that is refused or wrong stays off, and the next takes over.
 //!
 //! A task that faults can stop the device for good. Where an older machine would answer so, and not
 //! by a refusal, its version decides and nothing is launched: see `registration` and `cast`.
@@ -55,7 +55,7 @@ impl Verdict {
         if arrived == expected { Self::Works } else { Self::Wrong }
     }
 
-    /// Takes the route's own error. Lack of time or memory says nothing about it, and stays an error.
+    /// Takes the route's own error. Lack of time or memory says nothing of it, and stays one.
     pub(crate) fn after(error: Error) -> Result<Self> {
         match error {
             Error::TimedOut { .. } | Error::OutOfMemory { .. } => Err(error),
@@ -103,8 +103,8 @@ impl FastRoute {
         }
     }
 
-    /// Whether it may be used, after the `trial` if that is still due. Threads that come together each
-    /// try, so that none waits beyond its own deadline. A trial that ends in an error is repeated.
+    /// Whether it may be used, after the `trial` if that is still due. Threads that come together
+    /// each try, so that none waits beyond its deadline. A trial that ends in an error is repeated.
     pub(crate) fn passes(self, device: Device, trial: impl FnOnce() -> Result<Verdict>) -> bool {
         if self.verdict(device).is_none()
             && let Ok(verdict) = trial()

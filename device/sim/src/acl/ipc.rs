@@ -52,7 +52,7 @@ impl Import {
 }
 
 impl State {
-    /// The driver lists the processes that have peer access between two devices, and has room for few.
+    /// The driver has room for only a few processes with peer access between two devices.
     /// A seat is a socket's name, which the kernel frees when its process ends.
     fn take_peer_seat(&mut self, devices: [u32; 2]) -> Result {
         let seats = self.limits.get(Limit::PeerProcesses).unwrap_or(PEER_PROCESSES);

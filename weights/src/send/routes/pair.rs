@@ -105,11 +105,12 @@ impl Pair {
         let (communicator, mut sample) =
             (joined.map_err(failure)?, device.zeros(DType::U8, &[SAMPLE_BYTES])?);
         // Each pair has links of its own, so each has a trial.
+        let hasty = communicator.with_timeout(time_for_a_slot(routes));
         if rank == TRAINER {
             sample.write_bytes(&given)?;
-            communicator.send(&sample, WORKER).map_err(failure)?;
+            hasty.send(&sample, WORKER).map_err(failure)?;
         } else {
-            communicator.recv(&mut sample, TRAINER).map_err(failure)?;
+            hasty.recv(&mut sample, TRAINER).map_err(failure)?;
         }
         match Verdict::of(&sample.to_bytes()?, &given) {
             Verdict::Works => Ok(Self { id, communicator }),
@@ -120,8 +121,7 @@ impl Pair {
 
 impl<'k> End<'k> {
     fn new(routes: &Routes, slot_bytes: usize, kept: &'k mut Option<Pair>) -> Result<Self> {
-        // It must give up while the link still waits, so that another route can take over.
-        let timeout = TIME_FOR_A_SLOT.min(routes.silence / 3);
+        let timeout = time_for_a_slot(routes);
         Ok(Self { kept, slot: routes.npu()?.empty(DType::U8, &[slot_bytes])?, timeout })
     }
 
@@ -164,6 +164,11 @@ impl Inlet for End<'_> {
         self.transfer(bytes, |pair, slot| pair.recv(slot, TRAINER))?;
         unpack(&self.slot)
     }
+}
+
+/// A transfer must give up while the link still waits, so that another route can take over.
+fn time_for_a_slot(routes: &Routes) -> Duration {
+    TIME_FOR_A_SLOT.min(routes.silence / 3)
 }
 
 fn failure(cause: impl ToString) -> Error {
