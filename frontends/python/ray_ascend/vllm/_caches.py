@@ -5,10 +5,14 @@ which the core has its workers finish an update.
 """
 
 import functools
-import logging
 from typing import Any
 
-_STALE = "the KV connector has kept what the old weights computed. Empty it before you serve"
+from ..errors import Error
+
+_STALE = (
+    "the new weights are in place, but the KV connector has kept what the old ones computed. "
+    "Update again once its transfers have ended, and do not serve until then"
+)
 
 
 def clear_after_updates(core_class: Any, backend: str) -> None:
@@ -25,7 +29,7 @@ def clear_after_updates(core_class: Any, backend: str) -> None:
             # A connector keeps more of it, as in host memory.
             has_connector = core.vllm_config.kv_transfer_config is not None
             if has_connector and not core.reset_prefix_cache(reset_connector=True):
-                logging.getLogger("ray_ascend").error(_STALE)
+                raise Error(_STALE)
         return results
 
     core_class.collective_rpc = collective_rpc

@@ -11,7 +11,7 @@ from frameworks.models import model_of
 from safetensors.torch import load_file
 from vllm.distributed.kv_transfer.kv_connector.v1.example_connector import ExampleConnector
 
-from ray_ascend import InvalidInputError
+from ray_ascend import Error, InvalidInputError
 
 LAYERWISE = {"VLLM_RELOAD_MODE": "layerwise"}
 
@@ -164,10 +164,11 @@ def test_nothing_is_answered_from_the_old_weights_prefix_cache(trainers, tmp_pat
 
 
 class Connector(ExampleConnector):
-    resets = 0
+    resets, is_willing = 0, True
 
     def reset_cache(self):
         Connector.resets += 1
+        return Connector.is_willing
 
 
 def test_a_connector_is_emptied_and_a_deep_sleep_leaves_nothing_intact(trainers, tmp_path):
@@ -182,6 +183,12 @@ def test_a_connector_is_emptied_and_a_deep_sleep_leaves_nothing_intact(trainers,
         update(llm, version=trainers.publish(first))
         assert Connector.resets == before + 1
         check_refused(llm, "verison", verison=1)
+
+        Connector.is_willing = False
+        pytest.raises(Error, update, llm).match("the KV connector has kept")
+        Connector.is_willing = True
+        update(llm)
+        assert Connector.resets == before + 3
 
 
 def test_a_missing_expert_is_named(trainers, tmp_path):
