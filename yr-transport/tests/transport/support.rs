@@ -23,7 +23,7 @@ pub(crate) fn worker(size_mb: u64) -> Worker {
 pub(crate) fn wait_for_restart(worker: &Worker, restarts: u64) {
     testkit::wait_until("the worker is back", || {
         let stats = worker.stats();
-        stats.restarts >= restarts && stats.pid.is_some()
+        stats.restarts == restarts && stats.pid.is_some()
     });
 }
 

@@ -305,7 +305,10 @@ fn a_heads_restart_empties_the_other_workers_also_one_that_was_cut_off() {
             hosts[1].set_link(!is_cut_off);
             head.kill_worker_and_wait();
             hosts[1].set_link(true);
-            wait_for_restart(&joiner.worker, restarts);
+            wait_until("the joiner is back", || {
+                let stats = joiner.worker.stats();
+                stats.restarts >= restarts && stats.pid.is_some()
+            });
             wait_until("both work again", || transfer(&mut head, &mut joiner, 2).is_ok());
             assert!(joiner.peer.get(&old, (1, 1, MIB)).unwrap_err().starts_with("Expired"));
         }
