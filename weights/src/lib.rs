@@ -36,6 +36,8 @@
 //! [receive](Puller::receive). That is quicker, and the store need not hold the model.
 //!
 //! Errors are the transport's, and are told apart by [their kind](yr_transport::ErrorKind).
+//!
+#![doc = include_str!("details.md")]
 
 // `description` binds tensors to a layout, and `copy` carries out a plan's copies. `part` is one
 // rank's share of one version in the store, and `publish` is how parts become versions. `send` moves

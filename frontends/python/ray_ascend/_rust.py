@@ -1,4 +1,4 @@
-"""Calls between Python and Rust actors, with tensors. `docs/formats.md` has the form they take.
+"""Calls between Python and Rust actors, with tensors. `docs/formats.md` leads to their form.
 
 An argument's tensors are kept by the caller until the call has ended. A result's are left in the
 store for a while, and the holder of its ref adopts them, so that they are freed with the ref.

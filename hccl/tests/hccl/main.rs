@@ -1,6 +1,6 @@
 //! Tests of the public API, with each rank in a process of its own.
 //!
-//! `conformance` also runs on real NPUs: see `docs/collectives.md`. The rest needs the simulator.
+//! `conformance` also runs on real NPUs: see `src/details.md`. The rest needs the simulator.
 
 mod conformance;
 mod disagreement;

@@ -25,7 +25,7 @@ const INLINE_BYTES: usize = 16 << 10;
 const WAIT_VARIABLE: &str = "RAY_ASCEND_STORE_WAIT";
 const DEFAULT_WAIT: Duration = Duration::from_secs(120);
 
-/// The Python package reads and writes this too, so `docs/formats.md` fixes its form.
+/// The Python package reads and writes this too, so `format.md` fixes its form.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Stored {
     pub(super) handle: Handle,

@@ -3,7 +3,7 @@
 //! Its main object has the rank's pieces, packed into *chunks*, and an *index* that says where each
 //! lies. With deltas, more objects have the *changes* to each chunk since an earlier part, the
 //! *base*. The main object is always complete, so a reader can do without the changes of any chunk.
-//! `docs/formats.md` has the bytes.
+//! `publish/format.md` has the bytes.
 //!
 //! Once workers on other hosts have said what they hold, each chunk has only elements that the same
 //! workers want: its *audience*. Each byte then crosses only the links that it must.

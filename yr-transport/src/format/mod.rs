@@ -1,4 +1,4 @@
-//! The bytes of stored objects. `docs/formats.md` describes them.
+//! The bytes of stored objects. `format.md` describes them.
 
 mod cursor;
 pub(crate) mod packed;

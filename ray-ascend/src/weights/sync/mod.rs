@@ -29,6 +29,8 @@ use crate::{DType, Error, Result, Transport};
 
 /// Sends the [`Weights`](crate::Weights) of some actors into those of others, however each is
 /// sharded.
+///
+#[doc = include_str!("example.md")]
 #[derive(Clone, Debug)]
 #[must_use = "nothing is sent until `send`"]
 pub struct WeightSync {
