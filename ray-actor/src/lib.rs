@@ -151,6 +151,6 @@ pub mod __private {
     pub use crate::invocation::{Entry, Invocation, Kind, REGISTRY};
     pub use crate::object_ref::refs;
     pub use crate::remote::{actor, function};
-    pub use crate::returned::{Boxed, Returned, Text, Typed, Wrapped};
+    pub use crate::returned::{Report, Returned};
     pub use crate::value::Argument;
 }

@@ -100,11 +100,10 @@ impl Signature {
             }
         });
         let report = match self.returns_a_borrow {
-            true => quote!(#ray::__private::Text::report(&#ray::__private::Returned(&error))),
+            true => quote!(#ray::__private::Report::report(&#ray::__private::Returned(&error))),
             false => quote! {
-                #[allow(unused_imports)]
-                use #ray::__private::{Boxed as _, Text as _, Typed as _, Wrapped as _};
-                (&&&#ray::__private::Returned(&error)).report()
+                use #ray::__private::Report as _;
+                (&&&&#ray::__private::Returned(&error)).report()
             },
         };
         let unwrap = self.is_fallible.then(|| quote!(.map_err(|error| { #report })?));
