@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::collections::HashSet;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use deadline::waits;
 
@@ -13,10 +13,15 @@ use crate::error::{Cause, Error, ErrorKind, Result};
 use crate::line::Caller;
 use crate::object::{self, Object};
 use crate::object_ref::{ObjectRef, typed};
-use crate::process::PROCESS;
 use crate::ray::Ray;
 use crate::value::Value;
 use crate::{carrier, failure};
+
+/// The user's actor value, wrapped in the lock that its methods take.
+static ACTOR: OnceLock<Box<dyn Any + Send + Sync>> = OnceLock::new();
+/// Why no call can succeed. The process stays up to tell each caller, since Ray would lose the text
+/// if it ended.
+static REFUSAL: OnceLock<Error> = OnceLock::new();
 
 /// Every constructor, method and remote function of this program.
 #[linkme::distributed_slice]
@@ -87,10 +92,8 @@ impl Entry {
     }
 }
 
-pub(crate) fn refuse_all_if(check: Result<()>) {
-    if let Err(error) = check {
-        let _ = PROCESS.refusal.set(error);
-    }
+pub(crate) fn refuse_all(error: Error) {
+    let _ = REFUSAL.set(error);
 }
 
 /// Makes the call, and gives the reply.
@@ -102,7 +105,7 @@ pub(crate) fn run(
 ) -> Result<Vec<u8>> {
     let outcome = guarded(entry, || {
         let call = Invocation::new(entry, language, arguments)?;
-        if let Some(refusal) = PROCESS.refusal.get() {
+        if let Some(refusal) = REFUSAL.get() {
             return Err(refusal.clone());
         }
         if entry.kind == Kind::Constructor {
@@ -113,7 +116,7 @@ pub(crate) fn run(
         (entry.run)(&call)
     });
     if entry.kind == Kind::Constructor {
-        refuse_all_if(outcome.map(drop));
+        outcome.map(drop).unwrap_or_else(refuse_all);
         return Ok(vec![MSGPACK_NIL]);
     }
     outcome
@@ -160,7 +163,7 @@ impl<'a> Invocation<'a> {
         let mut caller = None;
         if let Some((ticket, ray)) = ticket.zip(Ray::current()) {
             let connection = ray.connection();
-            let is_in_actor = entry.kind != Kind::Function || PROCESS.actor.get().is_some();
+            let is_in_actor = entry.kind != Kind::Function || ACTOR.get().is_some();
             let actor = if is_in_actor { connection.native.own_actor()? } else { None };
             caller = Some(connection.line.admit(ticket, actor).ok_or_else(|| {
                 rest.iter().for_each(|argument| discard(argument));
@@ -232,12 +235,12 @@ impl<'a> Invocation<'a> {
     }
 
     pub fn become_actor(&self, actor: impl Any + Send + Sync) -> Result<Vec<u8>> {
-        let _ = PROCESS.actor.set(Box::new(actor));
+        let _ = ACTOR.set(Box::new(actor));
         Ok(Vec::new())
     }
 
     pub fn actor<A: Any>(&self) -> Result<&'static A> {
-        let actor = PROCESS.actor.get().and_then(|actor| actor.downcast_ref());
+        let actor = ACTOR.get().and_then(|actor| actor.downcast_ref());
         actor.ok_or_else(|| ErrorKind::InvalidInput.because("the actor is of another type"))
     }
 }

@@ -54,7 +54,6 @@ mod reference;
 // The connection, and where this program may run.
 mod connection;
 mod launch;
-mod process;
 mod ray;
 mod scheduling;
 

@@ -1,12 +1,18 @@
 //! The connection to a cluster, as users hold it.
 
-use std::sync::Arc;
+use std::any::Any;
+use std::sync::{Arc, Weak};
+
+use parking_lot::{Condvar, Mutex};
 
 use crate::connection::Connection;
 use crate::error::Result;
 use crate::ids::ActorId;
-use crate::process::{OpenConnection, PROCESS};
 use crate::records::{self, ActorStatus, Node};
+
+/// Ray allows a process one connection. This is `Some` until that has finished closing.
+static CURRENT: Mutex<Option<Weak<OpenConnection>>> = Mutex::new(None);
+static CLOSED: Condvar = Condvar::new();
 
 /// The connection to a Ray cluster. Clones share it, and any thread may use one.
 ///
@@ -18,7 +24,7 @@ pub struct Ray(Arc<OpenConnection>);
 impl Ray {
     /// This process's connection, which an actor or a remote function always has.
     pub fn current() -> Option<Self> {
-        PROCESS.connection.lock().as_ref()?.upgrade().map(Self)
+        CURRENT.lock().as_ref()?.upgrade().map(Self)
     }
 
     /// The head's `host:port`.
@@ -51,11 +57,11 @@ impl Ray {
     /// Gives the process's connection. If it has none, `connect` makes it, and no other thread
     /// connects meanwhile.
     pub(crate) fn current_or(connect: impl FnOnce() -> Result<OpenConnection>) -> Result<Self> {
-        let mut current = PROCESS.connection.lock();
+        let mut current = CURRENT.lock();
         while let Some(open) = &*current {
             match open.upgrade() {
                 Some(open) => return Ok(Self(open)),
-                None => PROCESS.connection_closed.wait(&mut current),
+                None => CLOSED.wait(&mut current),
             }
         }
         let open = Arc::new(connect()?);
@@ -65,10 +71,27 @@ impl Ray {
 
     /// Like [`Ray::current`], but does not wait for a connection that is being made.
     pub(crate) fn current_unless_busy() -> Option<Self> {
-        PROCESS.connection.try_lock()?.as_ref()?.upgrade().map(Self)
+        CURRENT.try_lock()?.as_ref()?.upgrade().map(Self)
     }
 
     pub(crate) fn connection(&self) -> &Arc<Connection> {
         &self.0.connection
+    }
+}
+
+/// Dropping this closes the connection.
+#[derive(Debug)]
+pub(crate) struct OpenConnection {
+    pub(crate) connection: Arc<Connection>,
+    /// The processes that a driver has started for this connection, which end after it.
+    pub(crate) helpers: Option<Box<dyn Any + Send + Sync>>,
+}
+
+impl Drop for OpenConnection {
+    fn drop(&mut self) {
+        self.connection.native.close();
+        self.helpers = None;
+        *CURRENT.lock() = None;
+        CLOSED.notify_all();
     }
 }

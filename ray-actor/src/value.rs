@@ -1,15 +1,16 @@
 //! What can be passed to and returned from remote code.
 
 use std::any::TypeId;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::envelope::{self, Cargo, Encoded};
 use crate::error::{Cause, Result};
 use crate::object::Object;
-use crate::process::PROCESS;
 use crate::{carrier, shape};
 
 /// A parameter or result of remote code: any type that serde can write and read.
@@ -60,10 +61,12 @@ impl<T: Serialize + DeserializeOwned + 'static> Value for T {
     }
 
     fn may_have_cargo() -> bool {
-        let known = PROCESS.may_have_cargo.lock().get(&TypeId::of::<T>()).copied();
+        /// For each type of result that has been looked at.
+        static KNOWN: Mutex<BTreeMap<TypeId, bool>> = Mutex::new(BTreeMap::new());
+        let known = KNOWN.lock().get(&TypeId::of::<T>()).copied();
         known.unwrap_or_else(|| {
             let found = carrier::installed().is_some_and(|one| shape::may_hold::<T>(one.mark()));
-            PROCESS.may_have_cargo.lock().insert(TypeId::of::<T>(), found);
+            KNOWN.lock().insert(TypeId::of::<T>(), found);
             found
         })
     }

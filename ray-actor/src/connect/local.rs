@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::OnceLock;
 use std::time::Duration;
 use std::{env, fs, io};
 
@@ -12,7 +13,6 @@ use tether::Tether;
 use super::output::Forwarder;
 use super::tools::{python, random_name};
 use crate::error::{ErrorKind, Result};
-use crate::process::PROCESS;
 
 /// Ray would pick the last three itself, and might then lose one to another process.
 const PORT_FLAGS: [&str; 4] =
@@ -28,7 +28,9 @@ const QUIET: [(&str, &str); 3] = [
     ("RAY_event_stats", "0"),
 ];
 
-#[derive(Debug)]
+/// Ray's library reads the token once, so every private cluster of this process has this one.
+static TOKEN: OnceLock<String> = OnceLock::new();
+
 pub(super) struct LocalCluster {
     // Dropped first, to forward the last lines before the logs go.
     _output: Forwarder,
@@ -43,8 +45,7 @@ impl LocalCluster {
         let choose = || {
             sdk_loader::variable("RAY_AUTH_TOKEN").unwrap_or_else(|| random_name() + &random_name())
         };
-        let token = PROCESS.private_token.get_or_init(choose);
-        sdk_loader::set_variable("RAY_AUTH_TOKEN", token);
+        sdk_loader::set_variable("RAY_AUTH_TOKEN", TOKEN.get_or_init(choose));
         let start = |node: &mut _, ports| Self::start_node(sdk, resources, node, ports);
         let cluster = Tether::on_free_ports("ray-", HOST, start).and_then(|(node, address)| {
             let output = Forwarder::start(node.folder().join("session_latest/logs"))?;

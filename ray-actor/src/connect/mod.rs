@@ -22,8 +22,7 @@ use crate::config::Config;
 use crate::connection::Connection;
 use crate::error::Result;
 use crate::launch::Launch;
-use crate::process::OpenConnection;
-use crate::ray::Ray;
+use crate::ray::{OpenConnection, Ray};
 use crate::reference::Reference;
 use crate::{ids, invocation};
 

@@ -3,21 +3,20 @@
 use std::collections::BTreeMap;
 use std::env;
 use std::path::Path;
+use std::sync::LazyLock;
 
 use sdk_loader::devices::{CUDA_GPU, DCU, NPU, Names, ROCM_GPU};
 
 use super::dcus;
 use crate::error::{ErrorKind, Result};
 use crate::ids::ActorId;
-use crate::process::PROCESS;
 use crate::ray::Ray;
 
-fn visible_lists() -> &'static [(Names, Option<String>)] {
-    PROCESS.visible_lists.get_or_init(|| {
-        let gpu = if Path::new("/dev/kfd").exists() { ROCM_GPU } else { CUDA_GPU };
-        [NPU, DCU, gpu].map(|names| (names, env::var(names.visible_variable).ok()))
-    })
-}
+/// Each accelerator's list of visible devices, as the node set it and before any narrowing.
+static VISIBLE_LISTS: LazyLock<[(Names, Option<String>); 3]> = LazyLock::new(|| {
+    let gpu = if Path::new("/dev/kfd").exists() { ROCM_GPU } else { CUDA_GPU };
+    [NPU, DCU, gpu].map(|names| (names, env::var(names.visible_variable).ok()))
+});
 
 /// The running actor or remote function.
 #[derive(Clone, Debug)]
@@ -61,7 +60,7 @@ impl Context {
             gpus.into_keys().collect()
         };
 
-        let list = visible_lists().iter().find(|(names, _)| names.resource == resource);
+        let list = VISIBLE_LISTS.iter().find(|(names, _)| names.resource == resource);
         let Some((Names { visible_variable: variable, .. }, Some(list))) = list else {
             return Ok(indices.iter().map(usize::to_string).collect());
         };
@@ -81,7 +80,7 @@ impl Context {
 /// Narrows each visible list to this actor's devices. Ray does this for Python workers only.
 pub(super) fn show_only_assigned_accelerators() -> Result<()> {
     let Some(context) = Context::current() else { return Ok(()) };
-    for (names, _) in visible_lists() {
+    for (names, _) in &*VISIBLE_LISTS {
         let ids = context.accelerator_ids(names.resource)?;
         let switch = format!("RAY_EXPERIMENTAL_NOSET_{}", names.visible_variable);
         let keeps_list = match context.0.connection().launch.has_ray_since(54) {

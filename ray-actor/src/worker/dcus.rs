@@ -3,20 +3,23 @@
 //! Ray then counts the cards but does not number them. So each actor takes its numbers by locking
 //! files beside the node's raylet socket, which are free again when its process ends.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use sdk_loader::devices::{DCU, ROCM_GPU};
 
 use super::flags::Flags;
 use crate::error::{ErrorKind, Result};
-use crate::process::PROCESS;
 use crate::ray::Ray;
 
 /// Ray can give a dead actor's cards to the next before the dead one's process has ended.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// The DCUs that this actor has claimed, each with its locked file.
+static CLAIMED: Mutex<BTreeMap<usize, File>> = Mutex::new(BTreeMap::new());
 
 pub(super) fn claim(ray: &Ray, amount: f64) -> Result<BTreeSet<usize>> {
     let refuse = |problem: &str| {
@@ -25,7 +28,7 @@ pub(super) fn claim(ray: &Ray, amount: f64) -> Result<BTreeSet<usize>> {
              as `ray-ascend resources` does"
         ))
     };
-    let mut claimed = PROCESS.claimed_dcus.lock();
+    let mut claimed = CLAIMED.lock();
     if claimed.len() as f64 == amount {
         return Ok(claimed.keys().copied().collect());
     }

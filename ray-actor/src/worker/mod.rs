@@ -19,8 +19,7 @@ use crate::failure;
 use crate::invocation::{self, Entry, Kind, Language, REGISTRY};
 use crate::launch::Launch;
 use crate::native::{Native, borrow, collect};
-use crate::process::OpenConnection;
-use crate::ray::Ray;
+use crate::ray::{OpenConnection, Ray};
 
 /// Runs before `main`, which a worker never enters. So neither the program's own argument parser
 /// nor a test harness sees Ray's flags.
@@ -68,7 +67,7 @@ fn serve(flags: &Flags, launch: Launch) -> Result<()> {
     }
     REGISTRY.iter().try_for_each(|entry| register(bridge, entry))?;
     if !launch.is_own_build() {
-        invocation::refuse_all_if(Err(launch.wrong_program("has another build of")));
+        invocation::refuse_all(launch.wrong_program("has another build of"));
     }
 
     // Ray's worker insists on a library to load functions from, and this one is always there.
