@@ -42,7 +42,6 @@ mod error;
 mod failure;
 mod ids;
 mod shape;
-mod work_list;
 
 // Ray's library, and what the cluster knows.
 mod line;

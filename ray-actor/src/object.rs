@@ -93,7 +93,7 @@ impl Object {
         sealed: &[u8],
         route: Option<Box<dyn Route>>,
     ) -> Result<Arc<Self>> {
-        let reference = Reference::put(&connection.native, &connection.node_address, sealed)?;
+        let reference = Reference::put(&connection.native, &connection.addresses.node, sealed)?;
         Ok(Self::new(connection, reference, Origin::named("put"), route))
     }
 

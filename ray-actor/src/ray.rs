@@ -29,12 +29,12 @@ impl Ray {
 
     /// The head's `host:port`.
     pub fn address(&self) -> &str {
-        &self.connection().address
+        &self.connection().addresses.head
     }
 
     /// The IP address of this process's node.
     pub fn node_address(&self) -> &str {
-        &self.connection().node_address
+        &self.connection().addresses.node
     }
 
     /// The cluster's live nodes, by address.

@@ -199,7 +199,7 @@ impl<T: Value> Remote<ObjectRef<T>> {
     /// Runs the function on a worker of Ray's choice.
     pub fn submit(self, ray: &Ray) -> ObjectRef<T> {
         let connection = ray.connection();
-        let submitted = match connection.scheduler.takes_functions_at(&connection.node_address) {
+        let submitted = match connection.scheduler.takes_functions_at(&connection.addresses.node) {
             Ok(false) if !connection.is_worker => self.submit_in_new_actor(ray),
             Ok(_) => self.submit_as_task(ray),
             Err(error) => Err(error),

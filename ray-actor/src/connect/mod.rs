@@ -19,7 +19,7 @@ use std::time::Duration;
 use self::local::LocalCluster;
 use self::output::Forwarder;
 use crate::config::Config;
-use crate::connection::Connection;
+use crate::connection::{Addresses, Connection};
 use crate::error::Result;
 use crate::launch::Launch;
 use crate::ray::{OpenConnection, Ray};
@@ -63,19 +63,17 @@ unsafe fn as_driver(config: &Config) -> Result<OpenConnection> {
     let mut collector = None;
     let (addresses, helpers): (_, Box<dyn Any + Send + Sync>) = match &existing {
         Some(address) => {
-            let prepared = probe::prepare(address, &sdk, &mut launch, STEP_TIMEOUT)?;
-            probe::try_connection(address, &prepared, STEP_TIMEOUT)?;
-            let folder = collector.insert(prepared.shipper.folder().to_owned());
+            let (addresses, shipper) = probe::prepare(address, &sdk, &mut launch, STEP_TIMEOUT)?;
+            probe::try_connection(address, &addresses, STEP_TIMEOUT)?;
+            let folder = collector.insert(shipper.folder().to_owned());
             // The forwarder is dropped first, to read the last lines before the folder goes.
-            (
-                prepared.addresses,
-                Box::new((Forwarder::start(folder.clone()).ok(), prepared.shipper)),
-            )
+            (addresses, Box::new((Forwarder::start(folder.clone()).ok(), shipper)))
         }
         None => {
             ray_sys::BRIDGE.build(&sdk)?;
             let cluster = LocalCluster::start(&sdk, &config.local_resources)?;
-            ([cluster.address.to_string(), cluster.address.ip().to_string()], Box::new(cluster))
+            let (head, node) = (cluster.address.to_string(), cluster.address.ip().to_string());
+            (Addresses { head, node }, Box::new(cluster))
         }
     };
     // SAFETY: the caller's promise.

@@ -15,6 +15,7 @@ use tether::Tether;
 
 use super::tools::{connect, explain};
 use super::{address, ship};
+use crate::connection::Addresses;
 use crate::error::{Error, ErrorKind, Result};
 use crate::launch::Launch;
 use crate::scheduling::Obstacle;
@@ -40,16 +41,9 @@ pub struct Probe {
 
 #[derive(Serialize, Deserialize)]
 struct ChildInput {
-    addresses: [String; 2],
+    addresses: Addresses,
     /// The nodes are inspected with this launch, if there is one, for at most this long.
     inspection: Option<(Launch, Duration)>,
-}
-
-/// A cluster whose version is ours, and which has the package of a [`Launch`].
-pub(super) struct CheckedCluster {
-    /// The head's `ip:port`, and the IP address of this machine's node.
-    pub(super) addresses: [String; 2],
-    pub(super) shipper: Tether,
 }
 
 /// Checks that a Ray head answers at `address`. This needs no installed Ray.
@@ -66,36 +60,35 @@ pub fn probe(address: &str, timeout: Duration) -> Result<Probe> {
     let sdk = ray_sys::SDK.find()?;
     let mut launch = Launch::of_this_program(&sdk, &BTreeMap::new())?;
     launch.program = PathBuf::new();
-    let CheckedCluster { addresses, shipper: _shipper } =
-        prepare(address, &sdk, &mut launch, left())?;
-    let head = addresses[0].clone();
+    let (addresses, _shipper) = prepare(address, &sdk, &mut launch, left())?;
+    let head = addresses.head.clone();
     let request = ChildInput { addresses, inspection: Some((launch, left() / 4 * 3)) };
     let nodes = ask_child(&request, left()).map_err(|why| refusal(address, &why))?;
     Ok(Probe { address: head, version: sdk.version, nodes })
 }
 
 /// Checks the version and uploads the package, using only the head. A raylet of another version
-/// would abort.
+/// would abort. The cluster keeps the package while the tether lives.
 pub(super) fn prepare(
     address: &str,
     sdk: &Installed,
     launch: &mut Launch,
     timeout: Duration,
-) -> Result<CheckedCluster> {
+) -> Result<(Addresses, Tether)> {
     let refuse = |why: String| refusal(address, &why);
     let (head, ours) = address::reach(address, timeout.min(NETWORK_TIMEOUT)).map_err(refuse)?;
     ray_sys::BRIDGE.build(sdk)?;
     let shipper = ship::ship(sdk, head, launch, timeout).map_err(refuse)?;
-    Ok(CheckedCluster { addresses: [head.to_string(), ours.ip().to_string()], shipper })
+    Ok((Addresses { head: head.to_string(), node: ours.ip().to_string() }, shipper))
 }
 
-/// Fails where connecting to `prepared` would end this process.
+/// Fails where connecting to `addresses` would end this process.
 pub(super) fn try_connection(
     address: &str,
-    prepared: &CheckedCluster,
+    addresses: &Addresses,
     timeout: Duration,
 ) -> Result<()> {
-    let request = ChildInput { addresses: prepared.addresses.clone(), inspection: None };
+    let request = ChildInput { addresses: addresses.clone(), inspection: None };
     ask_child(&request, timeout).map(drop).map_err(|why| refusal(address, &why))
 }
 

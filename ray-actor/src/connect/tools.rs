@@ -5,16 +5,17 @@ use std::process::Command;
 
 use sdk_loader::Installed;
 
+use crate::connection::Addresses;
 use crate::error::Result;
 use crate::native::Native;
 
-/// Registers this process as a driver. The addresses are the head's and this node's.
+/// Registers this process as a driver.
 ///
 /// # Safety
 /// This process must not be connected.
 pub(super) unsafe fn connect(
     sdk: &Installed,
-    [head, node]: &[String; 2],
+    Addresses { head, node }: &Addresses,
     namespace: Option<&str>,
 ) -> Result<Native> {
     if env::var_os("RAY_BACKEND_LOG_LEVEL").is_none() {

@@ -59,6 +59,7 @@ enum Question {
     Run(String, Vec<ByteBuf>),
 }
 
+#[derive(Default)]
 pub(crate) struct Line {
     own: Weak<Self>,
     host: String,
@@ -91,18 +92,7 @@ type Message = (Question, Box<dyn FnOnce() + Send>);
 
 impl Line {
     pub(crate) fn new(host: &str, runner: Option<Runner>) -> Arc<Self> {
-        let (listener, last_number, cancelled, actors, callers) = Default::default();
-        let host = host.to_owned();
-        Arc::new_cyclic(|own| Self {
-            own: own.clone(),
-            host,
-            runner,
-            listener,
-            last_number,
-            cancelled,
-            actors,
-            callers,
-        })
+        Arc::new_cyclic(|own| Self { own: own.clone(), host: host.into(), runner, ..Self::default() })
     }
 
     /// For a new call. There is none if this process can't listen.
@@ -275,11 +265,5 @@ impl Question {
 impl fmt::Debug for Ticket {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Ticket({})", self.number)
-    }
-}
-
-impl fmt::Debug for Line {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Line")
     }
 }

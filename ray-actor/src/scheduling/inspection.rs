@@ -29,7 +29,6 @@ const RETRY_PAUSE: Duration = Duration::from_secs(10);
 const ID_DIGITS: usize = 16;
 const MOST_NODES_PASSED_ON: usize = 1000;
 
-#[derive(Debug)]
 pub(crate) struct Inspector {
     native: Arc<Native>,
     launch: Launch,
@@ -41,7 +40,6 @@ pub(crate) struct Inspector {
 /// For a usable node, whether its ray-cpp came with its image.
 type Verdict = Result<bool, Obstacle>;
 
-#[derive(Debug)]
 enum Inspection {
     Running { answer: Arc<Reference>, since: Instant },
     Failed { obstacle: Obstacle, at: Instant },
@@ -178,20 +176,13 @@ impl Inspector {
     }
 
     fn judge(&self, node: &Node, findings: Findings) -> Verdict {
-        let Findings {
-            node_id,
-            architecture,
-            ray_cpp,
-            has_cpp_workers,
-            is_from_image,
-            trial_failure,
-        } = findings;
+        let Findings { architecture, ray_cpp, has_cpp_workers, .. } = findings;
         let Launch { ray_version, program, package, .. } = &self.launch;
         let install = format!(
             "Run `pip install ray-cpp=={ray_version}` in the environment of that node's Ray, and \
              start the node again"
         );
-        let obstacle = if node_id != node.id {
+        let obstacle = if findings.node_id != node.id {
             let tested = ray_sys::SDK.tested.join(", ");
             let fix = format!("Use a tested version of Ray: {tested}");
             Obstacle::new("cannot be chosen, as this Ray ignores our choice of node", fix)
@@ -205,7 +196,7 @@ impl Inspector {
         } else if !has_cpp_workers {
             Obstacle::new("was started before ray-cpp was installed", "Start that node again")
         } else {
-            let Some(failure) = trial_failure else { return Ok(is_from_image) };
+            let Some(failure) = findings.trial_failure else { return Ok(findings.is_from_image) };
             match package.as_ref().and_then(|package| package.lacks_program.as_ref()) {
                 Some(reason) => Obstacle::new(
                     format!("cannot start the program ({failure}), which {reason}"),

@@ -23,9 +23,9 @@ mod selector;
 mod survey;
 mod waiting;
 
+use std::slice;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{slice, thread};
 
 pub(crate) use bundles::Bundles;
 pub use bundles::Strategy;
@@ -35,30 +35,29 @@ pub use survey::Obstacle;
 pub(crate) use waiting::{Deferred, Waiter};
 
 use self::inspection::Inspector;
-use self::reserving::Reserver;
 use self::resources::{Request, fits};
 use self::survey::Survey;
 use self::waiting::Waiting;
-use crate::error::{ErrorKind, Result};
+use crate::error::Result;
 use crate::ids::Id;
 use crate::launch::Launch;
 use crate::native::Native;
 use crate::records::{self, Node};
-use crate::work_list::WorkList;
 
 /// How long the head's view of the free resources may miss an actor that was just submitted.
 const REPORT_DELAY: Duration = Duration::from_secs(2);
 
-#[derive(Debug)]
 pub(crate) struct Scheduler {
     native: Arc<Native>,
-    pub(crate) inspector: Arc<Inspector>,
-    reserver: Reserver,
+    pub(crate) inspector: Inspector,
+    /// Whether bundles have selectors that Ray follows. A private cluster needs none.
+    confines: bool,
     /// A private cluster has one node, which is usable, and never gets another.
     is_private: bool,
     is_worker: bool,
     recent_actors: Mutex<Vec<(Instant, Request)>>,
-    waiting: WorkList<Waiting>,
+    /// The requests that the `ray-waiting` thread has not taken yet, or `None` if it does not run.
+    waiting: Mutex<Option<Vec<Waiting>>>,
 }
 
 /// An actor or a function that is in no placement group of the user's.
@@ -77,15 +76,14 @@ pub(crate) enum Placement {
 
 impl Scheduler {
     pub(crate) fn new(native: &Arc<Native>, launch: &Launch, is_worker: bool) -> Arc<Self> {
-        let inspector = Arc::new(Inspector::new(native, launch));
         Arc::new(Self {
             native: Arc::clone(native),
-            reserver: Reserver::new(native, &inspector, launch),
-            inspector,
+            inspector: Inspector::new(native, launch),
+            confines: launch.has_ray_since(54) && launch.package.is_some(),
             is_private: launch.package.is_none(),
             is_worker,
             recent_actors: Mutex::default(),
-            waiting: WorkList::new(),
+            waiting: Mutex::default(),
         })
     }
 
@@ -108,7 +106,7 @@ impl Scheduler {
             && (waits_for_nodes || !self.is_worker)
             && !request.is_empty()
             && survey.node_groups(slice::from_ref(request)).is_none()
-            && self.reserver.can_rename(&survey);
+            && self.can_rename(&survey);
         if !has_room(&survey) || may_queue && !self.is_free(request, &survey)? {
             return Ok(Placement::Later(bundles::new_id(&self.native)?));
         }
@@ -134,52 +132,14 @@ impl Scheduler {
         Ok(Placement::Now(Selector::default()))
     }
 
-    pub(crate) fn place_later(self: &Arc<Self>, waiter: Waiter, deferred: Deferred) {
-        let own = Arc::clone(self);
-        let serve = move || waiting::serve(&own.waiting, &own.native, &own.reserver);
-        self.waiting.push(Waiting::new(waiter, deferred), "ray-waiting", serve);
-    }
-
     /// For a task in a placement group's `bundle`.
     pub(crate) fn selector_for(&self, bundle: &Request) -> Result<Selector> {
         // A confined group needs none. And where Ray confines, it also cancels a task that lists
         // nodes, if the first raylet has not yet heard of the task's bundle.
-        if self.is_private || self.reserver.confines {
+        if self.is_private || self.confines {
             return Ok(Selector::default());
         }
         Ok(self.inspector.quick_survey()?.selector(slice::from_ref(bundle)))
-    }
-
-    /// Waits until every bundle is reserved on a usable node.
-    pub(crate) fn reserve(
-        &self,
-        wanted: &[Request],
-        strategy: Strategy,
-        timeout: Duration,
-        waits_for_nodes: bool,
-    ) -> Result<Bundles> {
-        if !waits_for_nodes {
-            feasibility::check_group(wanted, strategy, &*self.inspector.survey()?)?;
-        }
-        let (deadline, mut attempt) = (deadline::after(timeout), None);
-        self.reserver.advance(&mut attempt, wanted, strategy)?;
-        loop {
-            match &attempt {
-                Some(attempt) => attempt.wait()?,
-                None => thread::sleep(reserving::POLL),
-            }
-            if let Some(group) = self.reserver.advance(&mut attempt, wanted, strategy)? {
-                return Ok(group);
-            }
-            if Instant::now() >= deadline {
-                return Err(ErrorKind::TimedOut.because(format!(
-                    "no room for {} bundles ({strategy:?}) after {timeout:?}. {}. End the actors \
-                     that hold those, or add nodes",
-                    wanted.len(),
-                    feasibility::declared(&*self.inspector.survey()?),
-                )));
-            }
-        }
     }
 
     /// Whether a new actor could start at once. If so, it counts as holding its resources.

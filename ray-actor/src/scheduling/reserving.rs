@@ -10,51 +10,59 @@
 //! the nodes ourselves, and *pin* each bundle to one by asking for that node's own resource. Any
 //! group that has landed on usable nodes is then handed out, and its tasks carry the selector.
 
-use std::slice;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
+use std::{slice, thread};
 
 use super::bundles::{self, Bundles, Strategy};
-use super::inspection::Inspector;
 use super::resources::{PIN_AMOUNT, Request, fits};
 use super::survey::Survey;
-use crate::error::Result;
+use super::{Scheduler, feasibility};
+use crate::error::{ErrorKind, Result};
 use crate::ids::Id;
-use crate::launch::Launch;
-use crate::native::Native;
 use crate::records::{self, Node};
 
 pub(super) const POLL: Duration = Duration::from_millis(200);
 /// How long a confined or pinned group may wait for room. Later nodes could not take it.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-#[derive(Debug)]
-pub(super) struct Reserver {
-    native: Arc<Native>,
-    inspector: Arc<Inspector>,
-    /// Whether bundles have selectors that Ray follows. A private cluster needs none.
-    pub(super) confines: bool,
-}
-
 /// A group that has been asked for.
-#[derive(Debug)]
 pub(super) struct Attempt {
     group: Bundles,
     is_trial: bool,
     gives_up: Option<Instant>,
 }
 
-impl Attempt {
-    /// Returns after a second, or as soon as the group has landed.
-    pub(super) fn wait(&self) -> Result<()> {
-        self.group.wait()
-    }
-}
-
-impl Reserver {
-    pub(super) fn new(native: &Arc<Native>, inspector: &Arc<Inspector>, launch: &Launch) -> Self {
-        let (native, inspector) = (Arc::clone(native), Arc::clone(inspector));
-        Self { native, inspector, confines: launch.has_ray_since(54) && launch.package.is_some() }
+impl Scheduler {
+    /// Waits until every bundle is reserved on a usable node.
+    pub(crate) fn reserve(
+        &self,
+        wanted: &[Request],
+        strategy: Strategy,
+        timeout: Duration,
+        waits_for_nodes: bool,
+    ) -> Result<Bundles> {
+        if !waits_for_nodes {
+            feasibility::check_group(wanted, strategy, &*self.inspector.survey()?)?;
+        }
+        let (deadline, mut attempt) = (deadline::after(timeout), None);
+        self.advance(&mut attempt, wanted, strategy)?;
+        loop {
+            match &attempt {
+                Some(attempt) => attempt.group.wait()?,
+                None => thread::sleep(POLL),
+            }
+            if let Some(group) = self.advance(&mut attempt, wanted, strategy)? {
+                return Ok(group);
+            }
+            if Instant::now() >= deadline {
+                return Err(ErrorKind::TimedOut.because(format!(
+                    "no room for {} bundles ({strategy:?}) after {timeout:?}. {}. End the actors \
+                     that hold those, or add nodes",
+                    wanted.len(),
+                    feasibility::declared(&*self.inspector.survey()?),
+                )));
+            }
+        }
     }
 
     /// Takes the next step without waiting for room. Gives the group once it is on usable nodes.
@@ -94,14 +102,8 @@ impl Reserver {
         let bundle = if self.confines { request.clone() } else { pinned(request, node) };
         drop(old);
         let bundles = slice::from_ref(&bundle);
-        Bundles::create(
-            &self.native,
-            id.clone(),
-            bundles,
-            Strategy::Pack,
-            &survey.selector(bundles),
-        )
-        .map(Some)
+        let selector = survey.selector(bundles);
+        Bundles::create(&self.native, id.clone(), bundles, Strategy::Pack, &selector).map(Some)
     }
 
     /// A pin names an address, so it can't tell two nodes of one host apart.

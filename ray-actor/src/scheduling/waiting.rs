@@ -12,28 +12,26 @@
 use std::sync::Arc;
 use std::{slice, thread};
 
+use super::Scheduler;
 use super::bundles::{Bundles, Strategy};
-use super::reserving::{Attempt, POLL, Reserver};
+use super::reserving::{Attempt, POLL};
 use super::resources::Request;
 use crate::error::{ErrorKind, Result};
 use crate::ids::{ActorId, Id};
 use crate::native::Native;
 use crate::records::{self, ActorState};
 use crate::reference::Reference;
-use crate::work_list::WorkList;
 
 /// Bounds the load on the head. Later requests get their turn as earlier ones start.
 const MOST_ATTEMPTS: usize = 256;
 
 /// What has been submitted into a group that does not exist yet.
-#[derive(Debug)]
 pub(crate) enum Waiter {
     Actor(ActorId),
     Function(Arc<Reference>),
 }
 
 /// A request that is to be submitted into such a group.
-#[derive(Debug)]
 pub(crate) struct Deferred {
     pub(crate) group_id: Id,
     pub(crate) request: Request,
@@ -41,7 +39,6 @@ pub(crate) struct Deferred {
     pub(crate) arguments: Vec<Arc<Reference>>,
 }
 
-#[derive(Debug)]
 pub(super) struct Waiting {
     waiter: Waiter,
     deferred: Deferred,
@@ -50,10 +47,6 @@ pub(super) struct Waiting {
 }
 
 impl Waiting {
-    pub(super) fn new(waiter: Waiter, deferred: Deferred) -> Self {
-        Self { waiter, deferred, attempt: None, group: None }
-    }
-
     fn needs_group(&mut self) -> bool {
         self.deferred.arguments.retain(|argument| !argument.is_ready());
         self.group.is_none() && self.deferred.arguments.is_empty()
@@ -69,24 +62,47 @@ impl Waiting {
         }
     }
 
-    fn advance(&mut self, reserver: &Reserver) -> Result<()> {
+    fn advance(&mut self, scheduler: &Scheduler) -> Result<()> {
         let Deferred { group_id, request, .. } = &self.deferred;
         let bundles = slice::from_ref(request);
-        if let Some(reserved) = reserver.advance(&mut self.attempt, bundles, Strategy::Pack)? {
-            self.group = reserver.rename(reserved, group_id, request)?;
+        if let Some(reserved) = scheduler.advance(&mut self.attempt, bundles, Strategy::Pack)? {
+            self.group = scheduler.rename(reserved, group_id, request)?;
         }
         Ok(())
     }
 }
 
-/// Takes every request of `list` through its steps, until none is left.
-pub(super) fn serve(list: &WorkList<Waiting>, native: &Native, reserver: &Reserver) {
-    let mut all = Vec::new();
-    while list.refill(&mut all) {
-        all.retain(|one| !one.has_ended(native));
-        let unplaced = all.iter_mut().filter_map(|one| one.needs_group().then_some(one));
-        // A step that fails is tried again in the next round.
-        unplaced.take(MOST_ATTEMPTS).for_each(|one| drop(one.advance(reserver)));
-        thread::sleep(POLL);
+impl Scheduler {
+    /// Leaves the request to the `ray-waiting` thread, which exists only while there are some.
+    pub(crate) fn place_later(self: &Arc<Self>, waiter: Waiter, deferred: Deferred) {
+        let request = Waiting { waiter, deferred, attempt: None, group: None };
+        let mut waiting = self.waiting.lock();
+        let has_thread = waiting.is_some();
+        waiting.get_or_insert_default().push(request);
+        drop(waiting);
+        let (own, thread) = (Arc::clone(self), thread::Builder::new().name("ray-waiting".into()));
+        if !has_thread && thread.spawn(move || own.serve_waiting()).is_err() {
+            self.serve_waiting();
+        }
+    }
+
+    /// Takes every request through its steps, until none is left.
+    fn serve_waiting(&self) {
+        let mut all = Vec::new();
+        while self.take_waiting(&mut all) {
+            all.retain(|one| !one.has_ended(&self.native));
+            let unplaced = all.iter_mut().filter_map(|one| one.needs_group().then_some(one));
+            // A step that fails is tried again in the next round.
+            unplaced.take(MOST_ATTEMPTS).for_each(|one| drop(one.advance(self)));
+            thread::sleep(POLL);
+        }
+    }
+
+    /// Moves new requests to the thread's `own`, and says whether that now has any.
+    fn take_waiting(&self, own: &mut Vec<Waiting>) -> bool {
+        let mut waiting = self.waiting.lock();
+        own.extend(waiting.take().into_iter().flatten());
+        *waiting = (!own.is_empty()).then(Vec::new);
+        waiting.is_some()
     }
 }

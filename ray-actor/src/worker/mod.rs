@@ -13,7 +13,7 @@ use ray_sys::{Functions, rb_bytes, rb_sink};
 use self::constructors::Constructor;
 use self::flags::Flags;
 use crate::connect::{exit, probe};
-use crate::connection::Connection;
+use crate::connection::{Addresses, Connection};
 use crate::error::{ErrorKind, Result};
 use crate::failure;
 use crate::invocation::{self, Entry, Kind, Language, REGISTRY};
@@ -73,8 +73,8 @@ fn serve(flags: &Flags, launch: Launch) -> Result<()> {
     // Ray's worker insists on a library to load functions from, and this one is always there.
     let library = sdk.root.join(ray_sys::SDK.marker);
     let all = [&flags.all[..], &[format!("--ray_code_search_path={}", library.display())]].concat();
-    let addresses =
-        ["--ray_address=", "--ray_node_ip_address="].map(|name| flags.get(name).to_owned());
+    let (head, node) = (flags.get("--ray_address="), flags.get("--ray_node_ip_address="));
+    let addresses = Addresses { head: head.into(), node: node.into() };
     let ray = Ray::current_or(|| {
         // SAFETY: `current_or` calls this only if there is no connection, and keeps it so.
         let native = unsafe { Native::connect(bridge, &all, true) }?;
