@@ -3,10 +3,13 @@
 use std::time::Duration;
 use std::{fmt, io};
 
-use crate::call::{Arguments, Call};
+use serde_bytes::ByteBuf;
+
+use crate::call::Call;
 use crate::envelope;
 use crate::error::{ErrorKind, Result};
 use crate::handle::ActorHandle;
+use crate::line::Question;
 use crate::object_ref::ObjectRef;
 use crate::records::ActorState;
 use crate::remote::Remote;
@@ -39,8 +42,7 @@ fn current_waits() -> Vec<(String, Duration)> {
 /// Runs a function in the actor now, on another thread than its calls. The function must be quick
 /// and harmless to repeat, and takes only plain values.
 pub fn run_at_once<T: Value>(function: Remote<ObjectRef<T>>, actor: &ActorHandle) -> Result<T> {
-    let (name, arguments) = (&function.call.callee.function, sealed(&function.call)?);
-    let answer = actor.connection().line.run(actor.id(), name, arguments);
+    let answer = actor.connection().line.ask::<ByteBuf>(actor.id(), &question(&function.call)?);
     let encoded = envelope::open(&answer.map_err(|error| out_of_reach(actor, &error))?)?;
     T::unpack(encoded).map_err(|cause| ErrorKind::Other.because(cause.to_string()))
 }
@@ -48,21 +50,18 @@ pub fn run_at_once<T: Value>(function: Remote<ObjectRef<T>>, actor: &ActorHandle
 /// Like [`run_at_once`], but does not wait, so later calls may run first. If the actor is out of
 /// reach, the function takes its turn among the actor's calls instead.
 pub fn run_soon(function: Remote<ObjectRef<()>>, actor: &ActorHandle) {
-    let (name, Ok(arguments)) = (function.call.callee.function.clone(), sealed(&function.call))
-    else {
-        return drop(function.run_in(actor));
-    };
+    let Ok(question) = question(&function.call) else { return drop(function.run_in(actor)) };
     let own = actor.clone();
-    actor.connection().line.post(actor.id(), &name, arguments, move || drop(function.run_in(&own)));
+    actor.connection().line.post(actor.id(), question, move || drop(function.run_in(&own)));
 }
 
-fn sealed(call: &Call) -> Result<Vec<Vec<u8>>> {
-    let arguments = if let Arguments::Rust(all) = &call.arguments { &all[..] } else { &[] };
+fn question(call: &Call) -> Result<Question> {
     let seal = |argument: &Argument| match argument {
         Argument::Value(encoded) => envelope::seal(encoded.as_ref().map_err(Clone::clone)?),
         _ => Err(ErrorKind::InvalidInput.because("a ref can't be passed out of turn")),
     };
-    arguments.iter().map(seal).collect()
+    let sealed = call.rust_arguments().iter().map(|one| seal(one).map(ByteBuf::from));
+    Ok(Question::Run(call.callee.function.clone(), sealed.collect::<Result<_>>()?))
 }
 
 fn out_of_reach(actor: &ActorHandle, error: &io::Error) -> crate::error::Error {

@@ -74,10 +74,13 @@ impl Call {
         matches!(self.arguments, Arguments::Python(_))
     }
 
+    pub(crate) fn rust_arguments(&self) -> &[Argument] {
+        if let Arguments::Rust(all) = &self.arguments { all } else { &[] }
+    }
+
     /// The arguments that are refs in Ray.
     pub(crate) fn objects(&self) -> impl Iterator<Item = &Arc<Object>> {
-        let arguments = if let Arguments::Rust(all) = &self.arguments { &all[..] } else { &[] };
-        let objects = arguments.iter().flat_map(|argument| match argument {
+        let objects = self.rust_arguments().iter().flat_map(|argument| match argument {
             Argument::Object(object) => std::slice::from_ref(object),
             Argument::Objects(objects) => objects,
             Argument::Value(_) => &[],

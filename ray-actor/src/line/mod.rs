@@ -49,13 +49,14 @@ pub(crate) struct Ticket {
 }
 
 #[derive(Serialize, Deserialize)]
-enum Question {
+pub(crate) enum Question {
     /// With an actor's own address. The answer is the numbers of its cancelled calls.
     Greet(Option<(ActorId, Address)>),
     /// The answer is whether the call of this number is cancelled.
     IsCancelled(u64),
     /// The answer is whether the call had not started.
     Skip(Ticket),
+    /// With a function's name and sealed arguments. The answer is its sealed outcome.
     Run(String, Vec<ByteBuf>),
 }
 
@@ -92,7 +93,12 @@ type Message = (Question, Box<dyn FnOnce() + Send>);
 
 impl Line {
     pub(crate) fn new(host: &str, runner: Option<Runner>) -> Arc<Self> {
-        Arc::new_cyclic(|own| Self { own: own.clone(), host: host.into(), runner, ..Self::default() })
+        Arc::new_cyclic(|own| Self {
+            own: own.clone(),
+            host: host.into(),
+            runner,
+            ..Self::default()
+        })
     }
 
     /// For a new call. There is none if this process can't listen.
@@ -146,22 +152,12 @@ impl Line {
         }
     }
 
-    /// Runs a function in the actor at once, and gives its sealed outcome.
-    pub(crate) fn run(
-        &self,
-        actor: ActorId,
-        name: &str,
-        arguments: Vec<Vec<u8>>,
-    ) -> io::Result<Vec<u8>> {
-        self.ask(actor, &Question::run(name, arguments)).map(ByteBuf::into_vec)
-    }
-
-    /// Like [`Line::run`], but does not wait. It calls `otherwise` if the actor is out of reach.
+    /// Like [`Line::ask`] for a [`Question::Run`], but does not wait. It calls `otherwise` if the
+    /// actor is out of reach.
     pub(crate) fn post(
         self: &Arc<Self>,
         actor: ActorId,
-        name: &str,
-        arguments: Vec<Vec<u8>>,
+        question: Question,
         otherwise: impl FnOnce() + Send + 'static,
     ) {
         let mut actors = self.actors.lock();
@@ -174,7 +170,7 @@ impl Line {
                 outbox
             })
         });
-        let message: Message = (Question::run(name, arguments), Box::new(otherwise));
+        let message: Message = (question, Box::new(otherwise));
         let unsent = match outbox {
             Some(outbox) => outbox.send(message).err().map(|unsent| unsent.0),
             None => Some(message),
@@ -201,7 +197,12 @@ impl Line {
         messages.try_iter().for_each(send);
     }
 
-    fn ask<T: DeserializeOwned>(&self, actor: ActorId, question: &Question) -> io::Result<T> {
+    /// Asks an actor that has greeted this process.
+    pub(crate) fn ask<T: DeserializeOwned>(
+        &self,
+        actor: ActorId,
+        question: &Question,
+    ) -> io::Result<T> {
         let address = self.actors.lock().get(&actor).map(|greeter| greeter.address);
         let address = address.ok_or(io::ErrorKind::NotConnected)?;
         question.ask(&mut Link::new(address), TIMEOUT)
@@ -251,10 +252,6 @@ impl Line {
 }
 
 impl Question {
-    fn run(name: &str, arguments: Vec<Vec<u8>>) -> Self {
-        Self::Run(name.to_owned(), arguments.into_iter().map(ByteBuf::from).collect())
-    }
-
     fn ask<T: DeserializeOwned>(&self, link: &mut Link, timeout: Duration) -> io::Result<T> {
         let answer = link.ask(&encode(self).map_err(io::Error::other)?, timeout)?;
         decode(&answer).map_err(io::Error::other)
