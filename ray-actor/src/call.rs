@@ -109,18 +109,12 @@ impl Call {
         let carrier = carrier::installed().filter(|_| is_python || T::may_have_cargo());
         let route = carrier.map(|one| one.route(keeper));
         let instructions = route.as_ref().map(|route| route.instructions()).unwrap_or_default();
-        let call = self.callee.function.clone();
+        let (call, actor) = (self.callee.function.clone(), callee.map(ActorHandle::id));
         typed(self.submit(connection, target, callee, instructions).map(|submitted| {
             let Submitted { id, ticket, needs } = submitted;
             let reference = Reference::to_result(&connection.native, id);
             needs.iter().for_each(|argument| argument.add_reader(&reference));
-            let origin = Origin {
-                call,
-                actor: callee.map(ActorHandle::id),
-                ticket,
-                stand_in: None,
-                is_python,
-            };
+            let origin = Origin { call, actor, ticket, stand_in: None, is_python };
             let result = Object::new(connection, reference, origin, route);
             result.route.iter().for_each(|route| route.attach(result.without_route()));
             result
@@ -244,12 +238,9 @@ fn by_reference(
     }
     match (object.reference.settled.get(), &object.origin.stand_in) {
         (Some(outcome), _) => by_value(connection, outcome.clone()?, needs),
-        (None, Some(other)) => Ok(Prepared::Stored(Object::new(
-            connection,
-            Arc::clone(other),
-            Origin::default(),
-            None,
-        ))),
+        (None, Some(other)) => {
+            Ok(Prepared::Stored(Object::new(connection, other.clone(), Origin::default(), None)))
+        }
         (None, None) => Ok(Prepared::Stored(object)),
     }
 }

@@ -13,11 +13,6 @@ pub(crate) type Id = Vec<u8>;
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ActorId(pub(crate) [u8; 16]);
 
-/// The id of the job that made an object.
-pub(crate) fn job_of(object: &[u8]) -> String {
-    hex(object.get(20..24).unwrap_or_default())
-}
-
 pub(crate) fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

@@ -124,6 +124,16 @@ impl Native {
         call!(self.rb_put(value.into())).map(only)
     }
 
+    /// Ray's C++ API gives no job id, but every object's id holds it.
+    pub(crate) fn job_id(&self) -> Result<Id> {
+        let object = self.put(b"-")?;
+        self.release(&object);
+        object
+            .get(20..24)
+            .map(Id::from)
+            .ok_or_else(|| ErrorKind::Other.because("a short object id"))
+    }
+
     /// Gives the id of the result, or of the new actor.
     pub(crate) fn submit(&self, target: Target, callee: &Callee, passed: &[Passed]) -> Result<Id> {
         let arguments: Vec<_> = passed.iter().map(Passed::raw).collect();

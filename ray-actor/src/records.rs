@@ -101,17 +101,13 @@ struct HandleRecord {
 }
 
 pub(crate) fn nodes(native: &Native) -> Result<Vec<Node>> {
-    let records: Vec<NodeRecord> =
-        native.nodes()?.iter().map(|bytes| read(bytes)).collect::<Result<_>>()?;
-    let live = records.into_iter().filter(|record| !record.is_dead);
-    let mut nodes: Vec<_> = live
-        .map(|NodeRecord { id, address, resources, labels, .. }| Node {
-            id: hex(&id),
-            address,
-            resources,
-            labels,
-        })
-        .collect();
+    let mut nodes = Vec::new();
+    for bytes in native.nodes()? {
+        let NodeRecord { id, address, is_dead, resources, labels } = read(&bytes)?;
+        if !is_dead {
+            nodes.push(Node { id: hex(&id), address, resources, labels });
+        }
+    }
     nodes.sort_by(|a, b| a.address.cmp(&b.address));
     Ok(nodes)
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde_json::json;
 
-use crate::call::{Arguments, Call, Submitted};
+use crate::call::{Call, Submitted};
 use crate::error::{ErrorKind, Result};
 use crate::handle::{ActorHandle, TypedHandle};
 use crate::ids::ActorId;
@@ -103,7 +103,7 @@ impl<T> Remote<T> {
         resources::complete(&mut options.resources, &connection.native)?;
         let demand =
             Demand { request: &options.resources, is_actor, waits_for_nodes: self.waits_for_nodes };
-        let is_python = matches!(self.call.arguments, Arguments::Python(_));
+        let is_python = self.call.is_python();
 
         let placement = if let Some((group, index)) = &self.bundle {
             let (place, bundle) = group.place(*index, demand.request)?;

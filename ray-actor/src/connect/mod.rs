@@ -23,7 +23,6 @@ use crate::connection::{Addresses, Connection};
 use crate::error::Result;
 use crate::launch::Launch;
 use crate::ray::{OpenConnection, Ray};
-use crate::reference::Reference;
 use crate::{ids, invocation};
 
 const STEP_TIMEOUT: Duration = Duration::from_secs(45);
@@ -82,11 +81,10 @@ unsafe fn as_driver(config: &Config) -> Result<OpenConnection> {
     if let Some(address) = &existing {
         check_nodes(address, &connection).inspect_err(|_| connection.native.close())?;
     }
-    // Ray's C++ API gives no job id, but every object's id holds it.
     if let Some(folder) = collector
-        && let Ok(object) = Reference::put(&connection.native, "", b"-")
+        && let Ok(job) = connection.native.job_id()
     {
-        let _ = fs::write(folder.join("job"), ids::job_of(&object.id));
+        let _ = fs::write(folder.join("job"), ids::hex(&job));
     }
     Ok(OpenConnection { connection, helpers: Some(helpers) })
 }

@@ -12,7 +12,6 @@ use crate::error::{ErrorKind, Result};
 use crate::ids::{Id, hex};
 use crate::native::Native;
 use crate::records::{self, Node};
-use crate::reference::Reference;
 
 /// How a placement group's bundles lie on the nodes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,11 +65,9 @@ struct BundlePlace {
     index: i32,
 }
 
-/// The id for a new group: random bytes, and then the job's id, which every object's id holds.
-pub(super) fn new_id(native: &Arc<Native>) -> Result<Id> {
-    let object = Reference::put(native, "", b"-")?;
-    let job = object.id.get(20..24).ok_or_else(|| ErrorKind::Other.because("a short object id"))?;
-    Ok([&uuid::Uuid::new_v4().as_bytes()[..14], job].concat())
+/// The id for a new group: random bytes, and then the job's id.
+pub(super) fn new_id(native: &Native) -> Result<Id> {
+    Ok([&uuid::Uuid::new_v4().as_bytes()[..14], &native.job_id()?].concat())
 }
 
 impl Bundles {

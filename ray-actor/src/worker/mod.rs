@@ -93,27 +93,21 @@ fn serve(flags: &Flags, launch: Launch) -> Result<()> {
 }
 
 fn register(bridge: &Functions, entry: &'static Entry) -> Result<()> {
-    let for_python = match entry.kind {
-        Kind::Constructor => entry.python_name().map(str::to_owned),
-        Kind::Method => entry.python_name().map(|name| format!("&{name}")),
-        Kind::Function => None,
-    };
-    let is_method = entry.kind == Kind::Method;
-    let class = entry.python_name().and_then(|name| name.split_once("::")).map(|(class, _)| class);
-    if let Some(class) = class.filter(|_| entry.kind == Kind::Constructor) {
-        let ready = format!("&{class}::__ray_ready__");
-        register_as(bridge, &invocation::READY, &ready, true, Language::Python)?;
-    }
-    let names = [
-        Some((entry.name.to_owned(), is_method, Language::Rust)),
+    register_as(bridge, entry, entry.name, entry.kind == Kind::Method, Language::Rust)?;
+    match (entry.kind, entry.python_name()) {
         // A function also runs inside actors.
-        (entry.kind == Kind::Function).then(|| (entry.name.to_owned(), true, Language::Rust)),
-        for_python.map(|name| (name, is_method, Language::Python)),
-    ];
-    let mut names = names.into_iter().flatten();
-    names.try_for_each(|(name, is_method, language)| {
-        register_as(bridge, entry, &name, is_method, language)
-    })
+        (Kind::Function, _) => register_as(bridge, entry, entry.name, true, Language::Rust),
+        (_, None) => Ok(()),
+        (Kind::Method, Some(name)) => {
+            register_as(bridge, entry, &format!("&{name}"), true, Language::Python)
+        }
+        (Kind::Constructor, Some(name)) => {
+            let (class, _) = name.split_once("::").unwrap_or_default();
+            let ready = format!("&{class}::__ray_ready__");
+            register_as(bridge, &invocation::READY, &ready, true, Language::Python)?;
+            register_as(bridge, entry, name, false, Language::Python)
+        }
+    }
 }
 
 fn register_as(
