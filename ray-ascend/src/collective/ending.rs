@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 
 use parking_lot::Mutex;
+use ray_actor::remote;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -42,18 +43,20 @@ impl Ending {
     pub(super) fn all_named(name: &str) -> Vec<Self> {
         ENDINGS.lock().iter().filter(|ending| ending.name == name).cloned().collect()
     }
+}
 
-    /// In a member: fails the group's operations, if it was aborted.
-    pub(super) fn abort(&self) {
-        if let Some(reason) = &self.abort_reason {
-            let reason = format!("the group was aborted: {reason}");
-            member::abort(&self.name, self.incarnation, &reason);
-        }
+/// In a member: fails the group's operations, if it was aborted.
+#[remote]
+pub(super) fn abort(ending: &Ending) {
+    let joined = member::named(&ending.name).filter(|one| one.incarnation == ending.incarnation);
+    if let (Some(joined), Some(reason)) = (joined, &ending.abort_reason) {
+        joined.communicator.poison(&format!("the group was aborted: {reason}"));
     }
+}
 
-    /// In a member: leaves the group, unless it has already.
-    pub(super) fn leave(&self) -> Result<()> {
-        self.abort();
-        member::leave(&self.name, self.incarnation)
-    }
+/// In a member: leaves the group, unless it has already.
+#[remote]
+pub(super) fn leave(ending: &Ending) -> Result<()> {
+    abort(ending);
+    member::leave(&ending.name, ending.incarnation)
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use ray_actor::{ActorHandle, ObjectRef, Ray, TypedHandle, extension, remote};
 use uuid::Uuid;
 
-use super::ending::Ending;
+use super::ending::{Ending, abort, leave};
 use super::rendezvous::{MeetingPoint, MeetingPointHandle};
 use super::{GroupOptions, member};
 use crate::{Error, Result, calls};
@@ -169,18 +169,8 @@ fn enter(
     incarnation: Uuid,
     earlier: Vec<Ending>,
 ) -> Result<()> {
-    let left = earlier.iter().try_for_each(Ending::leave);
+    let left = earlier.iter().try_for_each(leave);
     let entered = left
         .and_then(|()| member::enter(name, rank, world_size, options, Some(point), incarnation));
     entered.map(drop).map_err(|error| error.so(format!("rank {rank} could not join")))
-}
-
-#[remote]
-fn leave(ending: Ending) -> Result<()> {
-    ending.leave()
-}
-
-#[remote]
-fn abort(ending: Ending) {
-    ending.abort();
 }

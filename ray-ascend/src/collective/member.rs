@@ -23,7 +23,7 @@ pub(crate) struct Joined {
     /// By rank.
     pub(crate) peers: Vec<Peer>,
     /// Tells groups of one name apart, so that dropping an old one does not destroy its successor.
-    incarnation: Uuid,
+    pub(super) incarnation: Uuid,
 }
 
 /// This actor's place in a group that it [joined](join). Dropping it leaves the group.
@@ -67,8 +67,7 @@ pub(super) fn enter(
     }
     let (ray, actor, device) = (job::context()?.ray().clone(), job::own_actor()?, job::device()?);
 
-    let earlier = GROUPS.lock().get(name).cloned();
-    if let Some(earlier) = earlier {
+    if let Some(earlier) = named(name) {
         earlier.check_ranks(&ray, 0..earlier.peers.len());
         if earlier.communicator.health_check().is_ok() {
             return Err(Error::invalid(format!(
@@ -100,11 +99,8 @@ pub(super) fn leave(name: &str, incarnation: Uuid) -> Result<()> {
     Ok(left.map_or(Ok(()), |joined| joined.communicator.destroy())?)
 }
 
-pub(super) fn abort(name: &str, incarnation: Uuid, reason: &str) {
-    let joined = GROUPS.lock().get(name).cloned();
-    if let Some(joined) = joined.filter(|joined| joined.incarnation == incarnation) {
-        joined.communicator.poison(reason);
-    }
+pub(super) fn named(name: &str) -> Option<Arc<Joined>> {
+    GROUPS.lock().get(name).cloned()
 }
 
 /// The working groups that hold both this actor and `other`, by name, each with its rank there.

@@ -20,21 +20,6 @@ pub use hccl::{Communicator, ReduceOp};
 pub(crate) use member::groups_with;
 pub use member::{Membership, get, join};
 use serde::{Deserialize, Serialize};
-use uuid::Uuid;
-
-use crate::{Result, Tensor};
-
-/// HCCL pairs a send with a receive by their order alone, so each of our transfers carries its id.
-/// If another id has arrived, the ranks are out of step for good, and this fails the group.
-pub(crate) fn check_pairing(group: &Communicator, expected: Uuid, arrived: &Tensor) -> Result<()> {
-    if arrived.to_bytes()? != expected.as_bytes() {
-        group.poison(
-            "two transfers were mixed up. Make a group's transfers from one process, between \
-             actors that run one call at a time",
-        );
-    }
-    Ok(group.health_check()?)
-}
 
 /// The settings of a new group. Give every member the same ones. They serialize, for other
 /// processes of the same build.

@@ -35,9 +35,9 @@
 
 mod carrier;
 mod held;
-pub(crate) mod kept;
+mod kept;
 mod route;
-pub(crate) mod stored;
+mod stored;
 mod tensors;
 mod two_sided;
 mod upkeep;

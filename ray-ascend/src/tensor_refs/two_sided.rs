@@ -108,13 +108,8 @@ fn offer_tensors(location: &Location, reader: ActorId) -> Result<Offer> {
     let Packed { buffer, parts } = kept::on_device(id).ok_or_else(gone)?;
     let groups =
         groups_with(reader).iter().map(|(group, _)| group.communicator.name().to_owned()).collect();
-    Ok(Offer {
-        id,
-        sender: job::own_actor()?,
-        groups,
-        bytes: buffer.byte_len(),
-        parts: parts.to_vec(),
-    })
+    let (sender, bytes) = (job::own_actor()?, buffer.byte_len());
+    Ok(Offer { id, sender, groups, bytes, parts: parts.to_vec() })
 }
 
 #[remote]
@@ -164,11 +159,18 @@ pub(super) fn receive(step: Step<Agreement>) -> Result<Encoded> {
     if let Some(link) = agreement.link {
         let group = collective::get(&link.group)?;
         group.recv(&mut packed.buffer, link.from)?;
-        let id = packed.buffer.slice(..ID_BYTES)?.to_cpu()?;
-        if id.as_bytes()? == Uuid::nil().as_bytes() {
+        // HCCL pairs a send with a receive by their order alone, so each transfer carries its id.
+        // If another id has arrived, the ranks are out of step for good.
+        let id = packed.buffer.slice(..ID_BYTES)?.to_cpu()?.to_bytes()?;
+        if id == Uuid::nil().as_bytes() {
             return Err(gone());
+        } else if id != agreement.source.as_bytes() {
+            group.poison(
+                "two transfers were mixed up. Make a group's transfers from one process, between \
+                 actors that run one call at a time",
+            );
         }
-        collective::check_pairing(&group, agreement.source, &id)?;
+        group.health_check()?;
     }
     Ok(Encoded { payload, cargo: Cargo::Here(Arc::new(Received(agreement.target, packed))) })
 }
