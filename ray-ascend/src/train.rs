@@ -1,7 +1,6 @@
 //! A gang of actors for data-parallel training, set up as Ray Train sets up its workers.
 
-use std::collections::BTreeSet;
-use std::net::IpAddr;
+use std::net::{IpAddr, TcpListener};
 use std::ops::Deref;
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -65,11 +64,10 @@ struct Placement {
 impl Scaling {
     /// So many workers, each with one NPU, on as few nodes as possible.
     pub fn new(workers: usize) -> Self {
-        let (accelerator, strategy) = (Accelerator::Npu, Strategy::Pack);
         Self {
             workers,
-            accelerator,
-            strategy,
+            accelerator: Accelerator::Npu,
+            strategy: Strategy::Pack,
             timeout: Duration::from_secs(300),
             waits_for_nodes: false,
             group: GroupOptions::new(),
@@ -126,43 +124,22 @@ impl<H: TypedHandle> WorkerGroup<H> {
             calls::all(ray, sites, timeout)?.into_iter().zip(workers).collect();
         placed.sort_by(|a, b| a.0.cmp(&b.0));
 
-        let nodes: BTreeSet<_> = placed.iter().map(|(site, _)| &site.node).collect();
-        let set_context = |(rank, (site, worker)): (usize, &(Placement, H))| {
-            let neighbours: Vec<_> = placed
-                .iter()
-                .map(|(other, _)| other)
-                .filter(|other| other.node == site.node)
-                .collect();
-            let context = TrainContext {
-                rank,
-                world_size: count,
-                local_rank: neighbours.iter().take_while(|other| **other != site).count(),
-                local_world_size: neighbours.len(),
-                node_rank: nodes.iter().take_while(|node| ***node != site.node).count(),
-            };
-            let devices: Vec<_> = neighbours.iter().map(|other| &*other.device.1).collect();
-            let master = &placed[0].0;
-            let variables = [
-                ("RANK", rank.to_string()),
-                ("WORLD_SIZE", count.to_string()),
-                ("LOCAL_RANK", context.local_rank.to_string()),
-                ("LOCAL_WORLD_SIZE", context.local_world_size.to_string()),
-                ("NODE_RANK", context.node_rank.to_string()),
-                ("MASTER_ADDR", master.node.clone()),
-                ("MASTER_PORT", master.free_port.to_string()),
-                (
-                    "ACCELERATE_TORCH_DEVICE",
-                    format!("{}:{}", if is_npu { "npu" } else { "cuda" }, context.local_rank),
-                ),
-                (accelerator.visible_variable(), devices.join(",")),
-            ];
-            set_context::remote(
-                context,
-                Vec::from(variables.map(|(name, value)| (name.to_owned(), value))),
-            )
-            .run_in(worker)
-        };
-        calls::all(ray, placed.iter().enumerate().map(set_context).collect(), timeout)?;
+        let mut told = Vec::new();
+        for (node_rank, node) in placed.chunk_by(|a, b| a.0.node == b.0.node).enumerate() {
+            let devices = Vec::from_iter(node.iter().map(|(site, _)| &*site.device.1)).join(",");
+            for (local_rank, (_, worker)) in node.iter().enumerate() {
+                let context = TrainContext {
+                    rank: told.len(),
+                    world_size: count,
+                    local_rank,
+                    local_world_size: node.len(),
+                    node_rank,
+                };
+                let variables = context.variables(&placed[0].0, accelerator, &devices);
+                told.push(set_context::remote(context, variables).run_in(worker));
+            }
+        }
+        calls::all(ray, told, timeout)?;
 
         let workers: Vec<_> = placed.into_iter().map(|(_, worker)| worker).collect();
         let group =
@@ -195,6 +172,28 @@ impl TrainContext {
         job::device()?;
         collective::get(GROUP)
     }
+
+    /// For the worker's child processes. `devices` are those of its node's workers.
+    fn variables(
+        &self,
+        master: &Placement,
+        kind: Accelerator,
+        devices: &str,
+    ) -> Vec<(String, String)> {
+        let torch_device = if kind == Accelerator::Npu { "npu" } else { "cuda" };
+        let variables = [
+            ("RANK", self.rank.to_string()),
+            ("WORLD_SIZE", self.world_size.to_string()),
+            ("LOCAL_RANK", self.local_rank.to_string()),
+            ("LOCAL_WORLD_SIZE", self.local_world_size.to_string()),
+            ("NODE_RANK", self.node_rank.to_string()),
+            ("MASTER_ADDR", master.node.clone()),
+            ("MASTER_PORT", master.free_port.to_string()),
+            ("ACCELERATE_TORCH_DEVICE", format!("{torch_device}:{}", self.local_rank)),
+            (kind.visible_variable(), devices.to_owned()),
+        ];
+        variables.map(|(name, value)| (name.to_owned(), value)).into()
+    }
 }
 
 #[remote]
@@ -205,8 +204,7 @@ fn locate(resource: &str) -> Result<Placement> {
     let (node, device) =
         (context.ray().node_address().to_owned(), context.accelerator_ids(resource)?.concat());
     let host = node.parse().unwrap_or(IpAddr::from([0; 4]));
-    let listener =
-        std::net::TcpListener::bind((host, 0)).and_then(|listener| listener.local_addr());
+    let listener = TcpListener::bind((host, 0)).and_then(|listener| listener.local_addr());
     let free_port = listener
         .map_err(|error| Error::Other(format!("cannot find a free port on {node}: {error}")))?
         .port();
