@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::marker::PhantomData;
 
 use serde::de::{Deserialize, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 
@@ -28,62 +27,58 @@ pub(super) fn explain(error: &serde_json::Error, malformed: impl Fn(&str) -> Str
     if problem.starts_with(OVER_A_LIMIT) { problem } else { malformed(&problem) }
 }
 
-/// A map of at most [`MOST_ENTRIES`] strings.
+/// A map of at most [`MOST_ENTRIES`] strings. Reading stops at the first one too many.
 #[derive(Default)]
 pub(super) struct Strings(pub(super) BTreeMap<String, String>);
 
 impl<'de> Deserialize<'de> for Strings {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Bounded::<Self>(PhantomData))
+        deserializer.deserialize_map(Self::default())
     }
 }
 
-/// A list of at most [`MOST_DIMENSIONS`] sizes.
+/// A list of at most [`MOST_DIMENSIONS`] sizes. Reading stops at the first one too many.
+#[derive(Default)]
 pub(super) struct Shape(pub(super) Vec<usize>);
 
 impl<'de> Deserialize<'de> for Shape {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_seq(Bounded::<Self>(PhantomData))
+        deserializer.deserialize_seq(Self::default())
     }
 }
 
-/// Reads a `T`, and stops at the first item too many.
-struct Bounded<T>(PhantomData<T>);
-
-impl<'de> Visitor<'de> for Bounded<Strings> {
+impl<'de> Visitor<'de> for Strings {
     type Value = Strings;
 
     fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str("a map of strings")
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Strings, A::Error> {
-        let mut map = BTreeMap::new();
+    fn visit_map<A: MapAccess<'de>>(mut self, mut entries: A) -> Result<Strings, A::Error> {
         while let Some((key, value)) = entries.next_entry()? {
-            map.insert(key, value);
-            if map.len() > MOST_ENTRIES {
+            self.0.insert(key, value);
+            if self.0.len() > MOST_ENTRIES {
                 return Err(Error::custom(over_limit(MOST_ENTRIES, "names in one map")));
             }
         }
-        Ok(Strings(map))
+        Ok(self)
     }
 }
 
-impl<'de> Visitor<'de> for Bounded<Shape> {
+impl<'de> Visitor<'de> for Shape {
     type Value = Shape;
 
     fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str("a list of sizes")
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, mut sizes: A) -> Result<Shape, A::Error> {
-        let mut shape = Vec::new();
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut sizes: A) -> Result<Shape, A::Error> {
         while let Some(size) = sizes.next_element()? {
-            shape.push(size);
-            if shape.len() > MOST_DIMENSIONS {
+            self.0.push(size);
+            if self.0.len() > MOST_DIMENSIONS {
                 return Err(Error::custom(over_limit(MOST_DIMENSIONS, "dimensions in a shape")));
             }
         }
-        Ok(Shape(shape))
+        Ok(self)
     }
 }
