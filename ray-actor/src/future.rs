@@ -3,7 +3,6 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{self, Poll, ready};
 
 use futures_channel::oneshot;
 
@@ -12,68 +11,40 @@ use crate::error::{ErrorKind, Result};
 use crate::object::{DEFAULT_TIMEOUT, Object};
 use crate::object_ref::{ObjectRef, seen_ready, untyped};
 use crate::ray::Ray;
-use crate::reactor::{Reactor, Watch};
+use crate::reactor::Reactor;
 use crate::reference::Reference;
 use crate::value::Value;
 
 /// An awaited [`ObjectRef`]. It works on any executor, and leaves deadlines to that.
-#[derive(Debug)]
-pub struct GetFuture<T> {
-    awaited: ObjectRef<T>,
-    /// Set by the first poll.
-    fetch: Option<Fetch<Encoded>>,
-}
-
-/// Work that starts on another thread once an object is ready.
-#[derive(Debug)]
-pub(crate) struct Fetch<T> {
-    outcome: oneshot::Receiver<Result<T>>,
-    _watch: Watch,
-}
-
-impl<T: Send + 'static> Fetch<T> {
-    pub(crate) fn start(object: &Arc<Object>, work: fn(&Object) -> Result<T>) -> Self {
-        let ((reply, outcome), own) = (oneshot::channel(), Arc::clone(object));
-        let fetch = move || {
-            let outcome = work(&own);
-            // Before the wake-up, so that the object goes with the last ref that its user has.
-            drop(own);
-            reply.send(outcome).is_ok()
-        };
-        // The pool would end the process over a waker that panics.
-        let start = || blocking::unblock(|| catch_unwind(AssertUnwindSafe(fetch)).is_ok()).detach();
-        let _watch = object.connection.reactor.when(&[Arc::clone(&object.reference)], 1, start);
-        Self { outcome, _watch }
-    }
-}
-
-impl<T> Future for Fetch<T> {
-    type Output = Result<T>;
-
-    fn poll(mut self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Result<T>> {
-        let outcome = ready!(Pin::new(&mut self.outcome).poll(context));
-        Poll::Ready(outcome.map_err(|_| ErrorKind::Other.because("the fetch panicked"))?)
-    }
-}
+pub type GetFuture<T> = Pin<Box<dyn Future<Output = Result<T>> + Send + Sync>>;
 
 impl<T: Value> IntoFuture for ObjectRef<T> {
     type Output = Result<T>;
     type IntoFuture = GetFuture<T>;
 
     fn into_future(self) -> GetFuture<T> {
-        GetFuture { awaited: self, fetch: None }
+        Box::pin(async move {
+            let object = untyped(&self)?;
+            let encoded = object.open_async(T::FETCHES).await?;
+            T::unpack(encoded).map_err(|cause| object.unreadable(&cause))
+        })
     }
 }
 
-impl<T: Value> Future for GetFuture<T> {
-    type Output = Result<T>;
-
-    fn poll(mut self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Result<T>> {
-        let object = untyped(&self.awaited)?;
-        let start = || Fetch::start(&object, |object| object.open(T::FETCHES, DEFAULT_TIMEOUT));
-        let encoded = ready!(Pin::new(self.fetch.get_or_insert_with(start)).poll(context));
-        self.fetch = None;
-        Poll::Ready(T::unpack(encoded?).map_err(|cause| object.unreadable(&cause)))
+impl Object {
+    /// Runs [`Object::open`] on another thread, once the value is ready.
+    pub(crate) async fn open_async(self: &Arc<Self>, fetches: bool) -> Result<Encoded> {
+        let ((reply, outcome), own) = (oneshot::channel(), Arc::clone(self));
+        let fetch = move || {
+            let outcome = own.open(fetches, DEFAULT_TIMEOUT);
+            // Before the wake-up, so that the object goes with the last ref that its user has.
+            drop(own);
+            reply.send(outcome).is_ok()
+        };
+        // The pool would end the process over a waker that panics.
+        let start = || blocking::unblock(|| catch_unwind(AssertUnwindSafe(fetch)).is_ok()).detach();
+        let _watch = self.connection.reactor.when(&[Arc::clone(&self.reference)], 1, start);
+        outcome.await.map_err(|_| ErrorKind::Other.because("the fetch panicked"))?
     }
 }
 

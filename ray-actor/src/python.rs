@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::marker::PhantomData;
-use std::pin::Pin;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -12,7 +11,7 @@ use serde_json::json;
 use crate::call::{Arguments, Call};
 use crate::envelope::{self, Encoded};
 use crate::error::{Cause, Error, ErrorKind, Result};
-use crate::future::Fetch;
+use crate::future::GetFuture;
 use crate::handle::{ActorHandle, TypedHandle};
 use crate::native::Callee;
 use crate::object::{DEFAULT_TIMEOUT, Object};
@@ -120,12 +119,12 @@ impl<T: FromPython> PythonRef<T> {
 
 impl<T: FromPython + 'static> IntoFuture for PythonRef<T> {
     type Output = Result<T>;
-    type IntoFuture = Pin<Box<dyn Future<Output = Result<T>> + Send>>;
+    type IntoFuture = GetFuture<T>;
 
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(async move {
             let object = untyped(&self.0)?;
-            read(&object, Fetch::start(&object, |object| object.open(true, DEFAULT_TIMEOUT)).await)
+            read(&object, object.open_async(true).await)
         })
     }
 }
