@@ -1,9 +1,8 @@
 //! A ref without its type, and what must happen when it goes.
 
-use std::fmt::{self, Debug};
 use std::sync::Arc;
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{fmt, thread};
 
 use deadline::waits;
 use parking_lot::Mutex;
@@ -24,7 +23,6 @@ pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 const FIRST_WAIT: Duration = Duration::from_millis(200);
 
 /// A ref of any type.
-#[derive(Debug)]
 pub struct Object {
     pub(crate) connection: Arc<Connection>,
     pub(crate) reference: Arc<Reference>,
@@ -39,7 +37,7 @@ pub struct Object {
 type LateFetch = deadline::Call<Result<Encoded>>;
 
 /// The call that makes an object.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Origin {
     pub(crate) call: String,
     pub(crate) actor: Option<ActorId>,
@@ -52,7 +50,7 @@ pub(crate) struct Origin {
 /// The caller's side of a value whose cargo travels outside Ray. It is dropped once the last ref
 /// is gone, and both the call that makes the value and every call that took the ref have ended.
 /// That drop must not block.
-pub trait Route: Debug + Send + Sync {
+pub trait Route: Send + Sync {
     /// Sent with the call that makes the result, to tell the callee how to send it.
     fn instructions(&self) -> Vec<u8> {
         Vec::new()
@@ -221,11 +219,8 @@ impl Object {
         let (text, call) = (error.to_string(), &self.origin.call);
         let signs = ["creation task", "initialization method", "Executable function not found"];
         if call.contains("::") && signs.iter().any(|sign| text.contains(sign)) {
-            return self
-                .connection
-                .launch
-                .wrong_program("lacks, or has another build of,")
-                .during(call);
+            let wrong = self.connection.launch.wrong_program("lacks, or has another build of,");
+            return wrong.during(call);
         }
         error.during(call)
     }
@@ -255,6 +250,12 @@ impl Drop for Object {
             awaited.push(Arc::clone(&own));
             self.connection.reactor.when_all(&awaited, move || drop((route, own)));
         }
+    }
+}
+
+impl fmt::Debug for Object {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Object").field(&self.origin.call).finish()
     }
 }
 

@@ -1,13 +1,12 @@
 //! One count in Ray's table of references to objects.
 
-use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use crate::envelope::Encoded;
 use crate::error::{ErrorKind, Result};
-use crate::ids::{Id, hex};
+use crate::ids::Id;
 use crate::native::Native;
 use crate::records;
 
@@ -122,11 +121,5 @@ impl Drop for Reference {
             self.native.release(&self.id);
         }
         self.native.stored_bytes.fetch_sub(self.stored_bytes, Ordering::Relaxed);
-    }
-}
-
-impl fmt::Debug for Reference {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&hex(&self.id))
     }
 }

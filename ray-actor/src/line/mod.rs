@@ -20,7 +20,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
-use std::{fmt, io, thread};
+use std::{io, thread};
 
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
@@ -255,12 +255,5 @@ impl Question {
     fn ask<T: DeserializeOwned>(&self, link: &mut Link, timeout: Duration) -> io::Result<T> {
         let answer = link.ask(&encode(self).map_err(io::Error::other)?, timeout)?;
         decode(&answer).map_err(io::Error::other)
-    }
-}
-
-/// Without the secret.
-impl fmt::Debug for Ticket {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Ticket({})", self.number)
     }
 }

@@ -23,7 +23,6 @@ pub(super) enum Instructions {
     HandOver,
 }
 
-#[derive(Debug)]
 pub(super) struct ResultRoute {
     id: Uuid,
     /// A function has none.
@@ -32,7 +31,6 @@ pub(super) struct ResultRoute {
 }
 
 /// For a value of this process's own, which it keeps in the store.
-#[derive(Debug)]
 pub(super) struct SharedRoute {
     pub(super) _owner: Arc<Owner>,
 }
