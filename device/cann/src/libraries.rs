@@ -15,6 +15,8 @@ const OPERATOR_LIBRARIES: [&str; 2] = ["libopapi_math.so", "libopapi.so"];
 const ROOT_VARIABLES: [&str; 2] = ["ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME"];
 /// The roots of CANN 8.5 and later, and of 8.2, inside an `Ascend` folder.
 const DEFAULT_ROOTS: [&str; 2] = ["cann", "ascend-toolkit/latest"];
+/// As a folder, this leaves a bare name, which the loader searches for.
+const LOADER_PATH: &str = "";
 
 /// Why CANN could not be loaded.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -90,13 +92,7 @@ impl Libraries {
 
     /// One of these libraries: one that is loaded, else one in ACL's folder or on the loader's path.
     fn open_beside(&self, names: &[&str]) -> Result<Library, LoadError> {
-        if let Some(library) = names.iter().find_map(Library::loaded) {
-            return Ok(library);
-        }
-        let (folders, mut looked) =
-            ([self.folder().unwrap_or_default(), PathBuf::new()], Vec::new());
-        let paths = folders.iter().flat_map(|folder| names.iter().map(|name| folder.join(name)));
-        open_first(paths, &mut looked)?.ok_or(LoadError::NotFound(looked))
+        open_first(names, [self.folder().unwrap_or_default(), LOADER_PATH.into()])
     }
 
     /// Looks a function up in these libraries and their dependencies.
@@ -142,37 +138,35 @@ impl Libraries {
 }
 
 fn find_acl() -> Result<Library, LoadError> {
-    if let Some(library) = ACL_LIBRARIES.into_iter().find_map(Library::loaded) {
-        return Ok(library);
-    }
     let named = ROOT_VARIABLES.into_iter().filter_map(env::var_os).filter(|root| !root.is_empty());
     let prefixes = [Some(PathBuf::from("/usr/local")), env::home_dir()].into_iter().flatten();
     let defaults =
         prefixes.flat_map(|prefix| DEFAULT_ROOTS.map(|root| prefix.join("Ascend").join(root)));
-    let loader_path = PathBuf::new();
     let folders = (named.map(|root| Path::new(&root).join("lib64")))
-        .chain([loader_path])
+        .chain([LOADER_PATH.into()])
         .chain(defaults.map(|root| root.join("lib64")));
-    let mut looked = Vec::new();
-    let paths = folders.flat_map(|folder| ACL_LIBRARIES.map(|name| folder.join(name)));
-    open_first(paths, &mut looked)?.ok_or(LoadError::NotFound(looked))
+    open_first(&ACL_LIBRARIES, folders)
 }
 
-/// Opens the first of `paths` that exists, and adds those that don't to `looked`. A library that
+/// One of `names` that is loaded, or else the first that exists in one of `folders`. A library that
 /// exists but does not load is an error, because going on could pick another version.
 fn open_first(
-    paths: impl IntoIterator<Item = PathBuf>,
-    looked: &mut Vec<String>,
-) -> Result<Option<Library>, LoadError> {
-    for path in paths {
-        let is_bare_name = path.parent() == Some(Path::new(""));
+    names: &[&str],
+    folders: impl IntoIterator<Item = PathBuf>,
+) -> Result<Library, LoadError> {
+    if let Some(library) = names.iter().find_map(Library::loaded) {
+        return Ok(library);
+    }
+    let mut looked = Vec::new();
+    for path in folders.into_iter().flat_map(|at| names.iter().map(move |name| at.join(name))) {
+        let is_bare_name = path.parent() == Some(Path::new(LOADER_PATH));
         if !is_bare_name && !path.exists() {
             looked.push(path.display().to_string());
             continue;
         }
         // SAFETY: CANN's initialisers are sound to run at any time.
         match unsafe { Library::open(&path) } {
-            Ok(library) => return Ok(Some(library)),
+            Ok(library) => return Ok(library),
             // The loader's text starts with the name of the file that it could not find.
             Err(sdk_loader::Error::Open { cause, .. })
                 if is_bare_name && cause.starts_with(&format!("{}: ", path.display())) =>
@@ -182,5 +176,5 @@ fn open_first(
             Err(error) => return Err(LoadError::Broken(error.to_string())),
         }
     }
-    Ok(None)
+    Err(LoadError::NotFound(looked))
 }
