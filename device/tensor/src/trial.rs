@@ -9,10 +9,11 @@
 //! For the crates of this project. Not a stable API.
 
 use std::fmt;
+use std::time::Instant;
 
 use parking_lot::Mutex;
 
-use crate::{Device, Error, PhysicalId, Result};
+use crate::{Device, Error, PhysicalId, Result, bulk, cast};
 
 /// The size of a [`pattern`] that crosses between processes.
 pub const SAMPLE_BYTES: usize = 256;
@@ -103,27 +104,25 @@ impl FastRoute {
         }
     }
 
-    /// Whether it may be used, after the `trial` if that is still due. Threads that come together
-    /// each try, so that none waits beyond its deadline. A trial that ends in an error is repeated.
-    pub(crate) fn passes(self, device: Device, trial: impl FnOnce() -> Result<Verdict>) -> bool {
-        if self.verdict(device).is_none()
-            && let Ok(verdict) = trial()
-        {
-            self.judge(device, verdict);
-        }
-        self.verdict(device) == Some(Verdict::Works)
+    /// Whether a [local](Self::LOCAL) route may be used, after its trial if that is still due.
+    pub(crate) fn passes(self, device: Device, deadline: Option<Instant>) -> bool {
+        matches!(self.try_by(device, deadline), Ok(Verdict::Works))
     }
 
     /// Has the trial of a [local](Self::LOCAL) route take place, unless it has.
     pub fn try_now(self, device: Device) -> Result<Verdict> {
+        self.try_by(device, None)
+    }
+
+    /// Threads that come together each try, so that none waits beyond its deadline. A trial that
+    /// ends in an error is repeated.
+    fn try_by(self, device: Device, deadline: Option<Instant>) -> Result<Verdict> {
         if self.verdict(device).is_none() {
-            self.judge(
-                device,
-                match self {
-                    Self::Cast => crate::cast::trial::run(device)?,
-                    _ => crate::bulk::trial::run(self, device, None)?,
-                },
-            );
+            let verdict = match self {
+                Self::Cast => cast::trial::run(device)?,
+                _ => bulk::trial::run(self, device, deadline)?,
+            };
+            self.judge(device, verdict);
         }
         Ok(self.verdict(device).unwrap_or(Verdict::Wrong))
     }

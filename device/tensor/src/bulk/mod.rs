@@ -11,7 +11,7 @@ mod plan;
 mod registration;
 pub(crate) mod trial;
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use cann::CopyKind;
 
@@ -70,9 +70,8 @@ pub enum Route {
 
 /// Starts work that ends by `deadline`, or else in the time that a stream gives its own.
 pub fn begin(stream: &Stream, deadline: Option<Instant>) -> Result<Submission<'_>> {
-    let left =
-        |deadline: Instant| -> Duration { deadline.saturating_duration_since(Instant::now()) };
-    stream.begin(OPERATION, deadline.map_or(TIMEOUT, left))
+    let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+    stream.begin(OPERATION, left.unwrap_or(TIMEOUT))
 }
 
 /// Queues copies, in no order, among tensors that are on the stream's device or pinned for it.
@@ -116,9 +115,8 @@ pub fn copy(
     let registration = unsafe { Registration::of(device, unpinned, plan::bytes(&raw), deadline) };
     let Some(registration) = registration else { return Ok(Route::Declined) };
     // No deadline can end a batch.
-    let may_batch = deadline.is_none()
-        && calls::suit_batch(&raw)
-        && trial::passes(FastRoute::Batch, device, None);
+    let may_batch =
+        deadline.is_none() && calls::suit_batch(&raw) && FastRoute::Batch.passes(device, None);
     let may_stride = try_strides(device, &raw, deadline);
     work.wait_for_conflicts()?;
 
@@ -146,9 +144,9 @@ fn try_strides(
     deadline: Option<Instant>,
 ) -> impl Fn(CopyKind) -> bool + use<> {
     let is_within = |kind| kind == CopyKind::ACL_MEMCPY_DEVICE_TO_DEVICE;
-    let passes = |route, within| {
+    let passes = |route: FastRoute, within| {
         copies.iter().any(|copy| copy.count > 1 && is_within(copy.kind) == within)
-            && trial::passes(route, device, deadline)
+            && route.passes(device, deadline)
     };
     let with_host = passes(FastRoute::StridedWithHost, false);
     let within = passes(FastRoute::StridedWithin, true);

@@ -12,7 +12,6 @@ use ascend_acl_sys as sys;
 use parking_lot::Mutex;
 
 use super::plan::Unpinned;
-use super::trial;
 use crate::cpu::page_size;
 use crate::runtime::call;
 use crate::trial::FastRoute;
@@ -49,7 +48,7 @@ impl Registration {
         let ranges = page_ranges(tensors);
         let is_wanted = ranges.is_empty()
             || bytes / ranges.len() >= LEAST_BYTES_PER_RANGE
-                && trial::passes(FastRoute::Registration, device, deadline);
+                && FastRoute::Registration.passes(device, deadline);
         // SAFETY: the caller's promise.
         is_wanted.then(|| unsafe { Self::new(device, ranges) }.ok())?
     }

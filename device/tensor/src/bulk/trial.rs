@@ -18,11 +18,6 @@ struct Trial {
     deadline: Option<Instant>,
 }
 
-/// Whether the route may be used now.
-pub(super) fn passes(route: FastRoute, device: Device, deadline: Option<Instant>) -> bool {
-    route.passes(device, || run(route, device, deadline))
-}
-
 pub(crate) fn run(route: FastRoute, device: Device, deadline: Option<Instant>) -> Result<Verdict> {
     let trial = Trial { stream: Stream::new(device)?, deadline };
     let pinned = || device.pinned(DType::U8, &[BYTES]);

@@ -65,7 +65,7 @@ pub fn can_reach(tensor: &Tensor, dtype: DType) -> bool {
 impl Caster {
     /// Fails if this CANN or this device cannot cast so, or has no room for the workspace.
     pub fn new(device: Device) -> Result<Self> {
-        if !FastRoute::Cast.passes(device, || trial::run(device)) {
+        if !FastRoute::Cast.passes(device, None) {
             return Err(Error::Unavailable(format!("{device} does without {}", FastRoute::Cast)));
         }
         Self::untried(device)
