@@ -120,7 +120,7 @@ impl Endpoint {
         let chip = Chip::of(device);
         let longest_timeout = hccl_exec_timeout(chip, |name| env::var(name).ok());
         let asked = Arc::clone(&raw);
-        let stream = Stream::for_library(device, longest_timeout, move || match chip {
+        let stream = Stream::for_library(device, move || match chip {
             // This chip does not support `HcclGetCommAsyncError`.
             Chip::Ascend950 => Ok(()),
             _ => asked.check_transfers().map_err(|error| error.to_string()),

@@ -73,11 +73,8 @@ impl Stream {
     ///
     /// `check` is asked when work has ended and more is queued, which a failure would leave waiting.
     /// It returns the reason to abort the stream, and must not use the stream.
-    ///
-    /// `_library_timeout` has no effect: work that the library gave up on fails like any other.
     pub fn for_library(
         device: Device,
-        _library_timeout: Duration,
         check: impl Fn() -> Result<(), String> + Send + 'static,
     ) -> Result<Self> {
         Self::with_lanes(device, LIBRARY_LANES, Some(Box::new(check)))

@@ -247,7 +247,7 @@ fn an_abandoned_stream_and_its_memory_are_never_freed() {
 #[test]
 fn a_librarys_check_fails_work_that_has_ended_behind_a_busy_stream() {
     simulated(|device| {
-        let stream = Stream::for_library(device, PATIENCE, || Err("a link is down".to_owned()));
+        let stream = Stream::for_library(device, || Err("a link is down".to_owned()));
         let (stream, source) = (stream.unwrap(), filled(device, 1));
         let [mut first, mut second] = [0, 0].map(|byte| filled(device, byte));
         ascend_sim::inject("aclrtMemcpyAsync@2=stall").unwrap();
