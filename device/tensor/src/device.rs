@@ -28,7 +28,7 @@ use crate::{DeviceIndex, Error, PhysicalId, Result, Stream};
 pub struct Device(&'static State);
 
 struct State {
-    runtime: &'static Runtime,
+    acl: &'static Functions,
     index: DeviceIndex,
     physical_id: PhysicalId,
     chip_name: String,
@@ -56,6 +56,7 @@ impl Device {
 
     /// Opens the device at a position among the visible ones.
     pub fn open(index: DeviceIndex) -> Result<Self> {
+        static OPEN: Mutex<Vec<Device>> = Mutex::new(Vec::new());
         let runtime = Runtime::get()?;
         if index.0 >= runtime.device_count {
             let count = runtime.device_count;
@@ -64,11 +65,11 @@ impl Device {
                  Open an id that Ray assigned with `Device::open_physical`"
             )));
         }
-        let mut open = runtime.open_devices.lock();
+        let mut open = OPEN.lock();
         if let Some(&device) = open.iter().find(|device| device.index() == index) {
             return Ok(device);
         }
-        let device = Self(Box::leak(Box::new(State::open(runtime, index)?)));
+        let device = Self::start(runtime, index)?;
         open.push(device);
         Ok(device)
     }
@@ -140,19 +141,12 @@ impl Device {
     /// The one device of a model of ACL.
     #[cfg(test)]
     pub(crate) fn over(acl: Functions) -> Self {
-        let (acl, (open_devices, watcher)) = (Box::leak(Box::new(acl)), Default::default());
-        let runtime = Runtime { acl, device_count: 1, visible: None, open_devices, watcher };
-        Self(Box::leak(Box::new(
-            State::open(Box::leak(Box::new(runtime)), DeviceIndex(0)).unwrap(),
-        )))
-    }
-
-    pub(crate) fn runtime(self) -> &'static Runtime {
-        self.0.runtime
+        let runtime = Runtime { acl: Box::leak(Box::new(acl)), device_count: 1, visible: None };
+        Self::start(&runtime, DeviceIndex(0)).unwrap()
     }
 
     pub(crate) fn acl(self) -> &'static Functions {
-        self.0.runtime.acl
+        self.0.acl
     }
 
     pub(crate) fn add_queue(self, queue: &Arc<Queue>) {
@@ -170,10 +164,8 @@ impl Device {
     pub(crate) fn count_leak(self, bytes: usize) {
         self.0.leaked_bytes.fetch_add(bytes, Ordering::Relaxed);
     }
-}
 
-impl State {
-    fn open(runtime: &'static Runtime, index: DeviceIndex) -> Result<Self> {
+    fn start(runtime: &Runtime, index: DeviceIndex) -> Result<Self> {
         let acl = runtime.acl;
         let _restore = BoundContext::save(acl)?;
         let mut context = ptr::null_mut();
@@ -188,8 +180,8 @@ impl State {
         cann::guard_exit();
         let listed =
             runtime.visible.as_ref().and_then(|visible| visible.ids().get(index.0 as usize));
-        Ok(Self {
-            runtime,
+        let state = State {
+            acl,
             index,
             physical_id: listed.copied().unwrap_or(PhysicalId(index.0)),
             chip_name: chip_name.to_string_lossy().into_owned(),
@@ -199,7 +191,8 @@ impl State {
             queues: Mutex::default(),
             leaked_bytes: AtomicUsize::new(0),
             has_stopped: AtomicBool::new(false),
-        })
+        };
+        Ok(Self(Box::leak(Box::new(state))))
     }
 }
 

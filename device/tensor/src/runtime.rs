@@ -1,4 +1,4 @@
-//! Starting ACL, and all that this crate keeps for the whole process.
+//! Starting ACL, once for the whole process.
 
 use std::ptr;
 
@@ -6,8 +6,7 @@ use ascend_acl_sys::{self as sys, Functions};
 use cann::Cann;
 use parking_lot::Mutex;
 
-use crate::stream::Watcher;
-use crate::{Device, Error, Result, VisibleDevices};
+use crate::{Error, Result, VisibleDevices};
 
 /// Calls an ACL function, and turns a missing symbol or an error code into an [`Error`].
 macro_rules! call {
@@ -32,8 +31,6 @@ pub(crate) struct Runtime {
     pub(crate) device_count: u32,
     /// `ASCEND_RT_VISIBLE_DEVICES` as it was when ACL started, which is the only time ACL reads it.
     pub(crate) visible: Option<VisibleDevices>,
-    pub(crate) open_devices: Mutex<Vec<Device>>,
-    pub(crate) watcher: Watcher,
 }
 
 impl Runtime {
@@ -64,7 +61,6 @@ impl Runtime {
         if let Some(visible) = &visible {
             visible.check_all_found(device_count)?;
         }
-        let (open_devices, watcher) = Default::default();
-        Ok(Self { acl, device_count, visible, open_devices, watcher })
+        Ok(Self { acl, device_count, visible })
     }
 }

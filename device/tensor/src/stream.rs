@@ -26,7 +26,6 @@ use queue::HealthCheck;
 pub(crate) use queue::Queue;
 use record::RawEvent;
 pub use submission::Submission;
-pub(crate) use watcher::Watcher;
 
 use crate::memory::Place;
 use crate::runtime::call;

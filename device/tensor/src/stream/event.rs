@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use super::Queue;
+use super::{Queue, watcher};
 use crate::sync::thread;
 use crate::{Device, Result};
 
@@ -103,7 +103,7 @@ impl Future for Event {
         if self.queue.is_ready(self.number) {
             return Poll::Ready(self.is_done().map(drop));
         }
-        self.device().runtime().watcher.wake_when_settled(&self, context.waker());
+        watcher::wake_when_settled(&self, context.waker());
         Poll::Pending
     }
 }
