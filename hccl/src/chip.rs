@@ -35,11 +35,10 @@ impl Chip {
 
     pub(crate) fn has(self, function: Function) -> bool {
         use Function::*;
-        match self {
-            Self::Ascend910 => !matches!(function, AllGatherV | ReduceScatterV),
-            Self::Ascend310P => {
-                !matches!(function, Broadcast | Reduce | Scatter | Send | Recv | BatchSendRecv)
-            }
+        match function {
+            AllGatherV | ReduceScatterV { .. } => self != Self::Ascend910,
+            Broadcast { .. } | Reduce { .. } | Scatter { .. } => self != Self::Ascend310P,
+            Send { .. } | Recv { .. } | BatchSendRecv { .. } => self != Self::Ascend310P,
             _ => true,
         }
     }
@@ -48,11 +47,12 @@ impl Chip {
     /// communicator unless the call is setting up links.
     pub(crate) fn guards(self, function: Function) -> bool {
         !matches!(self, Self::Ascend950 | Self::Unknown)
-            && !matches!(function, Function::AllGatherV | Function::ReduceScatterV)
+            && !matches!(function, Function::AllGatherV | Function::ReduceScatterV { .. })
     }
 
-    pub(crate) fn can_reduce(self, function: Function, dtype: DType, op: ReduceOp) -> bool {
+    pub(crate) fn takes(self, function: Function, dtype: DType) -> bool {
         use DType::*;
+        let Some(op) = function.op() else { return true };
         let (is_sum, is_product) = (op == ReduceOp::Sum, op == ReduceOp::Product);
         let evenly = match (dtype, self) {
             (I8 | I32 | F16 | F32, _) => true,
@@ -69,7 +69,7 @@ impl Chip {
             Self::Ascend310P => is_sum && matches!(dtype, I16 | F16 | F32),
             _ => true,
         };
-        evenly && (function != Function::ReduceScatterV || unevenly)
+        evenly && (!matches!(function, Function::ReduceScatterV { .. }) || unevenly)
     }
 }
 

@@ -145,7 +145,7 @@ impl<M: Mode> Communicator<M> {
 
     /// Whether this chip can reduce `dtype` with `op` in the even forms.
     pub fn can_reduce(&self, dtype: DType, op: ReduceOp) -> bool {
-        self.endpoint().chip.can_reduce(Function::AllReduce, dtype, op)
+        self.endpoint().chip.takes(Function::AllReduce { op }, dtype)
     }
 
     /// Fails the communicator from any thread, as when a peer is known to be dead.

@@ -22,25 +22,6 @@ const MAX_COUNT: usize = 0x7_FFFF_FFFF;
 /// What CANN's documents up to 9.0 ask of a queued copy's addresses.
 const COPY_ALIGNMENT: usize = 64;
 
-/// What a call takes besides its buffers.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Parameters {
-    /// `None` if the data only moves.
-    pub(crate) op: Option<ReduceOp>,
-    /// The root, or the other end of a transfer.
-    pub(crate) peer: usize,
-}
-
-impl Parameters {
-    pub(crate) fn op(op: ReduceOp) -> Self {
-        Self { op: Some(op), peer: 0 }
-    }
-
-    pub(crate) fn peer(peer: usize) -> Self {
-        Self { op: None, peer }
-    }
-}
-
 /// One operation while it is being described. Its tensors go into `submission`, and its raw calls
 /// into `program`.
 pub(crate) struct Plan<'a, 'p> {
@@ -208,14 +189,13 @@ impl<'a, 'p> Plan<'a, 'p> {
         function: Function,
         input: Buffer,
         output: Buffer,
-        parameters: Parameters,
     ) -> Result<()> {
         let counted = if input.len() < output.len() { input } else { output };
-        match parameters.op {
+        match function.op() {
             Some(op) => self.must_agree(format_args!("the {op} of {counted}")),
             None => self.must_agree(counted),
         }
-        self.call(function, input, output, counted.len(), parameters)
+        self.call(function, input, output, counted.len())
     }
 
     /// Adds a call, unless `len` is 0 and so it would do nothing on any rank.
@@ -225,9 +205,8 @@ impl<'a, 'p> Plan<'a, 'p> {
         input: Buffer,
         output: Buffer,
         len: usize,
-        parameters: Parameters,
     ) -> Result<()> {
-        let call = self.checked_call(function, input, output, len, parameters)?;
+        let call = self.checked_call(function, input, output, len)?;
         if len > 0 {
             self.program.steps.push(Step::Call(call));
         }
@@ -241,18 +220,15 @@ impl<'a, 'p> Plan<'a, 'p> {
         input: Buffer,
         output: Buffer,
         len: usize,
-        parameters: Parameters,
     ) -> Result<Call> {
         self.check_function(function)?;
-        if let Some(op) = parameters.op {
+        if let Some(op) = function.op() {
             self.check_reduction(function, input, op)?;
             self.check_reduction(function, output, op)?;
         }
-        let (dtype, parts) = wire_type(input.dtype(), parameters.op.is_some());
-        let (count, op) =
-            (checked_count(len * parts)?, parameters.op.unwrap_or(ReduceOp::Sum).raw());
-        let (input, output, peer) = (input.address(), output.address(), parameters.peer as u32);
-        Ok(Call { function, input, output, count, dtype, op, peer })
+        let (dtype, parts) = wire_type(input.dtype(), function.op().is_some());
+        let count = checked_count(len * parts)?;
+        Ok(Call { function, input: input.address(), output: output.address(), count, dtype })
     }
 
     /// Adds a transfer to the batch that `finish_batch` sends.
@@ -281,8 +257,7 @@ impl<'a, 'p> Plan<'a, 'p> {
     /// receive from it, which pairs up with that peer's call `k`.
     pub(crate) fn finish_batch(&mut self) -> Result<()> {
         let none = Buffer::NONE;
-        let call =
-            self.checked_call(Function::BatchSendRecv, none, none, 0, Parameters::default())?;
+        let call = self.checked_call(Function::BatchSendRecv { first_item: 0 }, none, none, 0)?;
         let Program { steps, transfers, items, .. } = &mut *self.program;
         // A lane is a peer and a direction. Replace each transfer's position in the batch by its
         // position in its lane, which is the number of its call.
@@ -293,8 +268,8 @@ impl<'a, 'p> Plan<'a, 'p> {
         }
         transfers.sort_unstable_by_key(|(round, item)| (*round, lane(item)));
         for round in transfers.chunk_by(|left, right| left.0 == right.0) {
-            let (count, first_item) = (round.len() as u64, items.len() as u32);
-            steps.push(Step::Call(Call { count, peer: first_item, ..call }));
+            let function = Function::BatchSendRecv { first_item: items.len() };
+            steps.push(Step::Call(Call { function, count: round.len() as u64, ..call }));
             items.extend(round.iter().map(|(_, item)| item));
         }
         Ok(())
@@ -311,15 +286,10 @@ impl<'a, 'p> Plan<'a, 'p> {
         Ok(function.check_loaded(self.endpoint.raw.hccl)?)
     }
 
-    pub(crate) fn check_reduction(
-        &self,
-        function: Function,
-        buffer: Buffer,
-        op: ReduceOp,
-    ) -> Result<()> {
+    fn check_reduction(&self, function: Function, buffer: Buffer, op: ReduceOp) -> Result<()> {
         let (chip, dtype) = (self.endpoint.chip, buffer.dtype());
-        if !chip.can_reduce(function, dtype, op) {
-            let usable = DType::ALL.iter().filter(|&&dtype| chip.can_reduce(function, dtype, op));
+        if !chip.takes(function, dtype) {
+            let usable = DType::ALL.iter().filter(|&&dtype| chip.takes(function, dtype));
             let advice = match usable.map(|dtype| dtype.name()).collect::<Vec<_>>().join(", ") {
                 usable if usable.is_empty() => "Use another reduction".to_owned(),
                 usable => format!("Convert the tensor to one of {usable}"),

@@ -7,11 +7,11 @@ use std::ptr;
 
 use ascend_tensor::{Launched, RawLaunch};
 use cann::CopyKind;
-use hccl_sys::{Functions, HcclDataType, HcclReduceOp, HcclSendRecvItem, MissingSymbol};
+use hccl_sys::{Functions, HcclDataType, HcclSendRecvItem, MissingSymbol};
 
-use crate::Result;
 use crate::error::call;
 use crate::raw::InUse;
+use crate::{ReduceOp, Result};
 
 // Generous guesses at the tasks of one HCCL call. Its default modes take a handful, but the others
 // take some for each rank, and again for each part of a message that is larger than its buffer.
@@ -20,17 +20,18 @@ const MAX_TASKS_PER_PART: usize = 512;
 const PART_BYTES: usize = 16 << 20;
 
 macro_rules! functions {
-    ($($variant:ident $symbol:ident,)*) => {
+    ($($variant:ident $({ $($fields:tt)* })? = $symbol:ident,)*) => {
+        /// One of HCCL's operations, with what it takes besides its buffers.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-        pub(crate) enum Function { $($variant,)* }
+        pub(crate) enum Function { $($variant $({ $($fields)* })?,)* }
 
         impl Function {
             pub(crate) fn name(self) -> &'static str {
-                match self { $(Self::$variant => stringify!($symbol),)* }
+                match self { $(Self::$variant { .. } => stringify!($symbol),)* }
             }
 
             pub(crate) fn check_loaded(self, hccl: &Functions) -> Result<(), MissingSymbol> {
-                let is_loaded = match self { $(Self::$variant => hccl.$symbol.is_some(),)* };
+                let is_loaded = match self { $(Self::$variant { .. } => hccl.$symbol.is_some(),)* };
                 if is_loaded { Ok(()) } else { Err(MissingSymbol(self.name())) }
             }
         }
@@ -38,19 +39,30 @@ macro_rules! functions {
 }
 
 functions! {
-    Broadcast HcclBroadcast,
-    AllReduce HcclAllReduce,
-    Reduce HcclReduce,
-    AllGather HcclAllGather,
-    ReduceScatter HcclReduceScatter,
-    Scatter HcclScatter,
-    AllToAll HcclAlltoAll,
-    AllGatherV HcclAllGatherV,
-    ReduceScatterV HcclReduceScatterV,
-    AllToAllV HcclAlltoAllV,
-    Send HcclSend,
-    Recv HcclRecv,
-    BatchSendRecv HcclBatchSendRecv,
+    Broadcast { root: usize } = HcclBroadcast,
+    AllReduce { op: ReduceOp } = HcclAllReduce,
+    Reduce { op: ReduceOp, root: usize } = HcclReduce,
+    AllGather = HcclAllGather,
+    ReduceScatter { op: ReduceOp } = HcclReduceScatter,
+    Scatter { root: usize } = HcclScatter,
+    AllToAll = HcclAlltoAll,
+    AllGatherV = HcclAllGatherV,
+    ReduceScatterV { op: ReduceOp } = HcclReduceScatterV,
+    AllToAllV = HcclAlltoAllV,
+    Send { to: usize } = HcclSend,
+    Recv { from: usize } = HcclRecv,
+    BatchSendRecv { first_item: usize } = HcclBatchSendRecv,
+}
+
+impl Function {
+    /// `None` if the data only moves.
+    pub(crate) fn op(self) -> Option<ReduceOp> {
+        match self {
+            Self::AllReduce { op } | Self::Reduce { op, .. } => Some(op),
+            Self::ReduceScatter { op } | Self::ReduceScatterV { op } => Some(op),
+            _ => None,
+        }
+    }
 }
 
 /// One HCCL call. A function ignores the fields that it has no argument for.
@@ -61,9 +73,6 @@ pub(crate) struct Call {
     pub(crate) output: *mut u8,
     pub(crate) count: u64,
     pub(crate) dtype: HcclDataType,
-    pub(crate) op: HcclReduceOp,
-    /// The root, the other end of a transfer, or the index of a batch's first item.
-    pub(crate) peer: u32,
 }
 
 pub(crate) enum Step {
@@ -121,8 +130,8 @@ impl Program {
         }
         let mut hasher = DefaultHasher::new();
         for step in &self.steps {
-            if let Step::Call(Call { function, count, dtype, op, peer, .. }) = *step {
-                (count, [function as u32, dtype.0, op.0, peer]).hash(&mut hasher);
+            if let Step::Call(Call { function, count, dtype, .. }) = *step {
+                (function, count, dtype.0).hash(&mut hasher);
             }
         }
         self.tables.hash(&mut hasher);
@@ -163,7 +172,7 @@ impl Program {
         comm: *mut c_void,
         stream: *mut c_void,
     ) -> Result<()> {
-        let Call { function, count, dtype, op, peer, .. } = call;
+        let Call { function, count, dtype, .. } = call;
         let (input, output) = (call.input.cast(), call.output.cast());
         let tables = if function == Function::AllToAllV { 4 } else { 2 };
         let table = |index: usize| {
@@ -174,23 +183,25 @@ impl Program {
         // SAFETY: the plan has checked each buffer against the counts, and the stream holds it.
         unsafe {
             match function {
-                Function::Broadcast => {
-                    call!(hccl, HcclBroadcast(output, count, dtype, peer, comm, stream))
+                Function::Broadcast { root } => {
+                    call!(hccl, HcclBroadcast(output, count, dtype, root as u32, comm, stream))
                 }
-                Function::AllReduce => {
-                    call!(hccl, HcclAllReduce(input, output, count, dtype, op, comm, stream))
+                Function::AllReduce { op } => {
+                    call!(hccl, HcclAllReduce(input, output, count, dtype, op.raw(), comm, stream))
                 }
-                Function::Reduce => {
-                    call!(hccl, HcclReduce(input, output, count, dtype, op, peer, comm, stream))
+                Function::Reduce { op, root } => {
+                    let (op, root) = (op.raw(), root as u32);
+                    call!(hccl, HcclReduce(input, output, count, dtype, op, root, comm, stream))
                 }
                 Function::AllGather => {
                     call!(hccl, HcclAllGather(input, output, count, dtype, comm, stream))
                 }
-                Function::ReduceScatter => {
+                Function::ReduceScatter { op } => {
+                    let op = op.raw();
                     call!(hccl, HcclReduceScatter(input, output, count, dtype, op, comm, stream))
                 }
-                Function::Scatter => {
-                    call!(hccl, HcclScatter(input, output, count, dtype, peer, comm, stream))
+                Function::Scatter { root } => {
+                    call!(hccl, HcclScatter(input, output, count, dtype, root as u32, comm, stream))
                 }
                 Function::AllToAll => call!(
                     hccl,
@@ -200,8 +211,8 @@ impl Program {
                     hccl,
                     HcclAllGatherV(input, count, output, table(0), table(1), dtype, comm, stream)
                 ),
-                Function::ReduceScatterV => {
-                    let [sent, from] = [0, 1].map(table);
+                Function::ReduceScatterV { op } => {
+                    let ([sent, from], op) = ([0, 1].map(table), op.raw());
                     call!(
                         hccl,
                         HcclReduceScatterV(
@@ -218,10 +229,14 @@ impl Program {
                         )
                     )
                 }
-                Function::Send => call!(hccl, HcclSend(input, count, dtype, peer, comm, stream)),
-                Function::Recv => call!(hccl, HcclRecv(output, count, dtype, peer, comm, stream)),
-                Function::BatchSendRecv => {
-                    let items = self.items[peer as usize..].as_mut_ptr();
+                Function::Send { to } => {
+                    call!(hccl, HcclSend(input, count, dtype, to as u32, comm, stream))
+                }
+                Function::Recv { from } => {
+                    call!(hccl, HcclRecv(output, count, dtype, from as u32, comm, stream))
+                }
+                Function::BatchSendRecv { first_item } => {
+                    let items = self.items[first_item..].as_mut_ptr();
                     call!(hccl, HcclBatchSendRecv(items, count as u32, comm, stream))
                 }
             }

@@ -8,7 +8,7 @@ use ascend_tensor::Event;
 use crate::Result;
 use crate::buffer::Buffer;
 use crate::endpoint::{Endpoint, WarmPrograms};
-use crate::plan::{Parameters, Plan, RECV, SEND};
+use crate::plan::{Plan, RECV, SEND};
 use crate::program::{Function, Program};
 
 /// What this rank sends. Its answers come back one after another, in one run of bytes.
@@ -54,7 +54,7 @@ impl Wire<'_> {
         match post {
             Post::ToAll(message) => {
                 let gather = |plan: &mut Plan<'_, '_>, sent, answers| {
-                    plan.collective(Function::AllGather, sent, answers, Parameters::default())
+                    plan.collective(Function::AllGather, sent, answers)
                 };
                 plan.converse(&message, plan.for_all_ranks(message.len()), gather, judge)?;
             }

@@ -8,7 +8,7 @@ use std::mem;
 use ascend_tensor::{DType, Tensor};
 
 use crate::buffer::Buffer;
-use crate::plan::{Parameters, Plan};
+use crate::plan::Plan;
 use crate::program::Function;
 use crate::{Communicator, Mode, ReduceOp, Result};
 
@@ -28,7 +28,6 @@ struct Run {
 
 struct Packer {
     function: Function,
-    parameters: Parameters,
     /// Whether this rank copies its tensors into the bucket before each call.
     packs: bool,
     /// Whether it copies them back out afterwards.
@@ -39,8 +38,8 @@ struct Packer {
 }
 
 impl Packer {
-    fn new(function: Function, parameters: Parameters, packs: bool, unpacks: bool) -> Self {
-        Self { function, parameters, packs, unpacks, dtype: DType::U8, runs: Vec::new() }
+    fn new(function: Function, packs: bool, unpacks: bool) -> Self {
+        Self { function, packs, unpacks, dtype: DType::U8, runs: Vec::new() }
     }
 
     fn pack_all(mut self, plan: &mut Plan<'_, '_>, located: Vec<Located>) -> Result<()> {
@@ -48,10 +47,10 @@ impl Packer {
         for (buffer, allocation) in located.into_iter().filter(|(buffer, _)| buffer.len() > 0) {
             let bytes = buffer.bytes();
             if bytes >= OWN_CALL_BYTES {
-                plan.call(self.function, buffer, buffer, buffer.len(), self.parameters)?;
+                plan.call(self.function, buffer, buffer, buffer.len())?;
                 continue;
             }
-            let dtype = if self.parameters.op.is_some() { buffer.dtype() } else { DType::U8 };
+            let dtype = if self.function.op().is_some() { buffer.dtype() } else { DType::U8 };
             if dtype != self.dtype || self.filled() + bytes > BUCKET_BYTES {
                 self.flush(plan, bucket)?;
                 self.dtype = dtype;
@@ -82,7 +81,7 @@ impl Packer {
         for run in runs.iter().filter(|_| self.packs) {
             plan.copy(place(run), run.tensors);
         }
-        plan.call(self.function, packed, packed, packed.len(), self.parameters)?;
+        plan.call(self.function, packed, packed, packed.len())?;
         for run in runs.iter().filter(|_| self.unpacks) {
             plan.copy(run.tensors, place(run));
         }
@@ -112,8 +111,7 @@ impl<M: Mode> Communicator<M> {
                 let buffer = if is_root { plan.read(tensor)? } else { plan.write(tensor)? };
                 located.push((buffer, allocation));
             }
-            Packer::new(Function::Broadcast, Parameters::peer(root), is_root, !is_root)
-                .pack_all(plan, located)
+            Packer::new(Function::Broadcast { root }, is_root, !is_root).pack_all(plan, located)
         })
     }
 
@@ -134,7 +132,7 @@ impl<M: Mode> Communicator<M> {
                 located.push((buffer, allocation));
             }
             located.sort_by_key(|(buffer, _)| buffer.dtype());
-            Packer::new(Function::AllReduce, Parameters::op(op), true, true).pack_all(plan, located)
+            Packer::new(Function::AllReduce { op }, true, true).pack_all(plan, located)
         })
     }
 }

@@ -3,7 +3,7 @@
 use ascend_tensor::Tensor;
 
 use super::{check_list_length, on_root};
-use crate::plan::{Parameters, RECV, SEND};
+use crate::plan::{RECV, SEND};
 use crate::program::Function;
 use crate::{Communicator, Mode, Result};
 
@@ -14,7 +14,7 @@ impl<M: Mode> Communicator<M> {
     pub fn broadcast(&self, tensor: &mut Tensor, root: usize) -> Result<M::Output> {
         self.run("broadcast", move |plan| {
             let buffer = if plan.is_root(root)? { plan.read(tensor)? } else { plan.write(tensor)? };
-            plan.collective(Function::Broadcast, buffer, buffer, Parameters::peer(root))
+            plan.collective(Function::Broadcast { root }, buffer, buffer)
         })
     }
 
@@ -23,7 +23,7 @@ impl<M: Mode> Communicator<M> {
         self.run("all_gather", move |plan| {
             let input = plan.read(input)?;
             let output = plan.write(output)?.expect_parts("output", plan.world_size, input)?;
-            plan.collective(Function::AllGather, input, output, Parameters::default())
+            plan.collective(Function::AllGather, input, output)
         })
     }
 
@@ -32,7 +32,7 @@ impl<M: Mode> Communicator<M> {
         self.run("all_gather", move |plan| {
             let whole = plan.update(tensor)?;
             let own = whole.chunk(plan.rank, plan.per_rank(whole)?);
-            plan.collective(Function::AllGather, own, whole, Parameters::default())
+            plan.collective(Function::AllGather, own, whole)
         })
     }
 
@@ -45,7 +45,7 @@ impl<M: Mode> Communicator<M> {
         self.run("all_gather", move |plan| {
             let input = plan.read(input)?;
             let gathered = plan.scratch(input.dtype(), plan.for_all_ranks(input.len()))?;
-            plan.collective(Function::AllGather, input, gathered, Parameters::default())?;
+            plan.collective(Function::AllGather, input, gathered)?;
             let mut count = 0;
             for output in outputs {
                 let output = plan.write(output)?.expect_like(input)?;
@@ -71,7 +71,7 @@ impl<M: Mode> Communicator<M> {
             } else {
                 output.absent()
             };
-            plan.collective(Function::Scatter, input, output, Parameters::peer(root))
+            plan.collective(Function::Scatter { root }, input, output)
         })
     }
 
@@ -106,13 +106,7 @@ impl<M: Mode> Communicator<M> {
             let input = plan.read(input)?;
             let output = plan.write(output)?.expect_like(input)?;
             plan.must_agree(input);
-            plan.call(
-                Function::AllToAll,
-                input,
-                output,
-                plan.per_rank(input)?,
-                Parameters::default(),
-            )
+            plan.call(Function::AllToAll, input, output, plan.per_rank(input)?)
         })
     }
 }

@@ -4,20 +4,13 @@ use ascend_tensor::{DType, Tensor};
 
 use super::{check_list_length, on_root};
 use crate::buffer::Buffer;
-use crate::plan::{Parameters, Plan};
+use crate::plan::Plan;
 use crate::program::Function;
 use crate::{Communicator, Mode, ReduceOp, Result};
 
 /// HCCL wants an output on every rank, so those that get no result lend it scratch memory.
-fn reduce(
-    plan: &mut Plan<'_, '_>,
-    input: Buffer,
-    output: Option<Buffer>,
-    op: ReduceOp,
-    root: usize,
-) -> Result<()> {
-    let output = output.map_or_else(|| plan.scratch(input.dtype(), input.len()), Ok)?;
-    plan.collective(Function::Reduce, input, output, Parameters { op: Some(op), peer: root })
+fn unused_output(plan: &mut Plan<'_, '_>, input: Buffer) -> Result<Buffer> {
+    plan.scratch(input.dtype(), input.len())
 }
 
 impl<M: Mode> Communicator<M> {
@@ -25,7 +18,7 @@ impl<M: Mode> Communicator<M> {
     pub fn all_reduce(&self, tensor: &mut Tensor, op: ReduceOp) -> Result<M::Output> {
         self.run("all_reduce", move |plan| {
             let buffer = plan.update(tensor)?;
-            plan.collective(Function::AllReduce, buffer, buffer, Parameters::op(op))
+            plan.collective(Function::AllReduce { op }, buffer, buffer)
         })
     }
 
@@ -39,7 +32,7 @@ impl<M: Mode> Communicator<M> {
         self.run("all_reduce", move |plan| {
             let input = plan.read(input)?;
             let output = plan.write(output)?.expect_like(input)?;
-            plan.collective(Function::AllReduce, input, output, Parameters::op(op))
+            plan.collective(Function::AllReduce { op }, input, output)
         })
     }
 
@@ -48,8 +41,9 @@ impl<M: Mode> Communicator<M> {
     pub fn reduce(&self, tensor: &mut Tensor, op: ReduceOp, root: usize) -> Result<M::Output> {
         self.run("reduce", move |plan| {
             let is_root = plan.is_root(root)?;
-            let buffer = if is_root { plan.update(tensor)? } else { plan.read(tensor)? };
-            reduce(plan, buffer, is_root.then_some(buffer), op, root)
+            let input = if is_root { plan.update(tensor)? } else { plan.read(tensor)? };
+            let output = if is_root { input } else { unused_output(plan, input)? };
+            plan.collective(Function::Reduce { op, root }, input, output)
         })
     }
 
@@ -64,11 +58,11 @@ impl<M: Mode> Communicator<M> {
         self.run("reduce", move |plan| {
             let input = plan.read(input)?;
             let output = if plan.is_root(root)? {
-                Some(plan.write(on_root("output", output)?)?.expect_like(input)?)
+                plan.write(on_root("output", output)?)?.expect_like(input)?
             } else {
-                None
+                unused_output(plan, input)?
             };
-            reduce(plan, input, output, op, root)
+            plan.collective(Function::Reduce { op, root }, input, output)
         })
     }
 
@@ -82,7 +76,7 @@ impl<M: Mode> Communicator<M> {
         self.run("reduce_scatter", move |plan| {
             let output = plan.write(output)?;
             let input = plan.read(input)?.expect_parts("input", plan.world_size, output)?;
-            plan.collective(Function::ReduceScatter, input, output, Parameters::op(op))
+            plan.collective(Function::ReduceScatter { op }, input, output)
         })
     }
 
@@ -91,7 +85,7 @@ impl<M: Mode> Communicator<M> {
         self.run("reduce_scatter", move |plan| {
             let whole = plan.update(tensor)?;
             let own = whole.chunk(plan.rank, plan.per_rank(whole)?);
-            plan.collective(Function::ReduceScatter, whole, own, Parameters::op(op))
+            plan.collective(Function::ReduceScatter { op }, whole, own)
         })
     }
 
@@ -113,7 +107,7 @@ impl<M: Mode> Communicator<M> {
                 count += 1;
             }
             check_list_length("inputs", count, plan.world_size)?;
-            plan.collective(Function::ReduceScatter, joined, output, Parameters::op(op))
+            plan.collective(Function::ReduceScatter { op }, joined, output)
         })
     }
 
@@ -122,7 +116,7 @@ impl<M: Mode> Communicator<M> {
         // Unlike `HcclBarrier`, this exists on every chip and in every version.
         self.run("barrier", |plan| {
             let token = plan.scratch(DType::I32, 1)?;
-            plan.collective(Function::AllReduce, token, token, Parameters::op(ReduceOp::Max))
+            plan.collective(Function::AllReduce { op: ReduceOp::Max }, token, token)
         })
     }
 }

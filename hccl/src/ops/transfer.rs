@@ -4,7 +4,7 @@ use ascend_tensor::Tensor;
 use hccl_sys::HcclSendRecvType;
 
 use crate::buffer::Buffer;
-use crate::plan::{Parameters, Plan, RECV, SEND};
+use crate::plan::{Plan, RECV, SEND};
 use crate::program::Function;
 use crate::{Communicator, Error, Mode, Result};
 
@@ -43,14 +43,18 @@ fn add<'a>(
     Ok((direction, buffer, peer))
 }
 
-fn single<'a>(plan: &mut Plan<'a, '_>, function: Function, transfer: Transfer<'a>) -> Result<()> {
-    let (_, buffer, peer) = add(plan, transfer)?;
+fn single<'a>(plan: &mut Plan<'a, '_>, transfer: Transfer<'a>) -> Result<()> {
+    let (direction, buffer, peer) = add(plan, transfer)?;
     if peer == plan.rank {
         return Err(Error::invalid(
             "a rank cannot send to or receive from itself: use `Tensor::copy_from`",
         ));
     }
-    plan.call(function, buffer, buffer, buffer.len(), Parameters::peer(peer))
+    let function = match direction {
+        SEND => Function::Send { to: peer },
+        _ => Function::Recv { from: peer },
+    };
+    plan.call(function, buffer, buffer, buffer.len())
 }
 
 impl<M: Mode> Communicator<M> {
@@ -59,12 +63,12 @@ impl<M: Mode> Communicator<M> {
     /// Nothing is buffered: the send ends only when it is received, and later operations wait
     /// behind it. Ranks that send to each other at once must use [`exchange`](Self::exchange).
     pub fn send(&self, tensor: &Tensor, to: usize) -> Result<M::Output> {
-        self.run("send", move |plan| single(plan, Function::Send, Transfer::Send(tensor, to)))
+        self.run("send", move |plan| single(plan, Transfer::Send(tensor, to)))
     }
 
     /// Overwrites `tensor` with what rank `from` passes to [`send`](Self::send).
     pub fn recv(&self, tensor: &mut Tensor, from: usize) -> Result<M::Output> {
-        self.run("recv", move |plan| single(plan, Function::Recv, Transfer::Recv(tensor, from)))
+        self.run("recv", move |plan| single(plan, Transfer::Recv(tensor, from)))
     }
 
     /// Runs several transfers at once, so that ranks may send to each other.

@@ -5,7 +5,7 @@ use ascend_tensor::{DType, Tensor};
 use super::check_list_length;
 use crate::buffer::Buffer;
 use crate::chip::wire_type;
-use crate::plan::{Parameters, Plan, RECV, SEND, checked_count};
+use crate::plan::{Plan, RECV, SEND, checked_count};
 use crate::program::{Function, Step};
 use crate::{Communicator, Mode, ReduceOp, Result};
 
@@ -40,19 +40,17 @@ fn add_call(
     function: Function,
     mut buffers: [Buffer; 2],
     len: usize,
-    op: Option<ReduceOp>,
 ) -> Result<()> {
     if buffers.iter().any(|buffer| buffer.len() == 0) {
         // HCCL wants two real and different addresses even for no elements.
         let stand_ins = plan.scratch(DType::U8, 128)?;
-        for (index, buffer) in
-            buffers.iter_mut().enumerate().filter(|(_, buffer)| buffer.len() == 0)
-        {
-            *buffer = stand_ins.part(index * 64, 0).cast(buffer.dtype());
+        for (index, buffer) in buffers.iter_mut().enumerate() {
+            if buffer.len() == 0 {
+                *buffer = stand_ins.part(index * 64, 0).cast(buffer.dtype());
+            }
         }
     }
-    let call =
-        plan.checked_call(function, buffers[0], buffers[1], len, Parameters { op, peer: 0 })?;
+    let call = plan.checked_call(function, buffers[0], buffers[1], len)?;
     plan.program.steps.push(Step::Call(call));
     Ok(())
 }
@@ -70,7 +68,7 @@ impl<M: Mode> Communicator<M> {
             add_table(plan, "output", output, input.dtype(), counts)?;
             input.expect("input", input.dtype(), counts[plan.rank], OWN_COUNT)?;
             plan.must_agree(format_args!("{} x {counts:?}", input.dtype()));
-            add_call(plan, Function::AllGatherV, [input, output], input.len(), None)
+            add_call(plan, Function::AllGatherV, [input, output], input.len())
         })
     }
 
@@ -87,7 +85,7 @@ impl<M: Mode> Communicator<M> {
             add_table(plan, "input", input, input.dtype(), counts)?;
             output.expect("output", input.dtype(), counts[plan.rank], OWN_COUNT)?;
             plan.must_agree(format_args!("the {op} of {} x {counts:?}", input.dtype()));
-            add_call(plan, Function::ReduceScatterV, [input, output], output.len(), Some(op))
+            add_call(plan, Function::ReduceScatterV { op }, [input, output], output.len())
         })
     }
 
@@ -119,7 +117,7 @@ impl<M: Mode> Communicator<M> {
                     description.with_peer(plan.rank, peer, RECV, output.part(0, received));
                 }
             }
-            add_call(plan, Function::AllToAllV, [input, output], 0, None)
+            add_call(plan, Function::AllToAllV, [input, output], 0)
         })
     }
 }
