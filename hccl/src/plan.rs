@@ -132,13 +132,6 @@ impl<'a, 'p> Plan<'a, 'p> {
         )))
     }
 
-    /// For a checked call, notes the tensor at `index` of a list that all ranks must agree on.
-    pub(crate) fn must_list(&mut self, index: usize, tensor: &Tensor) {
-        if let Some(description) = &mut self.description {
-            description.with_listed(index, tensor);
-        }
-    }
-
     /// For a checked call, notes something that all ranks must agree on.
     pub(crate) fn must_agree(&mut self, fact: impl fmt::Display) {
         if let Some(description) = &mut self.description {

@@ -16,9 +16,6 @@ const BUCKET_BYTES: usize = 32 << 20;
 /// A tensor of this size gets a call of its own, which saves copying it into the bucket and back.
 const OWN_CALL_BYTES: usize = BUCKET_BYTES / 4;
 
-/// A tensor, with the allocation that it lies in.
-type Located = (Buffer, usize);
-
 /// Neighbouring tensors, which one copy moves to or from the bucket.
 struct Run {
     tensors: Buffer,
@@ -42,7 +39,28 @@ impl Packer {
         Self { function, packs, unpacks, dtype: DType::U8, runs: Vec::new() }
     }
 
-    fn pack_all(mut self, plan: &mut Plan<'_, '_>, located: Vec<Located>) -> Result<()> {
+    fn pack_all<'a, 't: 'a>(
+        mut self,
+        plan: &mut Plan<'a, '_>,
+        tensors: impl IntoIterator<Item = &'t mut Tensor>,
+    ) -> Result<()> {
+        let mut located = Vec::new();
+        for (index, tensor) in tensors.into_iter().enumerate() {
+            if let Some(description) = &mut plan.description {
+                description.with_listed(index, tensor);
+            }
+            let allocation = tensor.allocation_id();
+            let buffer = match (self.packs, self.unpacks) {
+                (true, true) => plan.update(tensor)?,
+                (true, false) => plan.read(tensor)?,
+                (false, _) => plan.write(tensor)?,
+            };
+            located.push((buffer, allocation));
+        }
+        let is_reduced = self.function.op().is_some();
+        if is_reduced {
+            located.sort_by_key(|(buffer, _)| buffer.dtype());
+        }
         let bucket = plan.scratch(DType::U8, BUCKET_BYTES)?;
         for (buffer, allocation) in located.into_iter().filter(|(buffer, _)| buffer.len() > 0) {
             let bytes = buffer.bytes();
@@ -50,7 +68,7 @@ impl Packer {
                 plan.call(self.function, buffer, buffer, buffer.len())?;
                 continue;
             }
-            let dtype = if self.function.op().is_some() { buffer.dtype() } else { DType::U8 };
+            let dtype = if is_reduced { buffer.dtype() } else { DType::U8 };
             if dtype != self.dtype || self.filled() + bytes > BUCKET_BYTES {
                 self.flush(plan, bucket)?;
                 self.dtype = dtype;
@@ -104,14 +122,7 @@ impl<M: Mode> Communicator<M> {
     ) -> Result<M::Output> {
         self.run("broadcast_many", move |plan| {
             let is_root = plan.is_root(root)?;
-            let mut located = Vec::new();
-            for tensor in tensors {
-                plan.must_list(located.len(), tensor);
-                let allocation = tensor.allocation_id();
-                let buffer = if is_root { plan.read(tensor)? } else { plan.write(tensor)? };
-                located.push((buffer, allocation));
-            }
-            Packer::new(Function::Broadcast { root }, is_root, !is_root).pack_all(plan, located)
+            Packer::new(Function::Broadcast { root }, is_root, !is_root).pack_all(plan, tensors)
         })
     }
 
@@ -124,15 +135,7 @@ impl<M: Mode> Communicator<M> {
     ) -> Result<M::Output> {
         self.run("all_reduce_many", move |plan| {
             plan.must_agree(format_args!("the {op}"));
-            let mut located = Vec::new();
-            for tensor in tensors {
-                plan.must_list(located.len(), tensor);
-                let allocation = tensor.allocation_id();
-                let buffer = plan.update(tensor)?;
-                located.push((buffer, allocation));
-            }
-            located.sort_by_key(|(buffer, _)| buffer.dtype());
-            Packer::new(Function::AllReduce { op }, true, true).pack_all(plan, located)
+            Packer::new(Function::AllReduce { op }, true, true).pack_all(plan, tensors)
         })
     }
 }
