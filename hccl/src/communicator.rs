@@ -202,7 +202,7 @@ impl<M: Mode> Communicator<M> {
         );
         let build = |plan: &mut Plan<'a, '_>| {
             build(plan)?;
-            span.record("bytes", plan.bytes.get()).record("peer", plan.peer.get());
+            span.record("bytes", plan.bytes).record("peer", plan.peer);
             Ok(())
         };
         deadline::timed!(span.clone(), {

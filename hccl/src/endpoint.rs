@@ -182,7 +182,7 @@ impl Endpoint {
             return Err(self.poison_with(Error::new(ErrorKind::TimedOut, message)));
         };
         let Programs { program, warm, has_begun } = &mut *programs;
-        let mut plan = Plan::new(self, submission, program, operation);
+        let mut plan = Plan::new(self, submission, program);
         if self.is_checked && self.identity.world_size > 1 {
             plan.description = Some(Description::new(operation));
         }
@@ -192,23 +192,30 @@ impl Endpoint {
             library::make_room(self.stream.device());
             *has_begun = plan.program.functions().next().is_some();
         }
-        let Some(description) = plan.description.take() else { return self.launch(plan, warm) };
+        let Some(description) = plan.description.take() else {
+            return self.launch(operation, plan, warm);
+        };
         // Once the peers have been told of the call, it is too late to refuse it.
         plan.submission.check_tensors()?;
         let wire = Wire { endpoint: self, warm, operation, deadline };
         let agreed = description.compare(wire, waits).map_err(|error| self.poison_with(error))?;
         // A launch that waits for a peer ends when the check fails, whose error then says more.
-        self.launch(plan, warm).map_err(|error| match agreed.is_done() {
+        self.launch(operation, plan, warm).map_err(|error| match agreed.is_done() {
             Err(cause @ ascend_tensor::Error::Rejected(_)) => cause.into(),
             _ => error,
         })
     }
 
     /// Runs a finished plan: on this thread if that cannot block, and otherwise in the background.
-    pub(crate) fn launch(&self, plan: Plan<'_, '_>, warm: &mut WarmPrograms) -> Result<Event> {
-        let Plan { mut submission, program, operation, bytes, .. } = plan;
+    pub(crate) fn launch(
+        &self,
+        operation: &str,
+        plan: Plan<'_, '_>,
+        warm: &mut WarmPrograms,
+    ) -> Result<Event> {
+        let Plan { mut submission, program, bytes, .. } = plan;
         let (deadline, fingerprint) = (submission.deadline(), program.fingerprint());
-        let doubtful = program.doubtful_tasks(self.identity.world_size, bytes.get());
+        let doubtful = program.doubtful_tasks(self.identity.world_size, bytes);
         submission.add_tasks(program.tasks(), doubtful);
         submission.launch_anywhere(|launch| {
             if fingerprint.is_some_and(|fingerprint| warm.contains(&fingerprint))

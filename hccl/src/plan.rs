@@ -1,6 +1,5 @@
 //! Checking an operation's arguments, and turning them into a program. Nothing is queued here.
 
-use std::cell::Cell;
 use std::fmt;
 
 use ascend_tensor::{DType, Submission, Tensor};
@@ -10,7 +9,7 @@ use hccl_sys::{HcclSendRecvItem, HcclSendRecvType};
 use crate::buffer::Buffer;
 use crate::check::Description;
 use crate::chip::wire_type;
-use crate::endpoint::Endpoint;
+use crate::endpoint::{Endpoint, Identity};
 use crate::program::{Call, Function, Program, Step};
 use crate::{Error, ErrorKind, ReduceOp, Result};
 
@@ -32,10 +31,9 @@ pub(crate) struct Plan<'a, 'p> {
     pub(crate) program: &'p mut Program,
     /// For a checked call, what the ranks will compare before the program runs.
     pub(crate) description: Option<Description>,
-    pub(crate) operation: &'static str,
     /// For tracing: the size of its tensors, and its root or last peer.
-    pub(crate) bytes: Cell<usize>,
-    pub(crate) peer: Cell<Option<usize>>,
+    pub(crate) bytes: usize,
+    pub(crate) peer: Option<usize>,
 }
 
 impl<'a, 'p> Plan<'a, 'p> {
@@ -43,21 +41,11 @@ impl<'a, 'p> Plan<'a, 'p> {
         endpoint: &'a Endpoint,
         submission: Submission<'a>,
         program: &'p mut Program,
-        operation: &'static str,
     ) -> Self {
         program.clear();
-        let (rank, world_size) = (endpoint.identity.rank, endpoint.identity.world_size);
-        Self {
-            endpoint,
-            rank,
-            world_size,
-            submission,
-            program,
-            description: None,
-            operation,
-            bytes: Cell::new(0),
-            peer: Cell::new(None),
-        }
+        let Identity { rank, world_size, .. } = *endpoint.identity;
+        let (description, bytes, peer) = Default::default();
+        Self { endpoint, rank, world_size, submission, program, description, bytes, peer }
     }
 
     pub(crate) fn read(&mut self, tensor: &'a Tensor) -> Result<Buffer> {
@@ -85,7 +73,7 @@ impl<'a, 'p> Plan<'a, 'p> {
         Ok(unsafe { Buffer::new(address, dtype, len) })
     }
 
-    fn buffer(&self, tensor: &Tensor) -> Result<Buffer> {
+    fn buffer(&mut self, tensor: &Tensor) -> Result<Buffer> {
         let device = self.endpoint.stream.device();
         if tensor.device() != Some(device) {
             return Err(Error::invalid(format!(
@@ -93,15 +81,15 @@ impl<'a, 'p> Plan<'a, 'p> {
                  but the communicator is on {device}. Move the tensor with `Device::upload`"
             )));
         }
-        self.bytes.update(|bytes| bytes + tensor.byte_len());
+        self.bytes += tensor.byte_len();
         // SAFETY: each caller gives the tensor to the submission, or else drops this.
         Ok(unsafe { Buffer::new(tensor.as_ptr().cast_mut(), tensor.dtype(), tensor.len()) })
     }
 
     /// Checks that `rank`, the caller's `role`, is one of the communicator's.
-    pub(crate) fn member(&self, role: &str, rank: usize) -> Result<usize> {
+    pub(crate) fn member(&mut self, role: &str, rank: usize) -> Result<usize> {
         if rank < self.world_size {
-            self.peer.set(Some(rank));
+            self.peer = Some(rank);
             return Ok(rank);
         }
         Err(Error::invalid(format!(

@@ -50,7 +50,7 @@ impl Wire<'_> {
         let timeout = self.deadline.saturating_duration_since(Instant::now());
         let (submission, mut program) =
             (endpoint.stream.begin(operation, timeout)?, Program::default());
-        let mut plan = Plan::new(endpoint, submission, &mut program, operation);
+        let mut plan = Plan::new(endpoint, submission, &mut program);
         match post {
             Post::ToAll(message) => {
                 let gather = |plan: &mut Plan<'_, '_>, sent, answers| {
@@ -76,6 +76,6 @@ impl Wire<'_> {
                 plan.converse(&messages.concat(), answers_len, swap, judge)?;
             }
         }
-        endpoint.launch(plan, self.warm)
+        endpoint.launch(operation, plan, self.warm)
     }
 }
