@@ -117,12 +117,9 @@ impl Description {
         if self.shared.is_empty() {
             let letter = |&peer| {
                 let text = self.transfers_with(peer);
-                let (facts, text_len) = (hash(&text), text.len());
-                (
-                    peer,
-                    Digest { facts, text_len, waits, ..Digest::default() }.to_bytes(),
-                    Digest::LEN,
-                )
+                let digest =
+                    Digest { facts: hash(&text), text_len: text.len(), waits, ..Digest::default() };
+                (peer, digest.to_bytes(), Digest::LEN)
             };
             return Post::ToPeers(self.transfers.keys().map(letter).collect());
         }
@@ -194,11 +191,10 @@ impl Description {
     /// Says who differs and what this rank's call is. The other ranks' errors say what theirs are.
     fn quote(&self, difference: &Difference) -> Error {
         let (problem, ours, advice) = match difference {
-            Difference::AmongAll(Subject::Facts([first, second]), _) => (
-                format!("ranks {first} and {second} are in different calls"),
-                self.facts(),
-                SAME_CALLS,
-            ),
+            Difference::AmongAll(Subject::Facts([first, second]), _) => {
+                let problem = format!("ranks {first} and {second} are in different calls");
+                (problem, self.facts(), SAME_CALLS)
+            }
             Difference::AmongAll(Subject::Order([first, second]), _) => {
                 let problem = format!("ranks {first} and {second} list their tensors differently");
                 (problem, self.shapes.clone(), SAME_LIST)
@@ -208,11 +204,8 @@ impl Description {
             }
             Difference::WithPeers(peers) => {
                 let peer = peers[0].0;
-                (
-                    format!("rank {peer} is in a different call"),
-                    self.transfers_with(peer),
-                    SAME_CALLS,
-                )
+                let problem = format!("rank {peer} is in a different call");
+                (problem, self.transfers_with(peer), SAME_CALLS)
             }
         };
         let mut lines = ours.lines();
@@ -267,14 +260,8 @@ impl Digest {
             let problem = "a peer is in another call, or has turned `check` off";
             return Err(mismatch(problem, SAME_CALLS));
         };
-        Ok(Self {
-            facts,
-            shapes,
-            shape_set,
-            transfers,
-            text_len: text_len as usize,
-            waits: waits != 0,
-        })
+        let (text_len, waits) = (text_len as usize, waits != 0);
+        Ok(Self { facts, shapes, shape_set, transfers, text_len, waits })
     }
 }
 

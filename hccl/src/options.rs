@@ -74,14 +74,8 @@ impl Options {
     /// none, which an older CANN has too.
     pub(crate) fn config(&self) -> Option<HcclCommConfig> {
         let mut config = HcclCommConfig::default();
-        let mut is_needed = false;
-        for (field, value) in [
-            (&mut config.hcclBufferSize, self.buffer_size_mb),
-            (&mut config.hcclDeterministic, self.deterministic.map(u32::from)),
-        ] {
-            *field = value.unwrap_or(*field);
-            is_needed |= value.is_some();
-        }
-        is_needed.then_some(config)
+        config.hcclBufferSize = self.buffer_size_mb.unwrap_or(config.hcclBufferSize);
+        config.hcclDeterministic = self.deterministic.map_or(config.hcclDeterministic, u32::from);
+        (self.buffer_size_mb.is_some() || self.deterministic.is_some()).then_some(config)
     }
 }

@@ -66,6 +66,10 @@ impl Future for Work {
 pub trait Mode: sealed::Sealed {
     /// What they return.
     type Output;
+
+    /// Turns an operation that has just been queued into what the caller gets.
+    #[doc(hidden)]
+    fn finish(work: Work) -> Result<Self::Output>;
 }
 
 /// Operations return when they are done. This is the default.
@@ -78,31 +82,22 @@ pub enum Queued {}
 
 impl Mode for Blocking {
     type Output = ();
+
+    fn finish(work: Work) -> Result<()> {
+        work.wait()
+    }
 }
 
 impl Mode for Queued {
     type Output = Work;
+
+    fn finish(work: Work) -> Result<Work> {
+        Ok(work)
+    }
 }
 
 mod sealed {
-    use super::{Blocking, Mode, Queued, Result, Work};
-
-    pub trait Sealed {
-        /// Turns an operation that has just been queued into what the caller gets.
-        fn finish(work: Work) -> Result<Self::Output>
-        where
-            Self: Mode;
-    }
-
-    impl Sealed for Blocking {
-        fn finish(work: Work) -> Result<<Self as Mode>::Output> {
-            work.wait()
-        }
-    }
-
-    impl Sealed for Queued {
-        fn finish(work: Work) -> Result<<Self as Mode>::Output> {
-            Ok(work)
-        }
-    }
+    pub trait Sealed {}
+    impl Sealed for super::Blocking {}
+    impl Sealed for super::Queued {}
 }
