@@ -89,10 +89,6 @@ impl Layout {
         }
         Ok(layout)
     }
-
-    fn bytes(byte_len: usize) -> Self {
-        Self { offset: 0, byte_len, dtype: DType::U8, shape: SmallVec::from_slice(&[byte_len]) }
-    }
 }
 
 impl fmt::Display for Layout {
@@ -110,8 +106,8 @@ impl Tensor {
 
     /// A `uint8` tensor over all of `memory`.
     pub(crate) fn from_memory(memory: Memory) -> Self {
-        let layout = Layout::bytes(memory.len);
-        Self::over(memory, layout)
+        let (byte_len, shape) = (memory.len, SmallVec::from_slice(&[memory.len]));
+        Self::over(memory, Layout { offset: 0, byte_len, dtype: DType::U8, shape })
     }
 
     /// The type of the elements.

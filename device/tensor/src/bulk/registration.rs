@@ -57,8 +57,13 @@ impl Registration {
     /// The ranges are disjoint whole pages, which stay mapped while the result lives.
     pub(super) unsafe fn new(device: Device, ranges: Vec<Range<usize>>) -> Result<Self> {
         let _context = device.bind()?;
-        let taken = || Error::Unavailable("another thread has registered those pages".to_owned());
-        let mut registration = Self::reserve(device, ranges).ok_or_else(taken)?;
+        let mut registered = REGISTERED.lock();
+        if registered.iter().any(|theirs| ranges.iter().any(|ours| overlap(ours, theirs))) {
+            return Err(Error::Unavailable("another thread has registered those pages".to_owned()));
+        }
+        registered.extend_from_slice(&ranges);
+        drop(registered);
+        let mut registration = Self { device, ranges, taken: 0 };
         for range in &registration.ranges {
             // SAFETY: the caller's promise.
             unsafe { register(device, range) }?;
@@ -72,15 +77,6 @@ impl Registration {
         if stream.last_event().is_abandoned() {
             mem::forget(self);
         }
-    }
-
-    fn reserve(device: Device, ranges: Vec<Range<usize>>) -> Option<Self> {
-        let mut registered = REGISTERED.lock();
-        if registered.iter().any(|theirs| ranges.iter().any(|ours| overlap(ours, theirs))) {
-            return None;
-        }
-        registered.extend_from_slice(&ranges);
-        Some(Self { device, ranges, taken: 0 })
     }
 }
 

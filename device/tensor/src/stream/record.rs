@@ -9,7 +9,7 @@ use ascend_acl_sys as sys;
 
 use crate::memory::Memory;
 use crate::runtime::call;
-use crate::{Device, Error, Event, Result};
+use crate::{Device, Error, Event, Result, Tensor};
 
 /// Holds the memory of one piece of work, from its submission until it is retired.
 pub(super) struct WorkRecord {
@@ -59,6 +59,12 @@ pub(super) struct Access {
     pub(super) writes: bool,
     /// The work leaves some of these addresses as they are, so it does not make them all defined.
     pub(super) is_partial: bool,
+}
+
+impl Access {
+    pub(super) fn new(tensor: &Tensor, addresses: Range<usize>, reads: bool, writes: bool) -> Self {
+        Self { memory: Arc::clone(tensor.memory()), addresses, reads, writes, is_partial: false }
+    }
 }
 
 impl WorkRecord {

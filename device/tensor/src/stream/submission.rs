@@ -95,14 +95,7 @@ impl<'a> Submission<'a> {
         };
         // No other stream can reach this memory, so nothing can conflict. The access only keeps it
         // alive.
-        let memory = Arc::clone(scratch.memory());
-        self.work.accesses.push(Access {
-            memory,
-            addresses: 0..0,
-            reads: false,
-            writes: false,
-            is_partial: false,
-        });
+        self.work.accesses.push(Access::new(&scratch, 0..0, false, false));
         Ok(scratch.address())
     }
 
@@ -248,21 +241,14 @@ impl<'a> Submission<'a> {
     /// Notes a use of the tensor. The caller sees that the device can reach it, and may write it.
     pub(crate) fn hold(&mut self, tensor: &Tensor, reads: bool, writes: bool) {
         if !tensor.is_empty() {
-            let (memory, addresses) = (Arc::clone(tensor.memory()), tensor.addresses());
-            self.work.accesses.push(Access { memory, addresses, reads, writes, is_partial: false });
+            self.work.accesses.push(Access::new(tensor, tensor.addresses(), reads, writes));
         }
     }
 
     /// Like [`hold`](Self::hold), for a write to some of these addresses of a tensor.
     pub(crate) fn hold_part(&mut self, tensor: &Tensor, addresses: Range<usize>) {
-        let memory = Arc::clone(tensor.memory());
-        self.work.accesses.push(Access {
-            memory,
-            addresses,
-            reads: false,
-            writes: true,
-            is_partial: true,
-        });
+        let access = Access::new(tensor, addresses, false, true);
+        self.work.accesses.push(Access { is_partial: true, ..access });
     }
 
     /// Refuses work that writes bytes which it also uses through another tensor. The borrow checker
@@ -286,11 +272,8 @@ impl<'a> Submission<'a> {
     /// failed work has damaged.
     fn find_conflicts(&mut self) -> Result<()> {
         let WorkRecord { accesses, after, .. } = &mut *self.work;
-        for access in &*accesses {
-            access
-                .memory
-                .usage
-                .conflicts(access.writes, |event| add_dependency(self.stream, after, event));
+        for Access { memory, writes, .. } in &*accesses {
+            memory.usage.conflicts(*writes, |event| add_dependency(self.stream, after, event));
         }
         // Work that has failed by now has marked its memory, which the checks below see.
         after.retain(|event| matches!(event.is_done(), Ok(false)));

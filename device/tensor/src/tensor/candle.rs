@@ -92,12 +92,7 @@ impl ForCandle {
             // This waits for queued work, and fails if that has left the bytes undefined.
             tensor.as_bytes()?;
             drop(tensor);
-            let is_shared = || {
-                Error::invalid(
-                    "converting for candle",
-                    format!("{name:?} has a clone: drop it first"),
-                )
-            };
+            let is_shared = || refused(format!("{name:?} has a clone: drop it first"));
             let theirs = hand_over().ok_or_else(is_shared)?.map_err(refused)?;
             Ok((name, theirs))
         };
@@ -149,9 +144,9 @@ fn from_candle<T: Element + candle_core::WithDType>(
 }
 
 fn unshared(dtype: &str) -> Error {
-    Error::invalid("converting for candle", format!("{dtype} is not converted: cast it first"))
+    refused(format!("{dtype} is not converted: cast it first"))
 }
 
-fn refused(error: candle_core::Error) -> Error {
-    Error::invalid("converting for candle", error.to_string())
+fn refused(problem: impl ToString) -> Error {
+    Error::invalid("converting for candle", problem.to_string())
 }

@@ -55,8 +55,7 @@ impl Tensor {
         let owner = Arc::new(owner);
         let bytes = NonNull::from((*owner).as_ref());
         // SAFETY: the owner lent the bytes, and is never moved or borrowed again. Nothing writes.
-        let memory = unsafe { Memory::new(bytes, Place::Host, owner) };
-        Self::over(memory, Layout::bytes(bytes.len())).into_read_only()
+        Self::from_memory(unsafe { Memory::new(bytes, Place::Host, owner) }).into_read_only()
     }
 
     /// A writable `uint8` tensor over the bytes of `owner`, such as a buffer in the store.
@@ -67,7 +66,7 @@ impl Tensor {
         // A new `Arc` is always unique.
         let bytes = NonNull::from(Arc::get_mut(&mut owner).map_or(&mut [][..], AsMut::as_mut));
         // SAFETY: the owner lent the bytes mutably, and is never moved or borrowed again.
-        Self::over(unsafe { Memory::new(bytes, Place::Host, owner) }, Layout::bytes(bytes.len()))
+        Self::from_memory(unsafe { Memory::new(bytes, Place::Host, owner) })
     }
 
     /// The bytes of a CPU tensor, once queued work has finished writing them.
