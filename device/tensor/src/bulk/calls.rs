@@ -103,27 +103,15 @@ pub(super) unsafe fn copy_batch(device: Device, copies: &[RawCopy]) -> Result<()
     };
     let (to, from) =
         if kind == Kind::ACL_MEMCPY_HOST_TO_DEVICE { (npu, host) } else { (host, npu) };
-    let mut attribute = sys::aclrtMemcpyBatchAttr { dstLoc: to, srcLoc: from, rsv: [0; 16] };
+    let attribute = &mut sys::aclrtMemcpyBatchAttr { dstLoc: to, srcLoc: from, rsv: [0; 16] };
     let mut to: Vec<*mut c_void> = copies.iter().map(|copy| copy.to.cast()).collect();
     let mut from: Vec<*mut c_void> =
         copies.iter().map(|copy| copy.from.cast_mut().cast()).collect();
     let mut sizes: Vec<usize> = copies.iter().map(|copy| copy.width).collect();
     let (to, from, sizes) = (to.as_mut_ptr(), from.as_mut_ptr(), sizes.as_mut_ptr());
+    let (acl, count) = (device.acl(), copies.len());
     // SAFETY: the arrays have an item for each copy, and one attribute covers them from copy 0 on.
     unsafe {
-        call!(
-            device.acl(),
-            aclrtMemcpyBatch(
-                to,
-                sizes,
-                from,
-                sizes,
-                copies.len(),
-                &mut attribute,
-                &mut 0,
-                1,
-                &mut 0
-            )
-        )
+        call!(acl, aclrtMemcpyBatch(to, sizes, from, sizes, count, attribute, &mut 0, 1, &mut 0))
     }
 }

@@ -173,13 +173,12 @@ impl Strided<'_> {
         let size = self.dtype.size();
         match (extent, self.strides) {
             ([length], [1]) => visit(first..first + length * size),
-            ([length, extent @ ..], [stride, strides @ ..]) => (0..*length).for_each(|at| {
-                Strided { strides, ..*self }.for_each_run(
-                    extent,
-                    first + at * stride * size,
-                    visit,
-                );
-            }),
+            ([length, extent @ ..], [stride, strides @ ..]) => {
+                let inner = Strided { strides, ..*self };
+                for at in 0..*length {
+                    inner.for_each_run(extent, first + at * stride * size, visit);
+                }
+            }
             _ => visit(first..first + size),
         }
     }
@@ -246,9 +245,8 @@ impl Description {
         if bytes > WORKSPACE_BYTES as u64 {
             // SAFETY: the executor is ours and unused. If CANN refuses, it is only leaked.
             let _ = unsafe { operators.aclDestroyAclOpExecutor(executor) };
-            return Err(Error::Unavailable(format!(
-                "aclnnCast wants a workspace of {bytes} bytes"
-            )));
+            let problem = format!("aclnnCast wants a workspace of {bytes} bytes");
+            return Err(Error::Unavailable(problem));
         }
         // SAFETY: the caller's promise. The executor is not used again, whatever the outcome.
         unsafe { call!(operators, aclnnCast(workspace.cast(), bytes, executor, stream)) }

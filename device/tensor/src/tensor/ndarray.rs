@@ -28,12 +28,8 @@ impl<T: Element, D: Dimension> TryFrom<Array<T, D>> for Tensor {
         }
         let shape = array.shape().to_vec();
         let (elements, first) = array.into_raw_vec_and_offset();
-        let count = elements.len();
-        Self::from_vec(elements, &[count])?.view(
-            first.unwrap_or(0) * size_of::<T>(),
-            T::DTYPE,
-            &shape,
-        )
+        let (count, offset) = (elements.len(), first.unwrap_or(0) * size_of::<T>());
+        Self::from_vec(elements, &[count])?.view(offset, T::DTYPE, &shape)
     }
 }
 
