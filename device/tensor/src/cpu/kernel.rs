@@ -90,7 +90,8 @@ impl Kernel {
     ) {
         match self {
             Self::FromHalf { from, to } => runs.for_each(|(source, start)| {
-                from_half::<PAST_CACHE>((source, from), (&mut target[start..], to));
+                let target = &mut target[start..][..source.len() / 2 * to.size()];
+                from_half::<PAST_CACHE>((source, from), (target, to));
             }),
             _ => self.write_in_one_step::<PAST_CACHE>(target, runs),
         }
@@ -213,6 +214,13 @@ mod tests {
                 assert!(run(kernel, source, length % 67) == expected, "{kernel:?}, {length}");
             }
         }
+    }
+
+    #[test]
+    #[should_panic(expected = "out of range")]
+    fn widened_halves_that_do_not_fit_are_not_silently_left_out() {
+        let kernel = Kernel::FromHalf { from: DType::BF16, to: DType::F32 };
+        kernel.stream(&mut [0; 4 * 2048], [(&[0; 2 * 2049][..], 0)].into_iter());
     }
 
     #[test]
