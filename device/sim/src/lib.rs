@@ -43,6 +43,6 @@ pub use instance::{is_shared, symbol};
 /// What `ascend-sim-cdylib` builds on. Not a stable interface.
 #[doc(hidden)]
 pub mod export {
-    pub use crate::abi::{FunctionSet, find};
+    pub use crate::abi::*;
     pub use crate::instance::SHARED_LIBRARY;
 }

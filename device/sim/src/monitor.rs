@@ -105,7 +105,7 @@ impl Fault {
             "missing" => Action::Missing,
             code => Action::Return(code.parse().ok().filter(|&code| code != 0)?),
         };
-        abi::exists(function).then(|| Self { function: function.to_owned(), countdown, action })
+        abi::address(function).map(|_| Self { function: function.to_owned(), countdown, action })
     }
 }
 

@@ -1,8 +1,11 @@
 //! Which library holds which functions.
 
-use ascend_sim::export::FunctionSet;
+use ascend_sim::export::{
+    ACL, CAST, COLLECTIVES, COMMUNICATORS, FunctionSet, OPERANDS, OPERATORS, PLATFORM, RDMA,
+    RUNTIME,
+};
 
-const OPERATORS: &str = "libacl_op_compiler.so";
+const OP_COMPILER: &str = "libacl_op_compiler.so";
 
 /// How a CANN release spreads its functions over libraries.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -33,33 +36,29 @@ impl Layout {
     pub(crate) fn libraries(self) -> Vec<Library> {
         let library = |file, functions, needs| Library { file, functions, needs };
         let mut libraries = vec![
-            library("libruntime.so", &[FunctionSet::Runtime], &[]),
-            library("libra.so", &[FunctionSet::Rdma], &[]),
-            library("libhccl_plf.so", &[FunctionSet::Platform], &["libra.so"]),
-            library("libnnopbase.so", &[FunctionSet::Operands], &[]),
+            library("libruntime.so", &[RUNTIME], &[]),
+            library("libra.so", &[RDMA], &[]),
+            library("libhccl_plf.so", &[PLATFORM], &["libra.so"]),
+            library("libnnopbase.so", &[OPERANDS], &[]),
             // torch_npu needs these to load.
-            library(OPERATORS, &[FunctionSet::Operators], &[]),
+            library(OP_COMPILER, &[OPERATORS], &[]),
             library("libacl_tdt_channel.so", &[], &[]),
             library("libge_runner.so", &[], &[]),
             library("libgraph.so", &[], &[]),
         ];
         match self {
             Self::Classic => libraries.extend([
-                library("libopapi.so", &[FunctionSet::Cast], &["libnnopbase.so"]),
-                library("libascendcl.so", &[FunctionSet::Acl], &["libruntime.so", OPERATORS]),
-                library(
-                    "libhccl.so",
-                    &[FunctionSet::Collectives, FunctionSet::Communicators],
-                    &["libhccl_plf.so"],
-                ),
+                library("libopapi.so", &[CAST], &["libnnopbase.so"]),
+                library("libascendcl.so", &[ACL], &["libruntime.so", OP_COMPILER]),
+                library("libhccl.so", &[COLLECTIVES, COMMUNICATORS], &["libhccl_plf.so"]),
             ]),
             Self::Split => libraries.extend([
-                library("libopapi_math.so", &[FunctionSet::Cast], &["libnnopbase.so"]),
+                library("libopapi_math.so", &[CAST], &["libnnopbase.so"]),
                 library("libopapi.so", &[], &["libopapi_math.so"]),
-                library("libacl_rt.so", &[FunctionSet::Acl], &["libruntime.so"]),
-                library("libascendcl.so", &[], &["libacl_rt.so", OPERATORS]),
-                library("libhcomm.so", &[FunctionSet::Communicators], &["libhccl_plf.so"]),
-                library("libhccl.so", &[FunctionSet::Collectives], &["libhcomm.so"]),
+                library("libacl_rt.so", &[ACL], &["libruntime.so"]),
+                library("libascendcl.so", &[], &["libacl_rt.so", OP_COMPILER]),
+                library("libhcomm.so", &[COMMUNICATORS], &["libhccl_plf.so"]),
+                library("libhccl.so", &[COLLECTIVES], &["libhcomm.so"]),
             ]),
         }
         libraries

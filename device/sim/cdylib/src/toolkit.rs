@@ -118,7 +118,7 @@ impl Toolkit {
 }
 
 fn functions(library: &Library) -> impl Iterator<Item = &'static str> {
-    library.functions.iter().flat_map(|set| set.names())
+    library.functions.iter().copied().flatten().map(|(name, _)| *name)
 }
 
 /// This crate's `cdylib`. Cargo leaves it in `deps`, and puts that on a test's loader path.

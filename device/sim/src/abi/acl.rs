@@ -22,6 +22,7 @@ fn cann_version() -> Vec<u8> {
 }
 
 exports! {
+    /// `aclInit`, `aclrt*` and the simulator's own control function.
     ACL {
         ascendSimControl(request: Text, reply: Out<u8>, capacity: usize) =>
             control::serve(request, reply, capacity);

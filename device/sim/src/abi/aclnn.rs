@@ -38,6 +38,7 @@ extern "C" fn launch(workspace: usize, bytes: usize, executor: OpaqueId, on: Opa
 }
 
 exports! {
+    /// The tensor descriptions and executors that `aclnn*` takes.
     OPERANDS {
         aclDestroyTensor(tensor: OpaqueId) => cast::destroy_tensor(tensor);
         aclDestroyAclOpExecutor(executor: OpaqueId) => cast::take_executor(executor).map(drop);
@@ -46,6 +47,7 @@ exports! {
 }
 
 exports! {
+    /// `aclnnCast`, in its two phases.
     CAST {
         aclnnCastGetWorkspaceSize(
             from: OpaqueId, dtype: i32, to: OpaqueId, bytes: Out<usize>, executor: Out<OpaqueId>

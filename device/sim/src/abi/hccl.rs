@@ -38,6 +38,7 @@ extern "C" fn error_string(code: i32) -> *const c_char {
 }
 
 exports! {
+    /// What CANN 8.5 moved from `libhccl` to `libhcomm`.
     COMMUNICATORS {
         HcclGetRootInfo(info: Out<RootInfo>) => init::root_info(info);
         HcclCommInitRootInfo(size: u32, info: In<RootInfo>, rank: u32, new: Out<OpaqueId>) =>
@@ -72,6 +73,7 @@ exports! {
 }
 
 exports! {
+    /// HCCL's operations.
     COLLECTIVES {
         HcclBroadcast(
             buffer: usize, count: u64, dtype: u32, root: u32, comm: OpaqueId, stream: OpaqueId

@@ -8,25 +8,34 @@ use std::ptr::{self, NonNull};
 use crate::error::{self, Result};
 use crate::monitor;
 
-/// Defines a table of C functions that return a status. Functions with another return type come
-/// after `also`.
+/// Defines a [`FunctionSet`] of C functions that return a status. Those after `each` ignore their
+/// arguments and share one body. Functions with another return type come after `also`.
 macro_rules! exports {
     (
-        $table:ident {
+        $(#[$doc:meta])*
+        $set:ident {
             $($name:ident($($argument:ident: $type:ty),*) => $body:expr;)*
         }
+        $(each { $($stub:ident)* } => $stub_body:expr;)*
         $(also { $($raw_name:literal => $raw:path;)* })?
     ) => {
-        pub(super) const $table: &[$crate::abi::Export] = &[
-            $((stringify!($name), {
-                extern "C" fn entry($($argument: $type),*) -> i32 {
-                    $crate::abi::call(stringify!($name), || $body)
-                }
-                entry as *mut std::ffi::c_void
-            }),)*
+        $(#[$doc])*
+        pub const $set: $crate::abi::FunctionSet = &[
+            $(export!($name($($argument: $type),*) => $body),)*
+            $($(export!($stub() => $stub_body),)*)*
             $($(($raw_name, $raw as *mut std::ffi::c_void),)*)?
         ];
     };
+}
+
+/// One entry of a [`FunctionSet`].
+macro_rules! export {
+    ($name:ident($($argument:ident: $type:ty),*) => $body:expr) => {{
+        extern "C" fn entry($($argument: $type),*) -> i32 {
+            $crate::abi::call(stringify!($name), || $body)
+        }
+        (stringify!($name), entry as *mut std::ffi::c_void)
+    }};
 }
 
 mod acl;
@@ -36,75 +45,25 @@ mod hccl;
 mod operators;
 mod plugin;
 
+pub use acl::ACL;
+pub use aclnn::{CAST, OPERANDS};
 pub(crate) use arguments::{In, OpaqueId, Out, Text};
+pub use hccl::{COLLECTIVES, COMMUNICATORS};
+pub use operators::OPERATORS;
+pub use plugin::{PLATFORM, RDMA, RUNTIME};
 
-type Export = (&'static str, *mut c_void);
-
-/// The sets of functions that CANN keeps together in one library.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum FunctionSet {
-    /// `aclInit`, `aclrt*` and the simulator's own control function.
-    Acl,
-    /// HCCL's operations.
-    Collectives,
-    /// What CANN 8.5 moved from `libhccl` to `libhcomm`.
-    Communicators,
-    /// `rt*`.
-    Runtime,
-    /// HCCL's internals.
-    Platform,
-    /// `Ra*`.
-    Rdma,
-    /// What frameworks run operators with.
-    Operators,
-    /// The tensor descriptions and executors that `aclnn*` takes.
-    Operands,
-    /// `aclnnCast`, in its two phases.
-    Cast,
-}
-
-impl FunctionSet {
-    const ALL: [Self; 9] = [
-        Self::Acl,
-        Self::Collectives,
-        Self::Communicators,
-        Self::Runtime,
-        Self::Platform,
-        Self::Rdma,
-        Self::Operators,
-        Self::Operands,
-        Self::Cast,
-    ];
-
-    /// The names of the set's functions.
-    pub fn names(self) -> impl Iterator<Item = &'static str> {
-        self.table().iter().map(|(name, _)| *name)
-    }
-
-    fn table(self) -> &'static [Export] {
-        match self {
-            Self::Acl => acl::ACL,
-            Self::Collectives => hccl::COLLECTIVES,
-            Self::Communicators => hccl::COMMUNICATORS,
-            Self::Runtime => plugin::RUNTIME,
-            Self::Platform => plugin::PLATFORM,
-            Self::Rdma => plugin::RDMA,
-            Self::Operators => operators::OPERATORS,
-            Self::Operands => aclnn::OPERANDS,
-            Self::Cast => aclnn::CAST,
-        }
-    }
-}
+/// The names and addresses of functions that CANN keeps together in one library.
+pub type FunctionSet = &'static [(&'static str, *mut c_void)];
 
 /// Looks a function up in this copy of the simulator.
 pub fn find(name: &CStr) -> Option<NonNull<c_void>> {
-    let name = name.to_str().ok().filter(|name| !monitor::is_missing(name))?;
-    let mut exports = FunctionSet::ALL.into_iter().flat_map(FunctionSet::table);
-    NonNull::new(exports.find(|(exported, _)| *exported == name)?.1)
+    address(name.to_str().ok().filter(|name| !monitor::is_missing(name))?)
 }
 
-pub(crate) fn exists(function: &str) -> bool {
-    FunctionSet::ALL.into_iter().flat_map(FunctionSet::names).any(|name| name == function)
+/// Like [`find`], whatever the faults.
+pub(crate) fn address(function: &str) -> Option<NonNull<c_void>> {
+    let all = [ACL, COLLECTIVES, COMMUNICATORS, RUNTIME, PLATFORM, RDMA, OPERATORS, OPERANDS, CAST];
+    NonNull::new(all.into_iter().flatten().find(|(name, _)| *name == function)?.1)
 }
 
 thread_local! {

@@ -12,27 +12,19 @@ fn refuse() -> Result {
     Err(failure!(acl::NOT_SUPPORTED, "{why}"))
 }
 
-macro_rules! operators {
-    (accepted { $($accepted:ident)* } refused { $($refused:ident)* }) => {
-        exports! {
-            OPERATORS {
-                // Whether operators are deterministic, and the like.
-                aclrtGetSysParamOpt(_option: u32, value: Out<i64>) => value.set(0);
-                $($accepted() => Ok(());)*
-                $($refused() => refuse();)*
-            }
-        }
-    };
-}
-
-operators! {
+exports! {
+    /// What frameworks run operators with.
+    OPERATORS {
+        // Whether operators are deterministic, and the like.
+        aclrtGetSysParamOpt(_option: u32, value: Out<i64>) => value.set(0);
+    }
     // Logging, profiling, and settings of what the simulator does not model.
-    accepted {
+    each {
         aclAppLog aclSetCompileopt aclrtSetOpWaitTimeout MsprofGetHashId MsprofRegisterCallback
         MsprofReportAdditionalInfo MsprofReportApi MsprofReportCompactInfo MsprofSysCycleTime
         aclrtCtxSetSysParamOpt aclrtSetSysParamOpt aclrtSetOpExecuteTimeOut
-    }
-    refused {
+    } => Ok(());
+    each {
         aclCreateDataBuffer aclCreateTensorDesc aclDestroyDataBuffer aclDestroyTensorDesc
         aclGetDeviceCapability aclGetTensorDescDimV2 aclGetTensorDescFormat aclGetTensorDescNumDims
         aclGetTensorDescType aclSetTensorDescName aclSetTensorFormat aclSetTensorPlaceMent
@@ -46,5 +38,5 @@ operators! {
         aclrtMemImportFromShareableHandle aclrtMemSetPidToShareableHandle aclrtReleaseMemAddress
         aclrtReserveMemAddress aclrtUnmapMem rtDevBinaryRegister rtFunctionRegister
         rtGetC2cCtrlAddr rtKernelLaunch
-    }
+    } => refuse();
 }

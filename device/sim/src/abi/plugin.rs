@@ -22,6 +22,7 @@ extern "C" fn net_deinit() -> i32 {
 }
 
 exports! {
+    /// `rt*`.
     RUNTIME {
         rtNotifyCreate(index: i32, new: Out<OpaqueId>) => notify::create(index, new);
         rtNotifyDestroy(which: OpaqueId) => notify::destroy(which);
@@ -34,47 +35,33 @@ exports! {
         rtGetDevicePhyIdByIndex(index: i32, id: Out<u32>) => device::physical_id(index, id);
         rtGetSocVersion(name: Out<u8>, capacity: u32) =>
             name.set_text(&SETTINGS.soc_name.to_string_lossy(), capacity as usize);
-        rtDeviceGetBareTgid() => unsupported();
-        rtGetNotifyAddress() => unsupported();
-        rtGetNotifyID() => unsupported();
-        rtGetVisibleDeviceIdByLogicDeviceId() => unsupported();
-        rtIpcCloseMemory() => unsupported();
-        rtIpcOpenMemory() => unsupported();
-        rtIpcOpenNotify() => unsupported();
-        rtIpcSetMemoryName() => unsupported();
-        rtIpcSetNotifyName() => unsupported();
-        rtMalloc() => unsupported();
-        rtNotifyGetAddrOffset() => unsupported();
-        rtRDMADBSend() => unsupported();
-        rtSetIpcMemPid() => unsupported();
-        rtSetIpcNotifyPid() => unsupported();
     }
+    each {
+        rtDeviceGetBareTgid rtGetNotifyAddress rtGetNotifyID rtGetVisibleDeviceIdByLogicDeviceId
+        rtIpcCloseMemory rtIpcOpenMemory rtIpcOpenNotify rtIpcSetMemoryName rtIpcSetNotifyName
+        rtMalloc rtNotifyGetAddrOffset rtRDMADBSend rtSetIpcMemPid rtSetIpcNotifyPid
+    } => unsupported();
 }
 
 exports! {
-    PLATFORM {
-        hrtGetDevicePhyIdByIndex() => unsupported();
-        hrtGetDeviceRefresh() => unsupported();
-    }
+    /// HCCL's internals.
+    PLATFORM {}
+    each { hrtGetDevicePhyIdByIndex hrtGetDeviceRefresh } => unsupported();
     also {
         "_Z11HcclNetInit13NICDeploymentiibb" => net_init;
         "_Z13HcclNetDeInit13NICDeploymentiib" => net_deinit;
     }
 }
 
-macro_rules! unsupported_exports {
-    ($table:ident { $($name:ident)* }) => {
-        exports! { $table { $($name() => unsupported();)* } }
-    };
-}
-
-unsupported_exports! {
-    RDMA {
+exports! {
+    /// `Ra*`.
+    RDMA {}
+    each {
         RaDeinit RaDeregisterMr RaGetIfaddrs RaGetIfnum RaGetNotifyBaseAddr RaGetQpStatus
         RaGetSockets RaInit RaMrDereg RaMrReg RaQpConnectAsync RaQpCreateWithAttrs RaQpDestroy
         RaRdevDeinit RaRdevGetHandle RaRdevInitV2 RaRegisterMr RaSendWr RaSendWrlistExt
         RaSetQpAttrQos RaSetQpAttrRetryCnt RaSetQpAttrTimeout RaSocketBatchClose
         RaSocketBatchConnect RaSocketDeinit RaSocketInit RaSocketListenStart RaSocketListenStop
         RaSocketWhiteListAdd RaSocketWhiteListDel RaTypicalSendWr
-    }
+    } => unsupported();
 }
