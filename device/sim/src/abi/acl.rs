@@ -9,6 +9,7 @@ use crate::acl::copy::{self, Rows};
 use crate::acl::{cast, device, event, ipc, memory, registration, stream};
 use crate::control;
 use crate::settings::SETTINGS;
+use crate::state;
 
 const FOREVER: i32 = -1;
 
@@ -37,7 +38,7 @@ exports! {
 
         aclrtGetDeviceCount(count: Out<u32>) => device::count(count);
         aclrtSetDevice(index: i32) => device::set(index);
-        aclrtGetDevice(index: Out<i32>) => device::get(index);
+        aclrtGetDevice(index: Out<i32>) => index.set(device::probe_context()?.device as i32);
         aclrtResetDevice(index: i32) => device::reset(index, false);
         aclrtResetDeviceForce(index: i32) => device::reset(index, true);
         aclrtQueryDeviceStatus(index: i32, status: Out<u32>) =>
@@ -50,7 +51,7 @@ exports! {
             device::set_peer_access(peer, flags, true);
         aclrtDeviceDisablePeerAccess(peer: i32) => device::set_peer_access(peer, 0, false);
         aclrtSetDeviceSatMode(mode: u32) => cast::set_overflow_mode(mode);
-        aclrtGetDeviceSatMode(mode: Out<u32>) => cast::overflow_mode(mode);
+        aclrtGetDeviceSatMode(mode: Out<u32>) => mode.set((!state::lock().operators.saturates()).into());
         aclrtSynchronizeDevice() => stream::synchronize_device(FOREVER);
         aclrtSynchronizeDeviceWithTimeout(ms: i32) => stream::synchronize_device(ms);
 
@@ -58,8 +59,9 @@ exports! {
             device::create_context(context, index);
         aclrtDestroyContext(context: OpaqueId) => device::destroy_context(context);
         aclrtSetCurrentContext(context: OpaqueId) => device::set_context(context);
-        aclrtGetCurrentContext(context: Out<OpaqueId>) => device::get_context(context);
-        aclrtCtxGetCurrentDefaultStream(default: Out<OpaqueId>) => stream::get_default(default);
+        aclrtGetCurrentContext(context: Out<OpaqueId>) => context.set(device::probe_context()?.handle);
+        aclrtCtxGetCurrentDefaultStream(default: Out<OpaqueId>) =>
+            default.set(state::lock().context()?.default_stream);
 
         aclrtCreateStream(new: Out<OpaqueId>) => stream::create(new, 0, 0);
         aclrtCreateStreamWithConfig(new: Out<OpaqueId>, priority: u32, flags: u32) =>

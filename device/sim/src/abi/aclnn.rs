@@ -1,7 +1,7 @@
 //! The prototypes of `aclnnCast`, and of the objects that it takes.
 
 use super::{In, OpaqueId, Out};
-use crate::acl::cast::{self, NewTensor};
+use crate::acl::cast::{self, Description, natural, naturals};
 
 /// Gives null if it fails.
 extern "C" fn create_tensor(
@@ -16,18 +16,15 @@ extern "C" fn create_tensor(
     storage: usize,
 ) -> OpaqueId {
     let mut handle = OpaqueId::NULL;
-    let new = NewTensor {
-        extent,
-        axes,
-        dtype,
-        strides,
-        offset,
-        format,
-        storage_extent,
-        storage_axes,
-        storage,
-    };
-    super::call("aclCreateTensor", || new.create().map(|made| handle = made));
+    super::call("aclCreateTensor", || {
+        let size = cast::element_size(dtype, format)?;
+        let storage_bytes =
+            naturals(storage_extent, storage_axes)?.iter().product::<usize>() * size;
+        let (extent, strides) = (naturals(extent, axes)?, naturals(strides, axes)?);
+        let start = storage + natural(offset)? * size;
+        let tensor = Description { extent, strides, dtype, size, start, storage, storage_bytes };
+        cast::add_tensor(tensor).map(|added| handle = added)
+    });
     handle
 }
 

@@ -36,14 +36,14 @@ pub(crate) struct Operators {
 /// An `aclTensor`.
 #[derive(Clone)]
 pub(crate) struct Description {
-    extent: Vec<usize>,
-    strides: Vec<usize>,
-    dtype: i32,
-    size: usize,
+    pub(crate) extent: Vec<usize>,
+    pub(crate) strides: Vec<usize>,
+    pub(crate) dtype: i32,
+    pub(crate) size: usize,
     /// The address of the first element.
-    start: usize,
-    storage: usize,
-    storage_bytes: usize,
+    pub(crate) start: usize,
+    pub(crate) storage: usize,
+    pub(crate) storage_bytes: usize,
 }
 
 pub(crate) struct Executor {
@@ -75,63 +75,34 @@ pub(crate) fn set_overflow_mode(mode: u32) -> Result {
     Ok(())
 }
 
-pub(crate) fn overflow_mode(mode: Out<u32>) -> Result {
-    mode.set(u32::from(!state::lock().operators.saturates()))
-}
-
-fn size_of(dtype: i32) -> Option<usize> {
-    match dtype {
+pub(crate) fn element_size(dtype: i32, format: i32) -> Result<usize> {
+    let size = match dtype {
         2 | 4 | 12 => Some(1),
         FLOAT16 | 6 | 7 | BFLOAT16 => Some(2),
         FLOAT | 3 | 8 => Some(4),
         9 | 10 | 11 | 16 => Some(8),
         17 => Some(16),
         _ => None,
-    }
+    };
+    let size = size.filter(|_| PLAIN_FORMATS.contains(&format));
+    size.ok_or_else(|| failure!(acl::NOT_SUPPORTED, "dtype {dtype} in format {format}"))
 }
 
-/// The arguments of `aclCreateTensor`.
-pub(crate) struct NewTensor {
-    pub(crate) extent: In<i64>,
-    pub(crate) axes: usize,
-    pub(crate) dtype: i32,
-    pub(crate) strides: In<i64>,
-    pub(crate) offset: i64,
-    pub(crate) format: i32,
-    pub(crate) storage_extent: In<i64>,
-    pub(crate) storage_axes: usize,
-    pub(crate) storage: usize,
+pub(crate) fn natural(number: i64) -> Result<usize> {
+    usize::try_from(number).map_err(|_| misuse!(aclnn::INVALID, "{number} is negative"))
 }
 
-impl NewTensor {
-    pub(crate) fn create(self) -> Result<OpaqueId> {
-        let Self { dtype, format, storage, .. } = self;
-        let Some(size) = size_of(dtype).filter(|_| PLAIN_FORMATS.contains(&format)) else {
-            return Err(failure!(acl::NOT_SUPPORTED, "dtype {dtype} in format {format}"));
-        };
-        let natural = |number: i64| {
-            usize::try_from(number).map_err(|_| misuse!(aclnn::INVALID, "{number} is negative"))
-        };
-        let list = |numbers: In<i64>, len| -> Result<Vec<usize>> {
-            numbers.to_vec(len)?.into_iter().map(natural).collect()
-        };
-        let stored: usize = list(self.storage_extent, self.storage_axes)?.iter().product();
-        let tensor = Description {
-            extent: list(self.extent, self.axes)?,
-            strides: list(self.strides, self.axes)?,
-            dtype,
-            size,
-            start: storage + natural(self.offset)? * size,
-            storage,
-            storage_bytes: stored * size,
-        };
-        require!(storage.is_multiple_of(32), aclnn::INVALID, "the storage is not aligned to 32");
-        let fits = tensor.start + tensor.reach() <= storage + tensor.storage_bytes;
-        require!(fits, aclnn::INVALID, "the view reaches beyond its storage");
-        let handle = OpaqueId::fresh();
-        state::lock().operators.tensors.insert(handle, tensor);
-        Ok(handle)
-    }
+pub(crate) fn naturals(numbers: In<i64>, len: usize) -> Result<Vec<usize>> {
+    numbers.to_vec(len)?.into_iter().map(natural).collect()
+}
+
+pub(crate) fn add_tensor(tensor: Description) -> Result<OpaqueId> {
+    require!(tensor.storage.is_multiple_of(32), aclnn::INVALID, "the storage is not aligned to 32");
+    let fits = tensor.start + tensor.reach() <= tensor.storage + tensor.storage_bytes;
+    require!(fits, aclnn::INVALID, "the view reaches beyond its storage");
+    let handle = OpaqueId::fresh();
+    state::lock().operators.tensors.insert(handle, tensor);
+    Ok(handle)
 }
 
 pub(crate) fn destroy_tensor(handle: OpaqueId) -> Result {

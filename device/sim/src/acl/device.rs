@@ -149,12 +149,8 @@ pub(crate) fn set(device: i32) -> Result {
 }
 
 /// Asking is how a caller learns that it has no context, so that is no misuse.
-fn probe_context() -> Result<Context> {
+pub(crate) fn probe_context() -> Result<Context> {
     state::lock().context().map_err(|error| failure!(acl::NO_CONTEXT, "{}", error.text))
-}
-
-pub(crate) fn get(device: Out<i32>) -> Result {
-    device.set(probe_context()?.device as i32)
 }
 
 pub(crate) fn reset(device: i32, force: bool) -> Result {
@@ -213,10 +209,6 @@ pub(crate) fn set_context(context: OpaqueId) -> Result {
     require!(is_live, acl::NO_CONTEXT, "{context} is no context");
     CURRENT.set(context);
     Ok(())
-}
-
-pub(crate) fn get_context(context: Out<OpaqueId>) -> Result {
-    context.set(probe_context()?.handle)
 }
 
 pub(crate) fn can_access_peer(can: Out<i32>, device: i32, peer: i32) -> Result {

@@ -76,10 +76,6 @@ pub(crate) fn create(new: Out<OpaqueId>, priority: u32, flags: u32) -> Result {
     new.set(state.add_stream(context.handle, context.device, false))
 }
 
-pub(crate) fn get_default(default: Out<OpaqueId>) -> Result {
-    default.set(state::lock().context()?.default_stream)
-}
-
 pub(crate) fn available(count: Out<u32>) -> Result {
     let state = state::lock();
     count.set(state.streams_left(state.context()?.device).try_into().unwrap_or(u32::MAX))

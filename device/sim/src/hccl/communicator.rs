@@ -18,7 +18,7 @@ use crate::acl::queue;
 use crate::chip::Chip;
 use crate::error::{Result, hccl};
 use crate::monitor::{self, WorkFault};
-use crate::settings::{Quirk, SETTINGS};
+use crate::settings::SETTINGS;
 use crate::state::{self, State};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -43,9 +43,9 @@ pub(crate) struct Communicator {
     pub(super) last_operation: Option<Position>,
     /// Where its operations run, if not on the caller's stream. Made by the first of them.
     pub(super) own_stream: Option<OpaqueId>,
-    has_buffers: bool,
-    threads_in_link_setup: usize,
-    _port: Arc<Port>,
+    pub(super) has_buffers: bool,
+    pub(super) threads_in_link_setup: usize,
+    pub(super) _port: Arc<Port>,
 }
 
 /// What a process's communicators on one device have in common.
@@ -105,33 +105,6 @@ impl Drop for ActiveCall {
 }
 
 impl Communicator {
-    pub(super) fn new(
-        context: Context,
-        config: Config,
-        origin: Origin,
-        rank: usize,
-        hosts: Vec<String>,
-        links: Links,
-        port: Arc<Port>,
-    ) -> Self {
-        Self {
-            context,
-            config,
-            origin,
-            rank,
-            mail: hosts.iter().map(|_| Mailbox::default()).collect(),
-            hosts,
-            links: Arc::new(links),
-            linked: HashSet::new(),
-            collectives: 0,
-            last_operation: None,
-            own_stream: None,
-            has_buffers: !SETTINGS.has(Quirk::LateBuffers),
-            threads_in_link_setup: 0,
-            _port: port,
-        }
-    }
-
     pub(super) fn register(self) -> Result<OpaqueId> {
         let (handle, links) = (OpaqueId::fresh(), self.links.clone());
         let mut state = state::lock();

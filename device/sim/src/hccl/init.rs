@@ -1,5 +1,6 @@
 //! The ways to make a communicator.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::thread;
 use std::time::Instant;
@@ -8,7 +9,7 @@ use serde_json::json;
 
 use super::communicator::{self, ActiveCall, Activity, Communicator, Origin};
 use super::config::Config;
-use super::link::Links;
+use super::link::{Links, Mailbox};
 use super::meeting::{Member, PeerListener, Root, RootInfo, system_error};
 use super::ports::{self, Port};
 use super::rank_table::RankTable;
@@ -66,21 +67,34 @@ impl Creation {
     fn finish(self, members: &[Member], rank: usize, origin: Origin) -> Result<OpaqueId> {
         let Self { context, config, port, listener, deadline, _call } = self;
         let links = Links::new(listener.connect(members, rank, deadline)?).map_err(system_error)?;
-        let hosts = members.iter().map(|member| member.host.clone()).collect();
-        Communicator::new(context, config, origin, rank, hosts, links, port).register()
+        let communicator = Communicator {
+            context,
+            config,
+            origin,
+            rank,
+            hosts: members.iter().map(|member| member.host.clone()).collect(),
+            mail: members.iter().map(|_| Mailbox::default()).collect(),
+            links: Arc::new(links),
+            linked: HashSet::new(),
+            collectives: 0,
+            last_operation: None,
+            own_stream: None,
+            has_buffers: !SETTINGS.has(Quirk::LateBuffers),
+            threads_in_link_setup: 0,
+            _port: port,
+        };
+        communicator.register()
     }
-}
-
-fn open_root(port: Option<Port>) -> Result<Root> {
-    let deadline = Instant::now() + Config::read(None)?.connect_timeout(&state::lock());
-    Root::open(Listener::anonymous().map_err(system_error)?, port, deadline)
 }
 
 pub(crate) fn root_info(info: Out<RootInfo>) -> Result {
     info.check()?;
     let device = state::lock().context()?.device;
     communicator::THREAD_DEVICE.set(Some(device));
-    info.set(open_root(Some(ports::bind_host_port(device)?))?.encode())
+    let port = ports::bind_host_port(device)?;
+    let deadline = Instant::now() + Config::read(None)?.connect_timeout(&state::lock());
+    let listener = Listener::anonymous().map_err(system_error)?;
+    info.set(Root::open(listener, Some(port), deadline)?.encode())
 }
 
 pub(crate) fn from_root_info(
