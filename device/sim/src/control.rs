@@ -9,10 +9,11 @@ use crate::acl::block::{Origin, Place};
 use crate::error::{Result, acl};
 use crate::instance::Instance;
 use crate::monitor::{self, Fault};
+use crate::settings::SETTINGS;
 use crate::state;
 
 /// A bound that a test can tighten, with [`set_limit`] or with the variable named here.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Limit {
     /// Each device's memory in MiB: `RAY_ASCEND_SIM_MEMORY_MB`.
@@ -30,25 +31,14 @@ pub enum Limit {
 }
 
 impl Limit {
-    pub(crate) const ALL: [Self; 6] = [
-        Self::MemoryMb,
-        Self::Streams,
-        Self::ConnectMs,
-        Self::ExecMs,
-        Self::PeerProcesses,
-        Self::TakenMb,
+    pub(crate) const NAMES: [(&str, Self); 6] = [
+        ("MEMORY_MB", Self::MemoryMb),
+        ("STREAMS", Self::Streams),
+        ("CONNECT_MS", Self::ConnectMs),
+        ("EXEC_MS", Self::ExecMs),
+        ("PEER_PROCESSES", Self::PeerProcesses),
+        ("TAKEN_MB", Self::TakenMb),
     ];
-
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::MemoryMb => "MEMORY_MB",
-            Self::Streams => "STREAMS",
-            Self::ConnectMs => "CONNECT_MS",
-            Self::ExecMs => "EXEC_MS",
-            Self::PeerProcesses => "PEER_PROCESSES",
-            Self::TakenMb => "TAKEN_MB",
-        }
-    }
 }
 
 /// What this process has created and not yet destroyed, on all devices.
@@ -153,7 +143,8 @@ pub fn reset_counts() {
 
 /// Changes a limit for this process, from now on.
 pub fn set_limit(limit: Limit, value: u64) {
-    request(&format!("limit {}={value}", limit.name()));
+    let (name, _) = Limit::NAMES.iter().find(|one| one.1 == limit).expect("each limit has a name");
+    request(&format!("limit {name}={value}"));
 }
 
 /// Adds faults to this process, written as in `RAY_ASCEND_SIM_FAULTS`: `FUNCTION[@N]=ACTION`,
@@ -226,8 +217,8 @@ fn answer(request: &str) -> Option<String> {
         ("clear", "") => monitor::clear_faults(),
         ("limit", setting) => {
             let (name, value) = setting.split_once('=')?;
-            let limit = Limit::ALL.into_iter().find(|limit| limit.name() == name)?;
-            state::lock().limits.set(limit, Some(value.parse().ok()?));
+            let (_, limit) = Limit::NAMES.into_iter().find(|one| one.0 == name)?;
+            SETTINGS.limits.lock().insert(limit, value.parse().ok()?);
         }
         _ => return None,
     }

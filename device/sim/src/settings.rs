@@ -1,8 +1,11 @@
 //! The simulated machine, read from the environment once.
 
+use std::collections::HashMap;
 use std::ffi::CString;
 use std::path::PathBuf;
 use std::sync::LazyLock;
+
+use parking_lot::Mutex;
 
 use crate::chip::Chip;
 use crate::control::Limit;
@@ -17,7 +20,8 @@ pub(crate) struct Settings {
     pub(crate) visible: Vec<u32>,
     pub(crate) soc_name: CString,
     pub(crate) chip: Chip,
-    pub(crate) limits: Limits,
+    /// The values that tests have overridden.
+    pub(crate) limits: Mutex<HashMap<Limit, u64>>,
     pub(crate) faults: Vec<Fault>,
     quirks: Vec<Quirk>,
     /// Processes with the same name here compete for ports.
@@ -90,20 +94,6 @@ impl Quirk {
     }
 }
 
-/// The values that tests may override.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Limits([Option<u64>; Limit::ALL.len()]);
-
-impl Limits {
-    pub(crate) fn get(&self, limit: Limit) -> Option<u64> {
-        self.0[limit as usize]
-    }
-
-    pub(crate) fn set(&mut self, limit: Limit, value: Option<u64>) {
-        self.0[limit as usize] = value;
-    }
-}
-
 /// A variable's value, unless it is unset or empty.
 pub(crate) fn variable(name: &str) -> Option<String> {
     let value = std::env::var_os(name)?.to_string_lossy().into_owned();
@@ -113,6 +103,10 @@ pub(crate) fn variable(name: &str) -> Option<String> {
 impl Settings {
     pub(crate) fn has(&self, quirk: Quirk) -> bool {
         self.quirks.contains(&quirk)
+    }
+
+    pub(crate) fn limit(&self, limit: Limit) -> Option<u64> {
+        self.limits.lock().get(&limit).copied()
     }
 
     fn read() -> Self {
@@ -126,11 +120,11 @@ impl Settings {
                 Chip::of(name).zip(CString::new(name).ok())
             })
             .unwrap_or_else(|| (Chip::A2, c"Ascend910B3".into()));
-        let mut limits = Limits::default();
-        for limit in Limit::ALL {
-            let name = format!("RAY_ASCEND_SIM_{}", limit.name());
-            limits.set(limit, problems.parse(&name, "a number", |text| text.parse().ok()));
-        }
+        let limits = Limit::NAMES.into_iter().filter_map(|(name, limit)| {
+            let name = format!("RAY_ASCEND_SIM_{name}");
+            Some((limit, problems.parse(&name, "a number", |text| text.parse().ok())?))
+        });
+        let limits = Mutex::new(limits.collect());
         let faults = problems.parse("RAY_ASCEND_SIM_FAULTS", Fault::SYNTAX, Fault::parse_list);
         let quirks = problems.parse("RAY_ASCEND_SIM_QUIRKS", &Quirk::syntax(), Quirk::parse_list);
         Self {

@@ -18,12 +18,11 @@ use crate::acl::memory::Allocation;
 use crate::acl::notify::Notify;
 use crate::acl::queue::Stream;
 use crate::hccl::communicator::Communicator;
-use crate::settings::{Limits, SETTINGS};
+use crate::settings::SETTINGS;
 
 #[derive(Default)]
 pub(crate) struct State {
     pub(crate) lifecycle: Lifecycle,
-    pub(crate) limits: Limits,
     /// By visible index.
     pub(crate) devices: Vec<Device>,
     pub(crate) contexts: HashMap<OpaqueId, Context>,
@@ -48,11 +47,8 @@ pub(crate) struct State {
 pub(crate) type Guard = MutexGuard<'static, State>;
 
 static STATE: LazyLock<Mutex<State>> = LazyLock::new(|| {
-    Mutex::new(State {
-        limits: SETTINGS.limits,
-        devices: SETTINGS.visible.iter().map(|_| Device::default()).collect(),
-        ..State::default()
-    })
+    let devices = SETTINGS.visible.iter().map(|_| Device::default()).collect();
+    Mutex::new(State { devices, ..State::default() })
 });
 static CHANGED: Condvar = Condvar::new();
 

@@ -55,7 +55,7 @@ impl State {
     /// The driver has room for only a few processes with peer access between two devices.
     /// A seat is a socket's name, which the kernel frees when its process ends.
     fn take_peer_seat(&mut self, devices: [u32; 2]) -> Result {
-        let seats = self.limits.get(Limit::PeerProcesses).unwrap_or(PEER_PROCESSES);
+        let seats = SETTINGS.limit(Limit::PeerProcesses).unwrap_or(PEER_PROCESSES);
         let take = |seat| {
             let name = format!("ascend-sim-peer-{:x}-{seat}", digest((host(), devices)));
             UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(name).ok()?).ok()

@@ -34,14 +34,14 @@ pub(super) fn fresh_device_address(size: usize) -> usize {
     base + NEXT.fetch_add(size.next_multiple_of(128) + 128, Ordering::Relaxed)
 }
 
-impl State {
-    fn memory_total(&self) -> u64 {
-        self.limits.get(Limit::MemoryMb).unwrap_or(DEFAULT_MEMORY_MB).saturating_mul(1 << 20)
-    }
+fn memory_total() -> u64 {
+    SETTINGS.limit(Limit::MemoryMb).unwrap_or(DEFAULT_MEMORY_MB).saturating_mul(1 << 20)
+}
 
+impl State {
     fn memory_free(&self, device: usize) -> u64 {
-        let taken = self.limits.get(Limit::TakenMb).unwrap_or(0).saturating_mul(1 << 20);
-        self.memory_total().saturating_sub(taken).saturating_sub(self.devices[device].memory_used)
+        let taken = SETTINGS.limit(Limit::TakenMb).unwrap_or(0).saturating_mul(1 << 20);
+        memory_total().saturating_sub(taken).saturating_sub(self.devices[device].memory_used)
     }
 
     pub(crate) fn check_memory(&self, device: usize, bytes: u64) -> Result {
@@ -179,7 +179,7 @@ pub(crate) fn info(kind: u32, free: Out<u64>, total: Out<u64>) -> Result {
     let state = state::lock();
     let device = state.context()?.device;
     require!(kind < 18, acl::BAD_PARAMETER, "{kind} is no kind of memory");
-    free.set(state.memory_free(device)).and(total.set(state.memory_total()))
+    free.set(state.memory_free(device)).and(total.set(memory_total()))
 }
 
 /// Fills an `aclrtPtrAttributes`: id, kind of place, page size and reserved words.

@@ -42,7 +42,7 @@ impl State {
     fn streams_left(&self, device: usize) -> u64 {
         let streams = self.streams_where(|stream| stream.device == device && !stream.is_default);
         let communicators = self.communicators.values().filter(|c| c.context.device == device);
-        let limit = self.limits.get(Limit::Streams).unwrap_or(SETTINGS.chip.stream_limit());
+        let limit = SETTINGS.limit(Limit::Streams).unwrap_or(SETTINGS.chip.stream_limit());
         limit.saturating_sub((streams.len() + communicators.count()) as u64)
     }
 

@@ -166,9 +166,9 @@ pub(super) fn trade_notes(
     ranks: &[usize],
 ) -> Result<Vec<Value>> {
     let mut state = state::lock();
-    let timeout = state.communicator(handle)?.config.clone().connect_timeout(&state);
-    let deadline = Instant::now() + timeout;
     let communicator = state.communicator(handle)?;
+    let timeout = communicator.config.connect_timeout();
+    let deadline = Instant::now() + timeout;
     communicator.threads_in_link_setup += 1;
     let (links, me) = (communicator.links.clone(), communicator.rank);
     communicator.mail[me].add_note(topic, note.clone());

@@ -10,7 +10,6 @@ use crate::chip::Chip;
 use crate::control::Limit;
 use crate::error::{Result, hccl};
 use crate::settings::{SETTINGS, variable};
-use crate::state::State;
 
 pub(super) const NAME_BYTES: usize = 128;
 const MAGIC: u32 = 0xf0f0_f0f0;
@@ -84,12 +83,12 @@ impl Config {
         Ok(())
     }
 
-    pub(super) fn connect_timeout(&self, state: &State) -> Duration {
+    pub(super) fn connect_timeout(&self) -> Duration {
         let stated = Duration::from_secs(self.connect_s + CONNECT_GRACE_S);
-        state.limits.get(Limit::ConnectMs).map_or(stated, Duration::from_millis)
+        SETTINGS.limit(Limit::ConnectMs).map_or(stated, Duration::from_millis)
     }
 
-    pub(super) fn exec_timeout(&self, state: &State) -> Option<Duration> {
+    pub(super) fn exec_timeout(&self) -> Option<Duration> {
         let seconds = match SETTINGS.chip {
             Chip::Ascend910 | Chip::Ascend310P => {
                 (self.exec_s / FIRST_GENERATION_STEP_S).max(1) * FIRST_GENERATION_STEP_S
@@ -97,7 +96,7 @@ impl Config {
             _ => self.exec_s,
         };
         let stated = (seconds > 0).then(|| Duration::from_secs(seconds));
-        state.limits.get(Limit::ExecMs).map(Duration::from_millis).or(stated)
+        SETTINGS.limit(Limit::ExecMs).map(Duration::from_millis).or(stated)
     }
 
     /// The device memory that a communicator takes.

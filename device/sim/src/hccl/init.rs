@@ -50,7 +50,7 @@ impl Creation {
             None => Arc::new(ports::bind_device_port(context.device)?),
         };
         share.port = Arc::downgrade(&port);
-        let deadline = Instant::now() + config.connect_timeout(&state);
+        let deadline = Instant::now() + config.connect_timeout();
         Ok(Self { context, config, port, listener, deadline, _call: call })
     }
 
@@ -92,7 +92,7 @@ pub(crate) fn root_info(info: Out<RootInfo>) -> Result {
     let device = state::lock().context()?.device;
     communicator::THREAD_DEVICE.set(Some(device));
     let port = ports::bind_host_port(device)?;
-    let deadline = Instant::now() + Config::read(None)?.connect_timeout(&state::lock());
+    let deadline = Instant::now() + Config::read(None)?.connect_timeout();
     let listener = Listener::anonymous().map_err(system_error)?;
     info.set(Root::open(listener, Some(port), deadline)?.encode())
 }

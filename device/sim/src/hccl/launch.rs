@@ -220,7 +220,7 @@ impl Launch {
         }
         let outputs = uses.writes.clone();
         let work = move |running: &Running| {
-            let timeout = config.exec_timeout(&state::lock());
+            let timeout = config.exec_timeout();
             match body(&Exchange { running, communicator: comm, links: &links, rank, timeout }) {
                 // Hardware would not notice, so the caller gets no error, and no right answer.
                 Err(disagreement) if disagreement.is_misuse => {
