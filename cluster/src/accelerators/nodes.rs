@@ -1,6 +1,5 @@
 //! Counting device nodes. In a container sysfs shows every card, and `/dev` only the granted ones.
 
-use std::ffi::CString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
@@ -87,7 +86,5 @@ fn count_open(nodes: &[PathBuf], notes: &mut Vec<String>) -> u32 {
 
 /// `access` asks the container's device rules too and, unlike `open`, never wakes the driver.
 fn may_open(node: &Path) -> bool {
-    CString::new(node.as_os_str().as_bytes())
-        // SAFETY: the path is a C string that outlives the call.
-        .is_ok_and(|path| unsafe { libc::access(path.as_ptr(), libc::R_OK) } == 0)
+    rustix::fs::access(node, rustix::fs::Access::READ_OK).is_ok()
 }

@@ -1,7 +1,5 @@
 //! Shared memory. Ray's object store lives in `/dev/shm`; the datasystem's counts as plain memory.
 
-use std::{io, mem};
-
 use super::{Context, Outcome, failed, ok, variable, warning};
 
 /// What a local cluster gives Ray's object store.
@@ -19,8 +17,9 @@ pub(super) fn shared_memory(_: Context) -> Result<Outcome, Outcome> {
             "Lower shared_memory_size_mb in YR_DS_WORKER_ARGS, or raise the memory limit",
         ));
     }
-    let free = free_in_shm().map_err(|cause| warning(format!("/dev/shm: {cause}"), MOUNT_MORE))?;
-    let free_mib = free >> 20;
+    let space = rustix::fs::statvfs("/dev/shm")
+        .map_err(|cause| warning(format!("/dev/shm: {cause}"), MOUNT_MORE))?;
+    let free_mib = (space.f_bavail * space.f_frsize) >> 20;
     let seen = format!("{free_mib} MiB free in /dev/shm, and {memory_mib} MiB of memory in all");
     Ok(match free_mib {
         ..LEAST_SHM_MIB => {
@@ -34,13 +33,4 @@ fn store_mib() -> Option<u64> {
     let flags = variable("YR_DS_WORKER_ARGS")?;
     let (_, rest) = flags.rsplit_once("shared_memory_size_mb")?;
     rest.trim_start_matches('=').split_whitespace().next()?.parse().ok()
-}
-
-fn free_in_shm() -> io::Result<u64> {
-    // SAFETY: zeros are a valid `statvfs`, which the call fills in, and the path is a C string.
-    let (result, space) = unsafe {
-        let mut space: libc::statvfs = mem::zeroed();
-        (libc::statvfs(c"/dev/shm".as_ptr(), &mut space), space)
-    };
-    if result == 0 { Ok(space.f_bavail * space.f_frsize) } else { Err(io::Error::last_os_error()) }
 }

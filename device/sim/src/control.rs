@@ -4,6 +4,9 @@ use std::ffi::{CStr, CString, c_char, c_void};
 use std::fmt;
 use std::ptr::NonNull;
 
+use serde::Deserialize;
+use serde::de::value::{self, MapDeserializer};
+
 use crate::abi::{Out, Text};
 use crate::acl::block::{Origin, Place};
 use crate::error::{Result, acl};
@@ -42,7 +45,8 @@ impl Limit {
 }
 
 /// What this process has created and not yet destroyed, on all devices.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Live {
     /// Contexts, default ones included.
@@ -70,7 +74,8 @@ pub struct Live {
 }
 
 /// The bytes that this process's ACL copies have moved. HCCL's own are not among them.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Copied {
     /// From the host to a device.
@@ -84,16 +89,9 @@ pub struct Copied {
 }
 
 /// A list of faults that [`inject`] could not read.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("cannot inject {0:?}: expected {syntax}", syntax = Fault::SYNTAX)]
 pub struct BadFault(String);
-
-impl fmt::Display for BadFault {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "cannot inject {:?}: expected {}", self.0, Fault::SYNTAX)
-    }
-}
-
-impl std::error::Error for BadFault {}
 
 /// The rules that this process has broken since the last call, oldest first.
 ///
@@ -104,31 +102,12 @@ pub fn take_misuse() -> Vec<String> {
 
 /// Counts the live resources, for leak tests.
 pub fn live() -> Live {
-    let count = request_counts("live");
-    Live {
-        contexts: count("contexts"),
-        streams: count("streams"),
-        events: count("events"),
-        communicators: count("communicators"),
-        device_buffers: count("device_buffers"),
-        device_bytes: count("device_bytes"),
-        pinned_buffers: count("pinned_buffers"),
-        pinned_bytes: count("pinned_bytes"),
-        registered_ranges: count("registered_ranges"),
-        ipc_keys: count("ipc_keys"),
-        operands: count("operands"),
-    }
+    request_counts("live")
 }
 
 /// Counts the bytes that have been copied, for tests of which way they went.
 pub fn copied() -> Copied {
-    let count = request_counts("copied");
-    Copied {
-        to_device: count("to_device"),
-        to_host: count("to_host"),
-        on_device: count("on_device"),
-        registered: count("registered"),
-    }
+    request_counts("copied")
 }
 
 /// How often this process has called `function`. A final `*` matches any ending: `"Hccl*"`.
@@ -171,13 +150,12 @@ pub fn clear_faults() {
     request("clear");
 }
 
-/// Looks a count up by its name, in a reply of `name=count` pairs.
-fn request_counts(text: &str) -> impl Fn(&str) -> u64 {
+/// Reads a reply of `field=count` pairs.
+fn request_counts<T: for<'de> Deserialize<'de> + Default>(text: &str) -> T {
     let reply = request(text).unwrap_or_default();
-    move |name| {
-        let mut counts = reply.split(' ').filter_map(|pair| pair.split_once('='));
-        counts.find(|(key, _)| *key == name).and_then(|(_, n)| n.parse().ok()).unwrap_or(0)
-    }
+    let pairs = reply.split(' ').filter_map(|pair| pair.split_once('='));
+    let counts = pairs.map(|(field, count)| (field, count.parse::<u64>().unwrap_or(0)));
+    T::deserialize(MapDeserializer::<_, value::Error>::new(counts)).unwrap_or_default()
 }
 
 fn as_pairs<const N: usize>(counts: [(&str, impl fmt::Display); N]) -> String {

@@ -5,14 +5,13 @@
 //! the driver unmaps the memory from its importers. Each importer holds a shared lock on it.
 
 use std::collections::hash_map::Entry;
-use std::ffi::CString;
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::fd::FromRawFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 
 use memmap2::{MmapOptions, MmapRaw};
+use rustix::fs::{MemfdFlags, memfd_create};
 use serde_json::json;
 
 use super::block::{Block, Origin, Place};
@@ -74,13 +73,7 @@ impl State {
 }
 
 pub(super) fn anonymous_file(name: &str) -> io::Result<File> {
-    let name = CString::new(format!("ascend-sim-{name}"))?;
-    // SAFETY: the name is a C string, and a new descriptor has no other owner.
-    match unsafe { libc::memfd_create(name.as_ptr(), libc::MFD_CLOEXEC) } {
-        -1 => Err(io::Error::last_os_error()),
-        // SAFETY: as above.
-        descriptor => Ok(unsafe { File::from_raw_fd(descriptor) }),
-    }
+    Ok(memfd_create(format!("ascend-sim-{name}"), MemfdFlags::CLOEXEC)?.into())
 }
 
 /// A key is a token and a path. The token is also in the file's name, since paths are reused.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Instant;
 
+use serde::Deserialize;
 use serde_json::json;
 
 use super::communicator::{self, ActiveCall, Activity, Communicator, Origin};
@@ -222,7 +223,7 @@ pub(crate) fn split(
     let notes = communicator::trade_notes(parent, &format!("split {id}"), &note, &ranks)?;
     let member = |theirs: &serde_json::Value| {
         require!(theirs[0] == note[0], hccl::PARA, "members list {} and {}", note[0], theirs[0]);
-        Member::from_json(&theirs[1]).ok_or_else(|| failure!(hccl::INTERNAL, "a garbled note"))
+        Member::deserialize(&theirs[1]).map_err(|_| failure!(hccl::INTERNAL, "a garbled note"))
     };
     let members = notes.iter().map(member).collect::<Result<Vec<_>>>()?;
     new.set(creation.finish(&members, rank, Origin::Split)?)

@@ -112,7 +112,8 @@ impl Links {
     pub(super) fn new(sockets: Vec<Option<UnixStream>>) -> io::Result<Self> {
         for socket in sockets.iter().flatten() {
             socket.set_write_timeout(Some(socket::PATIENCE))?;
-            socket::enlarge_send_buffer(socket);
+            // Fewer, larger writes mean fewer task switches. The kernel caps the size.
+            _ = rustix::net::sockopt::set_socket_send_buffer_size(socket, 2 << 20);
         }
         let wire = |socket| Arc::new(Wire { socket, writing: Mutex::new(()) });
         let wires = sockets.into_iter().map(|socket| socket.map(wire)).collect();

@@ -5,6 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::thread;
 use std::time::Instant;
 
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::ports::{self, Port};
@@ -25,7 +26,7 @@ pub(super) struct Root {
 }
 
 /// One rank, as the others learn of it.
-#[derive(Clone)]
+#[derive(Clone, Deserialize)]
 pub(super) struct Member {
     pub(super) host: String,
     physical_id: u32,
@@ -120,8 +121,7 @@ fn absent() -> Error {
 }
 
 fn parse_reply(reply: &Value) -> Result<Vec<Member>> {
-    let members = reply.as_array().and_then(|list| list.iter().map(Member::from_json).collect());
-    members.ok_or_else(|| {
+    Vec::deserialize(reply).map_err(|_| {
         let code = reply["code"].as_i64().map_or(hccl::INTERNAL, |code| code as i32);
         failure!(code, "{}", reply["text"].as_str().unwrap_or("the root's reply is garbled"))
     })
@@ -157,13 +157,9 @@ fn gather(listener: &Listener, deadline: Instant, callers: &mut Vec<UnixStream>)
 }
 
 impl Member {
+    /// The fields in their order, as `Deserialize` reads them.
     pub(super) fn to_json(&self) -> Value {
         json!([self.host, self.physical_id, self.address, self.token])
-    }
-
-    pub(super) fn from_json(value: &Value) -> Option<Self> {
-        let (host, physical_id, address, token) = serde_json::from_value(value.clone()).ok()?;
-        Some(Self { host, physical_id, address, token })
     }
 }
 

@@ -9,6 +9,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde_json::Value;
 
 use crate::settings::SETTINGS;
@@ -76,11 +77,8 @@ impl Listener {
     /// The next caller whose first message is `[token, greeting]`. Others are dropped.
     pub(super) fn accept(&self, deadline: Instant) -> io::Result<(UnixStream, Value)> {
         loop {
-            let timeout = remaining(deadline)?.as_millis().min(1000) as i32 + 1;
-            let mut poll =
-                libc::pollfd { fd: self.socket.as_raw_fd(), events: libc::POLLIN, revents: 0 };
-            // SAFETY: `poll` is one valid entry.
-            unsafe { libc::poll(&mut poll, 1, timeout) };
+            let timeout = Timespec::try_from(remaining(deadline)?).map_err(io::Error::other)?;
+            _ = poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], Some(&timeout));
             match self.socket.accept() {
                 Ok((caller, _)) => match receive(&caller, deadline) {
                     Ok(mut first) if first[0] == self.token => {
@@ -195,12 +193,4 @@ fn repeat(
         }
     }
     Ok(())
-}
-
-/// Fewer, larger writes mean fewer task switches. The kernel caps the size.
-pub(super) fn enlarge_send_buffer(socket: &UnixStream) {
-    let bytes: libc::c_int = 2 << 20;
-    let (value, len) = ((&raw const bytes).cast(), size_of_val(&bytes) as libc::socklen_t);
-    // SAFETY: `value` points at an integer of `len` bytes.
-    unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_SNDBUF, value, len) };
 }
