@@ -1,7 +1,6 @@
 //! The controls for tests. They pass through a C function, so they reach either instance.
 
 use std::ffi::{CStr, CString, c_char, c_void};
-use std::fmt;
 use std::ptr::NonNull;
 
 use serde::Deserialize;
@@ -158,10 +157,6 @@ fn request_counts<T: for<'de> Deserialize<'de> + Default>(text: &str) -> T {
     T::deserialize(MapDeserializer::<_, value::Error>::new(counts)).unwrap_or_default()
 }
 
-fn as_pairs<const N: usize>(counts: [(&str, impl fmt::Display); N]) -> String {
-    counts.map(|(name, count)| format!("{name}={count}")).join(" ")
-}
-
 fn request(text: &str) -> Option<String> {
     type Control = unsafe extern "C" fn(*const c_char, *mut u8, usize) -> i32;
     let text = CString::new(text).ok()?;
@@ -188,7 +183,7 @@ fn answer(request: &str) -> Option<String> {
     match request.split_once(' ').unwrap_or((request, "")) {
         ("misuse", "") => return Some(monitor::next_misuse().unwrap_or_default()),
         ("live", "") => return Some(census()),
-        ("copied", "") => return Some(as_pairs(monitor::copied())),
+        ("copied", "") => return Some(copy_counts()),
         ("calls", function) => return Some(monitor::calls(function).to_string()),
         ("inject", faults) => monitor::inject(Fault::parse_list(faults)?),
         ("reset", "") => monitor::reset_counts(),
@@ -210,7 +205,7 @@ fn census() -> String {
     let pinned = || own().filter(|block| block.place == Place::Pinned);
     let device = || own().filter(|block| block.place != Place::Pinned);
     let registered = blocks().filter(|block| matches!(block.origin, Origin::Registered(_)));
-    as_pairs([
+    let counts = [
         ("contexts", state.contexts.len()),
         ("streams", state.streams.values().filter(|stream| !stream.is_default).count()),
         ("events", state.events.len()),
@@ -222,5 +217,11 @@ fn census() -> String {
         ("registered_ranges", registered.count()),
         ("ipc_keys", state.ipc.len()),
         ("operands", state.operators.tensors.len() + state.operators.executors.len()),
-    ])
+    ];
+    counts.map(|(name, count)| format!("{name}={count}")).join(" ")
+}
+
+fn copy_counts() -> String {
+    let Copied { to_device, to_host, on_device, registered } = monitor::copied();
+    format!("to_device={to_device} to_host={to_host} on_device={on_device} registered={registered}")
 }

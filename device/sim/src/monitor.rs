@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use parking_lot::Mutex;
 
 use crate::abi;
+use crate::control::Copied;
 use crate::error::Result;
 use crate::settings::SETTINGS;
 use crate::state;
@@ -17,49 +18,35 @@ use crate::state;
 /// A caller that errs in a loop must not fill the memory.
 const MAX_UNREAD_MISUSE: usize = 1000;
 
+#[derive(Default)]
 struct Monitor {
     misuse: VecDeque<String>,
     calls: HashMap<&'static str, u64>,
+    copied: Copied,
     faults: Vec<Fault>,
 }
 
-static MONITOR: LazyLock<Mutex<Monitor>> = LazyLock::new(|| {
-    Mutex::new(Monitor {
-        misuse: VecDeque::new(),
-        calls: HashMap::new(),
-        faults: SETTINGS.faults.clone(),
-    })
-});
-/// Bytes by `aclrtMemcpyKind`.
-static COPIED: [AtomicU64; 4] = [const { AtomicU64::new(0) }; 4];
-static COPIED_REGISTERED: AtomicU64 = AtomicU64::new(0);
+static MONITOR: LazyLock<Mutex<Monitor>> =
+    LazyLock::new(|| Mutex::new(Monitor { faults: SETTINGS.faults.clone(), ..Monitor::default() }));
 static TIMES_CLEARED: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
-    static CALL: Cell<Call> = const { Cell::new(Call { function: "", work: None }) };
+    static CALL: Cell<Call> = const { Cell::new(Call { function: "", fault: None, times_cleared: 0 }) };
 }
 
 /// The C function that a thread is in.
 #[derive(Clone, Copy)]
 pub(crate) struct Call {
     pub(crate) function: &'static str,
-    pub(crate) work: Option<WorkFault>,
+    /// What has been injected into it, or into the work that it queues.
+    pub(crate) fault: Option<Action>,
+    pub(crate) times_cleared: u64,
 }
 
-/// A fault in the work that a call queues.
-#[derive(Clone, Copy)]
-pub(crate) enum WorkFault {
-    Stall(Hold),
-    Fail,
-}
-
-/// Lasts until the faults are next cleared.
-#[derive(Clone, Copy)]
-pub(crate) struct Hold(u64);
-
-impl Hold {
-    pub(crate) fn lifted(self) -> Option<()> {
-        (TIMES_CLEARED.load(Ordering::SeqCst) != self.0).then_some(())
+impl Call {
+    /// Whether the faults have been cleared since the call began.
+    pub(crate) fn is_fault_cleared(self) -> bool {
+        TIMES_CLEARED.load(Ordering::SeqCst) != self.times_cleared
     }
 }
 
@@ -72,7 +59,7 @@ pub(crate) struct Fault {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Action {
+pub(crate) enum Action {
     Return(i32),
     Die,
     Hang,
@@ -115,31 +102,25 @@ pub(crate) fn current_call() -> Call {
 
 /// Counts a call and applies its fault, if any.
 pub(crate) fn enter(function: &'static str) -> Result {
-    let (action, hold) = {
-        let mut monitor = MONITOR.lock();
-        *monitor.calls.entry(function).or_default() += 1;
-        let mut action = None;
-        for fault in monitor.faults.iter_mut().filter(|fault| fault.function == function) {
-            if matches!(fault.countdown, None | Some(1)) {
-                action = Some(fault.action);
-            }
-            fault.countdown = fault.countdown.map(|calls| calls.saturating_sub(1));
+    let mut monitor = MONITOR.lock();
+    *monitor.calls.entry(function).or_default() += 1;
+    let mut call =
+        Call { function, fault: None, times_cleared: TIMES_CLEARED.load(Ordering::SeqCst) };
+    for fault in monitor.faults.iter_mut().filter(|fault| fault.function == function) {
+        if matches!(fault.countdown, None | Some(1)) {
+            call.fault = Some(fault.action);
         }
-        (action, Hold(TIMES_CLEARED.load(Ordering::SeqCst)))
-    };
-    let work = match action {
-        Some(Action::Stall) => Some(WorkFault::Stall(hold)),
-        Some(Action::Fail) => Some(WorkFault::Fail),
-        _ => None,
-    };
-    CALL.set(Call { function, work });
-    match action {
+        fault.countdown = fault.countdown.map(|calls| calls.saturating_sub(1));
+    }
+    drop(monitor);
+    CALL.set(call);
+    match call.fault {
         Some(Action::Return(code)) => return Err(failure!(code, "injected fault")),
         // SAFETY: raising a signal touches no memory.
         Some(Action::Die) => _ = unsafe { libc::raise(libc::SIGKILL) },
-        Some(Action::Hang) => _ = state::wait_for(&mut state::lock(), None, |_| hold.lifted()),
+        Some(Action::Hang) => state::wait_until(&mut state::lock(), |_| call.is_fault_cleared()),
         Some(Action::Spin) => {
-            while hold.lifted().is_none() {
+            while !call.is_fault_cleared() {
                 std::thread::yield_now();
             }
         }
@@ -180,28 +161,28 @@ pub(crate) fn calls(prefix_or_name: &str) -> u64 {
     monitor.calls.iter().filter(|(name, _)| matches(name)).map(|(_, count)| count).sum()
 }
 
-pub(crate) fn count_copy(kind: u32, is_registered: bool, bytes: usize) {
-    COPIED[kind as usize].fetch_add(bytes as u64, Ordering::Relaxed);
+/// `kind` is an `aclrtMemcpyKind`.
+pub(crate) fn count_copy(kind: u32, is_registered: bool, bytes: u64) {
+    let copied = &mut MONITOR.lock().copied;
+    match kind {
+        1 => copied.to_device += bytes,
+        2 => copied.to_host += bytes,
+        3 => copied.on_device += bytes,
+        _ => {}
+    }
     if is_registered {
-        COPIED_REGISTERED.fetch_add(bytes as u64, Ordering::Relaxed);
+        copied.registered += bytes;
     }
 }
 
-/// Each field of [`Copied`](crate::Copied), after its name.
-pub(crate) fn copied() -> [(&'static str, u64); 4] {
-    let [_, to_device, to_host, on_device] = &COPIED;
-    let counters = [
-        ("to_device", to_device),
-        ("to_host", to_host),
-        ("on_device", on_device),
-        ("registered", &COPIED_REGISTERED),
-    ];
-    counters.map(|(name, bytes)| (name, bytes.load(Ordering::Relaxed)))
+pub(crate) fn copied() -> Copied {
+    MONITOR.lock().copied
 }
 
 pub(crate) fn reset_counts() {
-    MONITOR.lock().calls.clear();
-    COPIED.iter().chain([&COPIED_REGISTERED]).for_each(|bytes| bytes.store(0, Ordering::Relaxed));
+    let mut monitor = MONITOR.lock();
+    monitor.calls.clear();
+    monitor.copied = Copied::default();
 }
 
 pub(crate) fn is_missing(function: &str) -> bool {

@@ -61,6 +61,11 @@ pub(crate) fn announce_change() {
     CHANGED.notify_all();
 }
 
+/// Waits, with no deadline, until `is_done` says so.
+pub(crate) fn wait_until(state: &mut Guard, mut is_done: impl FnMut(&mut State) -> bool) {
+    CHANGED.wait_while(state, |state| !is_done(state));
+}
+
 /// Waits until `check` gives a value, or gives `None` at the deadline.
 pub(crate) fn wait_for<T>(
     state: &mut Guard,

@@ -70,8 +70,7 @@ pub(crate) fn launch(
     let position = state.enqueue(stream, Uses::default(), move |running| {
         state::lock().reports.due.push_back(report);
         state::announce_change();
-        let may_go_on = |_: &mut State| (!blocks || has_run.load(Ordering::SeqCst)).then_some(());
-        running.wait_for(None, may_go_on).map(drop)
+        running.wait_until(|_| !blocks || has_run.load(Ordering::SeqCst))
     })?;
     // Asking to be called back is a way of waiting.
     state.release(position);

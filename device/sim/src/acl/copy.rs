@@ -105,7 +105,7 @@ impl Transfer {
     pub(crate) fn run(&self) -> Result {
         let sides = [&self.to.block, &self.from.block];
         let is_registered = sides.iter().any(|side| matches!(side.origin, Origin::Registered(_)));
-        monitor::count_copy(self.kind(), is_registered, self.to.len);
+        monitor::count_copy(self.kind(), is_registered, self.to.len as u64);
         self.to.copy_from(&self.from);
         if is_registered {
             self.to.garble(Route::Registered);

@@ -113,7 +113,7 @@ pub(crate) fn make_stream_wait(stream: OpaqueId, event: OpaqueId) -> Result {
     event.needs_reset = !event.is_reusable;
     state.order_after(stream, &mark);
     state.enqueue(stream, Uses::default(), move |running| {
-        running.wait_for(None, |state| state.release(mark.position).then_some(())).map(drop)
+        running.wait_until(|state| state.release(mark.position))
     })?;
     Ok(())
 }

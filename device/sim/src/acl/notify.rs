@@ -68,7 +68,7 @@ pub(crate) fn wait(notify: OpaqueId, stream: OpaqueId) -> Result {
     let awaited = Arc::new(OnceLock::new());
     state.notify(notify)?.waits.push_back((stream, awaited.clone()));
     state.enqueue(stream, Uses::default(), move |running| {
-        running.wait_for(None, |state| state.release(*awaited.get()?).then_some(())).map(drop)
+        running.wait_until(|state| awaited.get().is_some_and(|&record| state.release(record)))
     })?;
     state.match_up(notify)
 }

@@ -15,7 +15,7 @@ use parking_lot::{Condvar, MutexGuard};
 use super::ordering::{Clock, Mark, Position, Uses};
 use crate::abi::OpaqueId;
 use crate::error::{Error, Result, acl};
-use crate::monitor::{self, Call, WorkFault};
+use crate::monitor::{self, Action, Call};
 use crate::state::{self, Guard, State};
 
 /// The tasks that fit in a stream.
@@ -75,6 +75,11 @@ impl Running {
         };
         state::wait_for(&mut state::lock(), deadline, check).transpose()
     }
+
+    /// Like [`state::wait_until`], but an abort ends the wait.
+    pub(crate) fn wait_until(&self, mut is_done: impl FnMut(&mut State) -> bool) -> Result {
+        self.wait_for(None, |state| is_done(state).then_some(())).map(drop)
+    }
 }
 
 fn aborted() -> Error {
@@ -118,7 +123,7 @@ impl State {
         handle: OpaqueId,
         work: impl FnOnce(&Running) -> Result + Send + 'static,
     ) -> Result<Position> {
-        let call = Call { work: None, ..monitor::current_call() };
+        let call = Call { fault: None, ..monitor::current_call() };
         self.push(handle, Task { call, uses: Uses::default(), work: Box::new(work) })
     }
 
@@ -167,10 +172,10 @@ pub(crate) fn admit(state: &mut Guard, stream: OpaqueId) -> Result<OpaqueId> {
     let stream = state.own_stream(stream)?;
     let has_room = |state: &mut State| {
         let tasks = state.streams.get(&stream).map_or(0, |stream| stream.queued);
-        state.release(Position { stream, tasks: (tasks + 1).saturating_sub(DEPTH) }).then_some(())
+        state.release(Position { stream, tasks: (tasks + 1).saturating_sub(DEPTH) })
     };
     let discarded_before = state.discarded(stream);
-    state::wait_for(state, None, has_room);
+    state::wait_until(state, has_room);
     if state.discarded(stream) != discarded_before {
         return Err(aborted());
     }
@@ -200,7 +205,7 @@ pub(crate) fn discard(state: &mut Guard, handle: OpaqueId) {
     let Some(stream) = state.streams.get_mut(&handle) else { return };
     stream.discarded = position.tasks;
     state::announce_change();
-    state::wait_for(state, None, |state| state.release(position).then_some(()));
+    state::wait_until(state, |state| state.release(position));
     // Proves nothing about other streams: the waits for them were dropped too.
     if let Some(stream) = state.streams.get_mut(&handle) {
         stream.seen = stream.seen.max(position.tasks);
@@ -230,11 +235,8 @@ fn serve(handle: OpaqueId) {
         };
         let position = Position { stream: handle, tasks: stream.finished + 1 };
         let is_skipped = position.tasks <= stream.discarded || state.check_running(handle).is_err();
-        let outcome =
-            MutexGuard::unlocked(
-                &mut state,
-                || if is_skipped { Ok(()) } else { run(task, position) },
-            );
+        let attempt = || if is_skipped { Ok(()) } else { run(task, position) };
+        let outcome = MutexGuard::unlocked(&mut state, attempt);
         if let Some(stream) = state.streams.get_mut(&handle) {
             stream.finished = position.tasks;
             if let Err(error) = outcome
@@ -252,10 +254,10 @@ fn serve(handle: OpaqueId) {
 fn run(Task { call, uses, work }: Task, position: Position) -> Result {
     let running = Running { position, function: call.function };
     let attempt = || {
-        match call.work {
-            Some(WorkFault::Stall(hold)) => _ = running.wait_for(None, |_| hold.lifted())?,
-            Some(WorkFault::Fail) => return Err(failure!(acl::DMA_FAULT, "injected fault")),
-            None => {}
+        match call.fault {
+            Some(Action::Stall) => running.wait_until(|_| call.is_fault_cleared())?,
+            Some(Action::Fail) => return Err(failure!(acl::DMA_FAULT, "injected fault")),
+            _ => {}
         }
         work(&running)?;
         if uses.iter().any(|(span, _)| span.block.is_freed.load(Ordering::SeqCst)) {

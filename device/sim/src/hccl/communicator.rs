@@ -17,7 +17,7 @@ use crate::acl::ordering::Position;
 use crate::acl::queue;
 use crate::chip::Chip;
 use crate::error::{Result, hccl};
-use crate::monitor::{self, WorkFault};
+use crate::monitor::{self, Action};
 use crate::settings::SETTINGS;
 use crate::state::{self, State};
 
@@ -260,6 +260,6 @@ pub(crate) fn async_error(handle: OpaqueId, error: Out<i32>) -> Result {
     if SETTINGS.chip == Chip::Ascend950 {
         return Err(failure!(hccl::NOT_SUPPORT, "Ascend 950 reports no asynchronous errors"));
     }
-    let is_injected = matches!(monitor::current_call().work, Some(WorkFault::Fail));
+    let is_injected = monitor::current_call().fault == Some(Action::Fail);
     error.set(if is_injected { hccl::REMOTE } else { 0 })
 }

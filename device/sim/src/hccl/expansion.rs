@@ -67,15 +67,12 @@ impl State {
         })?;
         self.order_after(own, &self.mark(stream));
         self.enqueue_faultless(own, move |running| {
-            let has_come = |state: &mut State| {
-                (state.release(post) && is_posted.load(Ordering::SeqCst)).then_some(())
-            };
-            running.wait_for(None, has_come).map(drop)
+            running.wait_until(|state| state.release(post) && is_posted.load(Ordering::SeqCst))
         })?;
         let end = self.enqueue(own, uses, work)?;
         self.order_after(stream, &self.mark(own));
         let wait = self.enqueue_faultless(stream, move |running| {
-            running.wait_for(None, |state| state.release(end).then_some(()))?;
+            running.wait_until(|state| state.release(end))?;
             state::lock().take_failure(own)
         })?;
         Ok((end, wait))
