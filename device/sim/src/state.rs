@@ -1,6 +1,6 @@
 //! Everything that the simulated runtime knows, behind one lock. Bytes move outside it.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::os::unix::net::UnixDatagram;
 use std::sync::LazyLock;
 use std::time::Instant;
@@ -8,7 +8,7 @@ use std::time::Instant;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::abi::OpaqueId;
-use crate::acl::callback::Reports;
+use crate::acl::callback::Report;
 use crate::acl::cast::Operators;
 use crate::acl::device::{Context, Device, Lifecycle};
 use crate::acl::event::Event;
@@ -31,7 +31,7 @@ pub(crate) struct State {
     pub(crate) streams: HashMap<OpaqueId, Stream>,
     pub(crate) events: HashMap<OpaqueId, Event>,
     pub(crate) notifies: HashMap<OpaqueId, Notify>,
-    pub(crate) reports: Reports,
+    pub(crate) reports: VecDeque<Report>,
     pub(crate) operators: Operators,
     /// Device and pinned memory, by first address. Some of it is imported or registered.
     pub(crate) allocations: BTreeMap<usize, Allocation>,

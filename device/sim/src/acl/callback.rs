@@ -1,6 +1,5 @@
 //! Host callbacks, which run on the thread that subscribed to their stream.
 
-use std::collections::{HashMap, VecDeque};
 use std::ffi::c_void;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -13,14 +12,8 @@ use crate::state::{self, State};
 
 pub(crate) type Callback = unsafe extern "C" fn(*mut c_void);
 
-#[derive(Default)]
-pub(crate) struct Reports {
-    /// Each stream's thread, as a `pthread_t`.
-    subscribers: HashMap<OpaqueId, u64>,
-    due: VecDeque<Report>,
-}
-
-struct Report {
+/// A callback that has come due.
+pub(crate) struct Report {
     thread: u64,
     function: Callback,
     data: usize,
@@ -28,27 +21,24 @@ struct Report {
     has_run: Arc<AtomicBool>,
 }
 
-impl Reports {
-    pub(crate) fn forget(&mut self, stream: OpaqueId) {
-        self.subscribers.remove(&stream);
+impl State {
+    fn subscriber(&mut self, stream: OpaqueId) -> Result<&mut Option<u64>> {
+        let stream = self.own_stream(stream)?;
+        Ok(&mut self.streams.get_mut(&stream).expect("the stream is live").subscriber)
     }
 }
 
 pub(crate) fn subscribe(thread: u64, stream: OpaqueId) -> Result {
     let mut state = state::lock();
-    let stream = state.own_stream(stream)?;
-    let subscribers = &mut state.reports.subscribers;
-    require!(!subscribers.contains_key(&stream), acl::STREAM_SUBSCRIBE, "already subscribed");
-    subscribers.insert(stream, thread);
+    let subscriber = state.subscriber(stream)?;
+    require!(subscriber.is_none(), acl::STREAM_SUBSCRIBE, "already subscribed");
+    *subscriber = Some(thread);
     Ok(())
 }
 
 pub(crate) fn unsubscribe(thread: u64, stream: OpaqueId) -> Result {
-    let mut state = state::lock();
-    let stream = state.own_stream(stream)?;
-    let subscriber = state.reports.subscribers.get(&stream);
-    require!(subscriber == Some(&thread), acl::THREAD_SUBSCRIBE, "the thread is not subscribed");
-    state.reports.forget(stream);
+    let removed = state::lock().subscriber(stream)?.take_if(|subscriber| *subscriber == thread);
+    require!(removed.is_some(), acl::THREAD_SUBSCRIBE, "the thread is not subscribed");
     Ok(())
 }
 
@@ -61,14 +51,14 @@ pub(crate) fn launch(
     let mut state = state::lock();
     let stream = super::queue::admit(&mut state, on)?;
     let function = function.ok_or_else(|| misuse!(acl::NULL_POINTER, "the callback is null"))?;
-    let Some(&thread) = state.reports.subscribers.get(&stream) else {
+    let Some(thread) = state.streams.get(&stream).and_then(|stream| stream.subscriber) else {
         return Err(misuse!(acl::NO_SUBSCRIBER, "no thread has subscribed to the stream"));
     };
     let has_run = Arc::new(AtomicBool::new(false));
     let report =
         Report { thread, function, data, mark: state.mark(stream), has_run: has_run.clone() };
     let position = state.enqueue(stream, Uses::default(), move |running| {
-        state::lock().reports.due.push_back(report);
+        state::lock().reports.push_back(report);
         state::announce_change();
         running.wait_until(|_| !blocks || has_run.load(Ordering::SeqCst))
     })?;
@@ -81,7 +71,7 @@ pub(crate) fn process(timeout_ms: i32) -> Result {
     // SAFETY: `pthread_self` has no preconditions.
     let me = unsafe { libc::pthread_self() };
     let next = |state: &mut State| {
-        let due = &mut state.reports.due;
+        let due = &mut state.reports;
         let report = due.remove(due.iter().position(|report| report.thread == me)?)?;
         state.observe(&report.mark);
         Some(report)

@@ -28,6 +28,8 @@ pub(crate) struct Stream {
     pub(crate) is_default: bool,
     /// The overflow mode at its creation, which it keeps.
     pub(crate) saturates: bool,
+    /// The thread that runs its callbacks, as a `pthread_t`.
+    pub(crate) subscriber: Option<u64>,
     /// The first failure that no synchronisation has reported yet.
     pub(crate) failure: Option<Error>,
     /// What the next task comes after, on other streams.
@@ -217,7 +219,6 @@ pub(crate) fn discard(state: &mut Guard, handle: OpaqueId) {
 /// Forgets an idle stream, and joins its thread.
 pub(crate) fn remove(state: &mut Guard, handle: OpaqueId) {
     let Some(stream) = state.streams.remove(&handle) else { return };
-    state.reports.forget(handle);
     stream.wake_worker.notify_one();
     state::announce_change();
     if let Some(worker) = stream.worker {

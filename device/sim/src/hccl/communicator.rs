@@ -171,31 +171,29 @@ pub(super) fn trade_notes(
     let deadline = Instant::now() + timeout;
     communicator.threads_in_link_setup += 1;
     let (links, me) = (communicator.links.clone(), communicator.rank);
-    communicator.mail[me].add_note(topic, note.clone());
     drop(state);
 
     let in_time = || Instant::now() < deadline;
     let frame = Frame::Note(topic, note);
-    let is_told = |&peer: &usize| peer == me || links.send(peer, &frame, &in_time).is_ok();
+    let is_told = |&peer: &usize| peer != me && links.send(peer, &frame, &in_time).is_ok();
     let told: Vec<usize> = ranks.iter().copied().filter(is_told).collect();
-    let is_late =
-        |mail: &[Mailbox], peer: usize| !told.contains(&peer) || !mail[peer].has_note(topic);
+    let late = |Communicator { mail, .. }: &Communicator| -> Vec<usize> {
+        let has_joined = |peer| peer == me || told.contains(&peer) && mail[peer].has_note(topic);
+        ranks.iter().copied().filter(|&peer| !has_joined(peer)).collect()
+    };
 
     let mut state = state::lock();
     state::wait_for(&mut state, Some(deadline), |state| {
-        let mail = state.communicators.get(&handle).map(|communicator| &communicator.mail);
-        mail.is_none_or(|mail| !ranks.iter().any(|&peer| is_late(mail, peer))).then_some(())
+        state.communicators.get(&handle).is_none_or(|live| late(live).is_empty()).then_some(())
     });
     let Some(communicator) = state.communicators.get_mut(&handle) else {
         return Err(failure!(hccl::INTERNAL, "HcclCommDestroy interrupted the link set-up"));
     };
     communicator.threads_in_link_setup -= 1;
-    let own = communicator.mail[me].take_note(topic);
-    let late: Vec<_> =
-        ranks.iter().filter(|&&p| p != me && is_late(&communicator.mail, p)).collect();
+    let late = late(communicator);
     if late.is_empty() {
         let take = |&peer: &usize| {
-            if peer == me { own.clone() } else { communicator.mail[peer].take_note(topic) }
+            if peer == me { Some(note.clone()) } else { communicator.mail[peer].take_note(topic) }
         };
         return Ok(ranks.iter().filter_map(take).collect());
     }

@@ -30,7 +30,7 @@ pub(crate) struct Target {
 
 /// An operation whose communicator, context and stream have passed their checks.
 pub(crate) struct Launch {
-    target: Target,
+    pub(super) target: Target,
     device: usize,
     pub(super) rank: usize,
     pub(super) size: usize,
@@ -102,16 +102,8 @@ impl Launch {
         state.allocate_buffers(target.comm)?;
         drop(state);
         let call = ActiveCall::begin(device, Activity::Submitting, target.comm);
-        let room = queue::admit(&mut state::lock(), target.stream);
-        room.map(|_| Self {
-            target,
-            device,
-            rank,
-            size: hosts.len(),
-            hosts,
-            expansion,
-            _call: call,
-        })
+        queue::admit(&mut state::lock(), target.stream)?;
+        Ok(Self { target, device, rank, size: hosts.len(), hosts, expansion, _call: call })
     }
 
     /// A count of 0 succeeds before any check, without meeting the peers.
@@ -265,9 +257,5 @@ impl Launch {
             state.communicator(self.target.comm)?.own_stream = Some(own);
         }
         Ok(state.communicator(self.target.comm)?.own_stream)
-    }
-
-    pub(super) fn communicator(&self) -> OpaqueId {
-        self.target.comm
     }
 }

@@ -4,7 +4,7 @@
 //! the other side's deferred work; the *data* follows only the request, so no send is buffered.
 //! A thread per peer reads frames, and puts data straight into its destination.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{HashMap, HashSet};
 use std::io::{self, ErrorKind, Read};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
@@ -60,7 +60,8 @@ pub(super) enum Frame<'a> {
 /// What a peer has sent and asked for.
 #[derive(Default)]
 pub(super) struct Mailbox {
-    notes: HashMap<String, VecDeque<Value>>,
+    /// Each with its topic, oldest first.
+    notes: Vec<(String, Value)>,
     /// Our transfers that the peer is waiting for.
     pub(super) wanted: HashSet<(Direction, Tag)>,
     /// Our queued transfers that it is not yet waiting for.
@@ -73,21 +74,13 @@ pub(super) struct Mailbox {
 }
 
 impl Mailbox {
-    pub(super) fn add_note(&mut self, topic: &str, note: Value) {
-        self.notes.entry(topic.to_owned()).or_default().push_back(note);
-    }
-
     pub(super) fn has_note(&self, topic: &str) -> bool {
-        self.notes.contains_key(topic)
+        self.notes.iter().any(|(about, _)| about == topic)
     }
 
     pub(super) fn take_note(&mut self, topic: &str) -> Option<Value> {
-        let notes = self.notes.get_mut(topic)?;
-        let note = notes.pop_front();
-        if notes.is_empty() {
-            self.notes.remove(topic);
-        }
-        note
+        let oldest = self.notes.iter().position(|(about, _)| about == topic)?;
+        Some(self.notes.remove(oldest).1)
     }
 }
 
@@ -195,10 +188,7 @@ fn read_frame(mut socket: &UnixStream, communicator: OpaqueId, peer: usize) -> i
     let mut state = state::lock();
     let mail = state.mailbox(communicator, peer).ok_or(ErrorKind::NotConnected)?;
     match kind {
-        NOTE => {
-            let (topic, note): (String, Value) = serde_json::from_str(&text)?;
-            mail.add_note(&topic, note);
-        }
+        NOTE => mail.notes.push(serde_json::from_str(&text)?),
         DATA => _ = mail.arrived.insert(tag, (text, len)),
         _ => {
             let ours = (if kind == OFFER { Direction::Receive } else { Direction::Send }, tag);

@@ -97,7 +97,7 @@ fn submit(launch: &Launch, items: Vec<Checked>) -> Result {
     launch.set_up_links(("pair", "pair"), &peers, "send and receive")?;
 
     let mut state = state::lock();
-    let mail = &mut state.communicator(launch.communicator())?.mail;
+    let mail = &mut state.communicator(launch.target.comm)?.mail;
     let number = |Checked { direction, peer, span, description }| {
         let so_far = &mut mail[peer].transfers[direction as usize];
         *so_far += 1;
