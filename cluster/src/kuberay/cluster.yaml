@@ -2,10 +2,10 @@
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:
-  name: <name>
-  namespace: <namespace>
+  name: {name}
+  namespace: {namespace}
 spec:
-  rayVersion: <ray_version>
+  rayVersion: {ray_version}
   # Ray does not start without a token. The operator keeps one in a Secret of the cluster's name.
   authOptions:
     mode: token
@@ -17,7 +17,7 @@ spec:
       spec:
         containers:
           - name: ray-head
-            image: <image>
+            image: {image}
             env:
               - name: YR_DS_WORKER_ARGS
                 value: --shared_memory_size_mb=2048
@@ -34,41 +34,41 @@ spec:
               medium: Memory
               sizeLimit: 3Gi
   workerGroupSpecs:
-    - groupName: <group>
-      replicas: <workers>
-      minReplicas: <workers>
-      maxReplicas: <workers>
+    - groupName: {group}
+      replicas: {workers}
+      minReplicas: {workers}
+      maxReplicas: {workers}
       rayStartParams:
         # The inner quotes are for the shell, and the autoscaler expects them too.
-        resources: <resources><gpus>
-        object-store-memory: "<object_store_bytes>"
+        resources: {resources}{gpus}
+        object-store-memory: "{object_store_bytes}"
       template:
         spec:
           containers:
             - name: ray-worker
-              image: <image>
+              image: {image}
               env:
                 - name: YR_DS_WORKER_ARGS
-                  value: --shared_memory_size_mb=<store_mib>
+                  value: --shared_memory_size_mb={store_mib}
               resources:
                 limits:
-                  cpu: "<cpus>"
+                  cpu: "{cpus}"
                   # Shared memory counts against this limit.
-                  memory: <memory_gib>Gi
-                  <device_resource>: "<devices>"
+                  memory: {memory_gib}Gi
+                  {device_resource}: "{devices}"
               volumeMounts:
                 - name: shared-memory
                   mountPath: /dev/shm
                 - name: driver
-                  mountPath: <driver>
+                  mountPath: {driver}
                   readOnly: true
           volumes:
             # Room for the datasystem and for Ray's object store.
             - name: shared-memory
               emptyDir:
                 medium: Memory
-                sizeLimit: <shared_mib>Mi
+                sizeLimit: {shared_mib}Mi
             - name: driver
               hostPath:
-                path: <driver>
+                path: {driver}
                 type: Directory

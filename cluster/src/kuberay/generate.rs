@@ -6,8 +6,6 @@ use super::review::quoted;
 use super::{Error, kinds};
 use crate::accelerators::Accelerator;
 
-const TEMPLATE: &str = include_str!("cluster.yaml");
-
 /// A RayCluster with one group of NPU or DCU workers, for [`ClusterOptions::manifest`].
 ///
 /// ```
@@ -101,9 +99,7 @@ impl ClusterOptions {
             Accelerator::Npu => ("huawei.com/Ascend910", "/usr/local/Ascend/driver"),
             Accelerator::Dcu => ("hygon.com/dcu", "/opt/hyhal"),
             Accelerator::Rocm => {
-                return Err(Error::Invalid(
-                    "KubeRay declares AMD cards by itself. Choose NPUs or DCUs".to_owned(),
-                ));
+                return invalid("KubeRay declares AMD cards by itself. Choose NPUs or DCUs");
             }
         };
         let device_resource = self.device_resource.as_deref().unwrap_or(usual_resource);
@@ -113,71 +109,66 @@ impl ClusterOptions {
         let store_mib = self.store_gib.map_or(memory_mib * 3 / 10, |gib| u64::from(gib) << 10);
         let object_store_mib = memory_mib / 10;
 
-        require(is_name(name, LONGEST_CLUSTER_NAME), || {
-            format!(
+        if !is_name(name, LONGEST_CLUSTER_NAME) {
+            return invalid(format!(
                 "the name {name:?} must be up to {LONGEST_CLUSTER_NAME} lower-case letters, digits \
                  and inner dashes, with a letter first"
-            )
-        })?;
-        require(is_label(namespace, LONGEST_LABEL), || {
-            format!(
+            ));
+        } else if !is_label(namespace, LONGEST_LABEL) {
+            return invalid(format!(
                 "the namespace {namespace:?} must be up to {LONGEST_LABEL} lower-case letters, \
                  digits and inner dashes"
-            )
-        })?;
-        require(is_made_of(image, "._-/:@[]"), || {
-            format!("{image:?} is not an image. Name one as registry/name:tag")
-        })?;
-        let is_other_kind = kinds::counted_by(device_resource)
-            .is_some_and(|kind| kind.name != accelerator.resource());
-        let is_qualified = device_resource
-            .split_once('/')
-            .is_some_and(|(domain, device)| is_made_of(domain, ".-") && is_made_of(device, "._-"));
-        require(is_qualified && !is_other_kind, || {
-            format!(
+            ));
+        } else if !is_made_of(image, "._-/:@[]") {
+            return invalid(format!("{image:?} is not an image. Name one as registry/name:tag"));
+        } else if !may_count(device_resource, *accelerator) {
+            return invalid(format!(
                 "{device_resource:?} does not count {accelerator}s. Use a name like {usual_resource}"
-            )
-        })?;
-        require(*devices > 0 && cpus > 0 && store_mib > 0, || {
-            "a worker's devices, CPUs, memory and store must each be at least 1".to_owned()
-        })?;
-        require(store_mib + object_store_mib <= memory_mib * 9 / 10, || {
-            format!(
+            ));
+        } else if *devices == 0 || cpus == 0 || store_mib == 0 {
+            return invalid("a worker's devices, CPUs, memory and store must each be at least 1");
+        } else if store_mib + object_store_mib > memory_mib * 9 / 10 {
+            return invalid(format!(
                 "a store of {store_mib} MiB leaves too little of a worker's {memory_gib} GiB. Keep \
                  it within 80% of the memory"
-            )
-        })?;
+            ));
+        }
 
         let resources = Resources(vec![(accelerator.resource().to_owned(), f64::from(*devices))]);
         let gpus = match accelerator {
             Accelerator::Dcu => format!("\n        num-gpus: \"{devices}\""),
             _ => String::new(),
         };
-        let values = [
-            ("<name>", quoted(name)),
-            ("<namespace>", quoted(namespace)),
-            ("<ray_version>", quoted(ray_sys::SDK.pinned)),
-            ("<image>", quoted(image)),
-            ("<group>", accelerator.resource().to_lowercase()),
-            ("<workers>", workers.to_string()),
-            ("<resources>", resources.to_parameter().unwrap_or_default()),
-            ("<gpus>", gpus),
-            ("<object_store_bytes>", (object_store_mib << 20).to_string()),
-            ("<store_mib>", store_mib.to_string()),
-            ("<shared_mib>", (store_mib + object_store_mib).to_string()),
-            ("<cpus>", cpus.to_string()),
-            ("<memory_gib>", memory_gib.to_string()),
-            ("<device_resource>", device_resource.to_owned()),
-            ("<devices>", devices.to_string()),
-            ("<driver>", driver.to_owned()),
-        ];
-        // The checks above keep `<` out of every value, so none is taken for a placeholder.
-        Ok(values.iter().fold(TEMPLATE.to_owned(), |text, (placeholder, value)| {
-            text.replace(placeholder, value)
-        }))
+        Ok(format!(
+            include_str!("cluster.yaml"),
+            name = quoted(name),
+            namespace = quoted(namespace),
+            ray_version = quoted(ray_sys::SDK.pinned),
+            image = quoted(image),
+            group = accelerator.resource().to_lowercase(),
+            workers = workers,
+            resources = resources.to_parameter().unwrap_or_default(),
+            gpus = gpus,
+            object_store_bytes = object_store_mib << 20,
+            store_mib = store_mib,
+            shared_mib = store_mib + object_store_mib,
+            cpus = cpus,
+            memory_gib = memory_gib,
+            device_resource = device_resource,
+            devices = devices,
+            driver = driver,
+        ))
     }
 }
 
-fn require(condition: bool, problem: impl FnOnce() -> String) -> Result<(), Error> {
-    if condition { Ok(()) } else { Err(Error::Invalid(problem())) }
+/// Whether this is a device plugin's name, and not one that we know for another kind of device.
+fn may_count(resource: &str, accelerator: Accelerator) -> bool {
+    let Some((domain, device)) = resource.split_once('/') else { return false };
+    let is_ours =
+        kinds::counted_by(resource).is_none_or(|kind| kind.name == accelerator.resource());
+    is_made_of(domain, ".-") && is_made_of(device, "._-") && is_ours
+}
+
+fn invalid(problem: impl Into<String>) -> Result<String, Error> {
+    Err(Error::Invalid(problem.into()))
 }
