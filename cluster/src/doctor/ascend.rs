@@ -40,17 +40,14 @@ pub(super) fn driver(context: Context) -> Result<Outcome, Outcome> {
     {
         return Ok(warning(format!("{node} is missing, and most chips need it"), grant(node)));
     }
-    Ok(match version_in(&Path::new(DRIVER).join("version.info")) {
-        Some(version) if !Path::new(DRIVER).join("lib64").exists() => warning(
-            format!("version {version}, but {DRIVER}/lib64 is missing"),
-            format!("In a container, mount the host's {DRIVER}"),
-        ),
-        Some(version) => ok(format!("version {version}")),
-        None => warning(
-            format!("{DRIVER}/version.info names no version"),
-            format!("In a container, mount the host's {DRIVER}"),
-        ),
-    })
+    let problem = match version_in(&Path::new(DRIVER).join("version.info")) {
+        Some(version) if Path::new(DRIVER).join("lib64").exists() => {
+            return Ok(ok(format!("version {version}")));
+        }
+        Some(version) => format!("version {version}, but {DRIVER}/lib64 is missing"),
+        None => format!("{DRIVER}/version.info names no version"),
+    };
+    Ok(warning(problem, format!("In a container, mount the host's {DRIVER}")))
 }
 
 fn has_npu_on_bus() -> bool {

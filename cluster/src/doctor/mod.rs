@@ -132,10 +132,8 @@ fn run_checks(timeout: Duration, is_for_python: bool) -> Report {
         timeout,
     };
     let running = TESTS.map(|(name, test)| {
-        (
-            name,
-            deadline::Call::start(thread::Builder::new().name(name.into()), move || test(context)),
-        )
+        let thread = thread::Builder::new().name(name.into());
+        (name, deadline::Call::start(thread, move || test(context)))
     });
     let checks = Vec::from(running.map(|(name, call)| {
         let outcome = call.and_then(|call| call.wait(timeout.saturating_sub(start.elapsed())));
@@ -145,13 +143,9 @@ fn run_checks(timeout: Duration, is_for_python: bool) -> Report {
                 "Run `ray-ascend setup`, so that nothing is left to compile, and raise --timeout",
             ))
         });
-        let Outcome { status, detail, fix } = outcome;
-        Check {
-            name,
-            status,
-            detail: secrets::hide(&detail),
-            fix: fix.as_deref().map(secrets::hide),
-        }
+        let (detail, fix) =
+            (hide_secrets(&outcome.detail), outcome.fix.as_deref().map(hide_secrets));
+        Check { name, status: outcome.status, detail, fix }
     }));
 
     let failures = checks.iter().filter(|check| check.status == Status::Failed).count();

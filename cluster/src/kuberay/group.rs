@@ -21,6 +21,7 @@ pub(super) struct PodGroup<'a> {
     /// For messages, as in "the head group".
     pub(super) name: String,
     pub(super) autoscales: bool,
+    pub(super) has_autoscaler_v2: bool,
     /// Whether the cluster's annotations tell the operator to leave each pod's command alone.
     pub(super) is_overwritten: bool,
 }
@@ -90,11 +91,11 @@ impl<'a> PodGroup<'a> {
     }
 
     /// The group's `resources` map, which the operator prefers to the parameters.
-    fn map(&self) -> Option<&'a Node> {
+    pub(super) fn map(&self) -> Option<&'a Node> {
         self.node.get(&[RESOURCES]).filter(|map| !map.own_entries().is_empty())
     }
 
-    fn parameter(&self, name: &str) -> Option<&'a Entry> {
+    pub(super) fn parameter(&self, name: &str) -> Option<&'a Entry> {
         self.node.get(&[PARAMETERS])?.entry(name)
     }
 

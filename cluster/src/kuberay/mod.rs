@@ -114,12 +114,12 @@ pub fn check(manifest: impl Read) -> Result<Report, Error> {
 
 /// A review whose edits are known to work. It parses again rather than hold two trees at once.
 fn review(source: &Source) -> Result<Review<'_>, Error> {
-    let text = source.text();
+    let text = source.text.as_str();
     let mut curly_quote_error = None;
     let mut attempt = |may_change_shared| {
         let stream = yaml::parse(text, 0).or_else(|error| {
             curly_quote_error = Some(error.clone());
-            curly::blank_values(text).map_or(Err(error), |blanked| yaml::parse_as(text, &blanked))
+            yaml::parse_as(text, &curly::blank_values(text).ok_or(error)?, 0)
         });
         review_stream(text, stream.map_err(|error| source.explain(error))?, may_change_shared)
     };

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use super::capacity::Capacity;
 use super::group::PodGroup;
-use super::operator::{self, LONGEST_CLUSTER_NAME, Scaling};
+use super::operator::{self, LONGEST_CLUSTER_NAME};
 use super::review::{Allowance, Review, quoted, shorten};
 use super::yaml::Node;
 use super::{command, curly, job, serve, strings};
@@ -124,8 +124,9 @@ fn review_cluster(review: &mut Review, annotated: &Node, cluster: &Node) -> Opti
     });
     let mut groups = Vec::new();
     for (node, name, pods) in head.into_iter().chain(workers) {
-        operator::review_group(review, node, Scaling { is_on: autoscales, is_v2 });
-        let resources = PodGroup { node, name, autoscales, is_overwritten }.review(review);
+        let group = PodGroup { node, name, autoscales, has_autoscaler_v2: is_v2, is_overwritten };
+        operator::review_group(review, &group);
+        let resources = group.review(review);
         let names = resources.as_ref().map_or(0, |resources| resources.0.len());
         if !review.spend(Allowance::Declarations, 1 + names) {
             return None;

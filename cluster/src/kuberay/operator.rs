@@ -4,6 +4,7 @@
 //! missing is seldom reported, since a patch or an overlay may supply it.
 
 use super::devices::variable;
+use super::group::PodGroup;
 use super::parameters::{PARAMETERS, RESOURCES};
 use super::review::Review;
 use super::yaml::{self, Entry, Node};
@@ -87,27 +88,19 @@ pub(super) fn review_cluster(review: &mut Review, object: &Node, cluster: &Node)
     refuse(review, mode, "a token without a rayVersion of 2.52.0 or later", "Set rayVersion");
 }
 
-/// The cluster's settings that restrict each of its groups.
-#[derive(Clone, Copy)]
-pub(super) struct Scaling {
-    pub(super) is_on: bool,
-    pub(super) is_v2: bool,
-}
-
-pub(super) fn review_group(review: &mut Review, group: &Node, scaling: Scaling) {
+pub(super) fn review_group(review: &mut Review, pods: &PodGroup) {
+    let group = pods.node;
     let containers = group.get(&["template", "spec", "containers"]);
     let containers = containers.filter(|list| list.items().is_empty());
     refuse(review, containers, "a group without a list of containers", "Add one for Ray");
 
     for name in [RESOURCES, "num-cpus", "num-gpus", "memory"] {
-        let has_map = group.get(&[RESOURCES]).is_some_and(|map| !map.own_entries().is_empty());
-        let parameter = given(group, &[PARAMETERS, name]).filter(|_| has_map);
+        let parameter = given(group, &[PARAMETERS, name]).filter(|_| pods.map().is_some());
         parameter.into_iter().for_each(|parameter| review.mark_checked(parameter));
         let what = format!("`{name}` in rayStartParams beside the group's `resources` map");
         refuse(review, parameter, &what, "Keep one of the two");
     }
-    if let Some(Entry { key, value }) = group.get(&[PARAMETERS]).and_then(|map| map.entry("labels"))
-    {
+    if let Some(Entry { key, value }) = pods.parameter("labels") {
         review.mark_checked(value);
         let advice = "Move them to the group's own `labels` map";
         refuse(review, Some(key), "`labels` in rayStartParams, from KubeRay 1.5.1 on", advice);
@@ -128,10 +121,10 @@ pub(super) fn review_group(review: &mut Review, group: &Node, scaling: Scaling) 
     let bound = group.get(&["minReplicas"]).or(group.get(&["maxReplicas"])).filter(|_| !is_range);
     refuse(review, bound, "these bounds", "Keep minReplicas between 0 and maxReplicas");
 
-    let suspend = turned_on(group, &["suspend"]).filter(|_| scaling.is_on);
+    let suspend = turned_on(group, &["suspend"]).filter(|_| pods.autoscales);
     refuse(review, suspend, "a suspended group under the autoscaler", "Set maxReplicas to 0");
     let policy = given(group, &["template", "spec", "restartPolicy"]);
-    let policy = policy.filter(|policy| scaling.is_v2 && policy.text() != Some("Never"));
+    let policy = policy.filter(|policy| pods.has_autoscaler_v2 && policy.text() != Some("Never"));
     refuse(review, policy, "this restartPolicy under autoscaler v2", "Write Never");
 }
 

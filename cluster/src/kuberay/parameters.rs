@@ -61,9 +61,7 @@ pub(super) fn read_resources(
     review.mark_checked(value);
     let problem = match value.text() {
         _ if value.is_null() => return Some(Resources::default()),
-        _ if resources::is_too_long(value) => {
-            "no command line can carry this many resources. Declare fewer".to_owned()
-        }
+        _ if resources::is_too_long(value) => resources::TOO_LONG.to_owned(),
         Some(text) if resources::is_filled_in_by_shell(text) && !autoscales => return None,
         Some(text) if resources::is_filled_in_by_shell(text) => {
             "the shell fills in this value, but the autoscaler reads it as it stands. Write the \

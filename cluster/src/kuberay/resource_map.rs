@@ -26,8 +26,7 @@ pub(super) fn is_custom(entry: &Entry) -> bool {
 /// The accelerators and custom resources in a group's `resources` map.
 pub(super) fn read(review: &mut Review, map: &Node) -> Option<Resources> {
     if resources::is_too_long(map) {
-        let message = "no command line can carry this many resources. Declare fewer";
-        review.report(map.span.start, message.to_owned(), None);
+        review.report(map.span.start, resources::TOO_LONG.to_owned(), None);
         return None;
     }
     let mut declared = Resources::default();

@@ -126,6 +126,8 @@ impl Resources {
     }
 }
 
+pub(super) const TOO_LONG: &str = "no command line can carry this many resources. Declare fewer";
+
 /// Whether a string or a map has more than any command line can carry.
 pub(super) fn is_too_long(node: &Node) -> bool {
     node.text().is_some_and(|text| text.len() > shell::LONGEST_ARGUMENT)

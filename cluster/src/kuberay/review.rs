@@ -146,17 +146,11 @@ impl<'a> Review<'a> {
 
     /// `key` as it is written in or below `map`: in JSON, it needs quotes.
     pub(super) fn key_for(&self, map: &Node, key: &str) -> String {
-        let first = map.own_entries().first();
-        let is_json = first.map_or_else(
-            || {
-                self.text[..map.span.start]
-                    .trim_end()
-                    .trim_end_matches(':')
-                    .trim_end()
-                    .ends_with('"')
-            },
-            |entry| entry.key.plain().is_none(),
-        );
+        let before = self.text[..map.span.start].trim_end().trim_end_matches(':');
+        let is_json = match map.own_entries().first() {
+            Some(first) => first.key.plain().is_none(),
+            None => before.trim_end().ends_with('"'),
+        };
         if is_json { quoted(key) } else { key.to_owned() }
     }
 }

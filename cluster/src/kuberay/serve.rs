@@ -61,21 +61,15 @@ impl<'a> Bundle<'a> {
         bundle
     }
 
-    fn times(mut self, count: f64) -> Self {
-        self.0.iter_mut().for_each(|(_, amount, _)| *amount *= count);
-        self
+    /// Adds `count` of another bundle.
+    fn add(&mut self, other: Self, count: f64) {
+        self.0.extend(other.0.into_iter().map(|(name, amount, key)| (name, amount * count, key)));
     }
 
     fn sum(&self) -> Resources {
         let mut sums = BTreeMap::<_, f64>::new();
         self.0.iter().for_each(|&(name, amount, _)| *sums.entry(name).or_default() += amount);
         Resources(sums.into_iter().map(|(name, sum)| (name.to_owned(), sum)).collect())
-    }
-}
-
-impl<'a> FromIterator<Bundle<'a>> for Bundle<'a> {
-    fn from_iter<T: IntoIterator<Item = Self>>(bundles: T) -> Self {
-        Self(bundles.into_iter().flat_map(|bundle| bundle.0).collect())
     }
 }
 
@@ -127,8 +121,8 @@ impl Config<'_> {
             llm.entry("model_loading_config").filter(|_| listed.is_empty() && !names_hardware);
         let per_rank = per_rank.or(default.map(|entry| Bundle(vec![(GPU, 1.0, &entry.key)])));
 
-        let first = per_rank.clone().or(listed.first().map(Bundle::read)).unwrap_or_default();
-        let first = Bundle::from_iter([actor, first]);
+        let mut first = actor;
+        first.add(per_rank.clone().or(listed.first().map(Bundle::read)).unwrap_or_default(), 1.0);
         let listed = listed.iter().skip(1).filter(|_| per_rank.is_none()).map(Bundle::read);
         let rest =
             listed.map(|bundle| (bundle, 1.0)).chain(per_rank.clone().map(|b| (b, ranks - 1.0)));
@@ -143,12 +137,11 @@ impl Config<'_> {
         bundles: impl Iterator<Item = (Bundle<'a>, f64)>,
         strategy: Option<&str>,
     ) {
-        let mut each_fits = true;
-        let all =
-            Bundle::from_iter(bundles.filter(|&(_, count)| count > 0.0).map(|(bundle, count)| {
-                each_fits &= self.fits_one_pod(review, &bundle);
-                bundle.times(count)
-            }));
+        let (mut all, mut each_fits) = (Bundle::default(), true);
+        for (bundle, count) in bundles.filter(|&(_, count)| count > 0.0) {
+            each_fits &= self.fits_one_pod(review, &bundle);
+            all.add(bundle, count);
+        }
         if each_fits && strategy == Some("STRICT_PACK") {
             self.fits_one_pod(review, &all);
         } else if each_fits && let Some(shortfall) = self.capacity.in_all_pods(&all.sum()) {

@@ -14,7 +14,7 @@ const LARGEST_MIB: usize = 64;
 pub(super) struct Source {
     bytes: Vec<u8>,
     encoding: &'static Encoding,
-    text: String,
+    pub(super) text: String,
 }
 
 impl Source {
@@ -31,10 +31,6 @@ impl Source {
             return Err(io::Error::other("it is binary or damaged. Save it as UTF-8 text"));
         }
         Ok(Self { text: text.into_owned(), encoding, bytes })
-    }
-
-    pub(super) fn text(&self) -> &str {
-        &self.text
     }
 
     fn line_starts(&self) -> impl Iterator<Item = usize> {

@@ -169,22 +169,18 @@ pub(super) fn number(text: &str) -> Option<f64> {
 /// For YAML inside a string, `outer_nodes` is the size of the tree around it, which counts
 /// towards the same limit.
 pub(super) fn parse(text: &str, outer_nodes: usize) -> Result<Stream, SyntaxError> {
-    build(text, text, outer_nodes)
+    parse_as(text, text, outer_nodes)
 }
 
 /// Takes the structure from `blanked`, which has the same offsets, and plain scalars from `text`.
-pub(super) fn parse_as(text: &str, blanked: &str) -> Result<Stream, SyntaxError> {
-    build(text, blanked, 0)
-}
-
-fn build(text: &str, structure: &str, nodes: usize) -> Result<Stream, SyntaxError> {
+pub(super) fn parse_as(text: &str, blanked: &str, nodes: usize) -> Result<Stream, SyntaxError> {
     let stream = Stream { nodes, ..Stream::default() };
     let mut builder = Builder { text, stream, ..Builder::default() };
     let options = granit_parser::options! { emit_comments: false };
-    for part in json_values(structure).unwrap_or_else(|| Vec::from_iter(Some(0..text.len()))) {
+    for part in json_values(blanked).unwrap_or_else(|| Vec::from_iter(Some(0..text.len()))) {
         let offset =
             |marker: &granit_parser::Marker| part.start + marker.byte_offset().unwrap_or(0);
-        for event in Parser::new_from_str_with_options(&structure[part.clone()], options.clone()) {
+        for event in Parser::new_from_str_with_options(&blanked[part.clone()], options.clone()) {
             let (event, span) = event.map_err(|error| SyntaxError {
                 at: offset(error.marker()),
                 problem: format!("this is not YAML: {}", shorten(error.info())),
