@@ -133,6 +133,7 @@ pub fn set_limit(limit: Limit, value: u64) {
 /// | a number | The call does nothing and returns that code |
 /// | `die` | The process is killed as it makes the call |
 /// | `hang` | The call blocks until [`clear_faults`] |
+/// | `spin` | Likewise, but it keeps its thread busy |
 /// | `stall` | The work that it queues holds up its stream until [`clear_faults`] or an abort |
 /// | `fail` | The work that it queues fails, which the stream's synchronisation reports |
 /// | `missing` | [`symbol`](crate::symbol) does not find the function |
