@@ -12,6 +12,7 @@ mod selftest;
 mod setup;
 mod simulation;
 mod store;
+pub mod timing;
 mod weights;
 
 use std::ffi::OsString;

@@ -4,7 +4,6 @@ pub(crate) mod case;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
 use std::{env, iter, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -12,7 +11,8 @@ use ascend_tensor::{DType, Device, DeviceIndex, Tensor};
 use clap::builder::RangedU64ValueParser;
 use hccl::{Communicator, Options, ReduceOp, TcpRendezvous};
 
-use case::{Call, Case, Collective};
+use self::case::{Call, Case, Collective};
+use crate::timing::{median, seconds};
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -139,23 +139,19 @@ fn measure(group: &Communicator, arguments: &Arguments, bytes: usize) -> Result<
         case.run(&queued)?;
     }
     group.barrier()?;
-    let start = Instant::now();
-    for _ in 0..arguments.iters {
-        case.run(&queued)?;
-    }
-    group.synchronize()?;
-    let mean = start.elapsed() / arguments.iters as u32;
-
-    let time_one = |_| {
-        let start = Instant::now();
-        case.run(group).map(|()| start.elapsed())
-    };
-    let mut times = (0..arguments.iters).map(time_one).collect::<Result<Vec<Duration>, _>>()?;
-    times.sort_unstable();
+    let all_queued = seconds(|| {
+        for _ in 0..arguments.iters {
+            case.run(&queued)?;
+        }
+        group.synchronize()
+    })?;
+    let mean = all_queued / arguments.iters as f64;
+    let times = (0..arguments.iters).map(|_| seconds(|| case.run(group)));
+    let times = times.collect::<Result<Vec<_>, _>>()?;
 
     let is_checked = arguments.check == 1;
     let is_wrong = is_checked && !case.gives_the_right_bytes(group)?;
-    let own = [times[times.len() / 2].as_secs_f32(), mean.as_secs_f32(), u8::from(is_wrong).into()];
+    let own = [median(&times) as f32, mean as f32, u8::from(is_wrong).into()];
     let mut worst = group.device().upload(&Tensor::from_slice(&own, &[3])?)?;
     group.all_reduce(&mut worst, ReduceOp::Max)?;
     let worst = worst.to_vec::<f32>()?;

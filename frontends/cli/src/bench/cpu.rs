@@ -8,6 +8,8 @@ use anyhow::Result;
 use ray_ascend_weights::internals::{Loop, ROUTINES};
 use serde::Serialize;
 
+use crate::timing::median;
+
 const RUNS: usize = 11;
 
 #[derive(clap::Args)]
@@ -63,13 +65,10 @@ fn measure(routine: &'static str, loops: [Loop; 2], source: &[u8]) -> Row {
         for (run, target, times) in &mut sides {
             let start = Instant::now();
             run(black_box(source), black_box(target));
-            times.push(start.elapsed());
+            times.push(start.elapsed().as_secs_f64());
         }
     }
     let correct = sides[0].1 == sides[1].1;
-    let [vector_s, portable_s] = sides.map(|(_, _, mut times)| {
-        times.sort();
-        times[RUNS / 2].as_secs_f64()
-    });
+    let [vector_s, portable_s] = sides.map(|(_, _, times)| median(&times));
     Row { routine, vector_s, portable_s, correct }
 }

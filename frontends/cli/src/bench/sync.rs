@@ -17,6 +17,7 @@ use serde::de::DeserializeOwned;
 use self::holder::{Order, Role};
 use self::model::{Model, Rank};
 use crate::children::{Children, Part, Program};
+use crate::timing::median;
 use crate::{setup, simulation};
 
 /// For one order, which may be to read a very large model.
@@ -170,7 +171,7 @@ fn measure(program: &Program, path: PathBuf, arguments: &Arguments) -> Result<Re
     let [bytes, plans] = totals(&mut holders, &workers)?;
     (report.sent_bytes, report.plans) = ((bytes - before[0]) / u64::from(TIMED), plans - before[1]);
     holders.finish()?;
-    Ok(Report { median_s: median(times), ..report })
+    Ok(Report { median_s: median(&times), ..report })
 }
 
 /// The bytes that the workers have read, and the plans that they have had.
@@ -196,12 +197,7 @@ fn time_memcpy(bytes: usize) -> f64 {
         hint::black_box(&mut target).copy_from_slice(hint::black_box(&source));
         start.elapsed().as_secs_f64()
     };
-    median((0..WARM_UPS + TIMED).map(time).collect::<Vec<_>>().split_off(WARM_UPS as usize))
-}
-
-fn median(mut seconds: Vec<f64>) -> f64 {
-    seconds.sort_by(f64::total_cmp);
-    seconds[seconds.len() / 2]
+    median(&Vec::from_iter((0..WARM_UPS + TIMED).map(time))[WARM_UPS as usize..])
 }
 
 impl fmt::Display for Report {

@@ -15,6 +15,7 @@ use serde::Serialize;
 
 use self::actors::{Consumer, ConsumerHandle, Producer, ProducerHandle};
 use self::workload::Workload;
+use crate::timing::median;
 
 const WARM_UPS: usize = 3;
 
@@ -122,10 +123,10 @@ impl Actors {
         let sender_extra_bytes = self.producer.extra_memory().get()?;
         Ok(Row {
             workload: self.workload.to_string(),
-            first_s: times[0].as_secs_f64(),
-            median_s: median(times),
-            memcpy_s: median(memcpys),
-            tcp_s: across_nodes.then(|| median(streams)),
+            first_s: times[0],
+            median_s: median(&times[WARM_UPS..]),
+            memcpy_s: median(&memcpys[WARM_UPS..]),
+            tcp_s: across_nodes.then(|| median(&streams[WARM_UPS..])),
             correct: is_last_correct && !verdicts.contains(&false),
             sender_extra_bytes,
             reader_extra_bytes: readers.into_iter().fold(0, usize::max),
@@ -133,13 +134,13 @@ impl Actors {
         })
     }
 
-    /// How long it took, and whether every reader had the right bytes.
-    fn transfer(&self, run: usize) -> Result<(Duration, bool)> {
+    /// How many seconds it took, and whether every reader had the right bytes.
+    fn transfer(&self, run: usize) -> Result<(f64, bool)> {
         self.producer.stamp(run).get()?;
         let start = Instant::now();
         let tensors = self.producer.produce();
         self.ask_consumers(|consumer| consumer.consume(&tensors))?;
-        let time = start.elapsed();
+        let time = start.elapsed().as_secs_f64();
         let verdicts =
             self.ask_consumers(|consumer| consumer.check_and_release(self.workload, run))?;
         drop(tensors);
@@ -155,12 +156,6 @@ impl Actors {
         let answers: Vec<_> = self.consumers.iter().map(call).collect();
         Ok(answers.iter().map(ObjectRef::get).collect::<Result<_, _>>()?)
     }
-}
-
-fn median(mut times: Vec<Duration>) -> f64 {
-    let times = &mut times[WARM_UPS..];
-    times.sort();
-    times[times.len() / 2].as_secs_f64()
 }
 
 impl fmt::Display for Row {

@@ -4,7 +4,7 @@ use std::cell::{OnceCell, RefCell};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Mutex;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use ascend_tensor::trial::Verdict;
@@ -157,9 +157,4 @@ pub(super) fn compare(what: &str, arrived: &Tensor, expected: &[u8]) -> Result<(
     }
     let first = arrived.iter().zip(expected).take_while(|(a, b)| a == b).count();
     bail!("{what} gave WRONG BYTES, from byte {first} of {bytes} on")
-}
-
-pub(super) fn timed<T, E>(work: impl FnOnce() -> Result<T, E>) -> Result<(T, Duration), E> {
-    let start = Instant::now();
-    Ok((work()?, start.elapsed()))
 }

@@ -4,7 +4,7 @@ use std::env::consts::ARCH;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 use std::{env, fs};
 
 use anyhow::{Context, Result};
@@ -61,8 +61,8 @@ impl Finding {
         Self { result: Outcome::Failed, ..Self::passed().with(reason) }
     }
 
-    pub(super) fn moved(bytes: usize, time: Duration) -> Self {
-        Self { gb_per_s: Some(bytes as f64 / time.as_secs_f64() / 1e9), ..Self::passed() }
+    pub(super) fn moved(bytes: usize, seconds: f64) -> Self {
+        Self { gb_per_s: Some(bytes as f64 / seconds / 1e9), ..Self::passed() }
     }
 
     /// Adds a line, unless it has that.

@@ -2,7 +2,6 @@
 
 use std::mem;
 use std::net::SocketAddr;
-use std::time::Duration;
 
 use anyhow::Result;
 use ray_ascend::yr::Draft;
@@ -59,7 +58,7 @@ impl Producer {
         Ok(self.draft.take().map_or_else(|| Tensors::new(&self.tensors), Tensors::publish)?)
     }
 
-    pub(super) fn time_memcpy(&mut self, run: usize) -> Duration {
+    pub(super) fn time_memcpy(&mut self, run: usize) -> f64 {
         self.yardstick.time_memcpy(self.workload.total(), mark(run, 0))
     }
 
@@ -118,7 +117,7 @@ impl Consumer {
         self.yardstick.connect(sender)
     }
 
-    pub(super) fn time_tcp(&mut self, bytes: usize) -> Result<Duration> {
+    pub(super) fn time_tcp(&mut self, bytes: usize) -> Result<f64> {
         self.yardstick.time_receiving(bytes)
     }
 

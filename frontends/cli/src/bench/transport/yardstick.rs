@@ -27,14 +27,14 @@ pub(super) struct Yardstick {
 
 impl Yardstick {
     /// One thread's copy, and then a reader's look at it.
-    pub(super) fn time_memcpy(&mut self, bytes: usize, mark: u8) -> Duration {
+    pub(super) fn time_memcpy(&mut self, bytes: usize, mark: u8) -> f64 {
         self.source.clear();
         self.source.resize(bytes, mark);
         self.target.resize(bytes, 1);
         let start = Instant::now();
         self.target.copy_from_slice(black_box(&self.source));
         black_box(page_sum(&self.target));
-        start.elapsed()
+        start.elapsed().as_secs_f64()
     }
 
     pub(super) fn listen(&mut self) -> Result<SocketAddr> {
@@ -57,13 +57,13 @@ impl Yardstick {
         Ok(link.write_all(&self.source)?)
     }
 
-    pub(super) fn time_receiving(&mut self, bytes: usize) -> Result<Duration> {
+    pub(super) fn time_receiving(&mut self, bytes: usize) -> Result<f64> {
         self.target.resize(bytes, 1);
         let (mut link, start) = (self.link()?, Instant::now());
         link.write_all(&[0])?;
         link.read_exact(&mut self.target)?;
         black_box(page_sum(&self.target));
-        Ok(start.elapsed())
+        Ok(start.elapsed().as_secs_f64())
     }
 
     fn link(&self) -> Result<TcpStream> {

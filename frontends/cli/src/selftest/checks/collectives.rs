@@ -8,8 +8,9 @@ use hccl::{Communicator, ReduceOp, Work};
 use serde_json::json;
 
 use crate::bench::collective::case::{Call, Case, Collective};
-use crate::selftest::rank::{Rank, compare, timed};
+use crate::selftest::rank::{Rank, compare};
 use crate::selftest::report::Finding;
+use crate::timing::seconds;
 
 /// More than a communicator has streams.
 const QUEUED_CALLS: usize = 40;
@@ -48,7 +49,7 @@ pub(super) fn time(rank: &Rank, collective: Collective) -> Result<Finding> {
     let mut case = Case::new(group, call, rank.bytes())?;
     ensure!(case.gives_the_right_bytes(group)?, "it gave WRONG BYTES");
     group.barrier()?;
-    let ((), time) = timed(|| case.run(group))?;
+    let time = seconds(|| case.run(group))?;
     Ok(Finding::moved(case.bytes(), time))
 }
 

@@ -6,8 +6,9 @@ use ascend_tensor::cpu::Kernel;
 use ascend_tensor::trial::{FastRoute, Verdict};
 use ascend_tensor::{DType, Stream, Tensor};
 
-use crate::selftest::rank::{Rank, compare, noise, timed};
+use crate::selftest::rank::{Rank, compare, noise};
 use crate::selftest::report::Finding;
+use crate::timing::seconds;
 
 /// The low halves of a float32 that lie on, below and above the ties of both casts.
 const LOW_BITS: [u32; 8] = [0, 0x0FFF, 0x1000, 0x1001, 0x3000, 0x7FFF, 0x8000, 0x8001];
@@ -22,7 +23,7 @@ pub(super) fn copies(rank: &Rank) -> Result<Finding> {
     for round in 0..2 {
         let expected = noise(round, bytes + 1);
         given.write_bytes(&expected)?;
-        let ((), time) = timed(|| {
+        let time = seconds(|| {
             up.copy(&mut *there.slice_mut(3..)?, &given.slice(1..)?)?;
             down.copy(&mut back, &there.slice(3..)?)?.wait()
         })?;
@@ -54,7 +55,7 @@ pub(super) fn casts(rank: &Rank) -> Result<Finding> {
     for (dtype, infinity) in [(DType::BF16, 0x7F80), (DType::F16, 0x7C00)] {
         let (mut target, mut expected) = (rank.device.zeros(dtype, &[count])?, vec![0; 2 * count]);
         let dense = |dtype| Strided { dtype, start: 0, strides: &[1] };
-        let ((), time) = timed(|| {
+        let time = seconds(|| {
             caster.queue(&[count], (&source, dense(DType::F32)), (&mut target, dense(dtype)))??;
             caster.stream().synchronize()
         })?;

@@ -4,8 +4,9 @@ use anyhow::{Context, Result};
 use ascend_tensor::{Device, Tensor};
 use ray_ascend::yr::{PutOptions, Stats};
 
-use crate::selftest::rank::{Rank, compare, noise, timed};
+use crate::selftest::rank::{Rank, compare, noise};
 use crate::selftest::report::Finding;
+use crate::timing::seconds;
 
 /// So many tensors, each with an allocation of its own and an odd size.
 fn tensors(rank: &Rank, device: Option<Device>, seed: usize, count: usize) -> Result<Vec<Tensor>> {
@@ -29,7 +30,7 @@ pub(super) fn staged(rank: &Rank, count: usize) -> Result<Finding> {
     let mut targets = tensors(rank, device, 0, count)?;
     for seed in 1..=2 {
         let given = tensors(rank, device, seed, count)?;
-        let ((), time) = timed(|| {
+        let time = seconds(|| {
             let owner = client.put_with(&given, &PutOptions::new().through_host(true))?;
             client.get_into(owner.handle(), &mut targets)
         })?;
@@ -72,7 +73,7 @@ fn pass_on(
         let handle = rank.swap(&owner.as_ref().map(|owner| owner.handle().clone()))?.swap_remove(0);
         if !is_sender {
             let (handle, before) = (handle.context("no handle came")?, count(client.stats()));
-            let ((), time) = timed(|| client.get_into(&handle, &mut own))?;
+            let time = seconds(|| client.get_into(&handle, &mut own))?;
             compare_all(rank, &own, seed)?;
             finding = match count(client.stats()) > before {
                 true => Finding::moved(rank.bytes(), time),

@@ -9,8 +9,9 @@ use ray_ascend::weights::{
     RouteBytes, SendOptions,
 };
 
-use crate::selftest::rank::{PATIENCE, Rank, compare, noise, timed};
+use crate::selftest::rank::{PATIENCE, Rank, compare, noise};
 use crate::selftest::report::Finding;
+use crate::timing::seconds;
 
 const COLUMNS: usize = 1024;
 const NAMES: [&str; 3] = ["plain", "sliced", "transposed"];
@@ -92,7 +93,7 @@ impl Side {
                 }
             }
             rank.meet()?;
-            let ((), time) = timed(|| sync(self, version as u64))?;
+            let time = seconds(|| sync(self, version as u64))?;
             if rank.seat.rank == 1 {
                 for ((name, tensor), values) in self.model.iter().zip(&values) {
                     compare(name, tensor, &as_held(name, values, rows))?;
