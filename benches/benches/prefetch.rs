@@ -4,10 +4,9 @@
 use std::collections::BTreeMap;
 use std::hint::black_box;
 use std::net::SocketAddr;
-use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use benches::Workload;
+use benches::{Workload, median, seconds};
 use ray_ascend::Tensor;
 use ray_ascend::weights::{Layout, PublishOptions, Publisher, PullOptions, Puller};
 use testkit::{Host, Process, hear, role, say, test_as};
@@ -23,24 +22,13 @@ const WORKLOADS: [Workload; 4] = [
 /// The first is not timed, and the last has no prefetch.
 const VERSIONS: u64 = 7;
 
-fn model(workload: Workload) -> BTreeMap<String, Tensor> {
-    (0..).map(|number| format!("layers.{number}.weight")).zip(workload.tensors()).collect()
-}
-
-fn milliseconds<T>(work: impl FnOnce() -> T) -> (f64, T) {
-    let start = Instant::now();
-    let outcome = work();
-    (start.elapsed().as_secs_f64() * 1e3, outcome)
-}
-
-fn median(mut times: Vec<f64>) -> f64 {
-    times.sort_by(f64::total_cmp);
-    times[times.len() / 2]
+fn model(workload: Workload) -> Result<BTreeMap<String, Tensor>> {
+    Ok((0..).map(|number| format!("layers.{number}.weight")).zip(workload.tensors()?).collect())
 }
 
 fn train(client: &Client, workload: Workload) -> Result<()> {
     let mut publisher = Publisher::new(workload.to_string(), Layout::new());
-    let mut model = model(workload);
+    let mut model = model(workload)?;
     for version in 1..=VERSIONS {
         hear();
         for tensor in model.values_mut() {
@@ -55,7 +43,7 @@ fn train(client: &Client, workload: Workload) -> Result<()> {
 
 fn serve(client: &Client, workload: Workload) -> Result<()> {
     let (mut puller, mut model) =
-        (Puller::new(workload.to_string(), Layout::new()), model(workload));
+        (Puller::new(workload.to_string(), Layout::new()), model(workload)?);
     let (source, mut target) = (vec![1u8; workload.total()], vec![2; workload.total()]);
     let (mut pulls, mut copies) = (Vec::new(), Vec::new());
     for version in 1..=VERSIONS {
@@ -64,17 +52,18 @@ fn serve(client: &Client, workload: Workload) -> Result<()> {
         if version < VERSIONS {
             puller.prefetch(client, &model, &options)?.wait()?;
         }
-        let (time, pulled) = milliseconds(|| puller.pull(client, &mut model, &options));
-        pulled?;
-        pulls.push(time);
-        copies.push(milliseconds(|| black_box(&mut target).copy_from_slice(&source)).0);
+        pulls.push(seconds(|| puller.pull(client, &mut model, &options).map(drop))?);
+        copies.push(seconds(|| {
+            black_box(&mut target).copy_from_slice(&source);
+            anyhow::Ok(())
+        })?);
         for tensor in model.values() {
             ensure!(tensor.as_bytes()?.iter().all(|&byte| byte == version as u8), "a wrong byte");
         }
         say("pulled");
     }
     let plain = pulls.pop().unwrap_or_default();
-    let (pull, memcpy) = (median(pulls.split_off(1)), median(copies));
+    let [plain, pull, memcpy] = [plain, median(&pulls[1..]), median(&copies)].map(|s| s * 1e3);
     let ratio = pull / memcpy;
     say(format!("| {workload} | {plain:.0} ms | {pull:.1} ms | {memcpy:.1} ms | {ratio:.2} |"));
     Ok(())

@@ -8,23 +8,30 @@ use benches::{Workload, read_pages, stamp};
 use criterion::{Bencher, Criterion, SamplingMode, Throughput};
 use yr_transport::{Client, Owner, PutOptions, Worker};
 
+/// Python ray-ascend's headline, one large tensor, and one small one.
+const WORKLOADS: [Workload; 3] = [
+    Workload { count: 9216, bytes: 32 << 10 },
+    Workload { count: 1, bytes: 256 << 20 },
+    Workload { count: 1, bytes: 4 << 10 },
+];
+
 fn main() {
     let mut criterion = Criterion::default().configure_from_args();
     yr_transport::setup(|line| eprintln!("{line}")).unwrap();
     let worker = Worker::start().unwrap();
     let (sender, reader) = (worker.connect().unwrap(), worker.connect().unwrap());
 
-    for workload in Workload::ALL {
+    for workload in WORKLOADS {
         let mut group = criterion.benchmark_group(workload.to_string());
         group.throughput(Throughput::Bytes(workload.total() as u64));
         group.sampling_mode(SamplingMode::Flat).sample_size(20);
         group.warm_up_time(Duration::from_secs(1)).measurement_time(Duration::from_secs(3));
 
         let whole = Workload { count: 1, bytes: workload.total() };
-        let (mut source, mut target) = (whole.tensors(), whole.tensors());
+        let (mut source, mut target) = (whole.tensors().unwrap(), whole.tensors().unwrap());
         group.bench_function("memcpy", |bencher| {
             each_run(bencher, |run| {
-                stamp(&mut source, run);
+                stamp(&mut source, run).unwrap();
                 let start = Instant::now();
                 target[0].as_bytes_mut().unwrap().copy_from_slice(source[0].as_bytes().unwrap());
                 read_pages(&target, run);
@@ -32,17 +39,17 @@ fn main() {
             });
         });
 
-        let mut tensors = workload.tensors();
+        let mut tensors = workload.tensors().unwrap();
         group.bench_function("put+get", |bencher| {
             each_run(bencher, |run| {
-                stamp(&mut tensors, run);
+                stamp(&mut tensors, run).unwrap();
                 time_transfer(&reader, run, || sender.put(&tensors).unwrap())
             });
         });
 
-        let mut targets = workload.tensors();
+        let mut targets = workload.tensors().unwrap();
         group.bench_function("get-into", |bencher| {
-            stamp(&mut tensors, 0);
+            stamp(&mut tensors, 0).unwrap();
             let owner = sender.put(&tensors).unwrap();
             bencher.iter(|| reader.get_into(owner.handle(), &mut targets).unwrap());
             read_pages(&targets, 0);
@@ -53,7 +60,7 @@ fn main() {
             each_run(bencher, |run| {
                 let layouts = names.iter().map(|name| (name, DType::U8, [workload.bytes]));
                 let mut draft = sender.allocate(layouts).unwrap();
-                stamp(draft.tensors_mut(), run);
+                stamp(draft.tensors_mut(), run).unwrap();
                 time_transfer(&reader, run, || draft.publish().unwrap())
             });
         });
@@ -61,8 +68,10 @@ fn main() {
     }
 
     // Tensors with no bytes, inside their handle: all that is left is the table.
-    let (empty, inline) =
-        (Workload { count: 9216, bytes: 0 }.tensors(), PutOptions::new().inline_limit(1 << 20));
+    let (empty, inline) = (
+        Workload { count: 9216, bytes: 0 }.tensors().unwrap(),
+        PutOptions::new().inline_limit(1 << 20),
+    );
     let put = || sender.put_with(&empty, &inline).unwrap();
     criterion.bench_function("table/write 9216", |bencher| bencher.iter(put));
     let owner = put();

@@ -3,20 +3,19 @@
 
 use std::hint::black_box;
 use std::io;
-use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
-use benches::{Workload, read_pages, stamp};
+use benches::{Workload, read_pages, seconds, stamp};
 use ray_ascend::hccl::{Communicator, Options, ReduceOp, RootInfo};
 use ray_ascend::ray::{PythonActor, Ray};
 use ray_ascend::tensor::DeviceIndex;
 use ray_ascend::yr::Client;
 use ray_ascend::{DType, Device, Tensor, Tensors, actor};
 
-fn stamped(workload: Workload) -> Vec<Tensor> {
-    let mut tensors = workload.tensors();
-    stamp(&mut tensors, 0);
-    tensors
+fn stamped(workload: Workload) -> Result<Vec<Tensor>> {
+    let mut tensors = workload.tensors()?;
+    stamp(&mut tensors, 0)?;
+    Ok(tensors)
 }
 
 /// Either end of a transfer, as `End` is in `speeds/actors.py`.
@@ -28,8 +27,9 @@ impl End {
         Self(Vec::new())
     }
 
-    fn allocate(&mut self, count: usize, bytes: usize) {
-        self.0 = stamped(Workload { count, bytes });
+    fn allocate(&mut self, count: usize, bytes: usize) -> Result<()> {
+        self.0 = stamped(Workload { count, bytes })?;
+        Ok(())
     }
 
     fn produce(&self) -> Result<Tensors> {
@@ -43,15 +43,11 @@ impl End {
 }
 
 fn times<T>(runs: usize, mut work: impl FnMut() -> Result<T>) -> Result<Vec<f64>> {
-    let time = |_| {
-        let start = Instant::now();
-        work().map(|outcome| drop(black_box(outcome))).map(|()| start.elapsed().as_secs_f64())
-    };
-    (0..runs).map(time).collect()
+    (0..runs).map(|_| seconds(|| work().map(black_box).map(drop))).collect()
 }
 
 fn store(client: &Client, workload: Workload, runs: usize) -> Result<Vec<f64>> {
-    let tensors = stamped(workload);
+    let tensors = stamped(workload)?;
     let round_trip = || {
         let owner = client.put(&tensors)?;
         let got = client.get(owner.handle())?;
@@ -100,7 +96,7 @@ fn serve(ray: &Ray, client: &Client) -> Result<()> {
                 times(runs, || check(consumer.consume(producer.produce()).get()?))
             }
             "to-python" => {
-                let tensors = Tensors::new(&stamped(Workload { count, bytes }))?;
+                let tensors = Tensors::new(&stamped(Workload { count, bytes })?)?;
                 times(runs, || check(python.call("consume", (&tensors,)).get()?))
             }
             _ => bail!("there is no job {job:?}"),

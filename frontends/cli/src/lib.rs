@@ -1,6 +1,7 @@
 //! The `ray-ascend` command: it parses arguments, calls the library and prints.
 //!
-//! The program and the Python package both run it from here. This library promises no stable API.
+//! The program and the Python package both run it from here, and `cargo bench` shares its
+//! [`timing`] and [`workload`]. This library promises no stable API.
 
 mod bench;
 mod children;
@@ -14,6 +15,7 @@ mod simulation;
 mod store;
 pub mod timing;
 mod weights;
+pub mod workload;
 
 use std::ffi::OsString;
 use std::process::ExitCode;

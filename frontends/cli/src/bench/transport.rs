@@ -1,7 +1,6 @@
 //! `ray-ascend bench transport`: CPU tensors from one actor to another, beside a memcpy.
 
 mod actors;
-mod workload;
 mod yardstick;
 
 use std::process::ExitCode;
@@ -13,9 +12,9 @@ use ray_ascend::Store;
 use ray_ascend::ray::{ObjectRef, Ray, Value};
 use serde::Serialize;
 
-use self::actors::{Consumer, ConsumerHandle, Producer, ProducerHandle};
-use self::workload::Workload;
+use self::actors::{End, EndHandle};
 use crate::timing::median;
+use crate::workload::Workload;
 
 const WARM_UPS: usize = 3;
 
@@ -57,8 +56,8 @@ struct Row {
 
 struct Actors {
     workload: Workload,
-    producer: ProducerHandle,
-    consumers: Vec<ConsumerHandle>,
+    producer: EndHandle,
+    consumers: Vec<EndHandle>,
 }
 
 pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
@@ -85,9 +84,9 @@ impl Actors {
         let here = node(true).context("this machine is no node of the cluster. Run this on one")?;
         let there = node(!arguments.across_nodes)
             .context("--across-nodes needs a second node. Set RAY_ADDRESS to a cluster with one")?;
-        let producer = Producer::remote(workload, arguments.in_place).on_node(here).spawn(ray)?;
+        let producer = End::remote(workload, !arguments.in_place).on_node(here).spawn(ray)?;
         let consumers =
-            (0..arguments.readers).map(|_| Consumer::remote().on_node(there).spawn(ray));
+            (0..arguments.readers).map(|_| End::remote(workload, false).on_node(there).spawn(ray));
         Ok(Self { workload, producer, consumers: consumers.collect::<Result<_, _>>()? })
     }
 
@@ -108,7 +107,7 @@ impl Actors {
             memcpys.push(self.producer.time_memcpy(run).get()?);
             if across_nodes {
                 let sent = self.producer.send_by_tcp();
-                streams.push(self.consumers[0].time_tcp(self.workload.total()).get()?);
+                streams.push(self.consumers[0].time_tcp().get()?);
                 sent.get()?;
             }
         }
@@ -117,9 +116,9 @@ impl Actors {
         // Watching memory takes time, so it has a transfer of its own.
         let stored_before = self.producer.bytes_put().get()?;
         self.producer.watch_memory().get()?;
-        self.ask_consumers(ConsumerHandle::watch_memory)?;
+        self.ask_consumers(EndHandle::watch_memory)?;
         let (_, is_last_correct) = self.transfer(WARM_UPS + runs)?;
-        let readers = self.ask_consumers(ConsumerHandle::extra_memory)?;
+        let readers = self.ask_consumers(EndHandle::extra_memory)?;
         let sender_extra_bytes = self.producer.extra_memory().get()?;
         Ok(Row {
             workload: self.workload.to_string(),
@@ -142,7 +141,7 @@ impl Actors {
         self.ask_consumers(|consumer| consumer.consume(&tensors))?;
         let time = start.elapsed().as_secs_f64();
         let verdicts =
-            self.ask_consumers(|consumer| consumer.check_and_release(self.workload, run))?;
+            self.ask_consumers(|consumer| consumer.check_and_release(run))?;
         drop(tensors);
         // Lets the object's release finish outside the next span.
         thread::sleep(Duration::from_millis(if self.workload.total() > 1 << 20 { 200 } else { 5 }));
@@ -151,7 +150,7 @@ impl Actors {
 
     fn ask_consumers<T: Value>(
         &self,
-        call: impl Fn(&ConsumerHandle) -> ObjectRef<T>,
+        call: impl Fn(&EndHandle) -> ObjectRef<T>,
     ) -> Result<Vec<T>> {
         let answers: Vec<_> = self.consumers.iter().map(call).collect();
         Ok(answers.iter().map(ObjectRef::get).collect::<Result<_, _>>()?)

@@ -7,38 +7,30 @@ use anyhow::Result;
 use ray_ascend::yr::Draft;
 use ray_ascend::{DType, Tensor, Tensors, actor, store_client};
 
-use super::workload::Workload;
-use super::yardstick::{PAGE, Yardstick, page_sum};
+use super::yardstick::{Yardstick, page_sum};
 use crate::bench::memory::Gauge;
+use crate::workload::{PAGE, Workload, mark, stamp};
 
-/// The byte that fills a tensor in a run, so that stale or missing data is noticed.
-fn mark(run: usize, index: usize) -> u8 {
-    1 + ((run + index) % 255) as u8
-}
-
-pub(super) struct Producer {
+/// A producer or a consumer.
+pub(super) struct End {
     workload: Workload,
-    /// Empty when they are written in place.
+    /// A producer's own, unless it writes in place. A consumer keeps those that it got, so that
+    /// their release falls outside the span.
     tensors: Vec<Tensor>,
+    page_sums: Vec<usize>,
     draft: Option<Draft>,
     memory: Gauge,
     yardstick: Yardstick,
 }
 
 #[actor]
-impl Producer {
-    pub(super) fn new(workload: Workload, in_place: bool) -> Result<Self> {
+impl End {
+    pub(super) fn new(workload: Workload, has_own_tensors: bool) -> Result<Self> {
         let memory = Gauge::new()?;
         store_client()?;
-        let own = if in_place { 0 } else { workload.count };
-        let tensors = (0..own).map(|_| Tensor::zeros(DType::U8, &[workload.bytes]));
-        Ok(Self {
-            workload,
-            tensors: tensors.collect::<Result<_, _>>()?,
-            draft: None,
-            memory,
-            yardstick: Yardstick::default(),
-        })
+        let tensors = if has_own_tensors { workload.tensors()? } else { Vec::new() };
+        let (page_sums, draft, yardstick) = Default::default();
+        Ok(Self { workload, tensors, page_sums, draft, memory, yardstick })
     }
 
     pub(super) fn stamp(&mut self, run: usize) -> Result<()> {
@@ -48,10 +40,7 @@ impl Producer {
             let layout = (0..count).map(|index| (index.to_string(), DType::U8, [bytes]));
             tensors = self.draft.insert(store_client()?.allocate(layout)?).tensors_mut();
         }
-        for (index, tensor) in tensors.iter_mut().enumerate() {
-            tensor.as_bytes_mut()?.fill(mark(run, index));
-        }
-        Ok(())
+        stamp(tensors, run)
     }
 
     pub(super) fn produce(&mut self) -> Result<Tensors> {
@@ -74,37 +63,6 @@ impl Producer {
         Ok(store_client()?.stats().bytes_put)
     }
 
-    pub(super) fn watch_memory(&mut self) {
-        self.yardstick = Yardstick::default();
-        self.memory.watch();
-    }
-
-    pub(super) fn extra_memory(&mut self) -> Result<usize> {
-        Ok(self.memory.growth()?.saturating_sub(self.tensors.len() * self.workload.bytes))
-    }
-}
-
-pub(super) struct Consumer {
-    /// Kept, so that their release falls outside the span.
-    tensors: Vec<Tensor>,
-    page_sums: Vec<usize>,
-    memory: Gauge,
-    yardstick: Yardstick,
-}
-
-#[actor]
-impl Consumer {
-    pub(super) fn new() -> Result<Self> {
-        let memory = Gauge::new()?;
-        store_client()?;
-        Ok(Self {
-            tensors: Vec::new(),
-            page_sums: Vec::new(),
-            memory,
-            yardstick: Yardstick::default(),
-        })
-    }
-
     pub(super) fn consume(&mut self, tensors: Tensors) -> Result<()> {
         self.tensors = tensors.into_vec();
         for tensor in &self.tensors {
@@ -117,12 +75,13 @@ impl Consumer {
         self.yardstick.connect(sender)
     }
 
-    pub(super) fn time_tcp(&mut self, bytes: usize) -> Result<f64> {
-        self.yardstick.time_receiving(bytes)
+    pub(super) fn time_tcp(&mut self) -> Result<f64> {
+        self.yardstick.time_receiving(self.workload.total())
     }
 
     /// Checks what was read inside the span, and then every byte.
-    pub(super) fn check_and_release(&mut self, workload: Workload, run: usize) -> Result<bool> {
+    pub(super) fn check_and_release(&mut self, run: usize) -> Result<bool> {
+        let workload = self.workload;
         let (tensors, sums) = (mem::take(&mut self.tensors), self.page_sums.drain(..));
         let marks = (0..workload.count).map(|index| mark(run, index));
         let expected = marks.clone().map(|mark| usize::from(mark) * workload.bytes.div_ceil(PAGE));
@@ -141,6 +100,6 @@ impl Consumer {
     }
 
     pub(super) fn extra_memory(&mut self) -> Result<usize> {
-        self.memory.growth()
+        Ok(self.memory.growth()?.saturating_sub(self.tensors.len() * self.workload.bytes))
     }
 }

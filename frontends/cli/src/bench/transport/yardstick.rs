@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use ray_ascend::ray::Ray;
 
-/// The reader takes one byte in every this many, whatever the machine's page size.
-pub(super) const PAGE: usize = 4096;
+use crate::workload::PAGE;
+
 const LONGEST_SILENCE: Duration = Duration::from_secs(60);
 
 pub(super) fn page_sum(bytes: &[u8]) -> usize {
