@@ -4,17 +4,17 @@ pub(crate) mod holder;
 mod model;
 
 use std::ops::Range;
-use std::path::{self, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 use std::{fmt, hint};
 
 use anyhow::Result;
 use ray_ascend::yr::Worker;
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
-use self::holder::{Order, Role};
+use self::holder::Order;
 use self::model::{Model, Rank};
 use crate::children::{Children, Part, Program};
 use crate::timing::median;
@@ -26,7 +26,7 @@ const PATIENCE: Duration = Duration::from_secs(3600);
 const WARM_UPS: u32 = 2;
 const TIMED: u32 = 5;
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args, Serialize, Deserialize)]
 pub(crate) struct Arguments {
     /// A Llama or Qwen2 model's Hugging Face folder, or a safetensors file or index in one
     model: PathBuf,
@@ -41,7 +41,7 @@ pub(crate) struct Arguments {
     device: Place,
     /// By the best route, or by HCCL first
     #[arg(long, default_value = "yr")]
-    via: Route,
+    via: Via,
     /// Change this share of the elements before each sync, such as 0.01, and send deltas
     #[arg(long, value_name = "SHARE", value_parser = parse_share)]
     changed: Option<f64>,
@@ -50,14 +50,14 @@ pub(crate) struct Arguments {
     json: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum, Serialize, Deserialize)]
 enum Place {
     Cpu,
     Npu,
 }
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Route {
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum, Serialize, Deserialize)]
+enum Via {
     Yr,
     Hccl,
 }
@@ -86,18 +86,17 @@ fn parse_share(text: &str) -> Result<f64, &'static str> {
 }
 
 pub(crate) fn run(arguments: &Arguments, program: &Program) -> Result<ExitCode> {
-    if arguments.changed.is_some() && arguments.via == Route::Hccl {
+    if arguments.changed.is_some() && arguments.via == Via::Hccl {
         let problem = "--changed sends deltas, which go through the store. Leave out --via hccl\n";
         clap::Error::raw(clap::error::ErrorKind::ArgumentConflict, problem).exit();
     }
-    let path = path::absolute(&arguments.model)?;
     // A model that doesn't suit should not have to wait for the store.
-    Model::open(&path)?.layout(Rank::Worker { rank: 0, size: arguments.tp.into() })?;
+    Model::open(&arguments.model)?.layout(Rank::Worker { rank: 0, size: arguments.tp.into() })?;
     setup::install_datasystem()?;
     if arguments.needs_npus() {
         simulation::unless_there_is_an_npu(simulation::MOST_DEVICES);
     }
-    let mut report = measure(program, path, arguments)?;
+    let mut report = measure(program, arguments)?;
     report.memcpy_s = time_memcpy(report.held_bytes);
     if arguments.json {
         println!("{}", serde_json::to_string(&report)?);
@@ -109,33 +108,24 @@ pub(crate) fn run(arguments: &Arguments, program: &Program) -> Result<ExitCode> 
 
 impl Arguments {
     fn needs_npus(&self) -> bool {
-        self.device == Place::Npu || self.via == Route::Hccl
+        self.device == Place::Npu || self.via == Via::Hccl
     }
 
-    fn role(&self, place: usize, model: PathBuf, store: &Worker) -> Role {
-        let (trainers, workers) = (self.trainers.into(), self.tp.into());
-        Role {
-            rank: match place.checked_sub(trainers) {
-                None => Rank::Trainer { rank: place, size: trainers },
-                Some(rank) => Rank::Worker { rank, size: workers },
-            },
-            store: store.address(),
-            npu: self.needs_npus().then_some(place as u32),
-            is_on_npu: self.device == Place::Npu,
-            is_by_hccl: self.via == Route::Hccl,
-            changed: self.changed,
-            model,
-            workers,
+    /// Of the process at this place. The trainers come first.
+    fn rank(&self, place: usize) -> Rank {
+        match place.checked_sub(self.trainers.into()) {
+            None => Rank::Trainer { rank: place, size: self.trainers.into() },
+            Some(rank) => Rank::Worker { rank, size: self.tp.into() },
         }
     }
 }
 
-fn measure(program: &Program, path: PathBuf, arguments: &Arguments) -> Result<Report> {
+fn measure(program: &Program, arguments: &Arguments) -> Result<Report> {
     let (store, trainers) = (Worker::start()?, 0..usize::from(arguments.trainers));
     let workers = trainers.end..trainers.end + usize::from(arguments.tp);
     let all = 0..workers.end;
     let mut holders = Children::start(all.clone().map(|_| program.child(Part::Sync)))?;
-    let load = |place| Order::Load(arguments.role(place, path.clone(), &store));
+    let load = |place| Order::Load(arguments.clone(), place, store.address());
     let held: Vec<usize> = holders.ask(all.clone(), PATIENCE, load)?;
 
     let held_bytes = held[workers.clone()].iter().sum();

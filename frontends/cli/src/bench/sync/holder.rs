@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use ray_ascend::tensor::DeviceIndex;
@@ -16,30 +15,17 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use super::model::{Model, Rank, flip};
+use super::{Arguments, Place, Via};
 use crate::bench::memory::Gauge;
 use crate::children;
 
 /// The name of the weights, and of the job. The store is the benchmark's alone.
 const NAME: &str = "bench";
 
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Role {
-    pub(super) model: PathBuf,
-    pub(super) store: SocketAddr,
-    pub(super) rank: Rank,
-    pub(super) workers: usize,
-    /// Its place among the processes, if they use NPUs.
-    pub(super) npu: Option<u32>,
-    pub(super) is_on_npu: bool,
-    pub(super) is_by_hccl: bool,
-    /// The share of the elements that each step changes, if they travel as deltas.
-    pub(super) changed: Option<f64>,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub(super) enum Order {
-    /// Gives the bytes that it holds.
-    Load(Role),
+    /// With its place among the processes, and the store's address. Gives the bytes that it holds.
+    Load(Arguments, usize, SocketAddr),
     /// Goes from the step before to this one. Step 0 has the files' values.
     Train(u32),
     /// Sends, receives, publishes or pulls this step's version.
@@ -53,7 +39,8 @@ pub(super) enum Order {
 }
 
 struct Holder {
-    role: Role,
+    arguments: Arguments,
+    rank: Rank,
     client: Client,
     device: Option<Device>,
     layout: Layout,
@@ -66,36 +53,39 @@ struct Holder {
 pub(crate) fn serve() -> Result<()> {
     let mut loaded = None;
     children::serve(|order| {
-        if let Order::Load(role) = &order {
-            loaded = Some(Holder::new(role.clone())?);
+        if let Order::Load(arguments, place, store) = &order {
+            loaded = Some(Holder::new(arguments.clone(), *place, *store)?);
         }
         loaded.as_mut().context("no model is loaded")?.obey(&order)
     })
 }
 
 impl Holder {
-    fn new(role: Role) -> Result<Self> {
-        let open = |place: u32| Device::open(DeviceIndex(place % Device::count()?.max(1)));
-        let (model, device) = (Model::open(&role.model)?, role.npu.map(open).transpose()?);
-        let layout = model.layout(role.rank)?;
-        let place = |tensor: Result<Tensor>| match device.filter(|_| role.is_on_npu) {
+    fn new(arguments: Arguments, place: usize, store: SocketAddr) -> Result<Self> {
+        let (model, rank) = (Model::open(&arguments.model)?, arguments.rank(place));
+        let open = || Device::open(DeviceIndex(place as u32 % Device::count()?.max(1)));
+        let (device, layout) =
+            (arguments.needs_npus().then(open).transpose()?, model.layout(rank)?);
+        let home = device.filter(|_| arguments.device == Place::Npu);
+        let to_home = |tensor: Result<Tensor>| match home {
             Some(device) => Ok(device.upload(&tensor?)?),
             None => tensor,
         };
-        let tensors: Result<Vec<_>> = match role.rank {
-            Rank::Trainer { .. } => model.read_rows(&layout).map(place).collect(),
+        let tensors: Result<Vec<_>> = match rank {
+            Rank::Trainer { .. } => model.read_rows(&layout).map(to_home).collect(),
             Rank::Worker { .. } => {
-                layout.tensors().iter().map(|one| place(resident_zeros(one.shape()))).collect()
+                layout.tensors().iter().map(|one| to_home(resident_zeros(one.shape()))).collect()
             }
         };
         let names = layout.tensors().iter().map(|tensor| tensor.name().to_owned());
         Ok(Self {
-            client: Client::connect(role.store)?,
+            client: Client::connect(store)?,
             tensors: names.zip(tensors?).collect(),
             publisher: Publisher::new(NAME, layout.clone()),
             puller: Puller::new(NAME, layout.clone()),
             memory: Gauge::new()?,
-            role,
+            arguments,
+            rank,
             device,
             layout,
         })
@@ -103,7 +93,7 @@ impl Holder {
 
     fn obey(&mut self, order: &Order) -> Result<Value> {
         Ok(match *order {
-            Order::Load(_) => json!(self.tensors.values().map(Tensor::byte_len).sum::<usize>()),
+            Order::Load(..) => json!(self.tensors.values().map(Tensor::byte_len).sum::<usize>()),
             Order::Train(step) => json!(self.train(step)?),
             Order::Sync(step) => json!(self.sync(step.into())?),
             Order::HashAsFirst(step) => json!(self.hash_as_first(step)?),
@@ -114,7 +104,7 @@ impl Holder {
     }
 
     fn share(&self) -> f64 {
-        self.role.changed.unwrap_or(1.0)
+        self.arguments.changed.unwrap_or(1.0)
     }
 
     fn train(&mut self, step: u32) -> Result<()> {
@@ -134,15 +124,15 @@ impl Holder {
     }
 
     fn sync(&mut self, version: u64) -> Result<()> {
-        let Self { role, client, tensors, publisher, puller, .. } = self;
-        let through = self.device.filter(|_| role.is_by_hccl);
-        match (role.rank, role.changed) {
+        let Self { arguments, client, tensors, publisher, puller, .. } = self;
+        let through = self.device.filter(|_| arguments.via == Via::Hccl);
+        match (self.rank, arguments.changed) {
             (Rank::Trainer { rank, size }, None) => {
-                let mut options = SendOptions::new(rank, size, role.workers).cast(DType::BF16);
+                let mut options = SendOptions::new(rank, size, arguments.tp.into());
                 if let Some(device) = through {
                     options = options.through(device).avoid(Route::Ipc);
                 }
-                publisher.send(client, version, &*tensors, &options.job(NAME))?;
+                publisher.send(client, version, &*tensors, &options.cast(DType::BF16).job(NAME))?;
             }
             (Rank::Worker { rank, size }, None) => {
                 let mut options = ReceiveOptions::new(rank, size);

@@ -8,12 +8,11 @@ use anyhow::{Context, Result};
 use ray_ascend::safetensors::Checkpoint;
 use ray_ascend::weights::{Layout, LocalTensor, ModelConfig, Piece};
 use ray_ascend::{DType, Tensor};
-use serde::{Deserialize, Serialize};
 
 const EMBEDDING: &str = "model.embed_tokens.weight";
 const HEAD: &str = "lm_head.weight";
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy)]
 pub(super) enum Rank {
     Trainer { rank: usize, size: usize },
     Worker { rank: usize, size: usize },
