@@ -42,29 +42,23 @@ pub(crate) struct Call {
 }
 
 pub(crate) struct Case {
-    data: Data,
+    call: Call,
+    rank: usize,
+    ranks: usize,
     /// The elements that each rank gives to or takes from one other.
+    len: usize,
+    /// That number for each rank.
     counts: Vec<usize>,
     input: Tensor,
     output: Tensor,
-}
-
-#[derive(Clone, Copy)]
-struct Data {
-    collective: Collective,
-    dtype: DType,
-    op: ReduceOp,
-    root: usize,
-    rank: usize,
-    ranks: usize,
-    len: usize,
 }
 
 impl Case {
     /// `bytes` is the size of the larger buffer, and is rounded to whole elements for each rank.
     pub(crate) fn new(group: &Communicator, call: Call, bytes: usize) -> Result<Self> {
         use Collective::*;
-        let (Call { collective, dtype, op, root }, ranks) = (call, group.world_size());
+        let (Call { collective, dtype, .. }, rank, ranks) =
+            (call, group.rank(), group.world_size());
         let (input_parts, output_parts) = match collective {
             AllReduce | Broadcast | Reduce | SendRecv => (1, 1),
             AllGather | AllGatherV | Gather => (1, ranks),
@@ -72,15 +66,11 @@ impl Case {
             AllToAll | AllToAllV => (ranks, ranks),
         };
         let len = (bytes / dtype.size() / input_parts.max(output_parts)).max(1);
-        let data = Data { collective, dtype, op, root, rank: group.rank(), ranks, len };
-        let mut input = group.device().empty(dtype, &[input_parts * len])?;
-        input.write_bytes(&data.input(data.rank, 0, input_parts * len))?;
-        Ok(Self {
-            data,
-            counts: vec![len; ranks],
-            input,
-            output: group.device().zeros(dtype, &[output_parts * len])?,
-        })
+        let input = group.device().empty(dtype, &[input_parts * len])?;
+        let output = group.device().zeros(dtype, &[output_parts * len])?;
+        let mut case = Self { call, rank, ranks, len, counts: vec![len; ranks], input, output };
+        case.input.write_bytes(&case.input_of(rank, 0, input_parts * len))?;
+        Ok(case)
     }
 
     pub(crate) fn bytes(&self) -> usize {
@@ -88,13 +78,12 @@ impl Case {
     }
 
     pub(crate) fn run<M: Mode>(&mut self, group: &Communicator<M>) -> hccl::Result<M::Output> {
-        let Self { data: Data { collective, op, root, rank, ranks, .. }, counts, input, output } =
-            self;
-        let (op, root) = (*op, *root);
+        let Self { call: Call { collective, op, root, .. }, rank, ranks, .. } = *self;
+        let Self { counts, input, output, .. } = self;
         match collective {
             Collective::AllReduce => group.all_reduce_into(input, output, op),
             Collective::Broadcast => {
-                group.broadcast(if *rank == root { input } else { output }, root)
+                group.broadcast(if rank == root { input } else { output }, root)
             }
             Collective::Reduce => group.reduce_into(input, Some(output), op, root),
             Collective::AllGather => group.all_gather(input, output),
@@ -106,8 +95,8 @@ impl Case {
             Collective::AllToAll => group.all_to_all(input, output),
             Collective::AllToAllV => group.all_to_all_v(input, counts, output, counts),
             Collective::SendRecv => group.exchange([
-                Transfer::Send(input, (*rank + 1) % *ranks),
-                Transfer::Recv(output, (*rank + *ranks - 1) % *ranks),
+                Transfer::Send(input, (rank + 1) % ranks),
+                Transfer::Recv(output, (rank + ranks - 1) % ranks),
             ]),
         }
     }
@@ -117,37 +106,36 @@ impl Case {
         let cleared = vec![0; self.output.byte_len()];
         self.output.write_bytes(&cleared)?;
         self.run(group)?;
-        Ok(self.output.to_bytes()? == self.data.expected().unwrap_or(cleared))
+        Ok(self.output.to_bytes()? == self.expected().unwrap_or(cleared))
     }
-}
 
-impl Data {
     /// `None` if the collective leaves this rank's output alone.
-    fn expected(self) -> Option<Vec<u8>> {
+    fn expected(&self) -> Option<Vec<u8>> {
         use Collective::*;
-        let Self { rank, ranks, root, len, .. } = self;
-        let from_each = |start| (0..ranks).flat_map(|from| self.input(from, start, len)).collect();
-        Some(match self.collective {
+        let Self { call: Call { collective, root, .. }, rank, ranks, len, .. } = *self;
+        let from_each =
+            |start| (0..ranks).flat_map(|from| self.input_of(from, start, len)).collect();
+        Some(match collective {
             Reduce | Gather if rank != root => return None,
             Broadcast if rank == root => return None,
             AllReduce | Reduce => self.reduced(0),
             ReduceScatter | ReduceScatterV => self.reduced(rank * len),
-            Broadcast => self.input(root, 0, len),
-            Scatter => self.input(root, rank * len, len),
+            Broadcast => self.input_of(root, 0, len),
+            Scatter => self.input_of(root, rank * len, len),
             AllGather | AllGatherV | Gather => from_each(0),
             AllToAll | AllToAllV => from_each(rank * len),
-            SendRecv => self.input((rank + ranks - 1) % ranks, 0, len),
+            SendRecv => self.input_of((rank + ranks - 1) % ranks, 0, len),
         })
     }
 
-    fn input(self, rank: usize, start: usize, len: usize) -> Vec<u8> {
+    fn input_of(&self, rank: usize, start: usize, len: usize) -> Vec<u8> {
         self.elements(start, len, |index| self.value(rank, index))
     }
 
-    fn reduced(self, start: usize) -> Vec<u8> {
+    fn reduced(&self, start: usize) -> Vec<u8> {
         self.elements(start, self.len, |index| {
             let values = (0..self.ranks).map(|rank| self.value(rank, index));
-            match self.op {
+            match self.call.op {
                 ReduceOp::Product => values.product(),
                 ReduceOp::Max => values.max().unwrap_or(0),
                 ReduceOp::Min => values.min().unwrap_or(0),
@@ -157,23 +145,23 @@ impl Data {
     }
 
     /// Whole numbers for which every partial result is below 128, and so exact in every dtype.
-    fn value(self, rank: usize, index: usize) -> u64 {
+    fn value(&self, rank: usize, index: usize) -> u64 {
         use Collective::*;
         let noise = ((rank * PERIOD + index + 1) as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15);
         let noise = (noise ^ noise >> 29).wrapping_mul(0xBF58_476D_1CE4_E5B9) >> 32;
         let reduces =
-            matches!(self.collective, AllReduce | Reduce | ReduceScatter | ReduceScatterV);
+            matches!(self.call.collective, AllReduce | Reduce | ReduceScatter | ReduceScatterV);
         // Four ranks, in turn, give something other than the identity to each element.
         let takes_part = (rank + index) % self.ranks < 4;
-        match self.op {
+        match self.call.op {
             ReduceOp::Sum if reduces => u64::from(takes_part) * (1 + noise % 31),
             ReduceOp::Product if reduces => 1 + u64::from(takes_part) * (noise % 3),
             _ => 1 + noise % 127,
         }
     }
 
-    fn elements(self, start: usize, len: usize, value: impl Fn(usize) -> u64) -> Vec<u8> {
-        let encode = |value: u64| match self.dtype {
+    fn elements(&self, start: usize, len: usize, value: impl Fn(usize) -> u64) -> Vec<u8> {
+        let encode = |value: u64| match self.call.dtype {
             DType::F16 => f16::from_f64(value as f64).to_le_bytes().to_vec(),
             DType::BF16 => bf16::from_f64(value as f64).to_le_bytes().to_vec(),
             DType::F32 => (value as f32).to_le_bytes().to_vec(),
@@ -183,7 +171,7 @@ impl Data {
         let period: Vec<_> =
             (start..start + PERIOD).flat_map(|index| encode(value(index % PERIOD))).collect();
         let mut bytes = period.repeat(len.div_ceil(PERIOD));
-        bytes.truncate(len * self.dtype.size());
+        bytes.truncate(len * self.call.dtype.size());
         bytes
     }
 }
