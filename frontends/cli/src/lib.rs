@@ -23,6 +23,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 use ray_ascend::doctor::{examine, examine_for_python};
+use ray_ascend::ray::{self, ObjectRef, Value};
 
 use crate::children::{Part, Program};
 
@@ -123,6 +124,14 @@ impl Common {
             Self::Kuberay(command) => kuberay::run(command),
         }
     }
+}
+
+/// Makes a call for each of some actors at once, and waits for all the results.
+fn ask_all<A, T: Value>(
+    actors: impl IntoIterator<Item = A>,
+    call: impl Fn(A) -> ObjectRef<T>,
+) -> ray::Result<Vec<T>> {
+    Vec::from_iter(actors.into_iter().map(call)).iter().map(ObjectRef::get).collect()
 }
 
 fn report(outcome: Result<ExitCode>) -> ExitCode {

@@ -9,10 +9,11 @@ use std::{fmt, thread};
 
 use anyhow::{Context, Result};
 use ray_ascend::Store;
-use ray_ascend::ray::{ObjectRef, Ray, Value};
+use ray_ascend::ray::Ray;
 use serde::Serialize;
 
 use self::actors::{End, EndHandle};
+use crate::ask_all;
 use crate::timing::median;
 use crate::workload::Workload;
 
@@ -96,7 +97,7 @@ impl Actors {
             0x10_0001..=0x4000_0000 => 11,
             _ => 5,
         };
-        self.ask_consumers(|consumer| consumer.ready())?;
+        ask_all(&self.consumers, |consumer| consumer.ready())?;
         if across_nodes {
             self.consumers[0].connect(self.producer.listen().get()?).get()?;
         }
@@ -116,9 +117,9 @@ impl Actors {
         // Watching memory takes time, so it has a transfer of its own.
         let stored_before = self.producer.bytes_put().get()?;
         self.producer.watch_memory().get()?;
-        self.ask_consumers(EndHandle::watch_memory)?;
+        ask_all(&self.consumers, EndHandle::watch_memory)?;
         let (_, is_last_correct) = self.transfer(WARM_UPS + runs)?;
-        let readers = self.ask_consumers(EndHandle::extra_memory)?;
+        let readers = ask_all(&self.consumers, EndHandle::extra_memory)?;
         let sender_extra_bytes = self.producer.extra_memory().get()?;
         Ok(Row {
             workload: self.workload.to_string(),
@@ -138,22 +139,13 @@ impl Actors {
         self.producer.stamp(run).get()?;
         let start = Instant::now();
         let tensors = self.producer.produce();
-        self.ask_consumers(|consumer| consumer.consume(&tensors))?;
+        ask_all(&self.consumers, |consumer| consumer.consume(&tensors))?;
         let time = start.elapsed().as_secs_f64();
-        let verdicts =
-            self.ask_consumers(|consumer| consumer.check_and_release(run))?;
+        let verdicts = ask_all(&self.consumers, |consumer| consumer.check_and_release(run))?;
         drop(tensors);
         // Lets the object's release finish outside the next span.
         thread::sleep(Duration::from_millis(if self.workload.total() > 1 << 20 { 200 } else { 5 }));
         Ok((time, !verdicts.contains(&false)))
-    }
-
-    fn ask_consumers<T: Value>(
-        &self,
-        call: impl Fn(&EndHandle) -> ObjectRef<T>,
-    ) -> Result<Vec<T>> {
-        let answers: Vec<_> = self.consumers.iter().map(call).collect();
-        Ok(answers.iter().map(ObjectRef::get).collect::<Result<_, _>>()?)
     }
 }
 

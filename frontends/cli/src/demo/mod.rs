@@ -9,12 +9,13 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use ray_ascend::ray::{self, ObjectRef, Ray, Value};
+use ray_ascend::ray::{self, Ray};
 use ray_ascend::{Group, Store, safetensors};
+use serde_json::json;
 
 use self::actors::{GROUP, Trainer, Worker};
 use self::model::Fingerprint;
-use crate::{setup, simulation};
+use crate::{ask_all, setup, simulation};
 
 const WORKERS: u32 = 2;
 const START_TIMEOUT: Duration = Duration::from_secs(180);
@@ -33,35 +34,27 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     arguments.weights.iter().try_for_each(safetensors::check)?;
     let file = arguments.weights.as_ref().map(path::absolute).transpose()?;
     let config = prepare()?;
-    let mut stages = Stages { to_stderr: arguments.json, bytes: 0 };
+    let stages = Stages { to_stderr: arguments.json };
 
     let ray = stages
         .time(if config.is_local() { "start Ray" } else { "connect to Ray" }, || config.init())?;
     let _store = stages.time("reach the datasystem", || Store::start(&ray))?;
-    let (is_simulated, found) = sync_weights(&ray, file.clone(), &mut stages)?;
+    let (is_simulated, found) = sync_weights(&ray, file.clone(), &stages)?;
 
     let expected = Fingerprint::of_source(file)?;
+    let (tensors, bytes, sha256) = (expected.layout.len(), expected.bytes, &expected.sha256);
     if arguments.json {
         let hashes: Vec<_> = found.iter().map(|one| &one.sha256).collect();
         let device = if is_simulated { "simulator" } else { "ascend" };
-        let (tensors, bytes) = (expected.layout.len(), expected.bytes);
-        println!(
-            "{}",
-            serde_json::json!({"device": device, "tensors": tensors, "bytes": bytes, "sha256": hashes})
-        );
+        let line = json!({"device": device, "tensors": tensors, "bytes": bytes, "sha256": hashes});
+        println!("{line}");
     }
     if let Some(rank) = found.iter().position(|found| *found != expected) {
-        bail!(
-            "worker {rank} holds other weights than the source: sha256 {} for {}",
-            found[rank].sha256,
-            expected.sha256
-        );
+        let wrong = &found[rank].sha256;
+        bail!("worker {rank} holds other weights than the source: sha256 {wrong} for {sha256}");
     }
     stages.say(&format!(
-        "All {WORKERS} workers hold the {} tensors ({} bytes) exactly: sha256 {}",
-        expected.layout.len(),
-        expected.bytes,
-        expected.sha256
+        "All {WORKERS} workers hold the {tensors} tensors ({bytes} bytes) exactly: sha256 {sha256}"
     ));
     Ok(ExitCode::SUCCESS)
 }
@@ -83,7 +76,7 @@ fn prepare() -> Result<ray::Config> {
 fn sync_weights(
     ray: &Ray,
     file: Option<PathBuf>,
-    stages: &mut Stages,
+    stages: &Stages,
 ) -> Result<(bool, Vec<Fingerprint>)> {
     let (trainer, workers, devices) = stages.time("start the actors", || -> Result<_> {
         // The file is on this node. If the node can't run the trainer, another may see it too.
@@ -107,53 +100,42 @@ fn sync_weights(
         );
     }
 
-    stages.bytes = stages.time("load the weights", || trainer.load(file).get())?;
-    let weights = stages.rate("put them in the store", || {
+    let bytes = Some(stages.time("load the weights", || trainer.load(file).get())?);
+    let weights = stages.rate("put them in the store", bytes, || {
         let weights = trainer.weights();
         ray.wait(std::slice::from_ref(&weights), 1, START_TIMEOUT).map(|_| weights)
     })?;
-    let layout = stages.rate("get and upload them", || workers[0].upload(weights).get())?;
+    let layout = stages.rate("get and upload them", bytes, || workers[0].upload(weights).get())?;
 
     let group = stages.time("form the HCCL group", || Group::create(ray, GROUP, &workers))?;
-    stages
-        .rate("broadcast them", || all(workers.iter().map(|worker| worker.broadcast(&layout))))?;
-    let sums =
-        stages.time("all-reduce a check", || all(workers.iter().map(|worker| worker.check())))?;
+    stages.rate("broadcast them", bytes, || ask_all(&workers, |one| one.broadcast(&layout)))?;
+    let sums = stages.time("all-reduce a check", || ask_all(&workers, |one| one.check()))?;
     let expected = actors::expected_check(WORKERS);
     ensure!(
         sums.iter().all(|sum| *sum == expected),
         "the all-reduce gave {sums:?}, not {expected:?}"
     );
 
-    let found = stages
-        .rate("read back and hash them", || all(workers.iter().map(|worker| worker.read_back())))?;
+    let read_back = || ask_all(&workers, |one| one.read_back());
+    let found = stages.rate("read back and hash them", bytes, read_back)?;
     group.destroy()?;
 
     resharding::run(ray, &[trainer, Trainer::remote().spawn(ray)?], &workers, stages)?;
     Ok((is_simulated, found))
 }
 
-fn all<T: Value>(calls: impl Iterator<Item = ObjectRef<T>>) -> ray::Result<Vec<T>> {
-    calls.collect::<Vec<_>>().iter().map(ObjectRef::get).collect()
-}
-
 /// Prints each stage's time.
 struct Stages {
     to_stderr: bool,
-    bytes: usize,
 }
 
 impl Stages {
     fn time<T, E>(&self, stage: &str, work: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
-        self.measure(stage, None, work)
+        self.rate(stage, None, work)
     }
 
-    /// For a stage that moves all the weights.
-    fn rate<T, E>(&self, stage: &str, work: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
-        self.measure(stage, Some(self.bytes), work)
-    }
-
-    fn measure<T, E>(
+    /// Also prints the speed, for a stage that moves so many bytes.
+    fn rate<T, E>(
         &self,
         stage: &str,
         bytes: Option<usize>,

@@ -10,7 +10,8 @@ use ray_ascend::tensor::bf16;
 use ray_ascend::weights::{Layout, LocalTensor, ModelConfig};
 use ray_ascend::{DType, Tensor, WeightSync, Weights, remote};
 
-use super::{Stages, all};
+use super::Stages;
+use crate::ask_all;
 
 const NAME: &str = "resharded";
 const CONFIG: &str = r#"{"model_type": "llama", "hidden_size": 256, "intermediate_size": 1024,
@@ -31,20 +32,12 @@ pub(super) fn run(
         "Next, {sources} trainers hold a small Llama's rows in float32, and the workers want \
          vLLM's fused slices in bfloat16."
     ));
-    all(trainers
-        .iter()
-        .enumerate()
-        .map(|(rank, one)| hold_shards::remote(rank, sources).run_in(one)))?;
-    all(workers
-        .iter()
-        .enumerate()
-        .map(|(rank, one)| hold_slices::remote(rank, targets).run_in(one)))?;
+    ask_all(0..sources, |rank| hold_shards::remote(rank, sources).run_in(&trainers[rank]))?;
+    ask_all(0..targets, |rank| hold_slices::remote(rank, targets).run_in(&workers[rank]))?;
     let sync = WeightSync::new(NAME).cast(DType::BF16);
     stages.time("reshard and cast it", || sync.send_from(ray, trainers, workers))?;
-    for (rank, checked) in
-        all(workers.iter().map(|one| check::remote().run_in(one)))?.into_iter().enumerate()
-    {
-        let (read, held) = checked;
+    let checked = ask_all(workers, |one| check::remote().run_in(one))?;
+    for (rank, (read, held)) in checked.into_iter().enumerate() {
         stages.say(&format!("Worker {rank} read {read} bytes for its {held}, and all are right."));
     }
     Ok(())
