@@ -87,6 +87,22 @@ fn checked_array<T>(name: &str, first: *mut T, length: usize) -> Result<NonNull<
     Ok(NonNull::slice_from_raw_parts(first, length))
 }
 
+/// # Safety
+/// As for [`array`].
+pub(crate) unsafe fn read_numbers(
+    name: &str,
+    first: *const i64,
+    count: usize,
+) -> Result<Vec<usize>> {
+    // SAFETY: the caller's promise.
+    unsigned(name, unsafe { array(name, first, count) }?)
+}
+
+pub(crate) fn unsigned(name: &str, given: &[i64]) -> Result<Vec<usize>> {
+    let numbers = given.iter().map(|&number| usize::try_from(number).ok()).collect::<Option<_>>();
+    numbers.ok_or_else(|| Error::invalid(format!("`{name}` is {given:?}: give no negative number")))
+}
+
 /// A duration where 0 stands for the default.
 pub(crate) fn milliseconds(count: u64) -> Option<Duration> {
     (count > 0).then(|| Duration::from_millis(count))

@@ -6,7 +6,9 @@ use std::sync::OnceLock;
 use parking_lot::RwLock;
 use ray_ascend_weights::{Layout, LayoutError, ModelConfig, Piece};
 
-use crate::arguments::{Extensible, Text, answer, array, create, describe, required};
+use crate::arguments::{
+    Extensible, Text, answer, array, create, describe, read_numbers, required, unsigned,
+};
 use crate::status::{Error, Result, free, guard, ray_ascend_status};
 
 /// Says which pieces of a checkpoint's tensors each local tensor holds.
@@ -73,18 +75,6 @@ impl From<LayoutError> for Error {
     fn from(error: LayoutError) -> Self {
         Self::invalid(error)
     }
-}
-
-/// # Safety
-/// As for [`array`].
-unsafe fn read_numbers(name: &str, first: *const i64, count: usize) -> Result<Vec<usize>> {
-    // SAFETY: the caller's promise.
-    unsigned(name, unsafe { array(name, first, count) }?)
-}
-
-fn unsigned(name: &str, given: &[i64]) -> Result<Vec<usize>> {
-    let numbers = given.iter().map(|&number| usize::try_from(number).ok()).collect::<Option<_>>();
-    numbers.ok_or_else(|| Error::invalid(format!("`{name}` is {given:?}: give no negative number")))
 }
 
 impl ray_ascend_piece<'_> {

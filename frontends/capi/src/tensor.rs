@@ -8,7 +8,9 @@ use std::sync::Arc;
 use ascend_tensor::Tensor;
 use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use crate::arguments::{Extensible, answer, array, array_mut, create, describe, required};
+use crate::arguments::{
+    Extensible, answer, array, array_mut, create, describe, read_numbers, required,
+};
 use crate::device::{self, ray_ascend_device};
 use crate::dtype::{self, ray_ascend_dtype};
 use crate::status::{Error, Result, free, guard, ray_ascend_status};
@@ -130,15 +132,6 @@ fn in_use(name: &str) -> Error {
     ))
 }
 
-/// # Safety
-/// As for [`array`].
-unsafe fn read_shape(shape: *const i64, ndim: usize) -> Result<Vec<usize>> {
-    // SAFETY: the caller's promise.
-    let shape = unsafe { array("shape", shape, ndim) }?;
-    let lengths = shape.iter().map(|&length| usize::try_from(length).ok()).collect::<Option<_>>();
-    lengths.ok_or_else(|| Error::invalid(format!("shape {shape:?} has a negative length")))
-}
-
 /// Calls C's `release(context)` when dropped.
 struct ReleaseOnDrop(Option<unsafe extern "C" fn(*mut c_void)>, *mut c_void);
 
@@ -166,8 +159,9 @@ pub unsafe extern "C" fn ray_ascend_tensor_zeros(
     out: Option<&mut *mut ray_ascend_tensor>,
 ) -> ray_ascend_status {
     create(out, || {
+        let dtype = dtype::from_number(dtype)?;
         // SAFETY: C's promise about arrays.
-        let (dtype, shape) = (dtype::from_number(dtype)?, unsafe { read_shape(shape, ndim) }?);
+        let shape = unsafe { read_numbers("shape", shape, ndim) }?;
         ray_ascend_tensor::new(match device::npu_or_cpu(device)? {
             Some(npu) => npu.zeros(dtype, &shape)?,
             None => Tensor::zeros(dtype, &shape)?,
@@ -196,8 +190,9 @@ pub unsafe extern "C" fn ray_ascend_tensor_wrap(
 ) -> ray_ascend_status {
     let owner = ReleaseOnDrop(release, context);
     create(out, || {
+        let dtype = dtype::from_number(dtype)?;
         // SAFETY: C's promise about arrays.
-        let (dtype, shape) = (dtype::from_number(dtype)?, unsafe { read_shape(shape, ndim) }?);
+        let shape = unsafe { read_numbers("shape", shape, ndim) }?;
         let device = device::npu_or_cpu(device)?;
         // SAFETY: C promises memory of this size that lasts until `release` is called.
         let tensor = unsafe { Tensor::from_raw_parts(data.cast(), dtype, &shape, device, owner) }?;

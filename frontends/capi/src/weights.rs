@@ -280,15 +280,12 @@ pub unsafe extern "C" fn ray_ascend_weights_pull(
         let (weights, client) = (required("weights", weights)?, &required("client", client)?.0);
         // SAFETY: C's promise about sized structs.
         let given = unsafe { read_options(options) }?;
-        let mut options = given.without_cast()?;
+        let for_refusal = given.without_cast()?;
         let puller = &mut weights.sides()?.1;
         weights.writing(|named| {
-            let (cast, named) = named
-                .and_then(|named| Ok((read_cast(given.cast)?, named)))
-                .inspect_err(|error| puller.refuse(client, error.text(), &options))?;
-            if let Some(dtype) = cast {
-                options = options.cast(dtype);
-            }
+            let (options, named) = named
+                .and_then(|named| Ok((given.all()?, named)))
+                .inspect_err(|error| puller.refuse(client, error.text(), &for_refusal))?;
             if given.forget != 0 {
                 puller.forget();
             }
