@@ -12,7 +12,7 @@ use ray_ascend::Store;
 use ray_ascend::ray::Ray;
 use serde::Serialize;
 
-use self::actors::{End, EndHandle};
+use self::actors::{Party, PartyHandle};
 use crate::ask_all;
 use crate::timing::median;
 use crate::workload::Workload;
@@ -57,8 +57,8 @@ struct Row {
 
 struct Actors {
     workload: Workload,
-    producer: EndHandle,
-    consumers: Vec<EndHandle>,
+    producer: PartyHandle,
+    consumers: Vec<PartyHandle>,
 }
 
 pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
@@ -85,9 +85,9 @@ impl Actors {
         let here = node(true).context("this machine is no node of the cluster. Run this on one")?;
         let there = node(!arguments.across_nodes)
             .context("--across-nodes needs a second node. Set RAY_ADDRESS to a cluster with one")?;
-        let producer = End::remote(workload, !arguments.in_place).on_node(here).spawn(ray)?;
-        let consumers =
-            (0..arguments.readers).map(|_| End::remote(workload, false).on_node(there).spawn(ray));
+        let producer = Party::remote(workload, !arguments.in_place).on_node(here).spawn(ray)?;
+        let consumers = (0..arguments.readers)
+            .map(|_| Party::remote(workload, false).on_node(there).spawn(ray));
         Ok(Self { workload, producer, consumers: consumers.collect::<Result<_, _>>()? })
     }
 
@@ -117,9 +117,9 @@ impl Actors {
         // Watching memory takes time, so it has a transfer of its own.
         let stored_before = self.producer.bytes_put().get()?;
         self.producer.watch_memory().get()?;
-        ask_all(&self.consumers, EndHandle::watch_memory)?;
+        ask_all(&self.consumers, PartyHandle::watch_memory)?;
         let (_, is_last_correct) = self.transfer(WARM_UPS + runs)?;
-        let readers = ask_all(&self.consumers, EndHandle::extra_memory)?;
+        let readers = ask_all(&self.consumers, PartyHandle::extra_memory)?;
         let sender_extra_bytes = self.producer.extra_memory().get()?;
         Ok(Row {
             workload: self.workload.to_string(),

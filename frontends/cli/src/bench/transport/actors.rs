@@ -12,7 +12,7 @@ use crate::bench::memory::Gauge;
 use crate::workload::{PAGE, Workload, mark, stamp};
 
 /// A producer or a consumer.
-pub(super) struct End {
+pub(super) struct Party {
     workload: Workload,
     /// A producer's own, unless it writes in place. A consumer keeps those that it got, so that
     /// their release falls outside the span.
@@ -24,7 +24,7 @@ pub(super) struct End {
 }
 
 #[actor]
-impl End {
+impl Party {
     pub(super) fn new(workload: Workload, has_own_tensors: bool) -> Result<Self> {
         let memory = Gauge::new()?;
         store_client()?;
