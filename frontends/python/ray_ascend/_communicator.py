@@ -113,8 +113,8 @@ class Communicator:
             return self._run(operation, read, written, root, name)
         # HCCL has no average.
         inputs, outputs = _as_list(read), _reduction.apart(_as_list(written))
-        sums = _reduction.summable(outputs)
-        self._run(operation, _reduction.summable(inputs), sums, root)
+        sums = list(map(_reduction.summable, outputs))
+        self._run(operation, list(map(_reduction.summable, inputs)), sums, root)
         _reduction.divide(sums, self.world_size, outputs)
 
     def _run(self, operation: str, read: Any, written: Any, peer: int = 0, op: str = "sum") -> None:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from . import _dtensor, _model
+from . import _dtensor, _model, _tensors
 from .errors import InvalidInputError
 
 _ADVICE = "Give `Weights` the module itself, or make a new one after each such change"
@@ -69,7 +69,7 @@ class DictTensors(_model.Source):
         torch = sys.modules["torch"]
         found = instances((torch.nn.Module, torch.nn.Parameter))
         modules = [one for one in found if isinstance(one, torch.nn.Module)]
-        sharded = [one for one in modules if isinstance(one, _model.fsdp_class() or ())]
+        sharded = _model.sharded_among(modules)
         parameters = [one for one in found if isinstance(one, torch.nn.Parameter)]
         owners = _owners(modules, parameters, wanted)
         if sharded and not wanted <= owners.keys():
@@ -123,7 +123,7 @@ def _storage_of(tensor: Any) -> tuple[Any, int] | None:
 
 
 def _is_same_view(own: Any, given: Any) -> bool:
-    if not isinstance(given, sys.modules["torch"].Tensor):
+    if not _tensors.is_torch(given):
         return False
     # A DTensor's shard, given as a plain tensor, is published as that.
     if _dtensor.is_dtensor(own) != _dtensor.is_dtensor(given):

@@ -4,16 +4,11 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from . import _core, _npu
+from . import _core, _npu, _tensors
 from .errors import InvalidInputError
 
 # What a tensor was, so that a reader can be given the same.
 TORCH, NUMPY, ON_NPU, OTHER = "t", "n", "d", "x"
-
-
-def is_tensor_type(kind: type) -> bool:
-    numpy = sys.modules.get("numpy")
-    return hasattr(kind, "__dlpack__") or (numpy is not None and issubclass(kind, numpy.ndarray))
 
 
 class Loan:
@@ -26,7 +21,7 @@ class Loan:
     def __init__(
         self, tensors: list[Any], names: Sequence[str] | None = None, inputs: int | None = None
     ) -> None:
-        self.batch = _core.Batch()
+        self.batch, self.names = _core.Batch(), names
         self.kinds: list[str] = []
         self._copies: list[tuple[Any, Any]] = []
         self._npus: set[int] = set()
@@ -60,10 +55,9 @@ class Loan:
                 original[...] = copy
 
     def _add(self, tensor: Any, is_written: bool) -> str:
-        torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
-        if torch is not None and isinstance(tensor, torch.Tensor):
+        if _tensors.is_torch(tensor):
             return self._add_torch(tensor, is_written)
-        if numpy is not None and isinstance(tensor, numpy.ndarray):
+        if _tensors.is_numpy(tensor):
             return self._add_numpy(tensor, is_written)
         if not hasattr(tensor, "__dlpack__"):
             kind = type(tensor).__name__
@@ -85,8 +79,12 @@ class Loan:
             raise InvalidInputError("its storage has been freed. Give a tensor that holds values")
         plain = tensor
         if tensor.is_conj() or tensor.is_neg() or not tensor.is_contiguous():
-            if is_written:
-                _check_not_broadcast(tensor.shape, tensor.stride())
+            axes = zip(tensor.shape, tensor.stride(), strict=True)
+            if is_written and any(size > 1 and stride == 0 for size, stride in axes):
+                raise InvalidInputError(
+                    "it is expanded, so its elements share memory. Compute with a contiguous "
+                    "tensor instead"
+                )
             plain = tensor.detach().resolve_conj().resolve_neg().contiguous()
             self._copies += [(tensor, plain)] * is_written
         self.batch.add_memory(plain, plain.data_ptr(), str(plain.dtype), plain.shape, npu)
@@ -122,10 +120,3 @@ def obstacle_to_lending(tensor: Any) -> str | None:
     if tensor.device.type not in ("cpu", "npu"):
         return f"it is on {tensor.device}. Keep it on the CPU or an NPU"
     return None
-
-
-def _check_not_broadcast(shape: Sequence[int], strides: Sequence[int]) -> None:
-    if any(size > 1 and stride == 0 for size, stride in zip(shape, strides, strict=True)):
-        raise InvalidInputError(
-            "it is expanded, so its elements share memory. Compute with a contiguous tensor instead"
-        )

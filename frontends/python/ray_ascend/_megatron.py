@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from . import _model, _views
+from . import _model, _tensors, _views
 from ._following import DictTensors, instances
 from ._layout import Entry, read_config
 from ._views import View
@@ -64,7 +64,7 @@ class MegatronTensors(_model.Source):
         shards = {
             name: leaf
             for name, leaf in _leaves(state)
-            if isinstance(getattr(leaf, "data", None), sys.modules["torch"].Tensor)
+            if _tensors.is_torch(getattr(leaf, "data", None))
             and not leaf.key.endswith("_extra_state")
         }
         self._tensors = DictTensors({name: shard.data for name, shard in shards.items()})

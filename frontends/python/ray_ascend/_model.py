@@ -9,14 +9,9 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from . import _dtensor
+from . import _dtensor, _tensors
 from ._layout import Entry
 from .errors import InvalidInputError
-
-
-def is_module(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.nn.Module)
 
 
 class Source(abc.ABC):
@@ -60,18 +55,16 @@ def _inside_ddp(module: Any) -> Any:
 
 def reshard(modules: Iterable[Any]) -> None:
     """Has FSDP2 drop its gathered copies, from which it would otherwise go on computing."""
-    sharded = fsdp_class()
-    for module in modules:
-        if sharded is not None and isinstance(module, sharded):
-            module.reshard()
+    for module in sharded_among(modules):
+        module.reshard()
 
 
-def fsdp_class() -> type[Any] | None:
-    """The class that `fully_shard` gives a module, if the program has imported it."""
-    for name in ("torch.distributed.fsdp", "torch.distributed._composable.fsdp"):
-        if found := getattr(sys.modules.get(name), "FSDPModule", None):
-            return found  # type: ignore[no-any-return]
-    return None
+def sharded_among(modules: Iterable[Any]) -> list[Any]:
+    """Those that FSDP2's `fully_shard` has been given."""
+    classes = _tensors.loaded(
+        "torch.distributed.fsdp.FSDPModule", "torch.distributed._composable.fsdp.FSDPModule"
+    )
+    return [module for module in modules if isinstance(module, classes)]
 
 
 def own_tensors(module: Any) -> Iterable[tuple[str, Any]]:

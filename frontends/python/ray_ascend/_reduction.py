@@ -30,14 +30,10 @@ def apart(outputs: list[Any]) -> list[Any]:
     return distinct
 
 
-def summable(tensors: list[Any]) -> list[Any]:
-    """The same tensors, but float32 copies of those in float16, whose sum could overflow."""
-    return [_summable(tensor) for tensor in tensors]
-
-
-def _summable(tensor: Any) -> Any:
+def summable(tensor: Any) -> Any:
+    """The same tensor, but a float32 copy of one in float16, whose sum could overflow."""
     dtype = str(getattr(tensor, "dtype", None)).removeprefix("torch.")
-    is_torch = isinstance(tensor, _tensors.loaded("torch.Tensor"))
+    is_torch = _tensors.is_torch(tensor)
     if "float" not in dtype or not (is_torch or _tensors.is_numpy(tensor)):
         raise InvalidInputError(
             f"cannot average a {type(tensor).__name__} of {dtype}. Give floats of torch or numpy, "

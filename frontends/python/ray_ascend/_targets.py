@@ -4,7 +4,7 @@ import operator
 import sys
 from typing import Any, NamedTuple
 
-from . import _tensors
+from ._tensors import is_numpy, is_torch, loaded
 from .errors import InvalidInputError
 
 
@@ -19,7 +19,7 @@ class Overlap(NamedTuple):
 
 def check_layout(source: Any, target: Any, path: str) -> None:
     """A DLPack tensor need not show its layout. The request that fills it checks that."""
-    if not (_is_torch(target) or _tensors.is_numpy(target)) or getattr(target, "is_nested", False):
+    if not (is_torch(target) or is_numpy(target)) or getattr(target, "is_nested", False):
         return
     if source.dtype is target.dtype and source.shape == target.shape:
         return
@@ -34,7 +34,7 @@ def overlaps(targets: list[Any]) -> list[Overlap]:
     spans = sorted(
         (str(getattr(one, "device", "cpu")), _start(one), index)
         for index, one in enumerate(targets)
-        if (_is_torch(one) or _tensors.is_numpy(one)) and one.nbytes
+        if (is_torch(one) or is_numpy(one)) and one.nbytes
     )
     found = []
     starters: dict[tuple[str, int], int] = {}
@@ -56,7 +56,7 @@ def overlaps(targets: list[Any]) -> list[Overlap]:
 def agree(first: Any, second: Any, offset: int) -> bool:
     """Whether two received CPU tensors have the same bytes where their targets overlap."""
     size = min(first.nbytes - offset, second.nbytes)
-    if _tensors.is_numpy(first) and _tensors.is_numpy(second):
+    if is_numpy(first) and is_numpy(second):
         one, other = (each.reshape(-1).view("u1") for each in (first, second))
         return bool((one[offset : offset + size] == other[:size]).all())
     torch = sys.modules["torch"]
@@ -68,32 +68,28 @@ def agree(first: Any, second: Any, offset: int) -> bool:
 def _are_plainly_apart(targets: list[Any]) -> bool:
     """The usual answer, found with no loop in Python."""
     kinds = set(map(type, targets))
-    if kinds.issubset(_tensors.loaded("numpy.ndarray")):
+    if kinds.issubset(loaded("numpy.ndarray")):
         own_memory = all(map(operator.attrgetter("flags.owndata"), targets))
         return own_memory and len(set(map(id, targets))) == len(targets)
-    if not kinds.issubset(_tensors.loaded("torch.Tensor", "torch.nn.Parameter")):
+    if not kinds.issubset(loaded("torch.Tensor", "torch.nn.Parameter")):
         return False
     starts = list(map(sys.modules["torch"].Tensor.data_ptr, targets))
     ends = sorted(map(operator.add, starts, map(operator.attrgetter("nbytes"), targets)))
     return all(map(operator.le, ends, sorted(starts)[1:]))
 
 
-def _is_torch(value: Any) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
-
-
 def _start(tensor: Any) -> int:
-    return int(tensor.data_ptr() if _is_torch(tensor) else tensor.__array_interface__["data"][0])
+    return int(tensor.data_ptr() if is_torch(tensor) else tensor.__array_interface__["data"][0])
 
 
 def _is_contiguous(tensor: Any) -> bool:
-    return bool(tensor.is_contiguous() if _is_torch(tensor) else tensor.flags.c_contiguous)
+    return bool(tensor.is_contiguous() if is_torch(tensor) else tensor.flags.c_contiguous)
 
 
 def _view_of(tensor: Any) -> tuple[str, Any]:
-    return _layout(tensor), tensor.stride() if _is_torch(tensor) else tensor.strides
+    return _layout(tensor), tensor.stride() if is_torch(tensor) else tensor.strides
 
 
 def _layout(tensor: Any) -> str:
-    dtype = tensor.dtype.name if _tensors.is_numpy(tensor) else str(tensor.dtype)
+    dtype = tensor.dtype.name if is_numpy(tensor) else str(tensor.dtype)
     return f"{dtype.removeprefix('torch.')}{list(tensor.shape)}"

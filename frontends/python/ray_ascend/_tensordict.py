@@ -23,10 +23,7 @@ def is_tensordict(value: Any) -> bool:
 
 def reduce(value: Any) -> tuple[Any, ...] | None:
     """How to pickle `value`, if it is a TensorDict or a stack of them."""
-    tensordict = sys.modules.get("tensordict")
-    if tensordict is None or not issubclass(
-        type(value), (tensordict.TensorDict, tensordict.LazyStackedTensorDict)
-    ):
+    if not (is_tensordict(value) or is_stack(value)):
         return None
     state = {key: item for key, item in value.__getstate__().items() if key not in _ABOUT_MEMORY}
     return object.__new__, (type(value),), state, None, None, restore

@@ -6,16 +6,19 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from . import _fields, _tensordict
-from ._lending import is_tensor_type
 
 _IS_NESTED = operator.attrgetter("is_nested")
 
 
 def is_tensor(value: Any) -> bool:
     """False for a numpy array of strings, objects, dates or records, which the store lacks."""
-    if not is_tensor_type(type(value)):
+    if not _is_tensor_type(type(value)):
         return False
     return not is_numpy(value) or _is_stored(value.dtype) or hasattr(value, "mask")
+
+
+def is_torch(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
 def is_numpy(value: Any) -> bool:
@@ -43,7 +46,7 @@ def are_tensors(values: Collection[Any]) -> bool:
 def are_plain_and_distinct(values: Collection[Any]) -> bool:
     """Whether they are tensors, and their elements say everything. It is quick for thousands."""
     kinds = set(map(type, values))
-    if not all(is_tensor_type(kind) and not _is_subclass(kind) for kind in kinds):
+    if not all(_is_tensor_type(kind) and not _is_subclass(kind) for kind in kinds):
         return False
     if torch_kinds := kinds.intersection(loaded("torch.Tensor")):
         plain = values if kinds == torch_kinds else (v for v in values if type(v) in torch_kinds)
@@ -66,6 +69,11 @@ def loaded(*names: str) -> tuple[type, ...]:
     parts = (name.rpartition(".") for name in names)
     found = (getattr(sys.modules.get(module), name, None) for module, _, name in parts)
     return tuple(kind for kind in found if kind is not None)
+
+
+def _is_tensor_type(kind: type) -> bool:
+    numpy = sys.modules.get("numpy")
+    return hasattr(kind, "__dlpack__") or (numpy is not None and issubclass(kind, numpy.ndarray))
 
 
 @_fields.per_class

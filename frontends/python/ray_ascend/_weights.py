@@ -7,9 +7,10 @@ import logging
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
-from . import _background, _core, _dtensor, _meeting, _megatron, _model, _npu
+from . import _background, _core, _dtensor, _meeting, _megatron, _model, _npu, _tensors
 from ._following import DictTensors
 from ._layout import Entry, Layout
 from ._lending import Loan
@@ -92,8 +93,8 @@ class Weights:
         self, version: int | None = None, *, timeout: float = 600
     ) -> dict[str, tuple[str, tuple[int, ...]]]:
         """The dtype and whole shape of each tensor of the newest version, or of that one."""
-        who, call = {**_ALONE, "timeout": timeout}, _pulling(version, None, False)
-        found = with_client(lambda client: _core.Weights.published(client, self.name, who, call))
+        call = _pulling({**_ALONE, "timeout": timeout}, version, None, False)
+        found = with_client(lambda client: _core.Weights.published(client, self.name, call))
         return {name: (dtype, tuple(shape)) for name, dtype, shape in found}
 
     def publish(
@@ -122,15 +123,16 @@ class Weights:
         who.update(_whole_numbers(attempt=attempt), timeout=timeout)
 
         def publish(client: _core.Client) -> None:
-            refuse = functools.partial(self._native.refuse_publish, client, who)
-            with _told_to_others(functools.partial(refuse, None)):
+            with self._telling_failure(client, "publish", who):
                 _whole_numbers(version=version, keep=keep)
                 uncast = list(keep_float32)
                 if uncast and self._renaming.is_set:
                     self._current(to_write=False)  # It learns the new names.
                     uncast = self._renaming.of(uncast)
-                call = _core.Publishing(version, _dtype(dtype), uncast, deltas, keep)
-            self._read(functools.partial(self._native.publish, client, who, call), version, refuse)
+                call = _core.Publishing(who, version, _dtype(dtype), uncast, deltas, keep)
+            with self._telling_failure(client, "publish", who, version):
+                loan = _lend(self._current(to_write=False), inputs=None)
+            self._native.publish(client, call, loan)
 
         with self._turn.within(timeout):
             with_client(publish)
@@ -200,15 +202,14 @@ class Weights:
         or call its `result()`, for the version's number. A pull of that version with the same
         `dtype` and `strict` is then one local copy. The share's host memory is kept for the next.
         """
-        who, call = {**_ALONE, "timeout": timeout}, _pulling(version, dtype, strict)
+        call = _pulling({**_ALONE, "timeout": timeout}, version, dtype, strict)
 
         def start(client: _core.Client) -> _core.Prefetch:
             # Looking the tensors up would disturb a model that is computing.
-            if started := self._native.prefetch_as_before(client, who, call):
+            if started := self._native.prefetch_as_before(client, call):
                 return started
-            tensors = self._current(to_write=True)
-            loan = _lend(tensors, inputs=None)
-            return self._native.prefetch(client, who, call, list(tensors), loan.batch)
+            loan = _lend(self._current(to_write=True), inputs=None)
+            return self._native.prefetch(client, call, loan)
 
         return _background.Prefetch(self._turn, timeout, functools.partial(with_client, start))
 
@@ -236,12 +237,13 @@ class Weights:
         who.update(_whole_numbers(workers=workers), timeout=timeout)
 
         def send(client: _core.Client) -> None:
-            refuse = functools.partial(self._native.refuse_send, client, who)
-            with _told_to_others(functools.partial(refuse, None)):
+            with self._telling_failure(client, "send", who):
                 _whole_numbers(version=version)
                 routes = [avoid] if isinstance(avoid, str) else list(avoid)
-                call = _core.Sending(version, _dtype(dtype), routes)
-            self._read(functools.partial(self._native.send, client, who, call), version, refuse)
+                call = _core.Sending(who, version, _dtype(dtype), routes)
+            with self._telling_failure(client, "send", who, version):
+                loan = _lend(self._current(to_write=False), inputs=None)
+            self._native.send(client, call, loan)
 
         with self._turn.within(timeout), self._using_routes():
             with_client(send)
@@ -260,8 +262,8 @@ class Weights:
         who = {**(_who(rank, world_size) or _ALONE), "timeout": timeout}
 
         def receive(client: _core.Client) -> int:
-            refuse = functools.partial(self._native.refuse_receive, client, who)
-            return self._write(functools.partial(self._native.receive, client, who), refuse)
+            write = functools.partial(self._native.receive, client, who)
+            return self._write(write, self._telling_failure(client, "receive", who))
 
         with self._turn.within(timeout), self._using_routes():
             self._version = received = with_client(receive)
@@ -273,10 +275,10 @@ class Weights:
 
     def _pull(self, who: dict[str, Any], version: int | None, dtype: Any, strict: bool) -> int:
         def pull(client: _core.Client) -> int:
-            refuse = functools.partial(self._native.refuse_pull, client, who)
-            with _told_to_others(refuse):
-                call = _pulling(version, dtype, strict)
-            return self._write(functools.partial(self._native.pull, client, who, call), refuse)
+            with self._telling_failure(client, "pull", who):
+                call = _pulling(who, version, dtype, strict)
+            write = functools.partial(self._native.pull, client, call)
+            return self._write(write, self._telling_failure(client, "pull", who))
 
         self._version = pulled = with_client(pull)
         # A team's workers are expected to hold only some of the tensors each.
@@ -287,27 +289,28 @@ class Weights:
         self._warned_of = left
         return pulled
 
-    def _read(
-        self,
-        read: Callable[[list[str], _core.Batch], None],
-        version: int,
-        refuse: Callable[[int, str], None],
-    ) -> None:
-        with _told_to_others(functools.partial(refuse, version)):
-            tensors = self._current(to_write=False)
-            loan = _lend(tensors, inputs=None)
-        read(list(tensors), loan.batch)
+    @contextlib.contextmanager
+    def _telling_failure(
+        self, client: _core.Client, call: str, who: dict[str, Any], version: int | None = None
+    ) -> Iterator[None]:
+        """Passes a failure on to the other ranks, which would otherwise wait for this one."""
+        try:
+            yield
+        except Exception as error:
+            why = str(error) if isinstance(error, Error) else repr(error)
+            self._native.refuse(client, call, who, version, why)
+            raise
 
     def _write(
-        self, write: Callable[[list[str], _core.Batch], int], refuse: Callable[[str], None]
+        self, write: Callable[[Loan], int], telling_failure: AbstractContextManager[None]
     ) -> int:
-        with _told_to_others(refuse):
+        with telling_failure:
             tensors = self._current(to_write=True)
             loan = _lend(tensors, inputs=0)
         writes = self._native.writes()
         try:
             with loan:
-                return write(list(tensors), loan.batch)
+                return write(loan)
         except BaseException:
             if self._native.writes() != writes:
                 self._native.forget()
@@ -365,7 +368,8 @@ def _source_of(tensors: Any, layout: Layout | None, config: Any) -> _model.Sourc
         raise InvalidInputError("`config` is for Megatron-Core. Give its `sharded_state_dict()`")
     if isinstance(tensors, _model.Source):
         return tensors
-    return _model.ModuleTensors(tensors) if _model.is_module(tensors) else DictTensors(tensors)
+    is_module = isinstance(tensors, _tensors.loaded("torch.nn.Module"))
+    return _model.ModuleTensors(tensors) if is_module else DictTensors(tensors)
 
 
 # Those that may hold a communicator, or memory on an NPU.
@@ -383,24 +387,14 @@ def _lend(tensors: dict[str, Any], inputs: int | None) -> Loan:
     return Loan(list(map(_dtensor.local, tensors.values())), list(tensors), inputs)
 
 
-@contextlib.contextmanager
-def _told_to_others(refuse: Callable[[str], None]) -> Iterator[None]:
-    """Passes a failure on to the other ranks, which would otherwise wait for this one."""
-    try:
-        yield
-    except Exception as error:
-        refuse(str(error) if isinstance(error, Error) else repr(error))
-        raise
-
-
 def _who(rank: int | None, world_size: int | None) -> dict[str, Any] | None:
     """The ranks that are given, or else torch.distributed's, if there are any."""
     if (rank is None) != (world_size is None):
         raise InvalidInputError("only one of `rank` and `world_size` is given. Give both")
     own = _meeting.torch_ranks()
-    if rank is None and own is None:
-        return None
-    if rank is None and own is not None:
+    if rank is None:
+        if own is None:
+            return None
         rank, world_size = own
     is_whole_job = own is not None and 1 < own[1] == world_size
     job = _meeting.torch_job() if is_whole_job else None
@@ -423,8 +417,9 @@ def _whole_numbers(**numbers: int | None) -> dict[str, Any]:
     return numbers
 
 
-def _pulling(version: int | None, dtype: Any, strict: bool) -> _core.Pulling:
-    return _core.Pulling(**_whole_numbers(version=version), dtype=_dtype(dtype), strict=strict)
+def _pulling(who: dict[str, Any], version: int | None, dtype: Any, strict: bool) -> _core.Pulling:
+    _whole_numbers(version=version)
+    return _core.Pulling(who, version, _dtype(dtype), strict)
 
 
 def _dtype(dtype: Any) -> str | None:

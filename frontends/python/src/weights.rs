@@ -2,12 +2,11 @@
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
-use ray_ascend::DType;
 use ray_ascend::weights::{
-    self, PublishOptions, Publisher, PullOptions, Puller, ReceiveOptions, Route, SendOptions,
+    self, PublishOptions, Publisher, PullOptions, Puller, ReceiveOptions, SendOptions,
 };
 
-use crate::error::OrRaise;
+use crate::error::{OrRaise, invalid};
 use crate::import::Batch;
 use crate::layout::Layout;
 use crate::store::Client;
@@ -36,25 +35,33 @@ struct Who {
     workers: usize,
 }
 
-/// The other choices of a publish. They are read apart, so that a bad one can be told to the others.
+/// What is read of the Python half's `Loan`.
+#[derive(FromPyObject)]
+struct Loan<'py> {
+    names: Vec<PyBackedStr>,
+    batch: PyRefMut<'py, Batch>,
+}
+
+/// The choices of a publish. They are read ahead of it, so that a bad one can be told to the others.
 #[pyclass(frozen)]
 #[derive(Debug)]
 pub(crate) struct Publishing {
     version: u64,
-    dtype: Option<DType>,
-    keep_float32: Vec<String>,
-    deltas: bool,
-    keep: Option<usize>,
+    options: PublishOptions,
+}
+
+/// The same for a send.
+#[pyclass(frozen)]
+#[derive(Debug)]
+pub(crate) struct Sending {
+    version: u64,
+    options: SendOptions,
 }
 
 /// The same for a pull.
 #[pyclass(frozen)]
 #[derive(Debug)]
-pub(crate) struct Pulling {
-    version: Option<u64>,
-    dtype: Option<DType>,
-    strict: bool,
-}
+pub(crate) struct Pulling(PullOptions);
 
 /// See [`weights::Prefetch`].
 #[pyclass(frozen)]
@@ -68,62 +75,56 @@ impl Prefetch {
     }
 }
 
-/// The same for a send.
-#[pyclass(frozen)]
-#[derive(Debug)]
-pub(crate) struct Sending {
-    version: u64,
-    dtype: Option<DType>,
-    avoid: Vec<Route>,
-}
-
-#[pymethods]
-impl Sending {
-    #[new]
-    fn new(version: u64, dtype: Option<&str>, avoid: Vec<String>) -> PyResult<Self> {
-        let avoid =
-            avoid.iter().map(|name| name.parse::<Route>().or_raise()).collect::<PyResult<_>>()?;
-        Ok(Self { version, dtype: parse(dtype)?, avoid })
-    }
-}
-
 #[pymethods]
 impl Publishing {
     #[new]
     fn new(
+        who: Who,
         version: u64,
         dtype: Option<&str>,
         keep_float32: Vec<String>,
         deltas: bool,
         keep: Option<usize>,
     ) -> PyResult<Self> {
-        Ok(Self { version, dtype: parse(dtype)?, keep_float32, deltas, keep })
+        let mut options = who.publishes()?.keep_float32(keep_float32).deltas(deltas);
+        if let Some(versions) = keep {
+            options = options.keep(versions);
+        }
+        if let Some(dtype) = dtype {
+            options = options.cast(dtype.parse().or_raise()?);
+        }
+        Ok(Self { version, options })
+    }
+}
+
+#[pymethods]
+impl Sending {
+    #[new]
+    fn new(who: Who, version: u64, dtype: Option<&str>, avoid: Vec<String>) -> PyResult<Self> {
+        let mut options = who.sends()?;
+        for route in avoid {
+            options = options.avoid(route.parse().or_raise()?);
+        }
+        if let Some(dtype) = dtype {
+            options = options.cast(dtype.parse().or_raise()?);
+        }
+        Ok(Self { version, options })
     }
 }
 
 #[pymethods]
 impl Pulling {
     #[new]
-    fn new(version: Option<u64>, dtype: Option<&str>, strict: bool) -> PyResult<Self> {
-        Ok(Self { version, dtype: parse(dtype)?, strict })
-    }
-}
-
-impl Pulling {
-    fn options(&self, who: Who) -> PyResult<PullOptions> {
-        let mut options = who.pulls()?.strict(self.strict);
-        if let Some(version) = self.version {
+    fn new(who: Who, version: Option<u64>, dtype: Option<&str>, strict: bool) -> PyResult<Self> {
+        let mut options = who.pulls()?.strict(strict);
+        if let Some(version) = version {
             options = options.version(version);
         }
-        if let Some(dtype) = self.dtype {
-            options = options.cast(dtype);
+        if let Some(dtype) = dtype {
+            options = options.cast(dtype.parse().or_raise()?);
         }
-        Ok(options)
+        Ok(Self(options))
     }
-}
-
-fn parse(dtype: Option<&str>) -> PyResult<Option<DType>> {
-    dtype.map(str::parse::<DType>).transpose().or_raise()
 }
 
 impl Who {
@@ -175,74 +176,69 @@ impl Weights {
         self.puller.set_layout(layout.0.clone());
     }
 
-    fn publish(
-        &mut self,
-        client: &Client,
-        who: Who,
-        call: &Publishing,
-        names: Vec<PyBackedStr>,
-        mut batch: PyRefMut<'_, Batch>,
-    ) -> PyResult<()> {
-        let mut options = who.publishes()?.keep_float32(&call.keep_float32).deltas(call.deltas);
-        if let Some(versions) = call.keep {
-            options = options.keep(versions);
-        }
-        if let Some(dtype) = call.dtype {
-            options = options.cast(dtype);
-        }
-        let tensors = batch.take();
-        let named = names.iter().zip(&tensors);
-        on_store(batch.py(), || self.publisher.publish(&client.0, call.version, named, &options))
+    fn publish(&mut self, client: &Client, call: &Publishing, mut loan: Loan<'_>) -> PyResult<()> {
+        let (Publishing { version, options }, tensors) = (call, loan.batch.take());
+        let named = loan.names.iter().zip(&tensors);
+        on_store(loan.batch.py(), || self.publisher.publish(&client.0, *version, named, options))
     }
 
-    fn refuse_publish(
+    fn send(&mut self, client: &Client, call: &Sending, mut loan: Loan<'_>) -> PyResult<()> {
+        let (Sending { version, options }, tensors) = (call, loan.batch.take());
+        let named = loan.names.iter().zip(&tensors);
+        on_store(loan.batch.py(), || self.publisher.send(&client.0, *version, named, options))
+    }
+
+    fn pull(&mut self, client: &Client, call: &Pulling, mut loan: Loan<'_>) -> PyResult<u64> {
+        let mut tensors = loan.batch.take();
+        let named = loan.names.iter().zip(&mut tensors);
+        on_store(loan.batch.py(), || self.puller.pull(&client.0, named, &call.0))
+    }
+
+    fn receive(&mut self, client: &Client, who: Who, mut loan: Loan<'_>) -> PyResult<u64> {
+        let (options, mut tensors) = (who.receives()?, loan.batch.take());
+        let named = loan.names.iter().zip(&mut tensors);
+        on_store(loan.batch.py(), || self.puller.receive(&client.0, named, &options))
+    }
+
+    /// Stands in for the call of this name, which this rank can't make, and tells the others why.
+    fn refuse(
         &mut self,
         py: Python<'_>,
         client: &Client,
+        call: &str,
         who: Who,
         version: Option<u64>,
         why: &str,
     ) -> PyResult<()> {
-        let options = who.publishes()?;
-        py.detach(|| self.publisher.refuse(&client.0, version, why, &options));
-        Ok(())
-    }
-
-    fn pull(
-        &mut self,
-        client: &Client,
-        who: Who,
-        call: &Pulling,
-        names: Vec<PyBackedStr>,
-        mut batch: PyRefMut<'_, Batch>,
-    ) -> PyResult<u64> {
-        let (options, mut tensors) = (call.options(who)?, batch.take());
-        let named = names.iter().zip(&mut tensors);
-        on_store(batch.py(), || self.puller.pull(&client.0, named, &options))
+        py.detach(|| {
+            match call {
+                "publish" => self.publisher.refuse(&client.0, version, why, &who.publishes()?),
+                "send" => self.publisher.refuse_send(&client.0, version, why, &who.sends()?),
+                "pull" => self.puller.refuse(&client.0, why, &who.pulls()?),
+                "receive" => self.puller.refuse_receive(&client.0, why, &who.receives()?),
+                _ => return Err(invalid(format!("there is no call {call:?}"))),
+            }
+            Ok(())
+        })
     }
 
     fn prefetch(
         &mut self,
         client: &Client,
-        who: Who,
         call: &Pulling,
-        names: Vec<PyBackedStr>,
-        mut batch: PyRefMut<'_, Batch>,
+        mut loan: Loan<'_>,
     ) -> PyResult<Prefetch> {
-        let (options, tensors) = (call.options(who)?, batch.take());
-        self.puller
-            .prefetch(&client.0, names.iter().zip(&tensors), &options)
-            .map(Prefetch)
-            .or_raise()
+        let tensors = loan.batch.take();
+        let named = loan.names.iter().zip(&tensors);
+        self.puller.prefetch(&client.0, named, &call.0).map(Prefetch).or_raise()
     }
 
     fn prefetch_as_before(
         &mut self,
         client: &Client,
-        who: Who,
         call: &Pulling,
     ) -> PyResult<Option<Prefetch>> {
-        Ok(self.puller.prefetch_as_before(&client.0, &call.options(who)?).or_raise()?.map(Prefetch))
+        Ok(self.puller.prefetch_as_before(&client.0, &call.0).or_raise()?.map(Prefetch))
     }
 
     fn not_taken(&self, py: Python<'_>, client: &Client) -> PyResult<Vec<String>> {
@@ -265,11 +261,9 @@ impl Weights {
         py: Python<'_>,
         client: &Client,
         name: &str,
-        who: Who,
         call: &Pulling,
     ) -> PyResult<Vec<(String, &'static str, Vec<usize>)>> {
-        let options = call.options(who)?;
-        let found = on_store(py, || weights::Published::find(&client.0, name, &options))?;
+        let found = on_store(py, || weights::Published::find(&client.0, name, &call.0))?;
         Ok(found
             .tensors()
             .map(|(name, dtype, shape)| (name.to_owned(), dtype.name(), shape.to_vec()))
@@ -279,72 +273,6 @@ impl Weights {
     #[staticmethod]
     fn names_like(names: Vec<PyBackedStr>, sought: Vec<PyBackedStr>) -> Vec<String> {
         ray_ascend_weights::internals::names_like(&names, &sought)
-    }
-
-    fn refuse_pull(
-        &mut self,
-        py: Python<'_>,
-        client: &Client,
-        who: Who,
-        why: &str,
-    ) -> PyResult<()> {
-        let options = who.pulls()?;
-        py.detach(|| self.puller.refuse(&client.0, why, &options));
-        Ok(())
-    }
-
-    fn send(
-        &mut self,
-        client: &Client,
-        who: Who,
-        call: &Sending,
-        names: Vec<PyBackedStr>,
-        mut batch: PyRefMut<'_, Batch>,
-    ) -> PyResult<()> {
-        let mut options = call.avoid.iter().copied().fold(who.sends()?, SendOptions::avoid);
-        if let Some(dtype) = call.dtype {
-            options = options.cast(dtype);
-        }
-        let tensors = batch.take();
-        let named = names.iter().zip(&tensors);
-        on_store(batch.py(), || self.publisher.send(&client.0, call.version, named, &options))
-    }
-
-    fn refuse_send(
-        &mut self,
-        py: Python<'_>,
-        client: &Client,
-        who: Who,
-        version: Option<u64>,
-        why: &str,
-    ) -> PyResult<()> {
-        let options = who.sends()?;
-        py.detach(|| self.publisher.refuse_send(&client.0, version, why, &options));
-        Ok(())
-    }
-
-    fn receive(
-        &mut self,
-        client: &Client,
-        who: Who,
-        names: Vec<PyBackedStr>,
-        mut batch: PyRefMut<'_, Batch>,
-    ) -> PyResult<u64> {
-        let (options, mut tensors) = (who.receives()?, batch.take());
-        let named = names.iter().zip(&mut tensors);
-        on_store(batch.py(), || self.puller.receive(&client.0, named, &options))
-    }
-
-    fn refuse_receive(
-        &mut self,
-        py: Python<'_>,
-        client: &Client,
-        who: Who,
-        why: &str,
-    ) -> PyResult<()> {
-        let options = who.receives()?;
-        py.detach(|| self.puller.refuse_receive(&client.0, why, &options));
-        Ok(())
     }
 
     /// Ends all that it keeps on an NPU, and is of no more use.
