@@ -33,39 +33,32 @@ impl Received {
         Ok(Self { names, metadata, tensors: tensors.into_vec().into_iter().map(Some).collect() })
     }
 
-    fn slot(&mut self, index: usize) -> PyResult<&mut Option<Tensor>> {
-        self.tensors.get_mut(index).ok_or_else(|| invalid(format!("there is no tensor {index}")))
+    /// Takes these tensors, or all.
+    fn take(&mut self, indices: Option<Vec<usize>>) -> impl Iterator<Item = PyResult<Tensor>> {
+        let indices = indices.unwrap_or_else(|| (0..self.tensors.len()).collect());
+        indices.into_iter().map(|index| present(self.tensors.get_mut(index).and_then(Option::take)))
     }
 }
 
 fn present<T>(tensor: Option<T>) -> PyResult<T> {
-    tensor.ok_or_else(|| invalid("the tensor has been taken"))
+    tensor.ok_or_else(|| invalid("there is no such tensor, or it has been taken"))
 }
 
 #[pymethods]
 impl Received {
     /// One tensor's dtype and shape.
-    fn layout(&mut self, index: usize) -> PyResult<(&'static str, Vec<usize>)> {
-        let tensor = present(self.slot(index)?.as_ref())?;
+    fn layout(&self, index: usize) -> PyResult<(&'static str, Vec<usize>)> {
+        let tensor = present(self.tensors.get(index).and_then(Option::as_ref))?;
         Ok((tensor.dtype().name(), tensor.shape().to_vec()))
     }
 
     /// Copies these tensors into those of the batch.
-    fn copy_to(
-        &mut self,
-        py: Python<'_>,
-        indices: Vec<usize>,
-        mut batch: PyRefMut<'_, Batch>,
-    ) -> PyResult<()> {
-        let sources = indices.into_iter().map(|index| present(self.slot(index)?.take()));
-        let (sources, mut targets) = (sources.collect::<PyResult<Vec<_>>>()?, batch.take());
-        py.detach(|| {
-            targets
-                .iter_mut()
-                .zip(&sources)
-                .try_for_each(|(target, source)| target.copy_from(source))
-        })
-        .or_raise()
+    fn copy_to(&mut self, indices: Vec<usize>, mut batch: PyRefMut<'_, Batch>) -> PyResult<()> {
+        let sources = self.take(Some(indices)).collect::<PyResult<Vec<_>>>()?;
+        let mut targets = batch.take();
+        let mut pairs = targets.iter_mut().zip(&sources);
+        let copy = || pairs.try_for_each(|(target, source)| target.copy_from(source));
+        batch.py().detach(copy).or_raise()
     }
 
     /// Takes these tensors, or all, as torch's.
@@ -77,12 +70,10 @@ impl Received {
         let py = torch.py();
         // The public `from_dlpack` only adds checks, which take as long again.
         let from_dlpack = torch.getattr("_C")?.getattr("_from_dlpack")?;
-        let indices = indices.unwrap_or_else(|| (0..self.tensors.len()).collect());
-        let convert = |index| {
-            let tensor = present(self.slot(index)?.take())?;
-            let (dtype, is_empty) = (tensor.dtype(), tensor.is_empty());
+        let convert = |tensor: Tensor| {
+            let dtype = tensor.dtype();
             let torch_dtype = || torch.getattr(dtype.name()).map_err(|_| too_new(dtype));
-            if is_empty {
+            if tensor.is_empty() {
                 let options = PyDict::new(py);
                 options.set_item("dtype", torch_dtype()?)?;
                 options.set_item("device", "cpu")?;
@@ -97,7 +88,7 @@ impl Received {
                 .call1((capsule(py, present(tensor)?)?,))?
                 .call_method1("view", (torch_dtype()?,))
         };
-        indices.into_iter().map(convert).collect()
+        self.take(indices).map(|tensor| tensor.and_then(convert)).collect()
     }
 
     /// Takes these tensors, or all, as numpy's.
@@ -108,9 +99,7 @@ impl Received {
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let (array, as_array) = (numpy.getattr("ndarray")?, numpy.getattr("asarray")?);
         let (mut dtypes, mut arrays) = (BTreeMap::new(), Vec::new());
-        let indices = indices.unwrap_or_else(|| (0..self.tensors.len()).collect());
-        let taken = indices.into_iter().map(|index| present(self.slot(index)?.take()));
-        let taken = taken.collect::<PyResult<Vec<_>>>()?;
+        let taken = self.take(indices).collect::<PyResult<Vec<_>>>()?;
         for run in taken
             .chunk_by(|a, b| a.allocation_id() == b.allocation_id() && a.as_ptr() <= b.as_ptr())
         {
@@ -121,12 +110,8 @@ impl Received {
                     Entry::Vacant(new) => new.insert(numpy_dtype(numpy, tensor.dtype())?),
                 };
                 let shape = PyTuple::new(numpy.py(), tensor.shape())?;
-                arrays.push(array.call1((
-                    shape,
-                    &*dtype,
-                    &bytes,
-                    tensor.as_ptr().addr() - start,
-                ))?);
+                let offset = tensor.as_ptr().addr() - start;
+                arrays.push(array.call1((shape, &*dtype, &bytes, offset))?);
             }
         }
         Ok(arrays)
