@@ -16,7 +16,9 @@ T = TypeVar("T")
 _TURN_PERIOD = 0.02
 
 
-def _start(future: "Future[T]", work: Callable[[], T]) -> None:
+def start(future: Future[T], work: Callable[[], T]) -> Future[T]:
+    """Has a new thread fulfil `future`. One of a pool would hold up the program's end."""
+
     def run() -> None:
         try:
             future.set_result(work())
@@ -26,6 +28,7 @@ def _start(future: "Future[T]", work: Callable[[], T]) -> None:
     future.set_running_or_notify_cancel()
     context = contextvars.copy_context()
     threading.Thread(target=context.run, args=(run,), name="ray-ascend", daemon=True).start()
+    return future
 
 
 class Turn:
@@ -69,7 +72,7 @@ class Prefetch(Future[int]):
                 native = begin()
             finally:
                 turn.lock.release()
-        _start(self, lambda: wait(native))
+        start(self, lambda: wait(native))
 
     def __await__(self) -> Generator[Any, None, int]:
         import asyncio
@@ -81,15 +84,14 @@ async def cancellable(turn: Turn, timeout: float, work: Callable[[], T]) -> T:
     """Runs `work` in its turn. A cancellation interrupts it, and returns once it has ended."""
     import asyncio
 
-    cancellation, future = _core.Cancellation(), Future[T]()
+    cancellation = _core.Cancellation()
 
     def run() -> T:
         cancellation.heed()
         with turn.within(timeout, cancellation.is_cancelled):
             return work()
 
-    _start(future, run)
-    ended = asyncio.wrap_future(future)
+    ended = asyncio.wrap_future(start(Future[T](), run))
     try:
         return await asyncio.shield(ended)
     finally:

@@ -1,13 +1,12 @@
 """The trainer's side of the back end, for programs that use vLLM's own trainer API."""
 
 import functools
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
-from .. import _core, _dtensor, _meeting, _model, _views
+from .. import _background, _core, _dtensor, _meeting, _model, _views
 from .._layout import Entry
 from .._weights import Weights
 from ..errors import InvalidInputError
@@ -73,7 +72,7 @@ class Engine(base.TrainerWeightTransferEngine):  # type: ignore[misc]
         elif self.is_sender:
             # Ahead of the send, which would wait out its timeout for an engine that is down.
             self.client.start_weight_update()
-            updating = _in_background(update)
+            updating = _background.start(Future[None](), update)
             weights.send(self._version, workers=info.workers, **who)
             updating.result()
         else:
@@ -86,21 +85,6 @@ class Engine(base.TrainerWeightTransferEngine):  # type: ignore[misc]
     def _update_engines(self, version: int) -> None:
         self.client.update_weights({"version": version, "workers": self._info.workers})
         self.client.finish_weight_update()
-
-
-def _in_background(work: Callable[[], None]) -> Future[None]:
-    """Not by a pool, whose thread would hold up the program's end after a failed send."""
-    future = Future[None]()
-
-    def run() -> None:
-        try:
-            work()
-            future.set_result(None)
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 class _Shards(_model.Source):
