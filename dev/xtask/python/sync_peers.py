@@ -22,16 +22,12 @@ These time this project's Python package, and run only when named.
     deltas     the same with one element in a hundred changed, and `deltas=True`
 """
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import hashlib
 import json
 import os
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 import warnings
@@ -40,11 +36,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy
 import ray
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
+from speeds.workloads import store, times
 from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard
 
 RUNS = 4  # The first is a warm-up.
@@ -65,6 +63,7 @@ Tensors = dict[str, torch.Tensor]
 
 
 def random_model(config: dict[str, Any]) -> Tensors:
+    """Its output layer is tied to its embedding."""
     hidden, inner, vocabulary = (config[f"{n}_size"] for n in ("hidden", "intermediate", "vocab"))
     keys = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
     layer = {
@@ -81,8 +80,6 @@ def random_model(config: dict[str, Any]) -> Tensors:
             f"self_attn.{letter}_proj.bias": (rows,),
         }
     shapes = {"model.embed_tokens.weight": (vocabulary, hidden), "model.norm.weight": (hidden,)}
-    if not config["tie_word_embeddings"]:
-        shapes["lm_head.weight"] = (vocabulary, hidden)
     for number in range(config["num_hidden_layers"]):
         shapes |= {f"model.layers.{number}.{name}": shape for name, shape in layer.items()}
     torch.manual_seed(0)
@@ -280,20 +277,6 @@ class Ours:
                 self.weights.pull(self.version)
 
 
-@contextlib.contextmanager
-def store() -> Iterator[None]:
-    """One for our package, at the address that it uses by default."""
-    command = [sys.executable, "-m", "ray_ascend", "store", "serve", "--size-mb", "6144"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
-        try:
-            if server.stdout is None or server.stdout.readline() != b"ready\n":
-                sys.exit("the store did not start")
-            os.environ.update(YR_DS_WORKER_HOST="127.0.0.1", YR_DS_WORKER_PORT="31501")
-            yield
-        finally:
-            server.terminate()
-
-
 def torch_rank(rank: int, mode: str, args: argparse.Namespace, scratch: str) -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
@@ -352,17 +335,14 @@ def by_memcpy(args: argparse.Namespace) -> None:
     source = torch.ones(
         sum(t.nbytes for worker in workers for t in worker.tensors.values()), dtype=torch.uint8
     ).numpy()
-    target, seconds = source.copy(), []
-    for _ in range(RUNS):
-        start = time.perf_counter()
-        target[:] = source
-        seconds.append(time.perf_counter() - start)
+    target = source.copy()
+    seconds = times(RUNS, lambda: numpy.copyto(target, source))
     report("memcpy", seconds, [worker.digest() for worker in workers])
 
 
 def report(mode: str, seconds: list[float], digests: list[str]) -> None:
-    times = {"median_s": statistics.median(seconds[1:]), "first_s": seconds[0]}
-    print(json.dumps({"mode": mode, **times, "sha256": digests}), flush=True)
+    figures = {"median_s": statistics.median(seconds[1:]), "first_s": seconds[0]}
+    print(json.dumps({"mode": mode, **figures, "sha256": digests}), flush=True)
 
 
 def main() -> None:
@@ -387,7 +367,7 @@ def main() -> None:
         elif mode == "memcpy":
             by_memcpy(args)
         else:
-            serving = store() if mode in OURS else contextlib.nullcontext()
+            serving = store("--size-mb", "6144") if mode in OURS else contextlib.nullcontext()
             with serving, tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
                 torch.multiprocessing.spawn(
                     torch_rank, (mode, args, scratch), args.trainers + args.tp

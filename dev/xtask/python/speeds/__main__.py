@@ -18,7 +18,7 @@ from ray.experimental.collective import create_collective_group
 import ray_ascend
 
 from .actors import End
-from .workloads import COUNTS, KIB, MIB, SIZES, Workload, median, print_head, print_row, times
+from .workloads import KIB, MIB, USUAL, Workload, median, print_head, print_row, store, times
 
 # The simulator copies every byte several times.
 _MOST_SIMULATED = 150 * MIB
@@ -47,18 +47,6 @@ def _start(path: Path) -> Iterator[Program]:
     with subprocess.Popen(path, text=True, **pipes) as process:
         yield Program(process)
     assert process.returncode == 0, f"{path} failed"
-
-
-@contextlib.contextmanager
-def _store() -> Iterator[None]:
-    os.environ.update(YR_DS_WORKER_HOST="127.0.0.1", YR_DS_WORKER_PORT="31501")
-    command = [sys.executable, "-m", "ray_ascend", "store", "serve"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
-        try:
-            assert server.stdout is not None and server.stdout.readline() == b"ready\n"
-            yield
-        finally:
-            server.terminate()
 
 
 def _in_one_process(round_trip: Callable[[Any], Any], as_torch: bool = False) -> Route:
@@ -148,7 +136,6 @@ def _on_cluster(tables: list[str], workloads: list[Workload], rust: Program, c: 
         _table("A put, a get and a release", routes, workloads)
     if "actors" in tables:
         ray_ascend.register_yr_tensor_transport(["cpu"])
-        ray_ascend.register_hccl_collective_backend()
         ray_ascend.register_hccl_tensor_transport()
         routes = {
             "Ray": _between_actors(),
@@ -189,12 +176,12 @@ def main(programs: str, *words: str) -> None:
         return
     os.environ.update(RAY_ASCEND_SIM="2", RANK="0", WORLD_SIZE="1")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")
-    with _store(), _start(Path(programs, "speeds")) as rust:
+    with store(), _start(Path(programs, "speeds")) as rust:
         address = rust.answers.readline().strip()
         job = ray.job_config.JobConfig(**json.loads(rust.answers.readline()))
         ray.init(address, job_config=job, log_to_driver=False)
         with _start(Path(programs, "speeds-c")) as c:
-            _on_cluster(tables, workloads or SIZES + COUNTS, rust, c)
+            _on_cluster(tables, workloads or USUAL, rust, c)
         ray.shutdown()
 
 

@@ -10,7 +10,6 @@ from .workloads import Workload, read_pages
 class End:
     def __init__(self, transport: str | None = None) -> None:
         if transport == "HCCL":
-            ray_ascend.register_hccl_collective_backend()
             ray_ascend.register_hccl_tensor_transport()
 
     def allocate(self, workload: Workload, as_torch: bool) -> None:

@@ -1,9 +1,13 @@
-"""What is timed, how often, and how a time is shown."""
+"""What is timed, on which store and how often, and how a time is shown."""
 
+import contextlib
+import os
 import re
 import statistics
+import subprocess
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,8 +44,8 @@ class Workload(NamedTuple):
         return {str(i): np.full(self.size, 1 + i % 255, np.uint8) for i in range(self.tensors)}
 
 
-SIZES = [Workload(1, KIB << 2 * step) for step in range(11)]
-COUNTS = [Workload(count, 14 * KIB) for count in (8, 100, 1000, 10_000)]
+_SIZES = [Workload(1, KIB << 2 * step) for step in range(11)]
+USUAL = _SIZES + [Workload(count, 14 * KIB) for count in (8, 100, 1000, 10_000)]
 
 
 def read_pages(tensors: dict[str, Any]) -> int:
@@ -50,6 +54,20 @@ def read_pages(tensors: dict[str, Any]) -> int:
         pages = (tensor if isinstance(tensor, np.ndarray) else tensor.numpy())[::_PAGE].tobytes()
         assert pages.count(1 + index % 255) == len(pages), "the bytes that arrived are wrong"
     return len(tensors)
+
+
+@contextlib.contextmanager
+def store(*options: str) -> Iterator[None]:
+    """One for our package, at the address that it uses by default."""
+    os.environ.update(YR_DS_WORKER_HOST="127.0.0.1", YR_DS_WORKER_PORT="31501")
+    command = [sys.executable, "-m", "ray_ascend", "store", "serve", *options]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
+        try:
+            if server.stdout is None or server.stdout.readline() != b"ready\n":
+                sys.exit("the store did not start")
+            yield
+        finally:
+            server.terminate()
 
 
 def times(runs: int, work: Callable[[], object]) -> list[float]:
