@@ -12,7 +12,6 @@ import time
 import uuid
 import weakref
 from collections.abc import Iterator
-from typing import Protocol
 
 from . import _core
 from .errors import GroupFailedError, InvalidInputError
@@ -22,13 +21,6 @@ _PAUSE = 0.02
 # A rank can be done with a meeting, and at the next of that name, before rank 0 is.
 _attended: set[bytes] = set()
 _jobs = weakref.WeakKeyDictionary[object, str]()
-
-
-class SharedKey(Protocol):
-    def host(self) -> str: ...
-    def read(self) -> bytes | None: ...
-    def write(self, post: bytes) -> None: ...
-    def erase(self) -> None: ...
 
 
 class RayKey:
@@ -69,6 +61,9 @@ class TorchKey:
     def erase(self) -> None:
         # A get of a key that has just been deleted would block.
         self.write(b"")
+
+
+SharedKey = RayKey | TorchKey
 
 
 def torch_ranks() -> tuple[int, int] | None:

@@ -113,7 +113,8 @@ class _Pickler(pickle.Pickler):
         self.parameters: list[tuple[Any, bool, dict[str, Any]]] = []
         self.current: Any = None  # To blame for a failure.
         self._tensors, self._ragged = tensors, ragged
-        self._splitter = _ragged.Splitter()
+        # torch can add two jagged tensors only if they have the very same offsets.
+        self._shared_offsets: dict[str, Any] = {}
         self._places = {id(tensor): place for place, tensor in enumerate(tensors)}
         self._modules = _tensors.loaded("torch.nn.Module")
         self._references = _tensors.loaded(
@@ -135,9 +136,7 @@ class _Pickler(pickle.Pickler):
             self.kept.append(value)
             return _kept, (len(self.kept) - 1,)
         if _tensors.is_ragged(value):
-            parts, reduced = self._splitter.split(value)
-            self._ragged[id(value)] = {ending: self._place(one) for ending, one in parts.items()}
-            return reduced
+            return self._reduce_ragged(value)
         if _tensors.is_tensor(value) or _tensors.is_numpy(value):
             return self._reduce_array(value)
         if issubclass(kind, self._modules):
@@ -151,6 +150,15 @@ class _Pickler(pickle.Pickler):
             fields = {} if immutable else items, _fields.attributes(value)
             return base.__new__, (kind, *immutable), fields, None, None, _fields.overwrite
         return _tensordict.reduce(value) or NotImplemented
+
+    def _reduce_ragged(self, nested: Any) -> Any:
+        parts = _ragged.parts_of(nested)
+        self._ragged[id(nested)] = {ending: self._place(one) for ending, one in parts.items()}
+        if _ragged.SHAPES in parts:
+            return _ragged.strided, tuple(parts.values())
+        axis = _ragged.axis_of(nested)
+        offsets = self._shared_offsets.setdefault(str(nested.shape[axis]), parts[_ragged.OFFSETS])
+        return _ragged.jagged, (parts[_ragged.VALUES], offsets, axis)
 
     def _reduce_array(self, value: Any) -> Any:
         kind, is_stored = type(value), _tensors.is_tensor(value)

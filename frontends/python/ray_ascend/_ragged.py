@@ -51,23 +51,6 @@ def as_parts(entries: dict[Any, Any]) -> dict[Any, Any]:
     return plain
 
 
-class Splitter:
-    """Takes apart the ragged tensors of one value."""
-
-    def __init__(self) -> None:
-        # torch can add two jagged tensors only if they have the very same offsets.
-        self._shared_offsets: dict[str, Any] = {}
-
-    def split(self, nested: Any) -> tuple[dict[str, Any], tuple[Any, ...]]:
-        """Gives its parts, and how to pickle it by those."""
-        parts = parts_of(nested)
-        if SHAPES in parts:
-            return parts, (strided, tuple(parts.values()))
-        axis = axis_of(nested)
-        offsets = self._shared_offsets.setdefault(str(nested.shape[axis]), parts[OFFSETS])
-        return parts, (jagged, (parts[VALUES], offsets, axis))
-
-
 def jagged(values: Any, offsets: Any, axis: int = 1) -> Any:
     _check_is_torch(values)
     # Without the longest row's length, torch would pad each to the length of them all.

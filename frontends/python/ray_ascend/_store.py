@@ -163,18 +163,16 @@ def _setting() -> tuple[object, ...]:
 def _address() -> str | None:
     if is_external():
         return None
-    if (job := json.loads(os.environ.get(_PARENTS_JOB, "null"))) and job[0] != os.getpid():
-        from . import _job_store
-
-        return _job_store.worker_of_other_job(*job[1:])
-    if not is_on_ray():
+    job = json.loads(os.environ.get(_PARENTS_JOB, "null"))
+    is_child = job and job[0] != os.getpid()
+    if not (is_child or is_on_ray()):
         raise SetupError(
             "there is no store, since YR_DS_WORKER_HOST is not set and this is no Ray job. Call "
             "`ray.init()` first, or run `ray-ascend store serve` and set the variables it prints"
         )
     from . import _job_store
 
-    return _job_store.local_worker()
+    return _job_store.worker_of_other_job(*job[1:]) if is_child else _job_store.local_worker()
 
 
 @atexit.register

@@ -160,10 +160,10 @@ def _steps(
         # A loader may keep a tensor without reading it, so only the other workers' are left out.
         others = (used - rehearsal.used) | set(ties.values())
         found.whole = checkpoint.keys() - others
-    elif entries := _entries(found, ties):
-        dtypes = {name: one.dtype for name, one in found.tensors.items()}
-        plan.in_place = Step.of(entries, dtypes, _half(reload))
-    if found.is_planned:
+    else:
+        if entries := _entries(found, ties):
+            dtypes = {name: one.dtype for name, one in found.tensors.items()}
+            plan.in_place = Step.of(entries, dtypes, _half(reload))
         plan.fills = rehearsal.fills
         filled = {fill.place.tensor for fill in plan.fills}
         plan.wipes |= not all(_completeness.is_vocabulary(reload.model, one) for one in filled)

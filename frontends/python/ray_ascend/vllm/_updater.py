@@ -57,8 +57,10 @@ class Updater:
             if wanted not in (None, version):
                 raise InvalidInputError(f"the trainers send version {version}, and not {wanted}")
             plan = self._plan_for(fingerprint)
-            _team.together(lambda: self._check(plan))
-            self._write(plan)
+            _team.together(lambda: with_client(lambda client: self._check(plan, client)))
+            with self._reload.undone_if_it_fails():
+                _team.together(lambda: self._load(plan))
+                _team.together(self._reload.finish)
         except Error as error:
             self._intake.end(str(error))
             self.is_spoilt |= any(_team.gather(self._has_written))
@@ -81,17 +83,9 @@ class Updater:
         tensors = sorted(with_client(self._intake.checkpoint), key=lambda one: _in_order(one[0]))
         return {name: Listed(getattr(torch, dtype), tuple(shape)) for name, dtype, shape in tensors}
 
-    def _check(self, plan: _plan.Plan) -> None:
-        def check(client: _core.Client) -> None:
-            for step in plan.steps():
-                self._intake.check(client, step.native)
-
-        with_client(check)
-
-    def _write(self, plan: _plan.Plan) -> None:
-        with self._reload.undone_if_it_fails():
-            _team.together(lambda: self._load(plan))
-            _team.together(self._reload.finish)
+    def _check(self, plan: _plan.Plan, client: _core.Client) -> None:
+        for step in plan.steps():
+            self._intake.check(client, step.native)
 
     @torch.no_grad()
     def _load(self, plan: _plan.Plan) -> None:
