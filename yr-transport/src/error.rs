@@ -121,8 +121,8 @@ impl Error {
         self
     }
 
-    pub(crate) fn of_key(mut self, key: Option<&String>) -> Self {
-        self.0.key = key.cloned();
+    pub(crate) fn of_key(mut self, key: Option<&str>) -> Self {
+        self.0.key = key.map(str::to_owned);
         self
     }
 

@@ -88,7 +88,7 @@ impl Client {
         let Some(lock_expires) = self.take_read_lock(packed, device)? else { return Ok(None) };
         let read_lock = [packed.read_lock_key()];
         let Some(in_use) = HcclUse::begin(device.index().0) else {
-            return self.connection.delete(&read_lock.into()).map(|()| None);
+            return self.connection.delete(&read_lock).map(|()| None);
         };
 
         let (keys, timeout) =

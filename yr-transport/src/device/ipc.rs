@@ -112,7 +112,7 @@ impl Client {
             return Ok(false);
         }
         // If this fails, the lane expires.
-        let _ = connection.delete(&[lane].into());
+        let _ = connection.delete(&[lane]);
         let has_copied = outcome?.unwrap_or(false);
         connection.counters().ipc_gets.fetch_add(has_copied.into(), Ordering::Relaxed);
         Ok(has_copied)

@@ -223,7 +223,7 @@ impl Connection {
     pub(super) fn request<T: Send + 'static>(
         &self,
         operation: &str,
-        key: Option<&String>,
+        key: Option<&str>,
         call: impl Fn(&Arc<HostClient>) -> Outcome<T> + Send + 'static,
     ) -> Result<T> {
         let give_up = Instant::now() + self.shared.options.timeout / 2;
@@ -242,12 +242,24 @@ impl Connection {
         })
     }
 
+    /// A [request](Self::request) about `keys`. `call` gets a copy of them, since it may outlast
+    /// this.
+    pub(super) fn request_for<T: Send + 'static>(
+        &self,
+        operation: &str,
+        keys: &[String],
+        call: impl Fn(&Arc<HostClient>, &[String]) -> Outcome<T> + Send + 'static,
+    ) -> Result<T> {
+        let (first, keys) = (keys.first().map(String::as_str), keys.to_vec());
+        self.request(operation, first, move |client| call(client, &keys))
+    }
+
     /// Runs `call` on another thread, and abandons it at the deadline. `operation` and `key` are
     /// for the error.
     pub(crate) fn request_once<T: Send + 'static>(
         &self,
         operation: &str,
-        key: Option<&String>,
+        key: Option<&str>,
         call: impl FnOnce(&Arc<HostClient>) -> Outcome<T> + Send + 'static,
     ) -> Result<T> {
         let SharedState { options, client, threads, counters, .. } = &*self.shared;

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::ptr::{self, NonNull};
 use std::slice;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use ascend_tensor::{DType, Tensor};
 use yr_datasystem_sys::{Functions, yr_buffer, yr_client, yr_connect_options, yr_status, yr_text};
@@ -67,6 +68,23 @@ impl<T> BridgePtr<T> {
     }
 }
 
+/// What a get wants of each value.
+#[derive(Clone, Debug)]
+pub(super) enum Ask {
+    /// Waits so long for one that is missing.
+    Whole(Duration),
+    /// Waits for none, and copies these bytes of each that is not empty.
+    Part(Range<usize>),
+}
+
+impl Ask {
+    pub(super) const AT_ONCE: Self = Self::Whole(Duration::ZERO);
+
+    pub(super) fn without_wait(&self) -> Self {
+        if let Self::Whole(_) = self { Self::AT_ONCE } else { self.clone() }
+    }
+}
+
 /// A client of one worker. Closing it lets the worker reuse its buffers' memory, so each
 /// [`Buffer`] keeps it open.
 #[derive(Debug)]
@@ -97,10 +115,11 @@ impl HostClient {
     pub(super) fn create(
         self: &Arc<Self>,
         keys: &[String],
-        sizes: &[u64],
+        sizes: &[usize],
         ttl_seconds: u32,
     ) -> Outcome<Vec<Unpublished>> {
         assert_eq!(keys.len(), sizes.len());
+        let sizes: Vec<u64> = sizes.iter().map(|&size| size as u64).collect();
         let (keys, count, client) = (texts(keys), keys.len(), self.client.get());
         let mut buffers = vec![ptr::null_mut(); count];
         // SAFETY: the client is open, and the three arrays have `count` items.
@@ -118,33 +137,20 @@ impl HostClient {
         check(self.api, unsafe { self.api.yr_publish(self.client.get(), raw.as_ptr(), raw.len()) })
     }
 
-    /// Takes 1 to [`MOST_KEYS`] keys, and gives `None` for each that is missing after `wait_ms`.
-    pub(super) fn get(
-        self: &Arc<Self>,
-        keys: &[String],
-        wait_ms: i32,
-    ) -> Outcome<Vec<Option<Buffer>>> {
-        let (keys, count, client) = (texts(keys), keys.len(), self.client.get());
-        let mut buffers = vec![ptr::null_mut(); count];
-        // SAFETY: the client is open, and both arrays have `count` items.
-        check(self.api, unsafe {
-            self.api.yr_get(client, keys.as_ptr(), count, wait_ms, buffers.as_mut_ptr())
-        })?;
-        Ok(self.adopt(buffers).collect())
-    }
-
-    /// Like [`HostClient::get`] with no wait, but copies a part of each value that is not empty.
-    pub(super) fn read(
-        self: &Arc<Self>,
-        keys: &[String],
-        part: Range<usize>,
-    ) -> Outcome<Vec<Option<Buffer>>> {
+    /// Takes 1 to [`MOST_KEYS`] keys, and gives `None` for each that is missing.
+    pub(super) fn get(self: &Arc<Self>, keys: &[String], ask: &Ask) -> Outcome<Vec<Option<Buffer>>> {
         let (keys, count, client) = (texts(keys), keys.len(), self.client.get());
         let mut buffers = vec![ptr::null_mut(); count];
         // SAFETY: the client is open, and both arrays have `count` items.
         check(self.api, unsafe {
             let (keys, buffers) = (keys.as_ptr(), buffers.as_mut_ptr());
-            self.api.yr_read(client, keys, count, part.start, part.len(), buffers)
+            match ask {
+                Ask::Whole(wait) => {
+                    let wait_ms = wait.as_millis().try_into().unwrap_or(i32::MAX);
+                    self.api.yr_get(client, keys, count, wait_ms, buffers)
+                }
+                Ask::Part(part) => self.api.yr_read(client, keys, count, part.start, part.len(), buffers),
+            }
         })?;
         Ok(self.adopt(buffers).collect())
     }

@@ -10,7 +10,7 @@ use yr_datasystem_sys::yr_status;
 
 use super::anchor::{self, Anchor};
 use super::connection::GETTING;
-use super::native::{Failure, HostClient, MOST_KEYS, Outcome};
+use super::native::{Ask, Failure, HostClient, MOST_KEYS, Outcome};
 use super::options::whole_seconds;
 use super::{Buffer, Connection, Keys, Unpublished};
 use crate::greeting::greet;
@@ -46,27 +46,19 @@ impl Connection {
         let mut buffers = Vec::with_capacity(keys.len());
         for count in steps(sizes, STEP_BYTES) {
             let step = buffers.len()..buffers.len() + count;
-            let sizes: Vec<u64> = sizes[step.clone()].iter().map(|&size| size as u64).collect();
-            buffers.extend(self.create_step(keys, step, sizes)?);
+            buffers.extend(self.create_step(&keys[step.clone()], &sizes[step], keys.len())?);
         }
         Ok(buffers)
     }
 
-    fn create_step(
-        &self,
-        keys: &Keys,
-        step: Range<usize>,
-        sizes: Vec<u64>,
-    ) -> Result<Vec<Unpublished>> {
+    /// Makes room for some of an object's `count` keys.
+    fn create_step(&self, keys: &[String], sizes: &[usize], count: usize) -> Result<Vec<Unpublished>> {
         let create = |ttl: Option<u32>| {
-            let (all, held) = (Arc::clone(keys), Arc::clone(&self.shared.leases.held));
-            let (step, sizes, detect_full) =
-                (step.clone(), sizes.clone(), self.detect_full_store());
-            self.request("allocating", keys.get(step.start), move |client| {
-                let leased = held.first_ttl(client, all.len())?;
-                client
-                    .create(&all[step.clone()], &sizes, ttl.unwrap_or(leased))
-                    .map_err(detect_full)
+            let held = Arc::clone(&self.shared.leases.held);
+            let (sizes, detect_full) = (sizes.to_vec(), self.detect_full_store());
+            self.request_for("allocating", keys, move |client, keys| {
+                let leased = held.first_ttl(client, count)?;
+                client.create(keys, &sizes, ttl.unwrap_or(leased)).map_err(detect_full)
             })
         };
         if self.worker_waits_for_frozen_clients() {
@@ -77,9 +69,9 @@ impl Connection {
             return create(None);
         }
         let deletions = self.shared.leases.deletions.clone();
-        let anchor = Arc::new(Anchor::new(self.address(), keys[step.clone()].into(), deletions));
+        let anchor = Arc::new(Anchor::new(self.address(), keys.into(), deletions));
         buffers.iter().for_each(|buffer| drop(buffer.anchor().set(Arc::clone(&anchor))));
-        self.request_once("anchoring", keys.get(step.start), move |client| {
+        self.request_once("anchoring", Some(&keys[0]), move |client| {
             client.publish(&buffers).map(|()| buffers)
         })
     }
@@ -110,7 +102,7 @@ impl Connection {
             }
             // Move the lease into the request. If we abandon the request and it succeeds later, its
             // thread drops the lease, which deletes what was published.
-            lease = self.request_once("publishing", key.as_ref(), move |client| {
+            lease = self.request_once("publishing", key.as_deref(), move |client| {
                 client.publish(&step).map(|()| lease)
             })?;
         }
@@ -125,7 +117,7 @@ impl Connection {
     pub(super) fn first_ttl(&self, keys: &[String]) -> Result<Duration> {
         let (held, count) = (Arc::clone(&self.shared.leases.held), keys.len());
         let ttl = move |client: &Arc<HostClient>| held.first_ttl(client, count);
-        Ok(Duration::from_secs(self.request("leasing", keys.first(), ttl)?.into()))
+        Ok(Duration::from_secs(self.request("leasing", keys.first().map(String::as_str), ttl)?.into()))
     }
 
     /// Starts to renew the keys of these objects, which are in the store already.
@@ -140,9 +132,8 @@ impl Connection {
     fn shorten_to_lease(&self, keys: &[String], count: usize) -> Result<()> {
         let held = &self.shared.leases.held;
         for step in keys.chunks(held.keys_per_request()) {
-            let (held, owned) = (Arc::clone(held), step.to_vec());
-            let renew = move |client: &Arc<HostClient>| held.renew_now(client, &owned, count);
-            self.request("leasing", step.first(), renew)?;
+            let held = Arc::clone(held);
+            self.request_for("leasing", step, move |client, keys| held.renew_now(client, keys, count))?;
         }
         Ok(())
     }
@@ -158,14 +149,11 @@ impl Connection {
     }
 
     fn get_in_steps(&self, keys: &[String], first_step: usize) -> Result<Vec<Buffer>> {
-        let mut buffers: Vec<Buffer> = Vec::new();
-        let (mut rest, mut count, mut largest) = (keys, first_step, 1);
-        while let Some(step) =
-            rest.split_off(..count.min(rest.len())).filter(|step| !step.is_empty())
-        {
-            let owned = step.to_vec();
-            let get = move |client: &Arc<HostClient>| get(client, &owned, &Ask::AT_ONCE);
-            let found = self.request(GETTING, step.first(), get)?;
+        let mut buffers = Vec::with_capacity(keys.len());
+        let (mut count, mut largest) = (first_step, 1);
+        while buffers.len() < keys.len() {
+            let step = &keys[buffers.len()..keys.len().min(buffers.len() + count)];
+            let found = self.ask(step, Ask::AT_ONCE)?;
             for (key, buffer) in step.iter().zip(found) {
                 let buffer = buffer.ok_or_else(|| self.gone(key))?;
                 largest = largest.max(buffer.as_ref().len());
@@ -179,15 +167,17 @@ impl Connection {
     /// A copy of part of a value. Only that crosses from another host. It is shorter than `range`
     /// if the value ends within it.
     pub(crate) fn get_range(&self, key: &str, range: Range<usize>) -> Result<Buffer> {
-        let (keys, part) = ([key.to_owned()], Ask::Part(range));
-        let read = move |client: &Arc<HostClient>| get(client, &keys, &part);
-        self.request(GETTING, Some(&key.to_owned()), read)?.remove(0).ok_or_else(|| self.gone(key))
+        self.ask(&[key.to_owned()], Ask::Part(range))?.remove(0).ok_or_else(|| self.gone(key))
+    }
+
+    fn ask(&self, keys: &[String], ask: Ask) -> Result<Vec<Option<Buffer>>> {
+        self.request_for(GETTING, keys, move |client, keys| get(client, keys, &ask))
     }
 
     pub(crate) fn size(&self, key: &str) -> Result<usize> {
         let owned = key.to_owned();
         let size =
-            self.request(GETTING, Some(&key.to_owned()), move |client| client.size(&owned))?;
+            self.request(GETTING, Some(key), move |client| client.size(&owned))?;
         if size == 0 { Err(self.gone(key)) } else { Ok(size) }
     }
 
@@ -195,22 +185,18 @@ impl Connection {
     pub(crate) fn check_room_for_copy(&self, key: &str, size: usize) -> Result<()> {
         let spare = [format!("ra-{}-room", uuid::Uuid::new_v4().simple())];
         let detect_full = self.detect_full_store();
-        self.request(GETTING, Some(&key.to_owned()), move |client| {
-            client.create(&spare, &[size as u64], 1).map(drop).map_err(detect_full)
+        self.request(GETTING, Some(key), move |client| {
+            client.create(&spare, &[size], 1).map(drop).map_err(detect_full)
         })
     }
 
     pub(crate) fn exist(&self, keys: &[String]) -> Result<Vec<bool>> {
-        let owned = keys.to_vec();
-        self.request("looking for", keys.first(), move |client| client.exist(&owned))
+        self.request_for("looking for", keys, |client, keys| client.exist(keys))
     }
 
-    pub(crate) fn delete(&self, keys: &Keys) -> Result<()> {
-        for step in keys.chunks(MOST_KEYS) {
-            let owned = step.to_vec();
-            self.request("deleting", step.first(), move |client| client.delete(&owned))?;
-        }
-        Ok(())
+    pub(crate) fn delete(&self, keys: &[String]) -> Result<()> {
+        let delete = |step| self.request_for("deleting", step, |client, keys| client.delete(keys));
+        keys.chunks(MOST_KEYS).try_for_each(delete)
     }
 
     /// Deletes the keys on another thread.
@@ -227,8 +213,7 @@ impl Connection {
     pub(crate) fn claim_as(&self, key: String, value: String, time: Duration) -> Result<bool> {
         let (owned, size) = (key.clone(), value.len());
         let claim = move |client: &HostClient| client.claim(&owned, &value, whole_seconds(time));
-        let claimed = self.write_value("claiming", &key, size, claim);
-        match claimed {
+        match self.write_value("claiming", &key, size, claim) {
             // The key stands until its time is over, though its value was lost with its host.
             Err(error) if error.kind() == ErrorKind::Expired => Ok(false),
             claimed => claimed,
@@ -240,7 +225,7 @@ impl Connection {
     pub(super) fn write_value<T: Send + 'static>(
         &self,
         operation: &str,
-        key: &String,
+        key: &str,
         size: usize,
         write: impl Fn(&HostClient) -> Outcome<T> + Send + 'static,
     ) -> Result<T> {
@@ -284,7 +269,7 @@ impl Connection {
              that both sides' workers are in one cluster",
             self.shared.options.address
         ))
-        .of_key(Some(&key.to_owned()))
+        .of_key(Some(key))
     }
 }
 
@@ -301,22 +286,6 @@ pub(crate) fn steps(mut sizes: &[usize], most_bytes: usize) -> impl Iterator<Ite
     })
 }
 
-/// What a get wants of each value.
-#[derive(Clone, Debug)]
-pub(super) enum Ask {
-    /// Waits so long for one that is missing.
-    Whole(Duration),
-    Part(Range<usize>),
-}
-
-impl Ask {
-    pub(super) const AT_ONCE: Self = Self::Whole(Duration::ZERO);
-
-    pub(super) fn without_wait(&self) -> Self {
-        if let Self::Whole(_) = self { Self::AT_ONCE } else { self.clone() }
-    }
-}
-
 /// If the datasystem finds any of the keys, it reports success and drops the errors of the others.
 /// So ask for those again, to learn whether they are missing or out of reach.
 pub(super) fn get(
@@ -324,10 +293,7 @@ pub(super) fn get(
     keys: &[String],
     ask: &Ask,
 ) -> Outcome<Vec<Option<Buffer>>> {
-    let mut found = match ask {
-        Ask::Whole(wait) => client.get(keys, wait.as_millis().try_into().unwrap_or(i32::MAX))?,
-        Ask::Part(range) => client.read(keys, range.clone())?,
-    };
+    let mut found = client.get(keys, ask)?;
     let lacking = keys.iter().zip(&found).filter(|(_, buffer)| buffer.is_none());
     let lacking: Vec<String> = lacking.map(|(key, _)| key.clone()).collect();
     if (1..keys.len()).contains(&lacking.len()) {
@@ -387,9 +353,9 @@ impl Lease {
         for Self { connection, keys, .. } in &leases {
             let held = &connection.shared.leases.held;
             for step in keys.chunks(held.keys_per_request()) {
-                let (held, owned) = (Arc::clone(held), step.to_vec());
-                let set_ttl = move |client: &Arc<HostClient>| held.set_ttl(client, &owned, ttl);
-                connection.request("setting the time to live of", step.first(), set_ttl)?;
+                let held = Arc::clone(held);
+                let set_ttl = move |client: &Arc<HostClient>, keys: &[String]| held.set_ttl(client, keys, ttl);
+                connection.request_for("setting the time to live of", step, set_ttl)?;
             }
         }
         leases.iter_mut().for_each(|lease| lease.keys = Keys::default());

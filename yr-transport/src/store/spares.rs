@@ -19,7 +19,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::leases::{Deletion, Held};
 use super::marks::{self, MARK_BYTES};
-use super::native::HostClient;
+use super::native::{Ask, HostClient};
 use super::shared::SharedMapping;
 use super::{Connection, Keys, Lease, Unpublished};
 use crate::Result;
@@ -274,15 +274,14 @@ impl Maker {
 
     fn publish_and_get(&self, keys: &[String], sizes: &[usize]) -> Option<Vec<Unpublished>> {
         let Self { client, held, .. } = self;
-        let sizes: Vec<u64> = sizes.iter().map(|&size| size as u64).collect();
         let mut created =
-            client.create(keys, &sizes, held.first_ttl(client, keys.len()).ok()?).ok()?;
+            client.create(keys, sizes, held.first_ttl(client, keys.len()).ok()?).ok()?;
         // The datasystem would send whatever this process had left in those.
         created.iter_mut().filter(|one| !one.is_in_store()).for_each(|one| one.as_mut().fill(0));
         client.publish(&created).ok()?;
         // SAFETY: nobody else knows the keys.
         let writable = |buffer| unsafe { Unpublished::of_unknown_key(buffer) };
-        client.get(keys, 0).ok()?.into_iter().map(|buffer| buffer.map(writable)).collect()
+        client.get(keys, &Ask::AT_ONCE).ok()?.into_iter().map(|buffer| buffer.map(writable)).collect()
     }
 }
 

@@ -7,9 +7,9 @@ use std::{slice, thread};
 use serde::de::IgnoredAny;
 
 use super::connection::GETTING;
-use super::native::{HostClient, MOST_KEYS};
+use super::native::{Ask, HostClient, MOST_KEYS};
 use super::options::whole_seconds;
-use super::requests::{Ask, get};
+use super::requests::get;
 use super::{Buffer, Connection, Keys, Lease};
 use crate::{ErrorKind, Result};
 
@@ -60,7 +60,7 @@ impl Values<'_> {
         let (owned, ttl) = (key.to_owned(), ttl.map_or(0, whole_seconds));
         let size = value.len();
         let set = move |client: &HostClient| client.set(&owned, &value, ttl);
-        self.0.write_value("setting", &key.to_owned(), size, set)
+        self.0.write_value("setting", key, size, set)
     }
 
     /// Stores `value` under a [lease](crate::ClientOptions::lease).
@@ -109,13 +109,12 @@ impl Values<'_> {
     fn ask(self, keys: &[String], ask: &Ask) -> Result<Found> {
         let mut values = Vec::with_capacity(keys.len());
         for step in keys.chunks(MOST_KEYS) {
-            let (owned, asked) = (step.to_vec(), ask.clone());
-            let read = move |client: &Arc<HostClient>| {
+            let asked = ask.clone();
+            let read = move |client: &Arc<HostClient>, keys: &[String]| {
                 let copy = |one: &Option<Buffer>| Some(one.as_ref()?.as_ref().to_vec());
-                Ok(Vec::from_iter(get(client, &owned, &asked)?.iter().map(copy)))
+                Ok(Vec::from_iter(get(client, keys, &asked)?.iter().map(copy)))
             };
-            let read = || self.0.request(GETTING, step.first(), read.clone());
-            match self.0.without_pause(read) {
+            match self.0.without_pause(|| self.0.request_for(GETTING, step, read.clone())) {
                 Ok(found) => values.extend(found),
                 Err(error) if error.kind() != ErrorKind::Expired => return Err(error),
                 Err(_) if step.len() == 1 => values.push(None),
@@ -140,7 +139,7 @@ impl Values<'_> {
 
     /// A key that is missing is no error.
     pub fn delete(self, key: &str) -> Result<()> {
-        self.0.delete(&[key.to_owned()].into())
+        self.0.delete(&[key.to_owned()])
     }
 }
 
