@@ -48,7 +48,7 @@ pub(super) struct SharedState {
     pub(super) options: ClientOptions,
     address: SocketAddr,
     pub(super) client: Arc<HostClient>,
-    pub(super) spares: Spares,
+    pub(super) spares: Arc<Spares>,
     pub(super) marks: Marks,
     /// Must come after `client` and `spares`, so that it is dropped later. Its threads then close the client,
     /// after their last deletions, while its drop waits for them.
@@ -106,20 +106,19 @@ impl Connection {
         let (client, address) = client.map_err(|failure| failure.explain(operation, options))?;
 
         let leases = Leases::start(&client, address, options.lease).map_err(no_thread)?;
-        let (options, counters, process) = (options.clone(), Counters::default(), process::id());
         let shared = SharedState {
-            spares: Spares::new(leases.deletions.clone(), options.lease),
+            spares: Arc::new(Spares::new(Arc::clone(&client), address, &leases)),
             marks: Marks::default(),
-            options,
+            options: options.clone(),
             address,
             client,
             leases,
             threads,
-            counters,
+            counters: Counters::default(),
             worker: OnceLock::new(),
             links: Links::default(),
             relays: Relays::default(),
-            process,
+            process: process::id(),
         };
         Ok(Self { shared: Arc::new(shared), deadline: None })
     }

@@ -174,7 +174,7 @@ impl Drop for Threads {
 /// The keys whose leases are renewed.
 #[derive(Debug)]
 pub(super) struct Held {
-    lease: Duration,
+    pub(super) lease: Duration,
     /// Known before the first key is stored.
     has_one_master: OnceLock<bool>,
     /// When each key runs out, which matters only with several masters.

@@ -17,7 +17,7 @@ use std::{iter, thread};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::leases::{Deletion, Held};
+use super::leases::{Deletion, Held, Leases};
 use super::marks::{self, MARK_BYTES};
 use super::native::{Ask, HostClient};
 use super::shared::SharedMapping;
@@ -53,11 +53,12 @@ pub(crate) struct Spare {
     inode: u64,
 }
 
+/// A client's spares. Its thread has this and no [`Connection`], which it would keep open.
 #[derive(Debug)]
-pub(super) struct Spares(Arc<Stock>);
-
-#[derive(Debug)]
-struct Stock {
+pub(super) struct Spares {
+    client: Arc<HostClient>,
+    held: Arc<Held>,
+    worker: SocketAddr,
     shelves: Mutex<Shelves>,
     is_low: Condvar,
     deletions: Sender<Deletion>,
@@ -81,15 +82,6 @@ struct Shelf {
     last_put: Instant,
 }
 
-/// What the thread needs. It has no [`Connection`], which it would keep open.
-#[derive(Clone)]
-struct Maker {
-    client: Arc<HostClient>,
-    held: Arc<Held>,
-    worker: SocketAddr,
-    most_bytes: usize,
-}
-
 /// The size of the spares for a segment. Large ones fit closely, since the rest crosses links too.
 fn size_for(bytes: usize) -> usize {
     let taken = bytes + MARK_BYTES + WORKERS_HEADER;
@@ -102,7 +94,7 @@ impl Connection {
     pub(crate) fn take_spare(&self, bytes: usize) -> Option<Spare> {
         let (store, size) = (self.store_memory()?, size_for(bytes));
         let most_bytes = (self.capacity_bytes()? / PART_OF_STORE).min(MOST_BYTES) as usize;
-        let stock = &self.shared.spares.0;
+        let stock = &self.shared.spares;
         let mut shelves = stock.shelves.lock();
         if size > most_bytes || shelves.failed.is_some_and(|failed| failed.elapsed() < REST) {
             return None;
@@ -114,15 +106,13 @@ impl Connection {
         stock.discard(shelf, |spare| spare.inode != store.inode || stock.is_too_old(spare));
         let spare = shelf.ready.pop_front();
 
-        if shelf.lacks(size) > 0 && !shelves.has_thread {
-            let (client, held) =
-                (Arc::clone(&self.shared.client), Arc::clone(&self.shared.leases.held));
-            let (stock, maker) =
-                (Arc::clone(stock), Maker { client, held, worker: self.address(), most_bytes });
-            let thread = thread::Builder::new().name("yr-spares".into());
-            shelves.has_thread = thread.spawn(move || stock.tend(&maker)).is_ok();
-        } else if shelves.by_size[&size].lacks(size) > 0 {
-            stock.is_low.notify_one();
+        if shelf.lacks(size) > 0 {
+            if shelves.has_thread {
+                stock.is_low.notify_one();
+            } else {
+                let (stock, thread) = (Arc::clone(stock), thread::Builder::new().name("yr-spares".into()));
+                shelves.has_thread = thread.spawn(move || stock.tend(most_bytes)).is_ok();
+            }
         }
         spare
     }
@@ -156,22 +146,36 @@ impl Shelf {
     }
 }
 
+impl Shelves {
+    /// The size of each spare to make.
+    fn order(&self, most_bytes: usize) -> Vec<usize> {
+        let mut bytes: usize =
+            self.by_size.iter().map(|(size, shelf)| size * shelf.ready.len()).sum();
+        let lacking =
+            self.by_size.iter().flat_map(|(&size, shelf)| iter::repeat_n(size, shelf.lacks(size)));
+        let fits = |size: &usize| {
+            bytes += size;
+            bytes <= most_bytes
+        };
+        lacking.take_while(fits).collect()
+    }
+}
+
 impl Spares {
-    pub(super) fn new(deletions: Sender<Deletion>, lease: Duration) -> Self {
-        let ((shelves, is_low), longest_wait) = (Default::default(), LONGEST_WAIT.min(lease / 4));
-        Self(Arc::new(Stock { shelves, is_low, deletions, longest_wait }))
+    pub(super) fn new(client: Arc<HostClient>, worker: SocketAddr, leases: &Leases) -> Self {
+        let (held, deletions) = (Arc::clone(&leases.held), leases.deletions.clone());
+        let ((shelves, is_low), longest_wait) = (Default::default(), LONGEST_WAIT.min(held.lease / 4));
+        Self { client, held, worker, shelves, is_low, deletions, longest_wait }
     }
 
     /// Gives them all back, and waits until `deadline` for those that are being made.
     pub(super) fn clear(&self, deadline: Instant) {
-        let mut shelves = self.0.shelves.lock();
-        self.0.empty(&mut shelves);
-        self.0.is_low.notify_all();
-        self.0.is_low.wait_while_until(&mut shelves, |shelves| shelves.has_thread, deadline);
+        let mut shelves = self.shelves.lock();
+        self.empty(&mut shelves);
+        self.is_low.notify_all();
+        self.is_low.wait_while_until(&mut shelves, |shelves| shelves.has_thread, deadline);
     }
-}
 
-impl Stock {
     fn is_too_old(&self, spare: &Spare) -> bool {
         spare.made.elapsed() >= self.longest_wait
     }
@@ -199,7 +203,7 @@ impl Stock {
     }
 
     /// Keeps the shelves filled, until the puts pause.
-    fn tend(self: &Arc<Self>, maker: &Maker) {
+    fn tend(self: &Arc<Self>, most_bytes: usize) {
         let threads = deadline::Pool::new("yr-spares");
         let mut shelves = self.shelves.lock();
         loop {
@@ -209,17 +213,16 @@ impl Stock {
                 self.is_low.notify_all();
                 return;
             }
-            let sizes = shelves.order(maker.most_bytes);
+            let sizes = shelves.order(most_bytes);
             if sizes.is_empty() {
                 self.is_low.wait_for(&mut shelves, TICK);
                 continue;
             }
             // A full store makes the request wait, perhaps for the room of our own spares.
             let made = MutexGuard::unlocked(&mut shelves, || {
-                let (stock, maker, never) =
-                    (Arc::clone(self), maker.clone(), deadline::after(Duration::MAX));
+                let (stock, never) = (Arc::clone(self), deadline::after(Duration::MAX));
                 let tidy = || self.tidy(&mut self.shelves.lock());
-                threads.run(never, move || maker.make(&sizes, &stock), TICK, tidy)
+                threads.run(never, move || stock.make(&sizes), TICK, tidy)
             });
             let Ok(Some(spares)) = made else {
                 self.empty(&mut shelves);
@@ -234,25 +237,8 @@ impl Stock {
             }
         }
     }
-}
 
-impl Shelves {
-    /// The size of each spare to make.
-    fn order(&self, most_bytes: usize) -> Vec<usize> {
-        let mut bytes: usize =
-            self.by_size.iter().map(|(size, shelf)| size * shelf.ready.len()).sum();
-        let lacking =
-            self.by_size.iter().flat_map(|(&size, shelf)| iter::repeat_n(size, shelf.lacks(size)));
-        let fits = |size: &usize| {
-            bytes += size;
-            bytes <= most_bytes
-        };
-        lacking.take_while(fits).collect()
-    }
-}
-
-impl Maker {
-    fn make(&self, sizes: &[usize], stock: &Stock) -> Option<Vec<Spare>> {
+    fn make(&self, sizes: &[usize]) -> Option<Vec<Spare>> {
         let made = Instant::now();
         let objects: Vec<_> = sizes.iter().map(|&size| Packed::at(self.worker, &[size])).collect();
         let keys: Keys = objects.iter().map(|packed| packed.key(0)).collect();
@@ -267,7 +253,7 @@ impl Maker {
         });
         if spares.is_none() {
             tracing::debug!("no spares could be made, so puts make their own requests");
-            stock.delete(keys);
+            self.delete(keys);
         }
         spares
     }
