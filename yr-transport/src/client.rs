@@ -128,7 +128,7 @@ impl Client {
 
     /// Succeeds if the worker answers and can serve.
     pub fn health_check(&self) -> Result<()> {
-        self.connection.health_check()
+        self.connection.request("checking the worker", None, |client| client.health_check())
     }
 
     /// What this client holds and has done. It asks the worker nothing.
@@ -233,6 +233,6 @@ impl Client {
 /// Clones of one client are equal, whatever their deadlines.
 impl PartialEq for Client {
     fn eq(&self, other: &Self) -> bool {
-        self.connection.is_same(&other.connection)
+        Arc::ptr_eq(&self.connection.shared, &other.connection.shared)
     }
 }

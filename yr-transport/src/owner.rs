@@ -27,7 +27,7 @@ impl Owner {
 
     fn change_mark(&self, mark: Mark) -> bool {
         let stored = self.lease.as_ref().zip(self.handle.packed());
-        stored.is_some_and(|(lease, packed)| lease.connection().change_mark(packed, mark))
+        stored.is_some_and(|(lease, packed)| lease.connection.change_mark(packed, mark))
     }
 
     /// What readers need to get the object.

@@ -14,6 +14,7 @@
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::SocketAddr;
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 use std::{slice, thread};
 
@@ -44,11 +45,11 @@ const FEWEST_CLIENTS: usize = 4;
 const MOST_KEPT: usize = 384 << 20;
 
 /// What one client knows of relaying.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Relays {
     /// Tells this client from the other readers of an object.
-    reader: Uuid,
-    paused_until: Mutex<Instant>,
+    reader: OnceLock<Uuid>,
+    paused_until: Mutex<Option<Instant>>,
     /// From the oldest.
     copies: Mutex<VecDeque<Kept>>,
     /// How many clients its worker had, and when.
@@ -86,18 +87,6 @@ struct Place {
     own: Option<(Node, Instant)>,
 }
 
-impl Default for Relays {
-    fn default() -> Self {
-        let (copies, neighbours) = Default::default();
-        Self {
-            reader: Uuid::new_v4(),
-            paused_until: Mutex::new(Instant::now()),
-            copies,
-            neighbours,
-        }
-    }
-}
-
 /// One client's way to the relays.
 #[derive(Clone, Copy)]
 pub(crate) struct Relay<'a> {
@@ -110,11 +99,11 @@ impl<'a> Relay<'a> {
     /// `None` if a segment of this size is not to be relayed now. A worker that others started may
     /// outlive its head, which then forgets to end the copies.
     pub(crate) fn for_segment(connection: &'a Connection, bytes: usize) -> Option<Self> {
-        let capacity = usize::try_from(connection.capacity_bytes()?).ok()?;
-        let can_relay = connection.worker_waits_for_frozen_clients()
-            && !connection.worker_replicates()
+        let capacity = usize::try_from(connection.worker().capacity_bytes?).ok()?;
+        let can_relay = connection.worker().waits_for_frozen_clients
+            && connection.worker().keeps_no_replicas
             && bytes <= capacity / 4
-            && Instant::now() >= *connection.relays().paused_until.lock();
+            && connection.shared.relays.paused_until.lock().is_none_or(|end| Instant::now() >= end);
         can_relay.then_some(Self { connection, capacity })
     }
 
@@ -124,7 +113,7 @@ impl<'a> Relay<'a> {
         let look = || {
             let (connection, company) =
                 (self.connection.within(ANSWER_TIME), packed.key("company"));
-            let reader = self.connection.relays().reader.to_string();
+            let reader = self.connection.shared.relays.reader.get_or_init(Uuid::new_v4).to_string();
             if !connection.claim_as(packed.key("reader"), reader, TTL)? {
                 connection.claim_as(company.clone(), "{}".into(), TTL)?;
             }
@@ -206,13 +195,13 @@ impl<'a> Relay<'a> {
             connection.write(keys.clone(), &[bytes], &[Placed { offset: 0, tensor: segment }])?;
         let view = connection.get(&keys)?.remove(0);
         Lease::detach_all(vec![lease], TTL)?;
-        self.connection.relays().copies.lock().push_back(Kept { node: node.clone(), bytes, ends });
+        self.connection.shared.relays.copies.lock().push_back(Kept { node: node.clone(), bytes, ends });
         Ok(Tensor::from_owner(view))
     }
 
     /// The bytes of copies to keep, so that all of a host's clients take at most half of its store.
     fn room(self) -> usize {
-        let mut known = self.connection.relays().neighbours.lock();
+        let mut known = self.connection.shared.relays.neighbours.lock();
         known.take_if(|(_, counted)| counted.elapsed() > TTL);
         let count = || LocalWorker::at(self.connection.address())?.stats()?.clients;
         let (clients, _) = known.get_or_insert_with(|| (count().unwrap_or(0), Instant::now()));
@@ -222,7 +211,7 @@ impl<'a> Relay<'a> {
 
     /// It also deletes those that have ended, since a lost host holds up the head's own deletions.
     fn delete_copies_beyond(self, most_bytes: usize) {
-        let (mut copies, now) = (self.connection.relays().copies.lock(), Instant::now());
+        let (mut copies, now) = (self.connection.shared.relays.copies.lock(), Instant::now());
         let mut bytes: usize = copies.iter().map(|copy| copy.bytes).sum();
         while copies.front().is_some_and(|oldest| bytes > most_bytes || oldest.ends <= now)
             && let Some(Kept { node, bytes: size, ends }) = copies.pop_front()
@@ -238,7 +227,7 @@ impl<'a> Relay<'a> {
     fn or_pause<T: Default>(self, outcome: Result<T>) -> T {
         outcome.unwrap_or_else(|error| {
             tracing::debug!(%error, "segments come from their senders for a while");
-            *self.connection.relays().paused_until.lock() = Instant::now() + PAUSE;
+            *self.connection.shared.relays.paused_until.lock() = Some(Instant::now() + PAUSE);
             self.delete_copies_beyond(0);
             T::default()
         })

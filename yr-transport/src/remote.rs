@@ -58,7 +58,7 @@ impl<'a> Source<'a> {
     ) -> Result<Vec<(usize, Tensor)>> {
         // Where workers replicate, hosts that ask in different orders can serve each other. Where
         // they don't, this host's readers share only the transfers that they ask for together.
-        if self.connection.worker_replicates() {
+        if !self.connection.worker().keeps_no_replicas {
             indices.sort_by_cached_key(|_| Uuid::new_v4());
         }
         // Each request has one timeout, in which it shares the link with the others.
@@ -171,7 +171,7 @@ impl<'a> Source<'a> {
 
     /// The bytes that cross in a quarter of the timeout, if the link has been measured lately.
     fn affordable(&self) -> Option<usize> {
-        let (rate, taken) = *self.connection.links().lock().get(&self.address)?;
+        let (rate, taken) = *self.connection.shared.links.lock().get(&self.address)?;
         let bytes = rate * self.connection.timeout().as_secs_f64() / 4.0;
         (taken.elapsed() < MEASURE_LASTS).then_some(bytes as usize)
     }
@@ -183,7 +183,7 @@ impl<'a> Source<'a> {
         // The time of a small transfer is mostly round trips.
         if bytes >= SMALLEST_RANGE {
             let measured = (bytes as f64 / seconds, Instant::now());
-            self.connection.links().lock().insert(self.address, measured);
+            self.connection.shared.links.lock().insert(self.address, measured);
         }
         Ok(buffer)
     }
@@ -214,7 +214,7 @@ impl<'a> Source<'a> {
         }
         // Without our mends, a worker that can't reach a key's index reports the key as missing.
         let is_in_doubt =
-            kind == ErrorKind::Expired && !self.connection.worker_waits_for_frozen_clients();
+            kind == ErrorKind::Expired && !self.connection.worker().waits_for_frozen_clients;
         if is_in_doubt && self.has_object() == Some(true) {
             return Err(self.unavailable(
                 "still has it, but the host with its index is out of reach or was restarted. Try \

@@ -39,12 +39,12 @@ pub(crate) type Links = Mutex<HashMap<SocketAddr, (f64, Instant)>>;
 /// A connection to one worker. Clones share it, but each has its own deadline.
 #[derive(Clone, Debug)]
 pub(crate) struct Connection {
-    pub(super) shared: Arc<SharedState>,
+    pub(crate) shared: Arc<SharedState>,
     pub(crate) deadline: Option<Instant>,
 }
 
 #[derive(Debug)]
-pub(super) struct SharedState {
+pub(crate) struct SharedState {
     pub(super) options: ClientOptions,
     address: SocketAddr,
     pub(super) client: Arc<HostClient>,
@@ -57,8 +57,8 @@ pub(super) struct SharedState {
     threads: deadline::Pool,
     counters: Counters,
     worker: OnceLock<WorkerFacts>,
-    links: Links,
-    relays: Relays,
+    pub(crate) links: Links,
+    pub(crate) relays: Relays,
     /// The id of the process that connected, by which a forked child is detected.
     process: u32,
 }
@@ -79,10 +79,13 @@ impl Drop for SharedState {
 
 /// What a worker's process shows, if it can be seen from here.
 #[derive(Clone, Copy, Debug, Default)]
-struct WorkerFacts {
-    capacity_bytes: Option<u64>,
-    waits_for_frozen_clients: bool,
-    keeps_no_replicas: bool,
+pub(crate) struct WorkerFacts {
+    /// The size of the whole store.
+    pub(crate) capacity_bytes: Option<u64>,
+    /// Whether it leaves a [frozen](super::freezing) client its memory.
+    pub(crate) waits_for_frozen_clients: bool,
+    /// Otherwise it keeps what it has brought from another host, and serves it to a third.
+    pub(crate) keeps_no_replicas: bool,
 }
 
 impl Connection {
@@ -130,10 +133,6 @@ impl Connection {
         Self::connect(&options)
     }
 
-    pub(crate) fn is_same(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.shared, &other.shared)
-    }
-
     /// Whether this process is a forked child of the one that connected.
     pub(super) fn is_inherited(&self) -> bool {
         self.shared.process != process::id()
@@ -168,10 +167,6 @@ impl Connection {
         self.options().timeout
     }
 
-    pub(crate) fn lease(&self) -> Duration {
-        self.options().lease
-    }
-
     /// The deadline for a job of this many requests: a timeout for each, or the caller's deadline
     /// if that is sooner.
     pub(crate) fn give_up_at(&self, requests: usize) -> Instant {
@@ -179,22 +174,7 @@ impl Connection {
         self.deadline.map_or(timeout, |deadline| deadline.min(timeout))
     }
 
-    /// The size of the whole store, if its worker's process can be seen from here.
-    pub(crate) fn capacity_bytes(&self) -> Option<u64> {
-        self.worker().capacity_bytes
-    }
-
-    /// Whether the worker leaves a [frozen](super::freezing) client its memory.
-    pub(crate) fn worker_waits_for_frozen_clients(&self) -> bool {
-        self.worker().waits_for_frozen_clients
-    }
-
-    /// Whether the worker keeps what it has brought from another host, and serves it to a third.
-    pub(crate) fn worker_replicates(&self) -> bool {
-        !self.worker().keeps_no_replicas
-    }
-
-    fn worker(&self) -> WorkerFacts {
+    pub(crate) fn worker(&self) -> WorkerFacts {
         let facts = |worker: LocalWorker| WorkerFacts {
             capacity_bytes: worker.capacity_bytes(),
             waits_for_frozen_clients: worker.waits_for_frozen_clients(),
@@ -204,14 +184,6 @@ impl Connection {
         *self.shared.worker.get_or_init(look)
     }
 
-    pub(crate) fn links(&self) -> &Links {
-        &self.shared.links
-    }
-
-    pub(crate) fn relays(&self) -> &Relays {
-        &self.shared.relays
-    }
-
     pub(crate) fn counters(&self) -> &Counters {
         &self.shared.counters
     }
@@ -219,7 +191,7 @@ impl Connection {
     /// Makes a request that is harmless to repeat, and repeats it while the worker does not know
     /// us. That is so for about a second after its restart, until the client has registered again.
     /// It also repeats one that met another's on the same key.
-    pub(super) fn request<T: Send + 'static>(
+    pub(crate) fn request<T: Send + 'static>(
         &self,
         operation: &str,
         key: Option<&str>,

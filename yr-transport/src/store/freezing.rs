@@ -24,7 +24,7 @@ impl Connection {
         &self,
         mut copy: impl FnMut() -> Result<T, E>,
     ) -> Result<T, E> {
-        if self.worker_waits_for_frozen_clients() {
+        if self.worker().waits_for_frozen_clients {
             return copy();
         }
         for _ in 0..MOST_TRIES {

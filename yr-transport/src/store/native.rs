@@ -106,7 +106,7 @@ impl HostClient {
         Ok(Self { api, client: BridgePtr(client) })
     }
 
-    pub(super) fn health_check(&self) -> Outcome<()> {
+    pub(crate) fn health_check(&self) -> Outcome<()> {
         // SAFETY: the client is open.
         check(self.api, unsafe { self.api.yr_health_check(self.client.get()) })
     }

@@ -20,7 +20,7 @@ const LONGEST_TIMEOUT: Duration = Duration::from_secs(7 * 24 * 3600);
 pub struct ClientOptions {
     pub(super) address: String,
     pub(super) timeout: Duration,
-    pub(super) lease: Duration,
+    pub(crate) lease: Duration,
     credentials: Credentials,
 }
 

@@ -22,15 +22,11 @@ pub(crate) const STEP_BYTES: usize = 512 << 20;
 pub(crate) const FIRST_STEP_KEYS: usize = 8;
 
 impl Connection {
-    pub(crate) fn health_check(&self) -> Result<()> {
-        self.request("checking the worker", None, |client| client.health_check())
-    }
-
     /// Makes room for values of these sizes, none of them 0.
     pub(crate) fn create(&self, keys: &Keys, sizes: &[usize]) -> Result<Vec<Unpublished>> {
         let total = sizes.iter().fold(0u64, |total, &size| total.saturating_add(size as u64));
         // No store is smaller than 1 MiB, so a small put need not look its size up.
-        let capacity = (total > 1 << 20).then(|| self.capacity_bytes()).flatten();
+        let capacity = (total > 1 << 20).then(|| self.worker().capacity_bytes).flatten();
         if let Some(capacity) = capacity.filter(|&capacity| total > capacity) {
             let error = ErrorKind::StoreFull.because(format!(
                 "({} MiB can never fit in the store at {}, which is full at {} MiB)",
@@ -61,7 +57,7 @@ impl Connection {
                 client.create(keys, &sizes, ttl.unwrap_or(leased)).map_err(detect_full)
             })
         };
-        if self.worker_waits_for_frozen_clients() {
+        if self.worker().waits_for_frozen_clients {
             return create(None);
         }
         let buffers = create(Some(anchor::TTL_SECONDS))?;
@@ -79,7 +75,7 @@ impl Connection {
     /// For values whose keys others know already. If their room will be [anchored](anchor), and so
     /// appear before it is filled, this sets `flag`. Delete what it gives once they are published.
     pub(crate) fn flag_as_unfilled(&self, flag: String) -> Result<Keys> {
-        if self.worker_waits_for_frozen_clients() {
+        if self.worker().waits_for_frozen_clients {
             return Ok(Keys::default());
         }
         self.claim(flag.clone(), Duration::from_secs(anchor::TTL_SECONDS.into()))?;
@@ -307,7 +303,7 @@ pub(super) fn get(
 /// Keeps keys in the store, and deletes them when dropped.
 #[derive(Debug)]
 pub(crate) struct Lease {
-    connection: Connection,
+    pub(crate) connection: Connection,
     /// Empty once they need no deleting.
     keys: Keys,
     /// What it adds to `Stats::objects_owned`, and below to `bytes_owned`.
@@ -322,10 +318,6 @@ impl Lease {
         counters.bytes_owned.fetch_add(bytes, Ordering::Relaxed);
         connection.shared.leases.held.add(&keys);
         Self { connection: connection.without_deadline(), keys, objects: 1, bytes }
-    }
-
-    pub(crate) fn connection(&self) -> &Connection {
-        &self.connection
     }
 
     /// Stops counting it as an object, for keys that belong to one that is already counted.

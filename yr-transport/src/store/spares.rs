@@ -93,7 +93,7 @@ impl Connection {
     /// Room for a segment of `bytes`, if any is ready.
     pub(crate) fn take_spare(&self, bytes: usize) -> Option<Spare> {
         let (store, size) = (self.store_memory()?, size_for(bytes));
-        let most_bytes = (self.capacity_bytes()? / PART_OF_STORE).min(MOST_BYTES) as usize;
+        let most_bytes = (self.worker().capacity_bytes? / PART_OF_STORE).min(MOST_BYTES) as usize;
         let stock = &self.shared.spares;
         let mut shelves = stock.shelves.lock();
         if size > most_bytes || shelves.failed.is_some_and(|failed| failed.elapsed() < REST) {

@@ -41,12 +41,12 @@ impl WorkerInfo<'_> {
     /// Whether it is seen to be a [`Worker`](crate::Worker) of this library. Such a one keeps a
     /// frozen client's views as they are, and restarts when its head has lost the index.
     pub fn is_managed(self) -> bool {
-        self.0.worker_waits_for_frozen_clients()
+        self.0.worker().waits_for_frozen_clients
     }
 
     /// The most that its store holds. `None` if its process can't be seen from here.
     pub fn capacity_bytes(self) -> Option<u64> {
-        self.0.capacity_bytes()
+        self.0.worker().capacity_bytes
     }
 
     /// Each flag that it should have, with what it costs to go without. `None` if its process

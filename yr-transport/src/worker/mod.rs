@@ -63,17 +63,13 @@ pub struct WorkerStats {
     pub resident_bytes: u64,
 }
 
-impl Worker {
-    /// Starts a private worker on loopback, with free ports. It takes about a second.
-    pub fn start() -> Result<Self> {
-        WorkerOptions::new().start()
-    }
-
-    fn start_with(options: &WorkerOptions) -> Result<Self> {
+impl WorkerOptions {
+    /// Starts the worker, and waits until it is ready.
+    pub fn start(&self) -> Result<Worker> {
         let sdk = yr_datasystem_sys::SDK.find()?;
-        let started = Tether::on_free_ports("yr-", options.host, |tether, ports| {
-            let launch = Launch::new(options, &sdk, ports).map_err(io::Error::other)?;
-            let watch = Watch::new(options, launch.address).map_err(io::Error::other)?;
+        let started = Tether::on_free_ports("yr-", self.host, |tether, ports| {
+            let launch = Launch::new(self, &sdk, ports).map_err(io::Error::other)?;
+            let watch = Watch::new(self, launch.address).map_err(io::Error::other)?;
             launch.spawn(tether, watch.elected())?;
             tether.wait_until(START_TIMEOUT, || is_ready(tether).then_some(()))?;
             Ok((Arc::new(launch), watch))
@@ -87,7 +83,14 @@ impl Worker {
         let supervise = move || supervise(&shared.0, &shared.1, watch, &stopped);
         let thread =
             thread::Builder::new().name("yr-worker".into()).spawn(supervise).map_err(failed)?;
-        Ok(Self { launch, process, supervisor: Some((stop, thread)) })
+        Ok(Worker { launch, process, supervisor: Some((stop, thread)) })
+    }
+}
+
+impl Worker {
+    /// Starts a private worker on loopback, with free ports. It takes about a second.
+    pub fn start() -> Result<Self> {
+        WorkerOptions::new().start()
     }
 
     /// Where clients connect.

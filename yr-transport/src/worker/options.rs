@@ -3,9 +3,9 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use sdk_loader::variable;
 
 use crate::store::options::parse_port;
-use crate::{ErrorKind, Result, Worker};
+use crate::{ErrorKind, Result};
 
-/// How to start a [`Worker`]. It serializes, for other processes of the same build.
+/// How to start a [`Worker`](crate::Worker). It serializes, for other processes of the same build.
 ///
 /// Workers form a cluster in one of two ways. In *metastore* mode the first worker is the head,
 /// and the others [`join`](Self::join) it. In *etcd* mode all name the same [`etcd`](Self::etcd).
@@ -94,7 +94,7 @@ impl WorkerOptions {
         self
     }
 
-    /// Joins the head that has this [`Worker::metastore`].
+    /// Joins the head that has this [`Worker::metastore`](crate::Worker::metastore).
     pub fn join(mut self, metastore: SocketAddr) -> Self {
         self.cluster = Cluster::Joiner { metastore };
         self
@@ -117,10 +117,5 @@ impl WorkerOptions {
     pub fn arguments(mut self, arguments: impl IntoIterator<Item: Into<String>>) -> Self {
         self.arguments.extend(arguments.into_iter().map(Into::into));
         self
-    }
-
-    /// Starts the worker, and waits until it is ready.
-    pub fn start(&self) -> Result<Worker> {
-        Worker::start_with(self)
     }
 }
