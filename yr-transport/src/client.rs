@@ -221,9 +221,8 @@ impl Client {
     /// much is then as fast as later ones, instead of several times slower.
     pub fn warm_up(&self, bytes: usize) -> Result<()> {
         if bytes > 0 {
-            let mut buffers = self
-                .connection
-                .create(&Packed::new(&self.connection, &[bytes]).keys(), &[bytes])?;
+            let keys = Packed::new(self.connection.address(), &[bytes]).keys();
+            let mut buffers = self.connection.create(&keys, &[bytes])?;
             copy::map_ahead(buffers.iter_mut().map(AsMut::as_mut).collect());
         }
         Ok(())

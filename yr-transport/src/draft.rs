@@ -65,7 +65,7 @@ fn plan(
 
 impl Draft {
     fn new(connection: &Connection, mut table: Table) -> Result<Self> {
-        let packed = Packed::new(connection, &table.segments);
+        let packed = Packed::new(connection.address(), &table.segments);
         let mut buffers = connection.create(&packed.keys(), &table.segments)?;
         copy::map_ahead(buffers.iter_mut().map(AsMut::as_mut).collect());
         let head = table.encode();

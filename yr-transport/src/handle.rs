@@ -2,7 +2,6 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use ascend_tensor::Device;
 use uuid::Uuid;
 
 use crate::names::Names;
@@ -28,7 +27,7 @@ pub(crate) enum Place {
     },
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Packed {
     pub(crate) id: Uuid,
     pub(crate) segments: usize,
@@ -40,7 +39,7 @@ pub(crate) struct Packed {
     /// until the sender stages them.
     pub(crate) npu: Option<Npu>,
     /// The address of the sender's worker. Handles of earlier releases have it only for large objects.
-    pub(crate) worker: Option<String>,
+    pub(crate) worker: Option<SocketAddr>,
 }
 
 /// Names the sender's device across hosts, and says how a reader can reach it.
@@ -57,11 +56,6 @@ pub(crate) struct Npu {
 }
 
 impl Npu {
-    pub(crate) fn of(connection: &Connection, device: Device) -> Self {
-        let (host, id) = (connection.address().ip().to_string(), device.physical_id().0);
-        Self { host, id, ipc: None, ipc_only: false }
-    }
-
     pub(crate) fn is_beside(&self, connection: &Connection) -> bool {
         self.host == connection.address().ip().to_string()
     }
@@ -69,18 +63,10 @@ impl Npu {
 
 impl Packed {
     /// For an object whose segments have these sizes.
-    pub(crate) fn new(connection: &Connection, sizes: &[usize]) -> Self {
-        Self::at(connection.address(), sizes)
-    }
-
-    pub(crate) fn at(worker: SocketAddr, sizes: &[usize]) -> Self {
-        let (id, worker) = (Uuid::new_v4(), Some(worker.to_string()));
+    pub(crate) fn new(worker: SocketAddr, sizes: &[usize]) -> Self {
+        let (id, worker) = (Uuid::new_v4(), Some(worker));
         let bytes = sizes.first().copied().filter(|_| sizes.len() == 1);
         Self { id, segments: sizes.len(), bytes, end: None, npu: None, worker }
-    }
-
-    pub(crate) fn holder(&self) -> Option<SocketAddr> {
-        self.worker.as_ref()?.parse().ok()
     }
 
     pub(crate) fn key(&self, suffix: impl fmt::Display) -> String {
@@ -117,7 +103,7 @@ impl Packed {
 impl Handle {
     /// The worker that holds the object, if the handle says.
     pub fn worker(&self) -> Option<SocketAddr> {
-        self.packed()?.holder()
+        self.packed()?.worker
     }
 
     pub(crate) fn packed(&self) -> Option<&Packed> {

@@ -45,7 +45,7 @@ impl Client {
         let mut by_worker = BTreeMap::<_, Vec<(usize, &Packed)>>::new();
         for (place, handle) in handles.iter().enumerate() {
             if let Place::Packed(packed @ Packed { bytes: Some(bytes), npu: None, .. }) = &handle.0
-                && let Some(worker) = packed.holder()
+                && let Some(worker) = packed.worker
                 && (worker == self.connection.address() || *bytes < RELAYED_FROM)
             {
                 by_worker.entry(worker).or_default().push((place, packed));

@@ -185,7 +185,7 @@ impl Client {
         let (packed, lease) = match spare {
             Some(spare) => spare.fill(&self.connection, &layout)?,
             None => {
-                let mut packed = Packed::new(&self.connection, &table.segments);
+                let mut packed = Packed::new(self.connection.address(), &table.segments);
                 let keys = packed.keys();
                 let mut buffers = self.connection.create_filled(&keys, &table.segments, &layout)?;
                 if is_marked && buffers[0].is_in_store() {

@@ -198,14 +198,7 @@ fn aligned(segment: Tensor) -> Result<Tensor> {
 }
 
 pub(crate) fn read_inline(bytes: &Arc<[u8]>, wanted: Option<Names>) -> Result<Tensors> {
-    let packed = Packed {
-        id: uuid::Uuid::nil(),
-        segments: 1,
-        bytes: None,
-        end: None,
-        npu: None,
-        worker: None,
-    };
+    let packed = Packed { segments: 1, ..Packed::default() };
     let segment = aligned(Tensor::from_owner(Arc::clone(bytes)))?;
     Opened::with_segments(&packed, vec![segment], wanted)?.cut()
 }

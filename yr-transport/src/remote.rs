@@ -46,7 +46,7 @@ pub(crate) struct Source<'a> {
 impl<'a> Source<'a> {
     /// `None` if the object is in this host's store, or its handle does not say where it is.
     pub(crate) fn of(connection: &'a Connection, packed: &'a Packed) -> Option<Self> {
-        let address = packed.holder()?;
+        let address = packed.worker?;
         (address != connection.address()).then_some(Self { connection, packed, address })
     }
 

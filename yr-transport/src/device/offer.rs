@@ -105,8 +105,9 @@ impl Client {
         if ipc_only && ipc.is_none() {
             return Ok(None);
         }
-        let npu = Some(Npu { ipc, ipc_only, ..Npu::of(&self.connection, device) });
-        let packed = Packed { npu, ..Packed::new(&self.connection, &table.segments) };
+        let host = self.connection.address().ip().to_string();
+        let npu = Some(Npu { host, id: device.physical_id().0, ipc, ipc_only });
+        let packed = Packed { npu, ..Packed::new(self.connection.address(), &table.segments) };
         let state = State { snapshot: snapshot.segments, export, ..State::default() };
         let offered = match self.offer(device, &packed, in_use, state) {
             Err(error) if matches!(error.kind(), ErrorKind::Other | ErrorKind::InvalidInput) => {

@@ -38,10 +38,9 @@ impl Serialize for Handle {
                 packed.bytes.iter().try_for_each(|bytes| map.serialize_entry("bytes", bytes))?;
                 packed.end.iter().try_for_each(|end| map.serialize_entry("end", end))?;
                 packed.npu.iter().try_for_each(|npu| map.serialize_entry("npu", npu))?;
-                packed
-                    .worker
-                    .iter()
-                    .try_for_each(|worker| map.serialize_entry("worker", worker))?;
+                if let Some(worker) = packed.worker {
+                    map.serialize_entry("worker", &worker.to_string())?;
+                }
             }
         }
         map.end()
@@ -100,6 +99,7 @@ impl Fields {
                     id.parse().map_err(|error| format!("the handle's id is wrong: {error}"))?;
                 let Self { bytes, end, npu, worker, .. } = self;
                 let bytes = bytes.filter(|_| segments == 1);
+                let worker = worker.and_then(|address| address.parse().ok());
                 Ok(Place::Packed(Packed { id, segments, bytes, end, npu, worker }))
             }
             (Some(version), ..) if version != VERSION => Err(format!(

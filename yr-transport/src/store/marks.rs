@@ -129,7 +129,7 @@ impl Connection {
     }
 
     fn spot(&self, packed: &Packed) -> Option<Spot> {
-        let end = packed.end.filter(|_| packed.holder() == Some(self.address()))?;
+        let end = packed.end.filter(|_| packed.worker == Some(self.address()))?;
         let store = self.store_memory()?;
         let is_inside = (MARK_BYTES..=store.memory.len()).contains(&end);
         (is_inside && end.is_multiple_of(MARK_BYTES)).then_some(Spot { store, id: packed.id, end })

@@ -240,7 +240,7 @@ impl Spares {
 
     fn make(&self, sizes: &[usize]) -> Option<Vec<Spare>> {
         let made = Instant::now();
-        let objects: Vec<_> = sizes.iter().map(|&size| Packed::at(self.worker, &[size])).collect();
+        let objects: Vec<_> = sizes.iter().map(|&size| Packed::new(self.worker, &[size])).collect();
         let keys: Keys = objects.iter().map(|packed| packed.key(0)).collect();
         let spares = self.publish_and_get(&keys, sizes).and_then(|buffers| {
             // A client that shares no memory with its worker gets copies.
