@@ -70,23 +70,12 @@ impl Client {
 
     /// Gives writable copies of an object's tensors, which hold nothing in the store.
     pub fn get_copy(&self, handle: &Handle) -> Result<Tensors> {
-        let get = || {
-            let found = self.look_up(handle, None, None)?;
-            let copies = found.layouts().map(|(dtype, shape)| Tensor::zeros(dtype, shape));
-            let copies = copies.collect::<Result<_, _>>()?;
-            self.fill_new(found, copies)
-        };
-        self.copying(handle, get, Tensors::byte_len)
+        self.copying(handle, || self.copy_to(handle, None), Tensors::byte_len)
     }
 
     /// Gives writable copies of an object's tensors on an NPU, in one allocation.
     pub fn get_on(&self, handle: &Handle, device: Device) -> Result<Tensors> {
-        let get = || {
-            let found = self.look_up(handle, None, Some(device))?;
-            let copies = device.empty_all(found.layouts())?;
-            self.fill_new(found, copies)
-        };
-        self.copying(handle, get, Tensors::byte_len)
+        self.copying(handle, || self.copy_to(handle, Some(device)), Tensors::byte_len)
     }
 
     /// Overwrites the caller's tensors, which are all on the CPU or on one NPU, with an object's.
@@ -173,7 +162,13 @@ impl Client {
         }
     }
 
-    fn fill_new(&self, found: Found, mut tensors: Vec<Tensor>) -> Result<Tensors> {
+    /// Copies the object into new tensors on `device`, or else on the CPU.
+    fn copy_to(&self, handle: &Handle, device: Option<Device>) -> Result<Tensors> {
+        let found = self.look_up(handle, None, device)?;
+        let mut tensors = match device {
+            Some(device) => device.empty_all(found.layouts()),
+            None => found.layouts().map(|(dtype, shape)| Tensor::zeros(dtype, shape)).collect(),
+        }?;
         let described = self.fill(found, tensors.iter_mut().collect())?;
         Ok(Tensors { tensors, ..described })
     }

@@ -28,30 +28,25 @@ impl Client {
     }
 
     fn copy_or_read_many(&self, handles: &[impl Borrow<Handle>]) -> Result<Vec<Tensors>> {
-        let handles = handles.iter().map(Borrow::borrow);
-        let copies = handles.clone().map(|handle| self.read_copy(handle, None));
-        let copies = copies.collect::<Result<Vec<_>>>()?;
-        let others =
-            handles.zip(&copies).filter_map(|(handle, copy)| copy.is_none().then_some(handle));
-        let mut views = self.read_many(&Vec::from_iter(others))?.into_iter();
-        let all =
-            Vec::from_iter(copies.into_iter().filter_map(|copy| copy.or_else(|| views.next())));
+        let handles = Vec::from_iter(handles.iter().map(Borrow::borrow));
+        let copies = handles.iter().map(|handle| self.read_copy(handle, None));
+        let all = self.read_missing(&handles, copies.collect::<Result<_>>()?)?;
         all.iter().for_each(|one| self.connection.counters().gets.add(one.byte_len()));
         Ok(all)
     }
 
-    /// Views of each object.
-    pub(crate) fn read_many(&self, handles: &[&Handle]) -> Result<Vec<Tensors>> {
+    /// Fills each gap in `found` with views of the object whose handle is in that place.
+    pub(crate) fn read_missing(&self, handles: &[&Handle], mut found: Vec<Option<Tensors>>) -> Result<Vec<Tensors>> {
         let mut by_worker = BTreeMap::<_, Vec<(usize, &Packed)>>::new();
         for (place, handle) in handles.iter().enumerate() {
             if let Place::Packed(packed @ Packed { bytes: Some(bytes), npu: None, .. }) = &handle.0
+                && found[place].is_none()
                 && let Some(worker) = packed.worker
                 && (worker == self.connection.address() || *bytes < RELAYED_FROM)
             {
                 by_worker.entry(worker).or_default().push((place, packed));
             }
         }
-        let mut found = vec![None; handles.len()];
         for (worker, objects) in by_worker {
             let is_here = worker == self.connection.address();
             let sizes = Vec::from_iter(objects.iter().flat_map(|(_, packed)| packed.bytes));

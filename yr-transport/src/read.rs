@@ -10,7 +10,7 @@ use crate::format::{ALIGNMENT, malformed, upstream};
 use crate::handle::{Packed, Place};
 use crate::names::Names;
 use crate::remote::Source;
-use crate::store::{Buffer, Connection, FIRST_STEP_KEYS, STEP_BYTES, marks, steps};
+use crate::store::{Buffer, Connection, FIRST_STEP_KEYS, STEP_BYTES, steps};
 use crate::{Client, Handle, Result, Tensors};
 
 impl Client {
@@ -76,7 +76,7 @@ impl<'a> Opened<'a> {
             Some(source) => vec![aligned(source.segment(0, None)?)?],
             None => get_segments(connection, packed, 0..at_once.min(packed.segments))?,
         };
-        check_not_released(connection, packed, &first)?;
+        connection.check_not_released(packed, first[0].as_bytes()?)?;
         Self::with_segments(packed, first, wanted)
     }
 
@@ -177,15 +177,8 @@ pub(crate) fn whole(
     buffers: Vec<Buffer>,
 ) -> Result<Tensors> {
     let segments = as_segments(buffers)?;
-    check_not_released(connection, packed, &segments)?;
+    connection.check_not_released(packed, segments[0].as_bytes()?)?;
     Opened::with_segments(packed, segments, None)?.cut()
-}
-
-fn check_not_released(connection: &Connection, packed: &Packed, segments: &[Tensor]) -> Result<()> {
-    if marks::shows_release(packed, segments[0].as_bytes()?) {
-        return Err(connection.gone(&packed.key(0)));
-    }
-    Ok(())
 }
 
 /// Copies a segment if it is misaligned. Shared memory never is, but an inline object's bytes may

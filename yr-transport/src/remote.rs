@@ -38,8 +38,8 @@ const MOST_SILENT_RANGES: u32 = 32;
 /// The worker on another host that holds an object.
 #[derive(Debug)]
 pub(crate) struct Source<'a> {
-    connection: &'a Connection,
-    packed: &'a Packed,
+    pub(crate) connection: &'a Connection,
+    pub(crate) packed: &'a Packed,
     address: SocketAddr,
 }
 

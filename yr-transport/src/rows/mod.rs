@@ -114,21 +114,13 @@ impl Client {
             Place::Packed(packed @ Packed { npu: None, .. })
                 if packed.bytes.is_none_or(|bytes| bytes > WHOLE_UP_TO) =>
             {
-                let source = Source::of(&self.connection, packed);
-                source.map(|source| Sparse::open(&self.connection, source, packed)).transpose()
+                Source::of(&self.connection, packed).map(Sparse::open).transpose()
             }
             _ => Ok(None),
         };
         let remote = handles.iter().map(open).collect::<Result<Vec<_>>>()?;
-        let whole = handles
-            .iter()
-            .zip(&remote)
-            .filter_map(|(handle, remote)| remote.is_none().then_some(*handle));
-        let mut whole = self.read_many(&Vec::from_iter(whole))?.into_iter();
-        let views = remote.iter().filter_map(|remote| {
-            remote.as_ref().map(Sparse::views).or_else(|| whole.next().map(Ok))
-        });
-        Ok(Objects { views: views.collect::<Result<_>>()?, remote })
+        let views = remote.iter().map(|remote| remote.as_ref().map(Sparse::views).transpose());
+        Ok(Objects { views: self.read_missing(handles, views.collect::<Result<_>>()?)?, remote })
     }
 
     fn take(&self, mut objects: Objects, selections: &[Selection]) -> Result<Tensors> {

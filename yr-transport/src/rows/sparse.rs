@@ -6,10 +6,8 @@ use ascend_tensor::cpu::try_in_parallel;
 use ascend_tensor::{DType, Tensor};
 
 use crate::format::packed::Table;
-use crate::handle::Packed;
 use crate::remote::Source;
-use crate::store::Connection;
-use crate::store::marks::{MARK_BYTES, shows_release};
+use crate::store::marks::MARK_BYTES;
 use crate::{Result, Tensors};
 
 /// Enough for the table of some dozens of columns.
@@ -22,25 +20,20 @@ const AT_ONCE: usize = 4;
 pub(super) struct Sparse<'a> {
     source: Source<'a>,
     table: Table,
-    /// The kernel gives them memory only where they are written. Each is made when first needed.
+    /// The kernel gives them memory only where they are written.
     segments: Vec<Tensor>,
     /// How much of the first segment came with the table.
     known: usize,
 }
 
 impl<'a> Sparse<'a> {
-    pub(super) fn open(
-        connection: &Connection,
-        source: Source<'a>,
-        packed: &Packed,
-    ) -> Result<Self> {
+    pub(super) fn open(source: Source<'a>) -> Result<Self> {
+        let Source { connection, packed, .. } = source;
         let size = packed.bytes.map_or_else(|| connection.size(&packed.key(0)), Ok)?;
         if packed.end.is_some() {
             let mut mark = [0; MARK_BYTES];
             source.fill(0, size, size.saturating_sub(MARK_BYTES), &mut mark)?;
-            if shows_release(packed, &mark) {
-                return Err(connection.gone(&packed.key(0)));
-            }
+            connection.check_not_released(packed, &mark)?;
         }
         let (mut first, mut known) = (Tensor::zeros(DType::U8, &[size])?, 0);
         let table = loop {

@@ -153,6 +153,14 @@ impl Connection {
         Ok(spot.is_readable().then_some(copy))
     }
 
+    /// Fails if a first segment that a request has brought, from any host, is a released object's.
+    pub(crate) fn check_not_released(&self, packed: &Packed, segment: &[u8]) -> Result<()> {
+        if packed.end.is_some() && segment.ends_with(&Mark::Released.of(packed.id).to_ne_bytes()) {
+            return Err(self.gone(&packed.key(0)));
+        }
+        Ok(())
+    }
+
     pub(crate) fn is_marked_released(&self, packed: &Packed) -> bool {
         self.spot(packed).is_some_and(|spot| spot.mark() == Some(Mark::Released))
     }
@@ -166,11 +174,6 @@ impl Connection {
         };
         self.spot(packed).map(swap).is_some_and(|swapped| swapped.is_ok())
     }
-}
-
-/// Whether a segment that a request has brought, from any host, is that of a released object.
-pub(crate) fn shows_release(packed: &Packed, segment: &[u8]) -> bool {
-    packed.end.is_some() && segment.ends_with(&Mark::Released.of(packed.id).to_ne_bytes())
 }
 
 /// Where an object's first segment ends in the store, unless it lies in private memory.
