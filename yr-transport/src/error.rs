@@ -126,9 +126,11 @@ impl Error {
         self
     }
 
-    pub(crate) fn of_tensor(mut self, name: &str) -> Self {
-        self.0.tensor = Some(name.to_owned());
-        self
+    /// Refuses a call because of the tensor or column of this name.
+    pub(crate) fn of_tensor(name: &str, message: String) -> Self {
+        let mut error = ErrorKind::InvalidInput.because(message);
+        error.0.tensor = Some(name.to_owned());
+        error
     }
 
     /// Says how much room was needed.

@@ -9,7 +9,7 @@ use crate::handle::Place;
 use crate::names::Names;
 use crate::read::Opened;
 use crate::writable::make_writable;
-use crate::{Client, ErrorKind, Handle, Result, Target, Tensors};
+use crate::{Client, Error, ErrorKind, Handle, Result, Target, Tensors};
 
 /// An object that has been read far enough to know its tensors' names, dtypes and shapes.
 enum Found<'a> {
@@ -213,10 +213,9 @@ impl Found<'_> {
     }
 
     fn check(&self, targets: &[&mut Tensor]) -> Result<()> {
-        let refusal = |problem| ErrorKind::InvalidInput.because(problem);
         let (has, given) = (self.names().len(), targets.len());
         if has != given {
-            return Err(refusal(format!(
+            return Err(ErrorKind::InvalidInput.because(format!(
                 "the object has {has} tensors, but the list of targets has {given}. Give one for \
                  each, or name the targets"
             )));
@@ -224,20 +223,20 @@ impl Found<'_> {
         for ((name, (dtype, shape)), target) in self.names().iter().zip(self.layouts()).zip(targets)
         {
             let (target_dtype, target_shape) = (target.dtype(), target.shape());
-            if (dtype, shape) != (target_dtype, target_shape) {
-                return Err(refusal(format!(
+            let problem = if (dtype, shape) != (target_dtype, target_shape) {
+                format!(
                     "tensor {name:?} is {dtype}{shape:?}, but its target is \
                      {target_dtype}{target_shape:?}. They must match"
-                ))
-                .of_tensor(name));
-            }
-            if !target.is_writable() {
-                return Err(refusal(format!(
+                )
+            } else if !target.is_writable() {
+                format!(
                     "the target of tensor {name:?} is read-only, or shares its memory with a clone \
                      or view. Drop those, or give another target"
-                ))
-                .of_tensor(name));
-            }
+                )
+            } else {
+                continue;
+            };
+            return Err(Error::of_tensor(name, problem));
         }
         Ok(())
     }

@@ -21,7 +21,7 @@ use crate::names::Names;
 use crate::remote::Source;
 use crate::store::marks::COPIED_UP_TO;
 use crate::writable::make_writable;
-use crate::{Client, Description, ErrorKind, Handle, Result, Tensors};
+use crate::{Client, Description, Error, ErrorKind, Handle, Result, Tensors};
 
 /// Another host's object of up to this size crosses whole, in less time than its ranges would.
 const WHOLE_UP_TO: usize = 256 << 10;
@@ -166,7 +166,7 @@ fn columns_of(views: &Tensors) -> Result<Vec<(String, bool)>> {
                 "{column:?} has {rows} rows, but {other:?} has {its_rows}. Put what is no column of \
                  the batch in an object of its own"
             );
-            return Err(ErrorKind::InvalidInput.because(message).of_tensor(column));
+            return Err(Error::of_tensor(column, message));
         }
         columns.push((column.to_owned(), rows.is_some()));
     }
@@ -210,12 +210,8 @@ impl Objects<'_> {
             let place = self.views[0].names.find(column)?;
             let view = &self.views[0][place];
             let runs = vec![Run { object: 0, place, bytes: 0..view.byte_len() }];
-            return Ok(Plan {
-                dtype: view.dtype(),
-                shape: view.shape().to_vec(),
-                runs,
-                offsets: None,
-            });
+            let (dtype, shape) = (view.dtype(), view.shape().to_vec());
+            return Ok(Plan { dtype, shape, runs, offsets: None });
         };
         let first = self.column(rows.first().map_or(0, |row| row.object), column)?;
         let (mut runs, mut offsets) = (Vec::<Run>::new(), vec![0]);
@@ -237,13 +233,8 @@ impl Objects<'_> {
                 }
             }
         }
-        let shape = [&[length], first.inner_shape()].concat();
-        Ok(Plan {
-            dtype: first.values.dtype(),
-            shape,
-            runs,
-            offsets: first.ragged.map(|_| offsets),
-        })
+        let (dtype, shape) = (first.values.dtype(), [&[length], first.inner_shape()].concat());
+        Ok(Plan { dtype, shape, runs, offsets: first.ragged.map(|_| offsets) })
     }
 
     fn column<'a>(&'a self, object: usize, name: &'a str) -> Result<Column<'a>> {
@@ -257,14 +248,10 @@ impl Objects<'_> {
         let place = of_ragged.map_or_else(|| views.names.find(name), Ok)?;
         if views[place].shape().is_empty() {
             let message = format!("{name:?} is a scalar, which has no rows. Take it whole");
-            return Err(ErrorKind::InvalidInput.because(message).of_tensor(name));
+            return Err(Error::of_tensor(name, message));
         }
-        Ok(Column {
-            name,
-            place,
-            values: &views[place],
-            ragged: of_ragged.map(|_| views.ragged(name)).transpose()?,
-        })
+        let ragged = of_ragged.map(|_| views.ragged(name)).transpose()?;
+        Ok(Column { name, place, values: &views[place], ragged })
     }
 
     /// A view of the store if the rows lie there as they are wanted, and otherwise a copy.
@@ -277,10 +264,8 @@ impl Objects<'_> {
         }
         let (mut parts, mut offset) = (Vec::with_capacity(runs.len()), 0);
         for run in runs {
-            parts.push(Part {
-                offset,
-                bytes: &self.views[run.object][run.place].as_bytes()?[run.bytes.clone()],
-            });
+            let bytes = &self.views[run.object][run.place].as_bytes()?[run.bytes.clone()];
+            parts.push(Part { offset, bytes });
             offset += run.bytes.len();
         }
         let mut tensor = Tensor::zeros(*dtype, shape)?;
@@ -333,6 +318,6 @@ impl Column<'_> {
             text(others),
             text(own)
         );
-        Err(ErrorKind::InvalidInput.because(message).of_tensor(self.name))
+        Err(Error::of_tensor(self.name, message))
     }
 }

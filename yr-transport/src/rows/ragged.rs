@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use ascend_tensor::Tensor;
 
-use crate::{Error, ErrorKind, Result, Tensors};
+use crate::{Error, Result, Tensors};
 
 pub(super) const VALUES: &str = ":values";
 pub(super) const OFFSETS: &str = ":offsets";
@@ -36,26 +36,21 @@ impl Tensors {
     /// The ragged column of this name. Its offsets must be on the CPU.
     pub fn ragged<'a>(&'a self, name: &'a str) -> Result<Ragged<'a>> {
         let part = |ending| self.names.find(&format!("{name}{ending}")).map(|place| &self[place]);
-        Ragged::new(name, part(VALUES)?, part(OFFSETS)?)
+        let (values, offsets) = (part(VALUES)?, part(OFFSETS)?);
+        let (shape, offsets_shape, dtype) = (values.shape(), offsets.shape(), offsets.dtype());
+        if let ([_, ..], [_], Ok(offsets @ [_, ..])) = (shape, offsets_shape, offsets.as_slice()) {
+            return Ok(Ragged { name, values, offsets });
+        }
+        let message = format!(
+            "the ragged column {name:?} has values of {shape:?} and offsets of \
+             {dtype}{offsets_shape:?}. Give the values an axis, and one int64 offset more than \
+             there are rows, on the CPU"
+        );
+        Err(Error::of_tensor(name, message))
     }
 }
 
 impl<'a> Ragged<'a> {
-    fn new(name: &'a str, values: &'a Tensor, offsets: &'a Tensor) -> Result<Self> {
-        match (values.shape(), offsets.shape(), offsets.as_slice()) {
-            ([_, ..], [_], Ok(offsets @ [_, ..])) => Ok(Self { name, values, offsets }),
-            _ => Err(ErrorKind::InvalidInput
-                .because(format!(
-                    "the ragged column {name:?} has values of {:?} and offsets of {}{:?}. Give the \
-                     values an axis, and one int64 offset more than there are rows, on the CPU",
-                    values.shape(),
-                    offsets.dtype(),
-                    offsets.shape()
-                ))
-                .of_tensor(name)),
-        }
-    }
-
     /// How many rows it has.
     pub fn len(&self) -> usize {
         self.offsets.len() - 1
@@ -85,21 +80,19 @@ impl<'a> Ragged<'a> {
         let Some(&[start, end, ..]) = self.offsets.get(index..) else {
             return Err(no_row(self.name, index, self.len()));
         };
-        let count = self.values.shape()[0];
-        match (usize::try_from(start), usize::try_from(end)) {
-            (Ok(start), Ok(end)) if start <= end && end <= count => Ok(start..end),
-            _ => Err(ErrorKind::InvalidInput
-                .because(format!(
-                    "row {index} of {:?} runs from {start} to {end} among {count} values. Put \
-                     offsets that rise, and stay within the values",
-                    self.name
-                ))
-                .of_tensor(self.name)),
+        let (name, count) = (self.name, self.values.shape()[0]);
+        if 0 <= start && start <= end && end as usize <= count {
+            return Ok(start as usize..end as usize);
         }
+        let message = format!(
+            "row {index} of {name:?} runs from {start} to {end} among {count} values. Put offsets \
+             that rise, and stay within the values"
+        );
+        Err(Error::of_tensor(name, message))
     }
 }
 
 pub(super) fn no_row(column: &str, index: usize, rows: usize) -> Error {
     let message = format!("{column:?} has {rows} rows, and so no row {index}. Rows count from 0");
-    ErrorKind::InvalidInput.because(message).of_tensor(column)
+    Error::of_tensor(column, message)
 }
