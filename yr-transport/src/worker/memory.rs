@@ -1,8 +1,8 @@
 //! Makes a new worker's memory ready for its first put.
 
 use std::fs::File;
-use std::os::fd::AsRawFd;
-use std::ptr;
+
+use memmap2::MmapOptions;
 
 use crate::store::local::store_files;
 
@@ -14,15 +14,7 @@ const STEP: usize = 16 << 20;
 pub(super) fn prefault(pid: u32, bytes: usize, go_on: impl Fn() -> bool) {
     let Some(file) = store_files(pid).find_map(|path| File::open(path).ok()) else { return };
     for offset in (0..bytes / STEP).map(|step| step * STEP).take_while(|_| go_on()) {
-        // SAFETY: the mapping is new, read-only, never dereferenced, and removed again.
-        unsafe {
-            let (descriptor, offset) = (file.as_raw_fd(), offset as libc::off_t);
-            let flags = libc::MAP_SHARED | libc::MAP_POPULATE;
-            let mapping =
-                libc::mmap(ptr::null_mut(), STEP, libc::PROT_READ, flags, descriptor, offset);
-            if mapping != libc::MAP_FAILED {
-                libc::munmap(mapping, STEP);
-            }
-        }
+        // The pages stay when the mapping goes.
+        let _ = MmapOptions::new().offset(offset as u64).len(STEP).populate().map_raw_read_only(&file);
     }
 }
