@@ -24,8 +24,7 @@
 //! A reader, for each batch of segments:
 //! 1. Takes the read lock. If the object has been staged, or the lock stays taken, it gives up.
 //! 2. Fetches into new buffers. If that fails, it leaves the lock to expire, and gives up.
-//! 3. If its lock has not expired, it unlocks and copies the buffers into the caller's tensors.
-//!    Otherwise it discards them and gives up.
+//! 3. Unlocks, unless its lock has expired, and copies the buffers into the caller's tensors.
 //!
 //! A reader that gives up, or cannot use this route, sets the staging request. The sender's
 //! `yr-offers` thread then stages the snapshot, which makes it an ordinary object in the store. On a
