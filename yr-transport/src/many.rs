@@ -36,7 +36,11 @@ impl Client {
     }
 
     /// Fills each gap in `found` with views of the object whose handle is in that place.
-    pub(crate) fn read_missing(&self, handles: &[&Handle], mut found: Vec<Option<Tensors>>) -> Result<Vec<Tensors>> {
+    pub(crate) fn read_missing(
+        &self,
+        handles: &[&Handle],
+        mut found: Vec<Option<Tensors>>,
+    ) -> Result<Vec<Tensors>> {
         let mut by_worker = BTreeMap::<_, Vec<(usize, &Packed)>>::new();
         for (place, handle) in handles.iter().enumerate() {
             if let Place::Packed(packed @ Packed { bytes: Some(bytes), npu: None, .. }) = &handle.0

@@ -195,7 +195,11 @@ impl<'a> Relay<'a> {
             connection.write(keys.clone(), &[bytes], &[Placed { offset: 0, tensor: segment }])?;
         let view = connection.get(&keys)?.remove(0);
         Lease::detach_all(vec![lease], TTL)?;
-        self.connection.shared.relays.copies.lock().push_back(Kept { node: node.clone(), bytes, ends });
+        self.connection.shared.relays.copies.lock().push_back(Kept {
+            node: node.clone(),
+            bytes,
+            ends,
+        });
         Ok(Tensor::from_owner(view))
     }
 

@@ -53,7 +53,8 @@ impl Offers {
         device: Device,
         bytes: usize,
     ) -> Result<bool> {
-        let in_store = connection.worker().capacity_bytes.map_or(usize::MAX, |bytes| bytes as usize / 2);
+        let in_store =
+            connection.worker().capacity_bytes.map_or(usize::MAX, |bytes| bytes as usize / 2);
         let most = in_store.min(device.memory_info()?.total / 4);
         let mut older = self.watched.lock().clone();
         older.retain(|offer| offer.device == device && !offer.is_offered_by_hccl());
@@ -81,7 +82,8 @@ impl Offers {
             let (offers, start) = (self.watched.lock().clone(), Instant::now());
             let news = look(&offers).inspect(|_| last_answer = Instant::now());
             // Without a worker nothing is renewed. On some clusters an object outlasts three leases.
-            let is_deleted = last_answer.elapsed() > offers[0].connection.options().lease.saturating_mul(3);
+            let is_deleted =
+                last_answer.elapsed() > offers[0].connection.options().lease.saturating_mul(3);
             // Pause for ten times as long as looking took, so that many offers cannot load the
             // worker.
             pause = (start.elapsed() * 10).clamp(WATCH_PERIOD, WATCH_PERIOD * 50);

@@ -138,7 +138,11 @@ impl HostClient {
     }
 
     /// Takes 1 to [`MOST_KEYS`] keys, and gives `None` for each that is missing.
-    pub(super) fn get(self: &Arc<Self>, keys: &[String], ask: &Ask) -> Outcome<Vec<Option<Buffer>>> {
+    pub(super) fn get(
+        self: &Arc<Self>,
+        keys: &[String],
+        ask: &Ask,
+    ) -> Outcome<Vec<Option<Buffer>>> {
         let (keys, count, client) = (texts(keys), keys.len(), self.client.get());
         let mut buffers = vec![ptr::null_mut(); count];
         // SAFETY: the client is open, and both arrays have `count` items.
@@ -149,7 +153,9 @@ impl HostClient {
                     let wait_ms = wait.as_millis().try_into().unwrap_or(i32::MAX);
                     self.api.yr_get(client, keys, count, wait_ms, buffers)
                 }
-                Ask::Part(part) => self.api.yr_read(client, keys, count, part.start, part.len(), buffers),
+                Ask::Part(part) => {
+                    self.api.yr_read(client, keys, count, part.start, part.len(), buffers)
+                }
             }
         })?;
         Ok(self.adopt(buffers).collect())

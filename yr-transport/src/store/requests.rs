@@ -48,7 +48,12 @@ impl Connection {
     }
 
     /// Makes room for some of an object's `count` keys.
-    fn create_step(&self, keys: &[String], sizes: &[usize], count: usize) -> Result<Vec<Unpublished>> {
+    fn create_step(
+        &self,
+        keys: &[String],
+        sizes: &[usize],
+        count: usize,
+    ) -> Result<Vec<Unpublished>> {
         let create = |ttl: Option<u32>| {
             let held = Arc::clone(&self.shared.leases.held);
             let (sizes, detect_full) = (sizes.to_vec(), self.detect_full_store());
@@ -113,7 +118,9 @@ impl Connection {
     pub(super) fn first_ttl(&self, keys: &[String]) -> Result<Duration> {
         let (held, count) = (Arc::clone(&self.shared.leases.held), keys.len());
         let ttl = move |client: &Arc<HostClient>| held.first_ttl(client, count);
-        Ok(Duration::from_secs(self.request("leasing", keys.first().map(String::as_str), ttl)?.into()))
+        Ok(Duration::from_secs(
+            self.request("leasing", keys.first().map(String::as_str), ttl)?.into(),
+        ))
     }
 
     /// Starts to renew the keys of these objects, which are in the store already.
@@ -129,7 +136,9 @@ impl Connection {
         let held = &self.shared.leases.held;
         for step in keys.chunks(held.keys_per_request()) {
             let held = Arc::clone(held);
-            self.request_for("leasing", step, move |client, keys| held.renew_now(client, keys, count))?;
+            self.request_for("leasing", step, move |client, keys| {
+                held.renew_now(client, keys, count)
+            })?;
         }
         Ok(())
     }
@@ -172,8 +181,7 @@ impl Connection {
 
     pub(crate) fn size(&self, key: &str) -> Result<usize> {
         let owned = key.to_owned();
-        let size =
-            self.request(GETTING, Some(key), move |client| client.size(&owned))?;
+        let size = self.request(GETTING, Some(key), move |client| client.size(&owned))?;
         if size == 0 { Err(self.gone(key)) } else { Ok(size) }
     }
 
@@ -346,7 +354,9 @@ impl Lease {
             let held = &connection.shared.leases.held;
             for step in keys.chunks(held.keys_per_request()) {
                 let held = Arc::clone(held);
-                let set_ttl = move |client: &Arc<HostClient>, keys: &[String]| held.set_ttl(client, keys, ttl);
+                let set_ttl = move |client: &Arc<HostClient>, keys: &[String]| {
+                    held.set_ttl(client, keys, ttl)
+                };
                 connection.request_for("setting the time to live of", step, set_ttl)?;
             }
         }

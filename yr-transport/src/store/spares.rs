@@ -110,7 +110,8 @@ impl Connection {
             if shelves.has_thread {
                 stock.is_low.notify_one();
             } else {
-                let (stock, thread) = (Arc::clone(stock), thread::Builder::new().name("yr-spares".into()));
+                let (stock, thread) =
+                    (Arc::clone(stock), thread::Builder::new().name("yr-spares".into()));
                 shelves.has_thread = thread.spawn(move || stock.tend(most_bytes)).is_ok();
             }
         }
@@ -164,7 +165,8 @@ impl Shelves {
 impl Spares {
     pub(super) fn new(client: Arc<HostClient>, worker: SocketAddr, leases: &Leases) -> Self {
         let (held, deletions) = (Arc::clone(&leases.held), leases.deletions.clone());
-        let ((shelves, is_low), longest_wait) = (Default::default(), LONGEST_WAIT.min(held.lease / 4));
+        let ((shelves, is_low), longest_wait) =
+            (Default::default(), LONGEST_WAIT.min(held.lease / 4));
         Self { client, held, worker, shelves, is_low, deletions, longest_wait }
     }
 
@@ -267,7 +269,12 @@ impl Spares {
         client.publish(&created).ok()?;
         // SAFETY: nobody else knows the keys.
         let writable = |buffer| unsafe { Unpublished::of_unknown_key(buffer) };
-        client.get(keys, &Ask::AT_ONCE).ok()?.into_iter().map(|buffer| buffer.map(writable)).collect()
+        client
+            .get(keys, &Ask::AT_ONCE)
+            .ok()?
+            .into_iter()
+            .map(|buffer| buffer.map(writable))
+            .collect()
     }
 }
 

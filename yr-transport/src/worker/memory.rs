@@ -15,6 +15,7 @@ pub(super) fn prefault(pid: u32, bytes: usize, go_on: impl Fn() -> bool) {
     let Some(file) = store_files(pid).find_map(|path| File::open(path).ok()) else { return };
     for offset in (0..bytes / STEP).map(|step| step * STEP).take_while(|_| go_on()) {
         // The pages stay when the mapping goes.
-        let _ = MmapOptions::new().offset(offset as u64).len(STEP).populate().map_raw_read_only(&file);
+        let _ =
+            MmapOptions::new().offset(offset as u64).len(STEP).populate().map_raw_read_only(&file);
     }
 }
