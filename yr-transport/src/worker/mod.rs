@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tether::Tether;
 
-use self::head::Watch;
+use self::head::Head;
 use self::launch::{Launch, failed, is_ready};
 pub use self::options::WorkerOptions;
 use crate::store::local::{self, LocalWorker};
@@ -26,6 +26,8 @@ use crate::{Client, Result, StoreStats};
 
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 const WATCH_PERIOD: Duration = Duration::from_millis(100);
+/// Between two looks at the head. It is less than a restart takes.
+const LOOK_PERIOD: Duration = Duration::from_millis(500);
 /// Clients that wait for a dead worker must find its port closed, or they would blame a full store.
 const DOWNTIME: Duration = Duration::from_millis(750);
 /// Keeps a worker that can't start from spinning.
@@ -69,18 +71,18 @@ impl WorkerOptions {
         let sdk = yr_datasystem_sys::SDK.find()?;
         let started = Tether::on_free_ports("yr-", self.host, |tether, ports| {
             let launch = Launch::new(self, &sdk, ports).map_err(io::Error::other)?;
-            let watch = Watch::new(self, launch.address).map_err(io::Error::other)?;
-            launch.spawn(tether, watch.elected())?;
+            let head = Head::find(self, launch.address).map_err(io::Error::other)?;
+            launch.spawn(tether, head.elected())?;
             tether.wait_until(START_TIMEOUT, || is_ready(tether).then_some(()))?;
-            Ok((Arc::new(launch), watch))
+            Ok((Arc::new(launch), head))
         });
-        let (tether, (launch, watch)) =
+        let (tether, (launch, head)) =
             started.map_err(|error| error.downcast().unwrap_or_else(failed))?;
 
         let process = Arc::new(Mutex::new(Process { tether, restarts: 0 }));
         let (stop, stopped) = mpsc::channel();
         let shared = (Arc::clone(&launch), Arc::clone(&process));
-        let supervise = move || supervise(&shared.0, &shared.1, watch, &stopped);
+        let supervise = move || supervise(&shared.0, &shared.1, head, &stopped);
         let thread =
             thread::Builder::new().name("yr-worker".into()).spawn(supervise).map_err(failed)?;
         Ok(Worker { launch, process, supervisor: Some((stop, thread)) })
@@ -140,22 +142,25 @@ impl Drop for Worker {
     }
 }
 
-fn supervise(launch: &Launch, process: &Mutex<Process>, mut watch: Watch, stopped: &Receiver<()>) {
+fn supervise(launch: &Launch, process: &Mutex<Process>, mut head: Head, stopped: &Receiver<()>) {
     let pid = process.lock().tether.id();
     let bytes = (launch.capacity_bytes() as usize / 4).min(MOST_PREFAULTED);
     pid.inspect(|&pid| {
         memory::prefault(pid, bytes, || stopped.try_recv() == Err(TryRecvError::Empty))
     });
 
-    let (mut not_before, mut dead_since) = (Instant::now(), None);
+    let (mut not_before, mut next_look, mut dead_since) = (Instant::now(), Instant::now(), None);
     while stopped.recv_timeout(WATCH_PERIOD) == Err(RecvTimeoutError::Timeout) {
-        let was_ready = is_ready(&process.lock().tether);
-        if watch.has_lost_index(was_ready) {
-            tracing::warn!(address = %launch.address, "the head has lost the index of all objects");
-            // Only its watchdog can fail, and the next start then says so.
-            let _ = process.lock().tether.stop();
+        if Instant::now() >= next_look {
+            let was_ready = is_ready(&process.lock().tether);
+            if head.has_lost_index(was_ready) {
+                tracing::warn!(address = %launch.address, "the head has lost the index of all objects");
+                // Only its watchdog can fail, and the next start then says so.
+                let _ = process.lock().tether.stop();
+            }
+            next_look = Instant::now() + LOOK_PERIOD;
         }
-        if dead_since.is_none() && !process.lock().tether.is_running() && watch.report_death() {
+        if dead_since.is_none() && !process.lock().tether.is_running() && head.report_death() {
             dead_since = Some(Instant::now());
         }
         if dead_since.is_none_or(|since| Instant::now() < not_before.max(since + DOWNTIME)) {
@@ -166,7 +171,7 @@ fn supervise(launch: &Launch, process: &Mutex<Process>, mut watch: Watch, stoppe
         tracing::warn!(address = %launch.address, output, "restarting a dead datasystem worker");
         (not_before, dead_since) = (Instant::now() + LEAST_BETWEEN_RESTARTS, None);
         // Clients and other workers know its ports, so it waits for one that is taken.
-        match launch.spawn(tether, watch.elected()) {
+        match launch.spawn(tether, head.elected()) {
             Ok(()) => *restarts += 1,
             Err(error) => tracing::warn!(%error, "the datasystem worker did not restart"),
         }
