@@ -39,8 +39,4 @@ impl<'a> Cursor<'a> {
     pub(super) fn u64(&mut self) -> Result<usize> {
         usize::try_from(u64::from_le_bytes(self.array()?)).map_err(malformed)
     }
-
-    pub(super) fn text(&mut self, length: usize) -> Result<&'a str> {
-        str::from_utf8(self.bytes(length)?).map_err(malformed)
-    }
 }

@@ -54,7 +54,7 @@ pub(super) fn decode<'a>(pickle: &'a [u8], shape: &mut Vec<usize>) -> Result<&'a
         return Err(foreign());
     }
     let [SHORT_BINUNICODE, length] = cursor.array()? else { return Err(foreign()) };
-    let dtype = cursor.text(length.into())?;
+    let dtype = str::from_utf8(cursor.bytes(length.into())?).map_err(malformed)?;
     let rest = cursor.0.strip_prefix(&[MEMOIZE]).ok_or_else(foreign)?;
     let is_marked = rest.first() == Some(&MARK);
     cursor.0 = &rest[is_marked.into()..];

@@ -90,11 +90,6 @@ impl Leases {
         Ok(Self { held, deletions, deleter, _renewals, _threads: Threads(Mutex::new(ended)) })
     }
 
-    /// If this fails, it is tried again for some minutes.
-    pub(super) fn delete_soon(&self, keys: Keys) {
-        let _ = self.deletions.send(Deletion::Keys(keys));
-    }
-
     /// Has those that were asked for so far wait for no others.
     pub(super) fn hurry_deletions(&self) {
         self.deleter.unpark();
@@ -230,17 +225,7 @@ impl Held {
         self.expire(client, keys, ttl)
     }
 
-    /// Gives some of `count` keys a time to live that lasts until they are renewed.
-    pub(super) fn renew_now(
-        &self,
-        client: &HostClient,
-        keys: &[String],
-        count: usize,
-    ) -> Outcome<()> {
-        self.expire(client, keys, self.ttl(count))
-    }
-
-    fn expire(&self, client: &HostClient, keys: &[String], ttl: Duration) -> Outcome<()> {
+    pub(super) fn expire(&self, client: &HostClient, keys: &[String], ttl: Duration) -> Outcome<()> {
         let keys_per_call = if self.may_batch() { usize::MAX } else { 1 };
         keys.chunks(keys_per_call).try_for_each(|keys| client.expire(keys, whole_seconds(ttl)))
     }
@@ -249,7 +234,8 @@ impl Held {
         self.has_one_master.get() == Some(&true)
     }
 
-    fn ttl(&self, count: usize) -> Duration {
+    /// The time to live that lasts until `count` keys are renewed.
+    pub(super) fn ttl(&self, count: usize) -> Duration {
         if self.may_batch() { self.lease } else { self.paced(count) + self.lease * SPARE_LEASES }
     }
 

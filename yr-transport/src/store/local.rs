@@ -51,7 +51,7 @@ impl StoreStats {
 
 /// A worker's process.
 pub(crate) struct LocalWorker {
-    pid: u32,
+    pub(super) pid: u32,
     arguments: Vec<String>,
 }
 
@@ -106,10 +106,6 @@ impl LocalWorker {
         open_files(self.pid, SIGN_OF_MARKS).next().is_some()
     }
 
-    pub(super) fn store_files(&self) -> impl Iterator<Item = PathBuf> + use<> {
-        store_files(self.pid)
-    }
-
     pub(crate) fn stats(&self) -> Option<StoreStats> {
         let log = self.flag("log_dir").map(|logs| Path::new(logs).join("resource.log"));
         let report = log.and_then(|log| fs::read_to_string(log).ok()).unwrap_or_default();
@@ -150,7 +146,7 @@ pub(super) fn is_file(descriptor: &Path, inode: u64) -> bool {
 }
 
 pub(super) fn all_store_files() -> impl Iterator<Item = PathBuf> {
-    LocalWorker::all().flat_map(|worker| worker.store_files())
+    LocalWorker::all().flat_map(|worker| store_files(worker.pid))
 }
 
 pub(crate) fn resident_bytes(pid: u32) -> u64 {

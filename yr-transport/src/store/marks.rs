@@ -76,7 +76,7 @@ impl StoreMemory {
             memory.advise(Advice::DontDump).ok()?;
             Some(Self { path, inode, memory })
         };
-        worker.store_files().find_map(open)
+        local::store_files(worker.pid).find_map(open)
     }
 }
 

@@ -10,6 +10,7 @@ use yr_datasystem_sys::yr_status;
 
 use super::anchor::{self, Anchor};
 use super::connection::GETTING;
+use super::leases::Deletion;
 use super::native::{Ask, Failure, HostClient, MOST_KEYS, Outcome};
 use super::options::whole_seconds;
 use super::{Buffer, Connection, Keys, Unpublished};
@@ -135,10 +136,8 @@ impl Connection {
     fn shorten_to_lease(&self, keys: &[String], count: usize) -> Result<()> {
         let held = &self.shared.leases.held;
         for step in keys.chunks(held.keys_per_request()) {
-            let held = Arc::clone(held);
-            self.request_for("leasing", step, move |client, keys| {
-                held.renew_now(client, keys, count)
-            })?;
+            let (held, ttl) = (Arc::clone(held), held.ttl(count));
+            self.request_for("leasing", step, move |client, keys| held.expire(client, keys, ttl))?;
         }
         Ok(())
     }
@@ -203,9 +202,9 @@ impl Connection {
         keys.chunks(MOST_KEYS).try_for_each(delete)
     }
 
-    /// Deletes the keys on another thread.
+    /// Deletes the keys on another thread. If that fails, it is tried again for some minutes.
     pub(crate) fn delete_soon(&self, keys: Keys) {
-        self.shared.leases.delete_soon(keys);
+        let _ = self.shared.leases.deletions.send(Deletion::Keys(keys));
     }
 
     /// Stores `key` for `time`, unless it is there. Of those who try, one gets `true`.
@@ -372,7 +371,7 @@ impl Drop for Lease {
         counters.bytes_owned.fetch_sub(self.bytes, Ordering::Relaxed);
         if !self.keys.is_empty() {
             leases.held.remove(&self.keys);
-            leases.delete_soon(mem::take(&mut self.keys));
+            self.connection.delete_soon(mem::take(&mut self.keys));
             // Others take a value for a sign of life, and its key may soon be used again.
             if self.objects == 0 {
                 leases.hurry_deletions();
