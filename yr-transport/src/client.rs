@@ -9,7 +9,7 @@ use crate::handle::{Packed, Place};
 use crate::store::local::LocalWorker;
 use crate::store::marks::Mark;
 use crate::store::private::PrivateMappings;
-use crate::store::{Connection, Keys, shared};
+use crate::store::{Connection, shared};
 use crate::{
     ClientOptions, Error, ErrorKind, Handle, Owner, Result, Stats, StoreStats, Values, WorkerInfo,
 };
@@ -152,20 +152,17 @@ impl Client {
     pub fn adopt(&self, handles: &[&Handle]) -> Result<Vec<Option<Owner>>> {
         let objects: Vec<_> = handles.iter().map(|handle| handle.keys()).collect();
         let mut exist = &self.connection.exist(&objects.concat())?[..];
-        let mut is_whole = |keys: &Keys| {
+        let (mut adoptable, mut adopted) = (Vec::new(), Vec::new());
+        for (handle, keys) in handles.iter().zip(objects) {
             let is_there = exist.split_off(..keys.len()).is_some_and(|own| !own.contains(&false));
-            is_there && keys.first().is_some_and(|key| !self.connection.renews(key))
-        };
-        let whole = objects.iter().zip(handles);
-        let whole =
-            Vec::from_iter(whole.map(|(keys, handle)| is_whole(keys) && !self.is_released(handle)));
-        let found =
-            objects.into_iter().zip(&whole).filter_map(|(keys, is_whole)| is_whole.then_some(keys));
-        let mut leases = self.connection.adopt(found.collect())?.into_iter();
-        let own = |(handle, is_whole): (&&Handle, bool)| {
-            is_whole.then(|| Owner::new(handle.0.clone(), leases.next()))
-        };
-        Ok(handles.iter().zip(whole).map(own).collect())
+            let is_foreign = keys.first().is_some_and(|key| !self.connection.renews(key));
+            let can_adopt = is_there && is_foreign && !self.is_released(handle);
+            adopted.push(can_adopt);
+            adoptable.extend(can_adopt.then_some(keys));
+        }
+        let mut leases = self.connection.adopt(adoptable)?.into_iter();
+        let mut own = |handle: &Handle| Owner::new(handle.0.clone(), leases.next());
+        Ok(handles.iter().zip(adopted).map(|(handle, is_so)| is_so.then(|| own(handle))).collect())
     }
 
     /// Whether the whole object is there to get.

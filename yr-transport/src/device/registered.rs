@@ -19,11 +19,8 @@ pub(crate) fn write_out(
 ) -> Result<()> {
     if let Some(device) = layout.iter().find_map(|placed| placed.tensor.device()) {
         let route = download(connection, device, buffers, layout)?;
-        count(
-            connection,
-            route,
-            layout.iter().map(|placed| placed.tensor).filter(|one| !one.is_cpu()),
-        );
+        let tensors = layout.iter().map(|placed| placed.tensor);
+        count(connection, route, tensors.filter(|tensor| !tensor.is_cpu()));
         if route != Route::Declined {
             return write_the_rest(buffers, layout);
         }
@@ -104,12 +101,11 @@ fn write_the_rest(buffers: &mut [Unpublished], layout: &[Placed]) -> Result<()> 
 }
 
 fn count<'a>(connection: &Connection, route: Route, tensors: impl Iterator<Item = &'a Tensor>) {
-    let (counters, bytes) =
-        (connection.counters(), tensors.map(Tensor::byte_len).sum::<usize>() as u64);
-    let counter = if route == Route::Declined {
-        &counters.bytes_buffered
-    } else {
-        &counters.bytes_registered
+    let counters = connection.counters();
+    let bytes = tensors.map(Tensor::byte_len).sum::<usize>() as u64;
+    let counter = match route {
+        Route::Declined => &counters.bytes_buffered,
+        Route::Queued | Route::Batched => &counters.bytes_registered,
     };
     counter.fetch_add(bytes, Ordering::Relaxed);
     if route == Route::Batched {
