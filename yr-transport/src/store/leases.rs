@@ -225,7 +225,12 @@ impl Held {
         self.expire(client, keys, ttl)
     }
 
-    pub(super) fn expire(&self, client: &HostClient, keys: &[String], ttl: Duration) -> Outcome<()> {
+    pub(super) fn expire(
+        &self,
+        client: &HostClient,
+        keys: &[String],
+        ttl: Duration,
+    ) -> Outcome<()> {
         let keys_per_call = if self.may_batch() { usize::MAX } else { 1 };
         keys.chunks(keys_per_call).try_for_each(|keys| client.expire(keys, whole_seconds(ttl)))
     }

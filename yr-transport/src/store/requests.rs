@@ -119,9 +119,8 @@ impl Connection {
     pub(super) fn first_ttl(&self, keys: &[String]) -> Result<Duration> {
         let (held, count) = (Arc::clone(&self.shared.leases.held), keys.len());
         let ttl = move |client: &Arc<HostClient>| held.first_ttl(client, count);
-        Ok(Duration::from_secs(
-            self.request("leasing", keys.first().map(String::as_str), ttl)?.into(),
-        ))
+        let seconds = self.request("leasing", keys.first().map(String::as_str), ttl)?;
+        Ok(Duration::from_secs(seconds.into()))
     }
 
     /// Starts to renew the keys of these objects, which are in the store already.

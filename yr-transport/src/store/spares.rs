@@ -110,8 +110,8 @@ impl Connection {
             if shelves.has_thread {
                 stock.is_low.notify_one();
             } else {
-                let (stock, thread) =
-                    (Arc::clone(stock), thread::Builder::new().name("yr-spares".into()));
+                let stock = Arc::clone(stock);
+                let thread = thread::Builder::new().name("yr-spares".into());
                 shelves.has_thread = thread.spawn(move || stock.tend(most_bytes)).is_ok();
             }
         }
@@ -269,12 +269,8 @@ impl Spares {
         client.publish(&created).ok()?;
         // SAFETY: nobody else knows the keys.
         let writable = |buffer| unsafe { Unpublished::of_unknown_key(buffer) };
-        client
-            .get(keys, &Ask::AT_ONCE)
-            .ok()?
-            .into_iter()
-            .map(|buffer| buffer.map(writable))
-            .collect()
+        let found = client.get(keys, &Ask::AT_ONCE).ok()?;
+        found.into_iter().map(|buffer| buffer.map(writable)).collect()
     }
 }
 
