@@ -19,7 +19,7 @@ use yr_transport::Client;
 use super::refusal::Refusal;
 use super::{Group, WATCH_PERIOD};
 use crate::hosts::Hosts;
-use crate::{Error, ErrorKind, Result, invalid, json};
+use crate::{Error, ErrorKind, Result, invalid, json, thread_error};
 
 const TTL: Duration = Duration::from_secs(3);
 const PULSE_PERIOD: Duration = Duration::from_millis(750);
@@ -67,8 +67,9 @@ struct Keeper {
     client: Client,
     /// When the seat was last seen to be ours.
     confirmed: Arc<Mutex<Instant>>,
-    /// Dropping the sender ends the thread, which then drops the other sender.
-    channels: Option<(Sender<()>, Mutex<Receiver<()>>)>,
+    stop: Sender<()>,
+    /// The thread drops its sender as it ends.
+    ended: Mutex<Receiver<()>>,
 }
 
 pub(super) fn this_process() -> Uuid {
@@ -272,11 +273,8 @@ impl Keeper {
             keep(&shared.0, &key, &shared.1, &stopped);
             drop((shared, running));
         };
-        thread::Builder::new().name("weights-seat".into()).spawn(keep).map_err(|error| {
-            ErrorKind::Other
-                .because(format!("cannot start a thread: {error}. Raise the process limit"))
-        })?;
-        Ok(Arc::new(Self { client, confirmed, channels: Some((stop, Mutex::new(ended))) }))
+        thread::Builder::new().name("weights-seat".into()).spawn(keep).map_err(thread_error)?;
+        Ok(Arc::new(Self { client, confirmed, stop, ended: Mutex::new(ended) }))
     }
 }
 
@@ -297,10 +295,8 @@ fn keep(client: &Client, key: &str, confirmed: &Mutex<Instant>, stopped: &Receiv
 
 impl Drop for Keeper {
     fn drop(&mut self) {
-        if let Some((stop, ended)) = self.channels.take() {
-            drop(stop);
-            let _ = ended.into_inner().recv_timeout(DROP_TIMEOUT);
-        }
+        let _ = self.stop.send(());
+        let _ = self.ended.get_mut().recv_timeout(DROP_TIMEOUT);
     }
 }
 

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use yr_transport::Client;
 
 use super::fetch::Got;
-use crate::{ErrorKind, Result};
+use crate::{Result, thread_error};
 
 /// What is fetched before the first byte is written.
 const BYTES_AHEAD: usize = 96 << 20;
@@ -57,7 +57,6 @@ impl Window {
     ) -> Result<()> {
         let (fetchers, queue) = (self.fetchers.min(later.len()), Mutex::new(later.into_iter()));
         let (next, fetch, span) = (|| queue.lock().next(), &fetch, &tracing::Span::current());
-        let failed = |error: &dyn ToString| ErrorKind::Other.because(error.to_string());
         thread::scope(|scope| {
             // A fetcher waits until its item is taken, and ends once the receiver is gone.
             let (sender, fetched) = mpsc::sync_channel(0);
@@ -67,7 +66,7 @@ impl Window {
                     iter::from_fn(next).try_for_each(|item| sender.send(fetch(item)).ok())
                 };
                 let fetcher = thread::Builder::new().name("weights-fetch".into());
-                fetcher.spawn_scoped(scope, work).map_err(|error| failed(&error))?;
+                fetcher.spawn_scoped(scope, work).map_err(thread_error)?;
             }
             write(first)?;
             loop {
@@ -76,7 +75,7 @@ impl Window {
                     Err(RecvTimeoutError::Timeout) => (),
                     Err(RecvTimeoutError::Disconnected) => return Ok(()),
                 }
-                deadline::interrupt::check().map_err(|error| failed(&error))?;
+                deadline::interrupt::check().map_err(thread_error)?;
             }
         })
     }

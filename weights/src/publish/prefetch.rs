@@ -20,11 +20,12 @@ use super::{NEED, PullOptions};
 use crate::copy::{self, Job};
 use crate::description::Binding;
 use crate::part::{Reader, Request};
-use crate::{ErrorKind, Result, if_full, prefix};
+use crate::{ErrorKind, Result, if_full, prefix, thread_error};
 
 const INTERRUPT_PERIOD: Duration = Duration::from_millis(50);
 /// A prefetch has seen a version this soon after a pull has, if it wants the same.
 const TIME_TO_CHOOSE: Duration = Duration::from_millis(300);
+const UNWANTED: &str = "another has begun, or its `Puller` or `Weights` is gone";
 
 /// A [prefetch](crate::Puller::prefetch) that is under way or over. It goes on if this is dropped.
 #[derive(Clone, Debug, Default)]
@@ -62,8 +63,7 @@ impl Prefetch {
             }
             has_ended.wait_for(&mut progress, INTERRUPT_PERIOD);
             drop(progress);
-            deadline::interrupt::check()
-                .map_err(|error| ErrorKind::Other.because(error.to_string()))?;
+            deadline::interrupt::check().map_err(thread_error)?;
         }
     }
 }
@@ -116,24 +116,16 @@ impl Prefetcher {
             let _wait =
                 deadline::waits::begin(format!("a prefetch of the weights {name:?}")).logged();
             let fill = || stage.lock().fill(&client, &prefix(&name)?, &binding, &options, &own);
-            let outcome = deadline::interrupt::allow(is_unwanted, fill).map_err(|error| {
-                let ended = || {
-                    ErrorKind::Other
-                        .because("another has begun, or its `Puller` or `Weights` is gone")
-                };
-                super::during(
-                    "prefetch",
-                    &name,
-                    if is_unwanted() { ended() } else { if_full(error, NEED) },
-                )
-            });
+            let explain = |error| match is_unwanted() {
+                true => ErrorKind::Other.because(UNWANTED),
+                false => if_full(error, NEED),
+            };
+            let outcome = deadline::interrupt::allow(is_unwanted, fill)
+                .map_err(|error| super::during("prefetch", &name, explain(error)));
             own.0.0.lock().outcome = Some(outcome);
             own.0.1.notify_all();
         };
-        thread::Builder::new().name("weights-prefetch".into()).spawn(work).map_err(|error| {
-            ErrorKind::Other
-                .because(format!("cannot start a thread: {error}. Raise the process limit"))
-        })?;
+        thread::Builder::new().name("weights-prefetch".into()).spawn(work).map_err(thread_error)?;
         self.last = Some(Last { prefetch: prefetch.clone(), wanted, form, _interest });
         Ok(prefetch)
     }

@@ -7,7 +7,7 @@ use std::{panic, thread};
 
 use parking_lot::Mutex;
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, thread_error};
 
 /// A thread that waits looks this often whether the call has failed.
 pub(super) const TICK: Duration = Duration::from_millis(50);
@@ -77,11 +77,7 @@ impl Watch {
                     })
                 };
                 let thread = thread::Builder::new().name("weights-lane".into());
-                self.vital(thread.spawn_scoped(scope, run).map_err(|error| {
-                    let problem =
-                        format!("cannot start a thread: {error}. Raise the process limit");
-                    ErrorKind::Other.because(problem)
-                }))
+                self.vital(thread.spawn_scoped(scope, run).map_err(thread_error))
             }));
             drop(running);
             meanwhile();
