@@ -37,7 +37,7 @@ impl Meeting<'_> {
             answers.into_iter().map(|answer| (answer.from, answer.body)).unzip();
         if self.round == 0 {
             if attendees.iter().any(|attendee| attendee.refusals > 0) {
-                Refusal::erase(self.group.client, &self.group.prefix)?;
+                Refusal::erase(self.group)?;
             }
             self.hosts = attendees.iter().map(|attendee| Some(attendee.worker)).collect();
             (self.roll, self.roll_ended) = (attendees, Instant::now());
@@ -128,7 +128,7 @@ impl Meeting<'_> {
         };
         let refusal = match answers.iter().all(is_level) {
             true => None,
-            false => Refusal::read(group.client, &group.prefix)?,
+            false => Refusal::read(group)?,
         };
         self.heed(refusal.as_ref())?;
         let is_behind = |one: &Attendee| refusal.as_ref().is_some_and(|note| note.concerns(one));

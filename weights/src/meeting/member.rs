@@ -9,8 +9,8 @@ use uuid::Uuid;
 
 use super::refusal::Refusal;
 use super::{
-    Answer, Call, Decision, FAILURE_TTL, Failure, Meeting, Verdict, WATCH_PERIOD, answer_key,
-    call_key, lacking, pace, verdict_key,
+    Answer, Call, Decision, Failure, Meeting, Verdict, WATCH_PERIOD, answer_key, call_key, lacking,
+    pace, verdict_key,
 };
 use crate::{Error, ErrorKind, Result, json};
 
@@ -43,9 +43,7 @@ impl Meeting<'_> {
                         Some(verdict) => break verdict,
                         None if self.round > 0 => return Err(self.has_left(0)),
                         // Unless it has left over a refusal, its successor may be of another run.
-                        None if is_fresh
-                            && Refusal::read(group.client, &group.prefix)?.is_none() =>
-                        {
+                        None if is_fresh && Refusal::read(group)?.is_none() => {
                             return Err(self.has_left(0));
                         }
                         None => (self.call, self.kept, is_fresh) = (None, Vec::new(), true),
@@ -53,7 +51,7 @@ impl Meeting<'_> {
                 }
             }
             if self.round == 0 {
-                self.heed(Refusal::read(group.client, &group.prefix)?.as_ref())?;
+                self.heed(Refusal::read(group)?.as_ref())?;
             }
             if self.is_late() {
                 break self.give_up(posted)?;
@@ -97,14 +95,9 @@ impl Meeting<'_> {
         let Some(call) = self.call else { return Err(self.unanswered(posted)) };
         let ranks = lacking(group.client, call, round, group.size)?;
         let error = if ranks.is_empty() { self.unheard() } else { self.missing(&ranks) };
-        let (key, failure) = (verdict_key(call, round), Failure::new(group, &error));
-        match group.client.values().claim(
-            &key,
-            json::encode(&Verdict::<()>::Err(failure))?,
-            FAILURE_TTL,
-        )? {
+        match self.fail_round(group.client, call, &error)? {
             true => Err(error),
-            false => json::read(group.client, &key)?.ok_or(error),
+            false => json::read(group.client, &verdict_key(call, round))?.ok_or(error),
         }
     }
 

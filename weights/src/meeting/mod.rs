@@ -35,7 +35,7 @@ use uuid::Uuid;
 use yr_transport::{Client, LeasedValue};
 
 use self::refusal::Refusal;
-use self::seat::{Seat, Turn};
+use self::seat::{History, Seat};
 use crate::hosts::Hosts;
 use crate::{Error, ErrorKind, Result, invalid, json};
 
@@ -146,15 +146,22 @@ struct Failure {
     message: String,
 }
 
-impl Group<'_> {
-    pub(crate) fn check_rank(&self) -> Result<()> {
-        let Self { rank, size, .. } = *self;
+impl<'a> Group<'a> {
+    /// For a call that begins now, and names no job or version.
+    pub(crate) fn new(
+        client: &'a Client,
+        prefix: String,
+        (rank, size): (usize, usize),
+        wait: Duration,
+        advice: &'static Advice,
+    ) -> Result<Self> {
         if rank >= size || size > MOST_RANKS {
             return Err(invalid(format!(
                 "there is no rank {rank} among {size}. Ranks count from 0, up to {MOST_RANKS}"
             )));
         }
-        Ok(())
+        let give_up = deadline::after(wait);
+        Ok(Self { client, prefix, rank, size, job: None, version: None, give_up, wait, advice })
     }
 
     /// Runs `work`, which has at least two rounds, as every rank's does. If it fails, so do theirs.
@@ -163,17 +170,19 @@ impl Group<'_> {
         seat: &Seat,
         work: impl FnOnce(&mut Meeting) -> Result<T>,
     ) -> Result<T> {
-        let mut turn = seat.turn(self)?;
-        let mut meeting = Meeting::new(self, &turn);
+        let turn = seat.turn(self)?;
+        let mut meeting = Meeting::new(self, &turn.history());
         let outcome = work(&mut meeting);
+        let mut history = turn.history();
         match (&outcome, meeting.refused) {
-            (Ok(_), _) => turn.succeed(),
-            (Err(_), Some(number)) => turn.set_refusals(number),
+            (Ok(_), _) => (history.has_succeeded, history.refusals) = (true, 0),
+            (Err(_), Some(number)) => history.refusals = number,
             (Err(_), None) => (),
         }
         // After a refusal, the same call may be waiting for this rank's next.
-        turn.set_last_call(meeting.call.filter(|_| meeting.refused.is_none()));
-        turn.set_hosts(meeting.hosts.clone());
+        history.last_call = meeting.call.filter(|_| meeting.refused.is_none());
+        history.hosts = meeting.hosts.clone();
+        drop(history);
         meeting.leave(outcome.as_ref().err());
         outcome
     }
@@ -182,10 +191,9 @@ impl Group<'_> {
     pub(crate) fn refuse(&self, seat: &mut Option<Seat>, error: &Error) {
         // Without the seat this rank may be of another job, whose call is none of its business.
         let Some(Ok(taken)) = (self.size > 1).then(|| Seat::take(self)) else { return };
-        if let Ok(mut turn) = seat.insert(taken).turn(self) {
-            let number = turn.refusals() + 1;
-            turn.set_refusals(number);
-            let refusal = Refusal::new(self, number, error);
+        if let Ok(turn) = seat.insert(taken).turn(self) {
+            turn.history().refusals += 1;
+            let refusal = Refusal::new(self, turn.history().refusals, error);
             self.in_farewell(|client| refusal.post(client, &self.prefix));
         }
     }
@@ -208,7 +216,7 @@ impl Group<'_> {
 }
 
 impl<'a> Meeting<'a> {
-    fn new(group: &'a Group<'a>, turn: &Turn) -> Self {
+    fn new(group: &'a Group<'a>, history: &History) -> Self {
         let me = Attendee {
             id: Uuid::new_v4(),
             process: seat::this_process(),
@@ -216,25 +224,22 @@ impl<'a> Meeting<'a> {
             size: group.size,
             job: group.job.map(str::to_owned),
             version: group.version,
-            is_new: turn.is_new(),
-            refusals: turn.refusals(),
+            is_new: !history.has_succeeded,
+            refusals: history.refusals,
         };
-        let (entered, give_up, past_call) = (Instant::now(), group.give_up, turn.last_call());
-        let (call, round, kept, roll, refused) = Default::default();
-        let roll_ended = entered;
         Self {
             group,
             me,
-            entered,
-            call,
-            past_call,
-            round,
-            give_up,
-            kept,
-            roll,
-            roll_ended,
-            hosts: turn.hosts(),
-            refused,
+            entered: Instant::now(),
+            call: None,
+            past_call: history.last_call,
+            round: 0,
+            give_up: group.give_up,
+            kept: Vec::new(),
+            roll: Vec::new(),
+            roll_ended: Instant::now(),
+            hosts: history.hosts.clone(),
+            refused: None,
         }
     }
 
@@ -281,17 +286,21 @@ impl<'a> Meeting<'a> {
         let Some(call) = self.call else { return };
         // After a refusal, the ranks that have already heeded it go on waiting for the others.
         let failure = error.filter(|_| self.refused.is_none());
-        let failure = failure.map(|error| Verdict::<()>::Err(Failure::new(self.group, error)));
         // The key of a post, or of an answer to a call that goes on, may soon be used again.
         let is_reused = self.group.rank == 0 || self.refused.is_some();
         let first = (is_reused && !self.kept.is_empty()).then(|| self.kept.remove(0));
         self.group.in_farewell(|client| {
-            if let Some(failure) = failure {
-                let key = verdict_key(call, self.round);
-                client.values().claim(&key, json::encode(&failure)?, FAILURE_TTL)?;
+            if let Some(error) = failure {
+                self.fail_round(client, call, error)?;
             }
             first.map_or(Ok(()), |first| first.release(client.values()))
         });
+    }
+
+    /// Makes `error` the round's verdict, and says whether that had none before.
+    fn fail_round(&self, client: &Client, call: Uuid, error: &Error) -> Result<bool> {
+        let verdict = json::encode(&Verdict::<()>::Err(Failure::new(self.group, error)))?;
+        client.values().claim(&verdict_key(call, self.round), verdict, FAILURE_TTL)
     }
 
     /// The error for a round that these ranks have not answered.

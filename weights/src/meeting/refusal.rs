@@ -44,18 +44,18 @@ impl Refusal {
         client.values().set(&key(prefix), json::encode(self)?, Some(TTL))
     }
 
-    pub(super) fn read(client: &Client, prefix: &str) -> Result<Option<Self>> {
-        json::read(client, &key(prefix))
+    pub(super) fn read(group: &Group) -> Result<Option<Self>> {
+        json::read(group.client, &key(&group.prefix))
     }
 
-    pub(super) fn erase(client: &Client, prefix: &str) -> Result<()> {
-        client.values().delete(&key(prefix))
+    pub(super) fn erase(group: &Group) -> Result<()> {
+        group.client.values().delete(&key(&group.prefix))
     }
 
     /// For a process that is new to its rank.
     pub(super) fn erase_predecessors(group: &Group) -> Result<()> {
-        match Self::read(group.client, &group.prefix)? {
-            Some(old) if old.failure.rank == group.rank => Self::erase(group.client, &group.prefix),
+        match Self::read(group)? {
+            Some(old) if old.failure.rank == group.rank => Self::erase(group),
             _ => Ok(()),
         }
     }

@@ -11,7 +11,7 @@ use std::sync::{Arc, LazyLock, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 use yr_transport::Client;
@@ -34,13 +34,13 @@ const DROP_TIMEOUT: Duration = Duration::from_millis(250);
 static HISTORIES: Mutex<BTreeMap<String, Arc<Mutex<History>>>> = Mutex::new(BTreeMap::new());
 
 #[derive(Debug, Default)]
-struct History {
+pub(super) struct History {
     keeper: Weak<Keeper>,
     is_in_call: bool,
-    has_succeeded: bool,
-    refusals: u64,
-    last_call: Option<Uuid>,
-    hosts: Hosts,
+    pub(super) has_succeeded: bool,
+    pub(super) refusals: u64,
+    pub(super) last_call: Option<Uuid>,
+    pub(super) hosts: Hosts,
 }
 
 /// A rank that this process holds, until its last `Seat` for that rank is dropped.
@@ -140,37 +140,8 @@ impl Seat {
 }
 
 impl Turn<'_> {
-    pub(super) fn is_new(&self) -> bool {
-        !self.0.lock().has_succeeded
-    }
-
-    pub(super) fn refusals(&self) -> u64 {
-        self.0.lock().refusals
-    }
-
-    pub(super) fn set_refusals(&mut self, number: u64) {
-        self.0.lock().refusals = number;
-    }
-
-    pub(super) fn last_call(&self) -> Option<Uuid> {
-        self.0.lock().last_call
-    }
-
-    pub(super) fn set_last_call(&mut self, call: Option<Uuid>) {
-        self.0.lock().last_call = call;
-    }
-
-    pub(super) fn hosts(&self) -> Hosts {
-        self.0.lock().hosts.clone()
-    }
-
-    pub(super) fn set_hosts(&mut self, hosts: Hosts) {
-        self.0.lock().hosts = hosts;
-    }
-
-    pub(super) fn succeed(&mut self) {
-        let mut history = self.0.lock();
-        (history.has_succeeded, history.refusals) = (true, 0);
+    pub(super) fn history(&self) -> MutexGuard<'_, History> {
+        self.0.lock()
     }
 }
 

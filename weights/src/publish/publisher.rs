@@ -20,7 +20,7 @@ use crate::meeting::seat::Seat;
 use crate::meeting::{Advice, Group};
 use crate::part::{Deltas, Mailbox, Writer, Written};
 use crate::send::SendingSide;
-use crate::{Error, ErrorKind, Result, RouteBytes, SendOptions, if_full, invalid};
+use crate::{Error, ErrorKind, Result, RouteBytes, SendOptions, if_full, invalid, prefix};
 
 const ADVICE: Advice = Advice {
     if_missing: "Every rank must publish the version at the same time, each from its own process or \
@@ -208,18 +208,9 @@ impl Publisher {
         version: Option<u64>,
         options: &'a PublishOptions,
     ) -> Result<Group<'a>> {
-        let group = Group {
-            client,
-            prefix: crate::prefix(&self.name)?,
-            rank: options.rank,
-            size: options.world_size,
-            job: options.job.as_deref(),
-            version,
-            give_up: deadline::after(options.wait),
-            wait: options.wait,
-            advice: &ADVICE,
-        };
-        group.check_rank().map(|()| group)
+        let PublishOptions { rank, world_size, wait, .. } = *options;
+        let group = Group::new(client, prefix(&self.name)?, (rank, world_size), wait, &ADVICE)?;
+        Ok(Group { job: options.job.as_deref(), version, ..group })
     }
 
     /// Passes a refusal on to the ranks that would wait for this one.

@@ -292,18 +292,10 @@ impl Puller {
 
     fn group<'a>(&self, client: &'a Client, options: &'a PullOptions) -> Result<Group<'a>> {
         let team = options.team.as_ref();
-        let group = Group {
-            client,
-            prefix: format!("ra-team-{:016x}", hash(&(&self.name, team.map(|team| &team.name)))),
-            rank: team.map_or(0, |team| team.rank),
-            size: team.map_or(1, |team| team.size),
-            job: options.job.as_deref(),
-            version: options.version,
-            give_up: deadline::after(options.wait),
-            wait: options.wait,
-            advice: &ADVICE,
-        };
-        group.check_rank().map(|()| group)
+        let prefix = format!("ra-team-{:016x}", hash(&(&self.name, team.map(|team| &team.name))));
+        let place = team.map_or((0, 1), |team| (team.rank, team.size));
+        let group = Group::new(client, prefix, place, options.wait, &ADVICE)?;
+        Ok(Group { job: options.job.as_deref(), version: options.version, ..group })
     }
 
     fn try_pull(

@@ -63,11 +63,8 @@ impl SendingSide {
         options: &SendOptions,
     ) -> Result<()> {
         let SendOptions { rank, world_size: size, workers, cast, wait, .. } = *options;
-        let (prefix, give_up, job) =
-            (prefix(name)? + "-send", deadline::after(wait), options.job.as_deref());
-        let group =
-            Group { client, prefix, rank, size, job, version, give_up, wait, advice: &TRAINERS };
-        group.check_rank()?;
+        let group = Group::new(client, prefix(name)? + "-send", (rank, size), wait, &TRAINERS)?;
+        let group = Group { job: options.job.as_deref(), version, ..group };
         let prepared = tensors.and_then(|named| {
             if !(1..=MOST_RANKS).contains(&workers) {
                 return Err(invalid(format!(
@@ -172,12 +169,8 @@ impl ReceivingSide {
         name: &str,
         &ReceiveOptions { rank, world_size: size, wait, .. }: &ReceiveOptions,
     ) -> Result<(&mut Receiver, impl FnMut() -> Result<()> + use<'c>)> {
-        let (prefix, give_up) = (prefix(name)?, deadline::after(wait));
-        let key = directory::key(&format!("{prefix}-send"), rank);
-        let (prefix, job, version) = (prefix + "-receive", None, None);
-        let group =
-            Group { client, prefix, rank, size, job, version, give_up, wait, advice: &WORKERS };
-        group.check_rank()?;
+        let key = directory::key(&(prefix(name)? + "-send"), rank);
+        let group = Group::new(client, prefix(name)? + "-receive", (rank, size), wait, &WORKERS)?;
         self.seat = Some(Seat::take(&group)?);
         let is_new = self.known_as.as_ref() != Some(&key);
         let receiver = match self.receiver.take().filter(|_| !is_new) {
