@@ -13,8 +13,9 @@ use parking_lot::Mutex;
 use rustix::event::PollFlags;
 
 use super::link::{self, Address, Link, Listener};
-use super::message::{Hello, Offer, Reply, Request, Ticket};
+use super::message::{Hello, Reply, Request, Ticket};
 use super::watch::{TICK, Watch};
+use super::{Receiving, Visit};
 use crate::{Error, ErrorKind, Result, invalid};
 
 /// A caller that has not shown its token within these is a stranger.
@@ -28,7 +29,7 @@ const TIME_TO_RETRY: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub(super) struct Arrivals {
-    address: Address,
+    pub(super) address: Address,
     door: Arc<Mutex<Door>>,
 }
 
@@ -63,30 +64,24 @@ impl Arrivals {
         tending.map(|_| Self { address, door }).map_err(cannot_listen)
     }
 
-    pub(super) fn address(&self) -> Address {
-        self.address
-    }
-
-    /// Gives the call, and each trainer's offer and link by rank. With `only`, no other call will do,
-    /// and of two calls the one with the lower ticket fails. `meanwhile` runs now and then.
+    /// If `receiving` names a call, no other will do, and of two calls the one with the lower ticket
+    /// fails. `meanwhile` runs now and then.
     pub(super) fn gather(
         &mut self,
-        only: Option<Ticket>,
-        give_up: Instant,
+        receiving: Receiving,
         watch: &Watch,
         meanwhile: impl FnMut() -> Result<()>,
-    ) -> Result<(Ticket, Vec<(Offer, Link)>)> {
-        let mut door = self.door.lock();
+    ) -> Result<Visit> {
+        let (mut door, only) = (self.door.lock(), receiving.call);
         door.unheard_refusal = None;
         door.greeted.retain(|caller| !caller.link.has_ended());
-        let call = door
-            .wait(only, give_up, watch, meanwhile)
-            .inspect_err(|error| door.leave(only, error))?;
+        let call =
+            door.wait(only, watch, meanwhile).inspect_err(|error| door.leave(only, error))?;
         let own = door.greeted.extract_if(.., |caller| caller.hello.call == call);
-        let mut offers =
+        let mut trainers =
             Vec::from_iter(own.filter_map(|one| Some((one.hello.offer.ok()?, one.link))));
-        offers.sort_by_key(|(offer, _)| offer.rank);
-        Ok((call, offers))
+        trainers.sort_by_key(|(offer, _)| offer.rank);
+        Ok(Visit { call, receiving, trainers, described: Vec::new() })
     }
 
     /// Fails this call in its trainers, whenever they come. Without one, it fails the next that comes.
@@ -118,7 +113,6 @@ impl Door {
     fn wait(
         &mut self,
         only: Option<Ticket>,
-        give_up: Instant,
         watch: &Watch,
         mut meanwhile: impl FnMut() -> Result<()>,
     ) -> Result<Ticket> {
@@ -148,17 +142,14 @@ impl Door {
             self.greeted.retain(|caller| only.is_none_or(|call| call == caller.hello.call));
             self.greeted.iter_mut().try_for_each(Caller::check_is_on)?;
             watch.check()?;
-            if Instant::now() >= give_up {
+            if Instant::now() >= watch.give_up {
                 return Err(self.missing());
             }
             meanwhile()?;
-            let links = self
-                .greeted
-                .iter()
-                .map(|one| &one.link)
-                .chain(self.silent.iter().map(|one| &one.0));
+            let greeted = self.greeted.iter().map(|caller| caller.link.as_fd());
+            let silent = self.silent.iter().map(|(link, _)| link.as_fd());
             let sockets =
-                links.map(Link::as_fd).chain(self.listener.sockets.iter().map(AsFd::as_fd));
+                greeted.chain(silent).chain(self.listener.sockets.iter().map(AsFd::as_fd));
             link::wait_for(sockets, PollFlags::IN, TICK);
         }
     }
@@ -216,11 +207,8 @@ impl Door {
             hellos.map(|hello| hello.offer.as_ref().ok()).collect::<Option<_>>()?;
         let mut ranks = Vec::from_iter(offers.iter().map(|offer| offer.rank));
         ranks.sort_unstable();
-        Some(
-            (0..offers.first()?.trainers)
-                .filter(|rank| ranks.binary_search(rank).is_err())
-                .collect(),
-        )
+        let all = 0..offers.first()?.trainers;
+        Some(all.filter(|rank| ranks.binary_search(rank).is_err()).collect())
     }
 
     fn missing(&self) -> Error {

@@ -1,4 +1,5 @@
 //! Holds a trainer's lanes back until every worker has accepted the call, but not for a lost one.
+//! It holds them again at their end, until the trainers have confirmed the call.
 
 use std::time::{Duration, Instant};
 
@@ -27,23 +28,37 @@ pub(super) struct Gate {
     changed: Condvar,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct State {
     workers: Vec<Stage>,
     first_arrival: Option<Instant>,
     is_open: bool,
+    is_confirmed: bool,
 }
 
 impl Gate {
     pub(super) fn new(workers: usize, grace: Duration) -> Self {
-        let workers = vec![Stage::Absent; workers];
-        let state = Mutex::new(State { workers, first_arrival: None, is_open: false });
+        let state = Mutex::new(State { workers: vec![Stage::Absent; workers], ..State::default() });
         Self { grace, state, changed: Condvar::new() }
     }
 
     pub(super) fn note(&self, worker: usize, stage: Stage) {
         self.state.lock().workers[worker] = stage;
         self.changed.notify_all();
+    }
+
+    pub(super) fn confirm(&self, has_succeeded: bool) {
+        self.state.lock().is_confirmed = has_succeeded;
+        self.changed.notify_all();
+    }
+
+    pub(super) fn wait_until_confirmed(&self, watch: &Watch) -> Result<()> {
+        let mut state = self.state.lock();
+        while !state.is_confirmed {
+            watch.check()?;
+            self.changed.wait_for(&mut state, TICK);
+        }
+        Ok(())
     }
 
     /// Whether some worker may have begun to write.

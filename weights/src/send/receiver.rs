@@ -10,7 +10,7 @@ use super::message::{Offer, Request, Ticket};
 use super::plan::{self, Plan};
 use super::routes::{Routes, Sides};
 use super::watch::Watch;
-use super::{Means, TIME_TO_TELL, Visit};
+use super::{Means, Visit};
 use crate::description::{Binding, hash};
 use crate::recent::Recent;
 use crate::{Error, ErrorKind, Result, Stats, invalid};
@@ -54,7 +54,7 @@ impl Receiver {
 
     /// What the trainers need to reach it.
     pub fn address(&self) -> Address {
-        self.arrivals.address()
+        self.arrivals.address
     }
 
     /// Overwrites the tensors of `binding`, and gives their new version. If it fails, they are as they
@@ -83,10 +83,7 @@ impl Receiver {
         means: Means,
         meanwhile: impl FnMut() -> Result<()>,
     ) -> Result<Visit> {
-        let (watch, give_up) =
-            (Watch::new(means.wait, means.deadline), deadline::after(means.wait));
-        let (call, trainers) = self.arrivals.gather(receiving.call, give_up, &watch, meanwhile)?;
-        Ok(Visit::new(call, receiving, trainers))
+        self.arrivals.gather(receiving, &Watch::of(means), meanwhile)
     }
 
     /// Fails if a take would be refused. The other workers stay at the gate meanwhile.
@@ -151,12 +148,12 @@ impl Receiver {
         error: &Error,
         meanwhile: impl FnMut() -> Result<()>,
     ) {
-        let (give_up, watch) = (deadline::after(TIME_TO_TELL), Watch::new(TIME_TO_TELL, None));
-        match call.is_none().then(|| self.arrivals.gather(None, give_up, &watch, meanwhile)) {
-            Some(Ok((_, trainers))) => {
-                trainers
-                    .iter()
-                    .for_each(|(_, link)| link.say_in_parting(&Request::Failed(error.into())));
+        let gather =
+            || self.arrivals.gather(Receiving::default(), &Watch::for_telling(), meanwhile);
+        match call.is_none().then(gather) {
+            Some(Ok(visit)) => {
+                let refusal = Request::Failed(error.into());
+                visit.trainers.iter().for_each(|(_, link)| link.say_in_parting(&refusal));
             }
             // The trainers' call has failed by itself.
             Some(Err(other)) if other.kind() != ErrorKind::TimedOut => (),
@@ -194,6 +191,6 @@ impl Receiver {
                 none.insert(Plan::new(&trainers, binding, wants_all)?)
             }
         };
-        work(visit, plan, stats, &Watch::new(means.wait, means.deadline))
+        work(visit, plan, stats, &Watch::of(means))
     }
 }

@@ -6,7 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use ascend_tensor::{DType, Tensor};
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
 use rustix::event::PollFlags;
 use uuid::Uuid;
 
@@ -98,8 +98,6 @@ struct Call<'a> {
     routes: Routes<'a>,
     watch: Watch,
     gate: Gate,
-    give_up: Instant,
-    is_confirmed: (Mutex<bool>, Condvar),
     refusal: OnceLock<(usize, Error)>,
     bytes: Mutex<RouteBytes>,
 }
@@ -122,7 +120,7 @@ impl Sender {
         confirm: impl FnOnce() -> Result<()>,
     ) -> Result<Vec<(usize, Error)>, Stop> {
         let Sending { version, rank, trainers, cast, .. } = sending;
-        let (workers, watch) = (sending.workers.len(), Watch::new(means.wait, means.deadline));
+        let (workers, watch) = (sending.workers.len(), Watch::of(means));
         let device = means.device(tensors.iter().copied());
         let routes =
             Routes::new(means, device, Sides { own: trainers, other: workers }, watch.silence);
@@ -138,26 +136,11 @@ impl Sender {
             routes: routes.offered(sending.avoided),
             order: None,
         };
-        let (gate, give_up) = (Gate::new(workers, sending.grace), deadline::after(means.wait));
-        let (peers, (is_confirmed, refusal, bytes)) = (&self.peers, Default::default());
-        let call = Call {
-            sending,
-            binding,
-            tensors,
-            offer,
-            peers,
-            routes,
-            watch,
-            gate,
-            give_up,
-            is_confirmed,
-            refusal,
-            bytes,
-        };
-        let confirm = || {
-            *call.is_confirmed.0.lock() = call.watch.vital(confirm()).is_ok();
-            call.is_confirmed.1.notify_all();
-        };
+        let (gate, peers) = (Gate::new(workers, sending.grace), &self.peers);
+        let (refusal, bytes) = Default::default();
+        let call =
+            Call { sending, binding, tensors, offer, peers, routes, watch, gate, refusal, bytes };
+        let confirm = || call.gate.confirm(call.watch.vital(confirm()).is_ok());
         let outcomes = call.watch.in_lanes(0..workers, |_, worker| call.lane(worker), confirm);
         let lost = outcomes.into_iter().enumerate();
         let lost = Vec::from_iter(lost.filter_map(|(worker, one)| Some((worker, one.err()?))));
@@ -175,10 +158,10 @@ impl Sender {
 impl Workers<'_> {
     /// Fails the workers' side of a call that will not be made, if they make theirs in a moment.
     pub fn call_off(self, call: Ticket, error: &Error) {
-        let (watch, give_up) = (Watch::new(TIME_TO_TELL, None), deadline::after(TIME_TO_TELL));
+        let watch = Watch::for_telling();
         let hello =
             |address: &Address| Hello { token: address.token, call, offer: Err(error.into()) };
-        let tell = |_, worker| self.reach(worker, hello, give_up, &watch, || ()).map(drop);
+        let tell = |_, worker| self.reach(worker, hello, &watch, || ()).map(drop);
         watch.in_lanes(0..self.len(), tell, || ());
     }
 
@@ -194,7 +177,6 @@ impl Workers<'_> {
         self,
         worker: usize,
         hello: impl Fn(&Address) -> Hello,
-        give_up: Instant,
         watch: &Watch,
         is_gone: impl Fn(),
     ) -> Result<(Address, Link, Request)> {
@@ -240,7 +222,7 @@ impl Workers<'_> {
                     link::wait_for([link.as_fd()], PollFlags::IN, TIME_TO_TELL);
                 }
                 return Err(error);
-            } else if Instant::now() >= give_up {
+            } else if Instant::now() >= watch.give_up {
                 return Err(trouble.unwrap_or_else(|| {
                     let advice = "Every worker must receive at the same time, under the same name";
                     ErrorKind::TimedOut
@@ -261,7 +243,7 @@ impl Call<'_> {
             Hello { token: address.token, call: self.sending.call, offer: Ok(offer) }
         };
         let settle = || self.gate.note(worker, Stage::Settled);
-        let reached = self.sending.workers.reach(worker, hello, self.give_up, &self.watch, settle);
+        let reached = self.sending.workers.reach(worker, hello, &self.watch, settle);
         let (address, mut link, first) = reached.inspect_err(|_| settle())?;
         self.gate.note(worker, Stage::Planning);
         let peer = self.peers.get(address.id);
@@ -300,7 +282,9 @@ impl Call<'_> {
                     continue;
                 }
                 Request::Fill(_) => return Err(link.is_confused()),
-                Request::Confirm => self.wait_until_confirmed().map(|()| Reply::Confirmed)?,
+                Request::Confirm => {
+                    self.gate.wait_until_confirmed(&self.watch).map(|()| Reply::Confirmed)?
+                }
                 Request::Busy => continue,
                 Request::Received => return Ok(()),
                 Request::Failed(failure) => return Err(self.heed(worker, link, failure)),
@@ -348,15 +332,6 @@ impl Call<'_> {
             open = filled
                 .and_then(|(mut outlet, slots, _)| outlet.after_answer().map(|()| (outlet, slots)));
         }
-    }
-
-    fn wait_until_confirmed(&self) -> Result<()> {
-        let mut is_confirmed = self.is_confirmed.0.lock();
-        while !*is_confirmed {
-            self.watch.check()?;
-            self.is_confirmed.1.wait_for(&mut is_confirmed, TICK);
-        }
-        Ok(())
     }
 
     /// A worker's refusal fails the whole call, unless others have begun to write.

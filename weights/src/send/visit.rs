@@ -16,14 +16,10 @@ pub(crate) struct Visit {
     /// By rank. There is at least one.
     pub(super) trainers: Vec<(Offer, Link)>,
     /// Empty until it is needed.
-    described: Vec<Description>,
+    pub(super) described: Vec<Description>,
 }
 
 impl Visit {
-    pub(super) fn new(call: Ticket, receiving: Receiving, trainers: Vec<(Offer, Link)>) -> Self {
-        Self { call, receiving, trainers, described: Vec::new() }
-    }
-
     pub(crate) fn version(&self) -> u64 {
         self.trainers[0].0.version
     }
@@ -36,7 +32,7 @@ impl Visit {
     /// What each trainer holds.
     pub(crate) fn descriptions(&mut self, means: Means) -> Result<&[Description]> {
         if self.described.is_empty() {
-            let watch = Watch::new(means.wait, means.deadline);
+            let watch = Watch::of(means);
             self.described =
                 ask_all(&mut self.trainers, &Request::Describe, &watch, |reply| match reply {
                     Reply::Description(description) => Some(description),

@@ -7,6 +7,7 @@ use std::{panic, thread};
 
 use parking_lot::Mutex;
 
+use super::{Means, TIME_TO_TELL};
 use crate::{Error, ErrorKind, Result, thread_error};
 
 /// A thread that waits looks this often whether the call has failed.
@@ -18,14 +19,25 @@ const SHORTEST_SILENCE: Duration = Duration::from_secs(5);
 pub(super) struct Watch {
     /// How long a peer that has come may then say nothing.
     pub(super) silence: Duration,
+    /// When the wait for the other side to come ends.
+    pub(super) give_up: Instant,
     deadline: Option<Instant>,
     failure: Mutex<Option<Error>>,
 }
 
 impl Watch {
-    pub(super) fn new(wait: Duration, deadline: Option<Instant>) -> Self {
-        let silence = wait.max(SHORTEST_SILENCE);
-        Self { silence, deadline, failure: Mutex::default() }
+    pub(super) fn of(means: Means) -> Self {
+        Self::new(means.wait, means.deadline)
+    }
+
+    /// For telling the other side of a call that will not be made.
+    pub(super) fn for_telling() -> Self {
+        Self::new(TIME_TO_TELL, None)
+    }
+
+    fn new(wait: Duration, deadline: Option<Instant>) -> Self {
+        let (silence, give_up) = (wait.max(SHORTEST_SILENCE), deadline::after(wait));
+        Self { silence, give_up, deadline, failure: Mutex::default() }
     }
 
     /// Fails the whole call, and says whether this is its first failure.

@@ -26,9 +26,10 @@ pub(super) fn outlet(
     kept: &mut Option<Ring>,
 ) -> Result<(Access, Box<dyn Outlet + '_>)> {
     let create = || -> io::Result<OwnedFd> {
+        let bytes = slot_bytes * Route::Ring.depth();
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let file = fs::memfd_create("ray-ascend-ring", flags)?;
-        fs::fallocate(&file, fs::FallocateFlags::empty(), 0, total(slot_bytes) as u64)?;
+        fs::fallocate(&file, fs::FallocateFlags::empty(), 0, bytes as u64)?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK)?;
         Ok(file)
     };
@@ -80,10 +81,6 @@ impl Inlet for &mut Ring {
     fn take(&mut self, number: usize, _: usize, _: Option<Handle>, unpack: Unpack) -> Result<()> {
         unpack(&self.slots[number % Route::Ring.depth()])
     }
-}
-
-fn total(slot_bytes: usize) -> usize {
-    slot_bytes * Route::Ring.depth()
 }
 
 fn failure(cause: impl std::fmt::Display) -> Error {
