@@ -15,6 +15,9 @@ pub(crate) struct Binder {
     last: Mutex<Option<(Vec<Seen>, Arc<Binding>)>>,
 }
 
+/// A worker's tensors, ready to be overwritten.
+pub(crate) type Bound<'a> = (Arc<Binding>, Targets<'a>);
+
 /// All of a tensor that a binding depends on.
 #[derive(Debug)]
 struct Seen {
@@ -48,14 +51,14 @@ impl Binder {
         self.last.lock().as_ref().map(|(_, binding)| Arc::clone(binding))
     }
 
-    /// Binds tensors that are to be overwritten, each of the name at its place.
+    /// Binds tensors that are to be overwritten.
     pub(crate) fn bind_targets<'a>(
         &self,
-        names: &[&str],
-        tensors: Vec<&'a mut Tensor>,
-    ) -> Result<(Arc<Binding>, Targets<'a>)> {
-        let named: Vec<_> = names.iter().copied().zip(tensors.iter().map(|one| &**one)).collect();
-        let binding = self.bind(&named)?;
+        tensors: impl IntoIterator<Item = (impl AsRef<str>, &'a mut Tensor)>,
+    ) -> Result<Bound<'a>> {
+        let (names, tensors): (Vec<_>, Vec<_>) = tensors.into_iter().unzip();
+        let named = names.iter().zip(&tensors).map(|(name, tensor)| (name.as_ref(), &**tensor));
+        let binding = self.bind(&Vec::from_iter(named))?;
         let targets = binding.targets(tensors)?;
         Ok((binding, targets))
     }

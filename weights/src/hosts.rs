@@ -10,7 +10,7 @@ use crate::{Error, ErrorKind};
 
 /// The datasystem worker that each rank last used, where that is known.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Hosts(Vec<Option<SocketAddr>>);
+pub(crate) struct Hosts(pub(crate) Vec<Option<SocketAddr>>);
 
 impl Hosts {
     /// Words to follow the mention of these ranks.
@@ -50,12 +50,6 @@ impl Hosts {
             worker.inspect(|&worker| ranks.entry(worker).or_default().push(rank));
         }
         ranks
-    }
-}
-
-impl FromIterator<Option<SocketAddr>> for Hosts {
-    fn from_iter<I: IntoIterator<Item = Option<SocketAddr>>>(workers: I) -> Self {
-        Self(workers.into_iter().collect())
     }
 }
 

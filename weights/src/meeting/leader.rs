@@ -39,7 +39,7 @@ impl Meeting<'_> {
             if attendees.iter().any(|attendee| attendee.refusals > 0) {
                 Refusal::erase(self.group)?;
             }
-            self.hosts = attendees.iter().map(|attendee| Some(attendee.worker)).collect();
+            self.hosts.0 = attendees.iter().map(|attendee| Some(attendee.worker)).collect();
             (self.roll, self.roll_ended) = (attendees, Instant::now());
         } else if self.round == 1 {
             self.check_uncontested()?;

@@ -7,8 +7,8 @@ use reshard::Layout;
 use yr_transport::Client;
 
 use super::{NEED, PullOptions, during};
+use crate::binder::Binder;
 use crate::copy::{check_cast, is_cast};
-use crate::description::Binding;
 use crate::names::Prefix;
 use crate::part::{self, Checkpoint, Part, Reader, Request};
 use crate::{Result, if_full, prefix};
@@ -45,18 +45,11 @@ impl Published {
     pub fn find(client: &Client, name: &str, options: &PullOptions) -> Result<Self> {
         let _wait = deadline::waits::begin(format!("a search for the weights {name:?}")).logged();
         let find = || {
-            options.cast.map_or(Ok(()), check_cast)?;
-            let (version, parts) =
-                super::find(client, &prefix(name)?, options.version, options.wait)?;
+            let PullOptions { version: wanted, wait, cast, .. } = *options;
+            cast.map_or(Ok(()), check_cast)?;
+            let (version, parts) = super::find(client, &prefix(name)?, wanted, wait)?;
             let (checkpoint, wrapper) = part::unwrapped(part::checkpoint(client, &parts)?);
-            Ok(Self {
-                name: name.to_owned(),
-                version,
-                parts,
-                checkpoint,
-                wrapper,
-                cast: options.cast,
-            })
+            Ok(Self { name: name.to_owned(), version, parts, checkpoint, wrapper, cast })
         };
         find().map_err(|error| during("find", name, error))
     }
@@ -88,13 +81,11 @@ impl Published {
         client: &Client,
         tensors: impl IntoIterator<Item = (impl AsRef<str>, &'a mut Tensor)>,
     ) -> Result<()> {
-        let (names, tensors): (Vec<_>, Vec<_>) = tensors.into_iter().unzip();
         let read = || {
-            let names =
-                Vec::from_iter(names.iter().map(|name| self.wrapper.put_before(name.as_ref())));
-            let named = names.iter().map(String::as_str).zip(tensors.iter().map(|one| &**one));
-            let binding = Binding::new(&Layout::new(), &Vec::from_iter(named))?;
-            let mut targets = binding.targets(tensors)?;
+            let stored_name = |name: &str| self.wrapper.put_before(name);
+            let as_stored =
+                tensors.into_iter().map(|(name, one)| (stored_name(name.as_ref()), one));
+            let (binding, mut targets) = Binder::new(Layout::new()).bind_targets(as_stored)?;
             let request = Request::new(&binding, self.cast);
             Reader::default().read(client, &self.parts, request, &mut targets.tensors, || Ok(()))
         };

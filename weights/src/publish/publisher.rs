@@ -110,12 +110,11 @@ impl Publisher {
         let (name, rank, world_size) = (&self.name, options.rank, options.world_size);
         let span = tracing::debug_span!("publish", name, version, rank, world_size, bytes);
         let _wait = deadline::waits::begin(format!("a publish of the weights {name:?}")).logged();
-        deadline::timed!(span, self.try_publish(client, version, &named, options)).map_err(
-            |error| {
-                let action = format!("publish rank {rank}'s share of version {version} of");
-                super::during(&action, &self.name, self.hosts.explain("the trainer", error))
-            },
-        )
+        let published = deadline::timed!(span, self.try_publish(client, version, &named, options));
+        published.map_err(|error| {
+            let action = format!("publish rank {rank}'s share of version {version} of");
+            super::during(&action, &self.name, self.hosts.explain("the trainer", error))
+        })
     }
 
     /// Stands in for a [`publish`](Self::publish) that this rank can't make, so that the other ranks'
@@ -169,14 +168,9 @@ impl Publisher {
         reason: &str,
         options: &SendOptions,
     ) {
+        let Self { name, binder, sending, .. } = self;
         // The error is the reason.
-        let _ = self.sending.send(
-            client,
-            (&self.name, &self.binder),
-            version,
-            Err(invalid(reason)),
-            options,
-        );
+        let _ = sending.send(client, (name, binder), version, Err(invalid(reason)), options);
     }
 
     /// What its sends have moved so far.

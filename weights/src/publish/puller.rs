@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ascend_tensor::Tensor;
-use reshard::Layout;
+use reshard::{Layout, Piece};
 use tracing::field::Empty;
 use yr_transport::Client;
 
@@ -18,7 +18,7 @@ use super::catalog::Version;
 use super::prefetch::Prefetcher;
 use super::search::Search;
 use super::{Prefetch, Published, PullOptions};
-use crate::binder::Binder;
+use crate::binder::{Binder, Bound};
 use crate::copy::check_cast;
 use crate::description::{Binding, Targets, hash};
 use crate::hosts::Hosts;
@@ -72,9 +72,8 @@ pub struct Puller {
     name: String,
     binder: Binder,
     reader: Reader,
-    /// What the tensors hold, and how many ranks published the last that was pulled.
+    /// What the tensors hold.
     version: Option<u64>,
-    ranks: usize,
     /// Where the ranks were that published the last version it tried.
     trainers: Hosts,
     /// Its rank in its team.
@@ -89,16 +88,14 @@ impl Puller {
     /// For the weights that trainers publish under `name`. A tensor that `layout` lacks is the
     /// whole of the checkpoint's tensor of its own name.
     pub fn new(name: impl Into<String>, layout: Layout) -> Self {
-        let (reader, version, ranks, trainers, seat, receiving) = Default::default();
         Self {
             name: name.into(),
             binder: Binder::new(layout),
-            reader,
-            version,
-            ranks,
-            trainers,
-            seat,
-            receiving,
+            reader: Reader::default(),
+            version: None,
+            trainers: Hosts::default(),
+            seat: None,
+            receiving: ReceivingSide::default(),
             prefetcher: Prefetcher::default(),
             not_taken: None,
         }
@@ -125,22 +122,13 @@ impl Puller {
         tensors: impl IntoIterator<Item = (impl AsRef<str>, &'a mut Tensor)>,
         options: &PullOptions,
     ) -> Result<u64> {
-        let (names, tensors): (Vec<_>, Vec<_>) = tensors.into_iter().unzip();
-        let names: Vec<_> = names.iter().map(AsRef::as_ref).collect();
-        let span = tracing::debug_span!(
-            "pull",
-            name = self.name,
-            version = Empty,
-            ranks = Empty,
-            bytes = Empty
-        );
-        let _wait =
-            deadline::waits::begin(format!("a pull of the weights {:?}", self.name)).logged();
-        let before = self.stats();
+        let (name, before) = (&self.name, self.stats());
+        let span = tracing::debug_span!("pull", name, version = Empty, ranks = Empty, bytes = Empty);
+        let _wait = deadline::waits::begin(format!("a pull of the weights {name:?}")).logged();
         let pulled = deadline::timed!(
             span.clone(),
-            self.try_pull(client, &names, tensors, options).inspect(|version| {
-                span.record("version", version).record("ranks", self.ranks);
+            self.try_pull(client, self.bind(tensors, options), options).inspect(|version| {
+                span.record("version", version).record("ranks", self.trainers.0.len());
                 span.record("bytes", self.stats().bytes_read - before.bytes_read);
             })
         );
@@ -175,10 +163,8 @@ impl Puller {
         client: &Client,
         options: &PullOptions,
     ) -> Result<Option<Prefetch>> {
-        self.binder
-            .last()
-            .map(|binding| self.start_prefetch(client, Ok(binding), options))
-            .transpose()
+        let Some(binding) = self.binder.last() else { return Ok(None) };
+        self.start_prefetch(client, Ok(binding), options).map(Some)
     }
 
     fn start_prefetch(
@@ -204,8 +190,7 @@ impl Puller {
         let binding = self.binder.last().filter(|_| self.version.is_some());
         let binding =
             binding.ok_or_else(|| invalid("the tensors hold no version. Pull one first"))?;
-        let pieces = binding.description.tensors.iter().flat_map(|tensor| tensor.pieces());
-        let held: BTreeSet<_> = pieces.map(|piece| piece.name()).collect();
+        let held: BTreeSet<_> = binding.description.pieces().map(Piece::name).collect();
         let published =
             Published::find(client, &self.name, &PullOptions::new().wait(Duration::ZERO))?;
         let names = published.tensors().map(|(name, ..)| name);
@@ -228,15 +213,13 @@ impl Puller {
         tensors: impl IntoIterator<Item = (impl AsRef<str>, &'a mut Tensor)>,
         options: &ReceiveOptions,
     ) -> Result<u64> {
-        let (names, tensors): (Vec<_>, Vec<_>) = tensors.into_iter().unzip();
-        let (names, before) = (Vec::from_iter(names.iter().map(AsRef::as_ref)), self.stats());
+        let before = self.stats();
         let Self { name, binder, receiving, reader, .. } = self;
         let span = tracing::debug_span!("receive", name, rank = options.rank);
         let _wait = deadline::waits::begin(format!("a receive of the weights {name:?}")).logged();
-        let (tensors, stats) = (Ok((&names[..], tensors)), &mut reader.stats);
         let received = deadline::timed!(
             span,
-            receiving.receive(client, (name, binder), tensors, stats, options)
+            receiving.receive(client, name, binder.bind_targets(tensors), &mut reader.stats, options)
         );
         let version = received.map_err(|error| self.after_failure("receive", before, error))?;
         // No published version is a base for deltas now.
@@ -246,15 +229,9 @@ impl Puller {
 
     /// Like [`refuse`](Self::refuse), for a [`receive`](Self::receive). It fails the trainers' calls.
     pub fn refuse_receive(&mut self, client: &Client, reason: &str, options: &ReceiveOptions) {
-        let Self { name, binder, receiving, reader, .. } = self;
+        let Self { name, receiving, reader, .. } = self;
         // The error is the reason.
-        let _ = receiving.receive(
-            client,
-            (name, binder),
-            Err(invalid(reason)),
-            &mut reader.stats,
-            options,
-        );
+        let _ = receiving.receive(client, name, Err(invalid(reason)), &mut reader.stats, options);
     }
 
     /// Stands in for a [`pull`](Self::pull) that this worker can't make, so that the calls of the
@@ -298,16 +275,23 @@ impl Puller {
         Ok(Group { job: options.job.as_deref(), version: options.version, ..group })
     }
 
-    fn try_pull(
-        &mut self,
-        client: &Client,
-        names: &[&str],
-        tensors: Vec<&mut Tensor>,
+    fn bind<'a>(
+        &self,
+        tensors: impl IntoIterator<Item = (impl AsRef<str>, &'a mut Tensor)>,
         options: &PullOptions,
-    ) -> Result<u64> {
+    ) -> Result<Bound<'a>> {
+        options.cast.map_or(Ok(()), check_cast)?;
+        let (binding, targets) = self.binder.bind_targets(tensors)?;
+        if is_on_its_own(options) {
+            coverage::check_no_slices(&binding.description)?;
+        }
+        Ok((binding, targets))
+    }
+
+    /// `bound` is an error if this worker must refuse the call.
+    fn try_pull(&mut self, client: &Client, bound: Result<Bound>, options: &PullOptions) -> Result<u64> {
         let (prefix, group) = (crate::prefix(&self.name)?, self.group(client, options)?);
-        let (binding, mut targets) = bind(&self.binder, names, tensors, options)
-            .inspect_err(|error| group.refuse(&mut self.seat, error))?;
+        let (binding, mut targets) = bound.inspect_err(|error| group.refuse(&mut self.seat, error))?;
         let request = Request {
             binding: &binding,
             cast: options.cast,
@@ -325,24 +309,21 @@ impl Puller {
         search.prefetched = self.prefetcher.version_for(request, options.version);
         group.meet(&seat, |meeting| {
             let mut tries = 1;
-            let version = loop {
+            loop {
                 let version = pick(meeting, &group, &mut search)?;
-                self.trainers = version.parts.iter().map(Part::worker).collect();
-                match self.read(meeting, client, &version, request, &mut targets) {
-                    Err(error)
-                        if error.kind() == ErrorKind::Expired
-                            && (tries < FEWEST_TRIES
-                                || group.rank > 0
-                                || Instant::now() < group.give_up) =>
-                    {
+                self.trainers.0 = version.parts.iter().map(Part::worker).collect();
+                let outcome = self.read(meeting, client, &version, request, &mut targets);
+                let may_retry =
+                    tries < FEWEST_TRIES || group.rank > 0 || Instant::now() < group.give_up;
+                match outcome {
+                    Ok(()) => return Ok(*self.version.insert(version.stamp.version)),
+                    Err(error) if error.kind() == ErrorKind::Expired && may_retry => {
                         search.miss(&version, error);
                     }
-                    outcome => break outcome.map(|()| version)?,
+                    Err(error) => return Err(error),
                 }
                 tries += 1;
-            };
-            (self.version, self.ranks) = (Some(version.stamp.version), version.parts.len());
-            Ok(version.stamp.version)
+            }
         })
     }
 
@@ -385,20 +366,6 @@ impl Puller {
 
 fn is_on_its_own(options: &PullOptions) -> bool {
     options.version.is_none() && options.team.is_none()
-}
-
-fn bind<'a>(
-    binder: &Binder,
-    names: &[&str],
-    tensors: Vec<&'a mut Tensor>,
-    options: &PullOptions,
-) -> Result<(Arc<Binding>, Targets<'a>)> {
-    options.cast.map_or(Ok(()), check_cast)?;
-    let (binding, targets) = binder.bind_targets(names, tensors)?;
-    if is_on_its_own(options) {
-        coverage::check_no_slices(&binding.description)?;
-    }
-    Ok((binding, targets))
 }
 
 /// The round in which rank 0 waits for the version.

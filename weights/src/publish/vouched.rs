@@ -27,7 +27,8 @@ impl Publisher {
     ) -> Result<()> {
         let Group { client, ref prefix, rank, size, .. } = *group;
         let records = Records::read(client, prefix, size)?;
-        self.hosts = (0..size).map(|rank| records.of(rank)?.parts.last()?.part.worker()).collect();
+        let host = |rank| records.of(rank)?.parts.last()?.part.worker();
+        self.hosts.0 = (0..size).map(host).collect();
         let (last, mut catalog) = (records.of(rank), Catalog::read(client, prefix)?);
         self.check_not_replaced(last, rank)?;
         let newest = catalog.as_ref().map(|catalog| catalog.newest.stamp);

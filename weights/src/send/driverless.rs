@@ -13,7 +13,7 @@ use super::{
     Address, Means, ReceiveOptions, Receiver, Receiving, SendOptions, Sender, Sending, Stop,
     Ticket, Workers,
 };
-use crate::binder::Binder;
+use crate::binder::{Binder, Bound};
 use crate::copy::check_cast;
 use crate::equality::Samples;
 use crate::meeting::seat::Seat;
@@ -84,12 +84,8 @@ impl SendingSide {
             Err(error) => Err(error.clone()),
         };
 
-        let directory = Directory::new(
-            client,
-            &group.prefix,
-            if workers > MOST_RANKS { 0 } else { workers },
-            &self.addresses,
-        );
+        let reachable = if workers > MOST_RANKS { 0 } else { workers };
+        let directory = Directory::new(client, &group.prefix, reachable, &self.addresses);
         let (mut sent, workers) = (None, Workers::Posted(&directory));
         let met = prepared.and_then(|(samples, binding, tensors)| {
             group.meet(&seat?, |meeting| {
@@ -143,19 +139,18 @@ fn check_none_is_lost(lost: Vec<(usize, Error)>) -> Result<()> {
 }
 
 impl ReceivingSide {
-    /// `tensors` is an error if the caller must refuse the call.
+    /// `bound` is an error if the caller must refuse the call.
     pub(crate) fn receive(
         &mut self,
         client: &Client,
-        (name, binder): (&str, &Binder),
-        tensors: Result<(&[&str], Vec<&mut Tensor>)>,
+        name: &str,
+        bound: Result<Bound>,
         stats: &mut Stats,
         options: &ReceiveOptions,
     ) -> Result<u64> {
         let (receiver, mut post) = self.listen(client, name, options)?;
-        let (binding, mut targets) = tensors
-            .and_then(|(names, tensors)| binder.bind_targets(names, tensors))
-            .inspect_err(|error| receiver.refuse(None, error, &mut post))?;
+        let (binding, mut targets) =
+            bound.inspect_err(|error| receiver.refuse(None, error, &mut post))?;
         Means::of(client, options.wait, |means| {
             let means = Means { hccl_device: options.hccl_device, ..means };
             receiver.receive(options.into(), means, &binding, &mut targets.tensors, stats, post)
