@@ -80,29 +80,32 @@ impl Catalog {
         })
     }
 
-    /// Makes `newest` the newest version, after the catalog `before`.
-    pub(super) fn add(
+    /// Takes the place of the catalog `before` in the store, and wakes the workers that wait.
+    pub(super) fn replace(
+        &self,
         client: &Client,
         prefix: &str,
         before: Option<&Self>,
-        run: String,
-        newest: Version,
-        keep: Option<usize>,
     ) -> Result<()> {
-        Self::after(before, run, newest, keep).write(client, prefix)?;
+        self.write(client, prefix)?;
         // Without it, workers only look a little later.
         let news = news_key(prefix, before);
         let _ = client.within(NEWS_TTL).values().set(&news, "{}".into(), Some(NEWS_TTL));
         Ok(())
     }
 
-    fn after(before: Option<&Self>, run: String, mut newest: Version, keep: Option<usize>) -> Self {
+    /// The catalog in which `newest` follows the versions of `before`.
+    pub(super) fn after(
+        before: Option<&Self>,
+        run: String,
+        mut newest: Version,
+        keep: Option<usize>,
+    ) -> Self {
         newest.made = SystemTime::UNIX_EPOCH.elapsed().ok().map(|time| time.as_secs());
         let number = newest.stamp.version;
         // Those below a new run's first number are its past, so workers that lag still find them.
         let end = before.and_then(|before| before.replaced_from).unwrap_or(number).min(number);
-        let earlier = before.into_iter().flat_map(|before| before.lasting(keep));
-        let earlier = earlier.filter(|version| version.stamp.version < end);
+        let earlier = lasting(before, keep).filter(|version| version.stamp.version < end);
         let kept: Vec<_> = earlier.take(keep.unwrap_or(1).saturating_sub(1)).cloned().collect();
         let goes_on_from = before.filter(|_| !kept.is_empty());
         let before =
@@ -117,11 +120,6 @@ impl Catalog {
     /// From the newest. The objects of any other may be gone.
     pub(super) fn versions(&self) -> impl Iterator<Item = &Version> {
         [&self.newest].into_iter().chain(&self.kept).chain(&self.previous)
-    }
-
-    /// The versions whose parts a publish with this `keep` leaves alone, from the newest.
-    pub(super) fn lasting(&self, keep: Option<usize>) -> impl Iterator<Item = &Version> {
-        [&self.newest].into_iter().chain(&self.kept).take(keep.unwrap_or(1))
     }
 
     /// Call it before a publish of `number`. If the run had got that far, a new one is beginning,
@@ -146,15 +144,22 @@ impl Catalog {
     }
 }
 
-/// The stamps of those that [last](Catalog::lasting).
+/// The versions whose parts a publish with this `keep` leaves alone, from the newest.
+pub(super) fn lasting(
+    catalog: Option<&Catalog>,
+    keep: Option<usize>,
+) -> impl Iterator<Item = &Version> {
+    let all = catalog.into_iter().flat_map(|one| [&one.newest].into_iter().chain(&one.kept));
+    all.take(keep.unwrap_or(1))
+}
+
 pub(super) fn lasting_stamps(catalog: Option<&Catalog>, keep: Option<usize>) -> Vec<Stamp> {
-    catalog.into_iter().flat_map(|one| one.lasting(keep)).map(|version| version.stamp).collect()
+    lasting(catalog, keep).map(|version| version.stamp).collect()
 }
 
 /// The most ranks that any version which may last has.
 pub(super) fn lasting_ranks(catalog: Option<&Catalog>) -> usize {
-    let versions = catalog.into_iter().flat_map(|one| one.lasting(Some(usize::MAX)));
-    versions.map(|version| version.parts.len()).max().unwrap_or(0)
+    lasting(catalog, Some(usize::MAX)).map(|version| version.parts.len()).max().unwrap_or(0)
 }
 
 pub(super) fn run_of_attempt(attempt: u64) -> String {

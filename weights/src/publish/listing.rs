@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use yr_transport::Client;
 
 use super::catalog::{Catalog, Version};
-use super::record::Records;
+use super::record::{Listed, Records};
 use super::register;
 use crate::meeting::Group;
 use crate::{ErrorKind, Result, prefix};
@@ -93,36 +93,24 @@ impl WholeVersion {
 }
 
 fn is_stored(client: &Client, version: &Version) -> Result<bool> {
-    match version
-        .parts
-        .iter()
-        .map(|part| part.is_stored(client))
-        .find(|stored| !matches!(stored, Ok(true)))
-    {
+    let mut answers = version.parts.iter().map(|part| part.is_stored(client));
+    match answers.find(|stored| !matches!(stored, Ok(true))) {
         Some(Err(error)) if error.kind() == ErrorKind::Expired => Ok(false),
         other => other.unwrap_or(Ok(true)),
     }
 }
 
 fn unfinished(client: &Client, prefix: &str, catalog: Option<&Catalog>) -> Result<Vec<Unfinished>> {
-    let (records, newest) = (
-        Records::read(client, prefix, super::RANKS_TO_SEARCH)?,
-        catalog.map(|one| one.newest.stamp),
-    );
+    let records = Records::read(client, prefix, super::RANKS_TO_SEARCH)?;
+    let newest = catalog.map(|one| one.newest.stamp);
     let mut found = BTreeMap::from_iter(Group::waiting_for(client, prefix)?);
     // Ranks that give an attempt don't meet, and leave their shares for the others to complete.
-    for listed in
-        records.iter().flat_map(|record| &record.parts).filter(|one| one.stamp.call.is_none())
-    {
-        let lacking = records.lacking(listed.stamp, listed.world_size);
-        if !lacking.is_empty()
-            && newest.is_none_or(|newest| newest.call.is_some() || newest < listed.stamp)
-        {
-            found.insert(listed.stamp.version, lacking);
+    for &Listed { stamp, world_size, .. } in records.iter().flat_map(|record| &record.parts) {
+        if stamp.call.is_none() && stamp.follows(newest) {
+            let lacking = records.lacking(stamp, world_size);
+            found.extend((!lacking.is_empty()).then_some((stamp.version, lacking)));
         }
     }
-    Ok(found
-        .into_iter()
-        .map(|(version, missing_ranks)| Unfinished { version, missing_ranks })
-        .collect())
+    let unfinished = |(version, missing_ranks)| Unfinished { version, missing_ranks };
+    Ok(found.into_iter().map(unfinished).collect())
 }

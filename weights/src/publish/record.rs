@@ -63,6 +63,13 @@ fn key(prefix: &str, rank: usize) -> String {
     format!("{prefix}-{rank}")
 }
 
+impl Stamp {
+    /// Whether this one, which has no `call`, would come after a catalog's `newest`.
+    pub(super) fn follows(self, newest: Option<Self>) -> bool {
+        newest.is_none_or(|newest| newest.call.is_some() || newest < self)
+    }
+}
+
 impl Record {
     fn decode(json: &[u8]) -> Result<Self> {
         let record: Self = json::decode_lasting(json)?;

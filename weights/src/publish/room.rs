@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use serde::{Deserialize, Serialize};
 use yr_transport::Client;
 
-use super::catalog::Catalog;
+use super::catalog::{Catalog, lasting};
 use crate::{ErrorKind, Result};
 
 /// The worker rounds each buffer's size up, and other objects pass through meanwhile.
@@ -38,8 +38,7 @@ pub(super) fn check(
         hosts.entry(need.worker).and_modify(|host| host.bytes += need.bytes).or_insert(need);
     }
     for Need { worker, capacity, bytes } in hosts.into_values() {
-        let lasting = catalog.into_iter().flat_map(|catalog| catalog.lasting(keep));
-        let parts = lasting.flat_map(|version| &version.parts);
+        let parts = lasting(catalog, keep).flat_map(|version| &version.parts);
         let parts = Vec::from_iter(parts.filter(|part| part.worker() == Some(worker)));
         // Trainers that ask to keep versions would otherwise fail only after so many steps.
         let to_keep = bytes.saturating_mul(keep.unwrap_or(0) as u64);

@@ -106,11 +106,8 @@ impl<'a> Search<'a> {
         }
         let is_wanted =
             |version: &&Version| version.stamp.version == wanted && missed(version).is_none();
-        let at_hand = self
-            .prefetched
-            .iter()
-            .filter(|(line, _)| *line == catalog.line)
-            .map(|(_, version)| version);
+        let on_this_line = self.prefetched.as_ref().filter(|(line, _)| *line == catalog.line);
+        let at_hand = on_this_line.map(|(_, version)| version);
         if let Some(earlier) = catalog.versions().chain(at_hand).find(is_wanted) {
             return Ok(Some(earlier.clone()));
         }
@@ -157,28 +154,24 @@ impl<'a> Search<'a> {
             return Ok(self.hidden());
         }
         let catalog = Catalog::read(self.client, self.prefix)?;
-        if let Some((catalog, wanted)) = catalog.as_ref().zip(self.wanted)
-            && wanted >= catalog.first
-            && has_passed(catalog, wanted)
-        {
-            return Ok(freed(catalog, wanted));
-        }
-        if let Some((catalog, wanted)) = catalog.as_ref().zip(self.wanted)
-            && wanted < catalog.first
-            && catalog.replaced_from.is_none()
-        {
-            return Ok(ErrorKind::TimedOut.because(format!(
-                "the wait has ended, and the trainers have not published version {wanted} since \
-                 they began at {}. Pull the newest, which is {}",
-                catalog.first, catalog.newest.stamp.version
-            )));
+        match catalog.as_ref().zip(self.wanted) {
+            Some((catalog, wanted)) if wanted >= catalog.first && has_passed(catalog, wanted) => {
+                return Ok(freed(catalog, wanted));
+            }
+            Some((Catalog { first, newest, replaced_from: None, .. }, wanted))
+                if wanted < *first =>
+            {
+                return Ok(ErrorKind::TimedOut.because(format!(
+                    "the wait has ended, and the trainers have not published version {wanted} \
+                     since they began at {first}. Pull the newest, which is {}",
+                    newest.stamp.version
+                )));
+            }
+            _ => (),
         }
         let records = Records::read(self.client, self.prefix, 1)?;
-        let state = match (
-            Group::waiting_for(self.client, self.prefix)?,
-            records.furthest(),
-            catalog,
-        ) {
+        let waiting = Group::waiting_for(self.client, self.prefix)?;
+        let state = match (waiting, records.furthest(), catalog) {
             (Some((version, ranks)), ..) if !ranks.is_empty() => format!(
                 "the trainers are waiting for ranks {ranks:?} to publish version {version}. Check \
                  that those run"

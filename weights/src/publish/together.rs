@@ -111,9 +111,9 @@ impl Publisher {
         let run = format!("{:016x}", hash(&meeting.processes()));
         meeting.round(part, |parts| {
             self.check_unless_soon(group, checked)?;
-            let (before, version) =
-                (past.catalog.as_ref(), Version { stamp, parts: parts.to_vec(), made: None });
-            Catalog::add(group.client, &group.prefix, before, run.clone(), version, keep).map(Some)
+            let version = Version { stamp, parts: parts.to_vec(), made: None };
+            let catalog = Catalog::after(past.catalog.as_ref(), run.clone(), version, keep);
+            catalog.replace(group.client, &group.prefix, past.catalog.as_ref()).map(Some)
         })
     }
 

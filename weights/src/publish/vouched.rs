@@ -62,7 +62,7 @@ impl Publisher {
         let is_pending = |listed: &Listed| {
             last.is_some_and(|last| last.begun.call.is_none())
                 && listed.stamp.call.is_none()
-                && newest.is_none_or(|newest| newest.call.is_some() || listed.stamp > newest)
+                && listed.stamp.follows(newest)
                 && !is_passed_over(&records, listed)
         };
         let lasting = lasting_stamps(catalog.as_ref(), keep);
@@ -137,16 +137,10 @@ fn list_if_whole(group: &Group, own: &Listed, keep: Option<usize>) -> Result<boo
     }
     Samples::check_agree(shares.iter().filter_map(|share| share.samples.as_ref()))?;
     let before = Catalog::read(client, prefix)?;
-    let newest = before.as_ref().map(|before| before.newest.stamp);
-    if newest.is_none_or(|newest| newest.call.is_some() || newest < own.stamp) {
-        Catalog::add(
-            client,
-            prefix,
-            before.as_ref(),
-            run_of_attempt(own.stamp.attempt),
-            version,
-            keep,
-        )?;
+    if own.stamp.follows(before.as_ref().map(|before| before.newest.stamp)) {
+        let after =
+            Catalog::after(before.as_ref(), run_of_attempt(own.stamp.attempt), version, keep);
+        after.replace(client, prefix, before.as_ref())?;
     }
     Ok(true)
 }
