@@ -82,12 +82,15 @@ impl PublishOptions {
         if self.keep == Some(0) {
             return Err(invalid("`keep` is 0. Keep at least the newest version"));
         }
-        let given = named.iter().map(|(name, _)| *name);
-        let (given, surplus) = names::align(given, self.uncast.iter().map(String::as_str));
         let mut stored = binding.description.dtypes.clone();
         for dtype in stored.iter_mut().filter(|dtype| is_cast(**dtype)) {
             *dtype = self.cast.unwrap_or(*dtype);
         }
+        if self.uncast.is_empty() {
+            return Ok(stored);
+        }
+        let given = named.iter().map(|(name, _)| *name);
+        let (given, surplus) = names::align(given, self.uncast.iter().map(String::as_str));
         for name in &self.uncast {
             let plain = names::plain(name);
             let index = given.iter().position(|given| given == surplus.strip(&plain));
