@@ -6,8 +6,9 @@
 //! that were given no layout, which differ throughout.
 
 use std::collections::HashMap;
+use std::iter;
 
-use ascend_tensor::cpu::{TASK_BYTES, in_parallel, threads};
+use ascend_tensor::cpu::{in_parallel, threads};
 use ascend_tensor::{DType, Tensor};
 use reshard::{Block, LocalTensor, Move, Planner, Replicas, View};
 use serde::{Deserialize, Serialize};
@@ -71,10 +72,7 @@ pub(crate) fn digest<'a>(
     sources: &[&Tensor],
     jobs: impl IntoIterator<Item = &'a Job>,
 ) -> Result<u64> {
-    let tasks = jobs.into_iter().flat_map(|job| {
-        let blocks = job.block.in_writing_order().split(usize::MAX, TASK_BYTES / job.to.1.size());
-        blocks.into_iter().map(move |block| (job, block))
-    });
+    let tasks = jobs.into_iter().flat_map(|job| iter::repeat(job).zip(job.tasks()));
     let sums = in_parallel(threads(), tasks, |(job, block)| {
         let (dtype, dense) = (job.to.1, View::dense(0, &block.extent));
         let mut values = Tensor::zeros(DType::U8, &[block.elements() * dtype.size()])?;

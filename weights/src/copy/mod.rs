@@ -61,17 +61,14 @@ fn write<const INTO_CACHE: bool>(
     jobs: &[Job],
 ) -> Result<u64> {
     for job in jobs {
-        job.check_bounds(
-            sources.get(job.from.0).copied(),
-            targets.get(job.to.0).map(|one| &**one),
-        )?;
+        let (source, target) = (sources.get(job.from.0), targets.get(job.to.0));
+        job.check_bounds(source.copied(), target.map(|one| &**one))?;
     }
     let others = direct::copy(sources, targets, jobs)?;
     let others = operator::copy(sources, targets, others)?;
-    let mut through_host = Vec::new();
     let by_device = jobs.iter().map(Job::bytes_read).sum::<usize>()
         - others.iter().copied().map(Job::bytes_read).sum::<usize>();
-    let (mut writes, mut is_written) = (Vec::new(), vec![false; targets.len()]);
+    let (mut writes, mut through_host) = (Vec::new(), Vec::new());
     for job in others {
         let (source, target) = (sources[job.from.0], &*targets[job.to.0]);
         let (from, to) = (job.from.1, job.to.1);
@@ -82,36 +79,21 @@ fn write<const INTO_CACHE: bool>(
             through_host.push((job, kernel));
             continue;
         }
-        is_written[job.to.0] = true;
-        for mut block in
-            job.block.in_writing_order().split(usize::MAX, TASK_BYTES / job.to.1.size())
-        {
-            let bytes = bytes_of(&block.to, &block.extent, job.to.1.size());
+        for mut block in job.tasks() {
+            let bytes = bytes_of(&block.to, &block.extent, to.size());
             block.to.start = 0;
             writes.push(Write {
-                buffer: job.to.0,
+                target: job.to.0,
                 bytes,
                 task: (source.as_bytes()?, block, kernel),
             });
         }
     }
     device::copy(sources, targets, &through_host)?;
-    parallel::write(host_bytes(targets, &is_written)?, writes, |(source, block, kernel), bytes| {
+    parallel::write(targets, writes, |(source, block, kernel), bytes| {
         host::write::<INTO_CACHE>(source, bytes, block, *kernel);
-    });
+    })?;
     Ok(by_device as u64)
-}
-
-/// The bytes of the CPU tensors that are `wanted`, and none of the others.
-pub(crate) fn host_bytes<'a>(
-    tensors: &'a mut [&mut Tensor],
-    wanted: &[bool],
-) -> Result<Vec<&'a mut [u8]>> {
-    let bytes = tensors
-        .iter_mut()
-        .zip(wanted)
-        .map(|(tensor, &is_wanted)| Ok(if is_wanted { tensor.as_bytes_mut()? } else { &mut [] }));
-    bytes.collect()
 }
 
 /// From the first to the last byte of a box whose elements have this size.
@@ -124,6 +106,11 @@ impl Job {
     /// The bytes that it reads.
     pub fn bytes_read(&self) -> usize {
         self.block.elements() * self.from.1.size()
+    }
+
+    /// Its elements in writing order, in blocks that each suit one thread.
+    pub(crate) fn tasks(&self) -> Vec<Block> {
+        self.block.in_writing_order().split(usize::MAX, TASK_BYTES / self.to.1.size())
     }
 
     pub(crate) fn check_bounds(

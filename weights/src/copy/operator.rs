@@ -71,7 +71,8 @@ impl Tiler {
         let downloads = jobs.iter().any(|job| targets[job.to.0].is_cpu());
         let [staged, batched] =
             [stages, downloads].map(|is_used| [usize::from(is_used) * MOST_BYTES]);
-        let batch = || device.pinned(DType::U8, &batched).map(Batch::new);
+        let empty = |pinned| Batch { pinned, tiles: Vec::new(), bytes: 0, arrival: None };
+        let batch = || device.pinned(DType::U8, &batched).map(empty);
         let on_device = device.empty(DType::U8, &batched)?;
         let batches = Batches { on_device, filling: batch()?, crossing: batch()? };
         Ok(Self { caster, staging: device.empty(DType::U8, &staged)?, batches })
@@ -184,12 +185,6 @@ struct Batch {
     tiles: Vec<Job>,
     bytes: usize,
     arrival: Option<Event>,
-}
-
-impl Batch {
-    fn new(pinned: Tensor) -> Self {
-        Self { pinned, tiles: Vec::new(), bytes: 0, arrival: None }
-    }
 }
 
 impl Batches {

@@ -16,7 +16,6 @@ use std::sync::Arc;
 
 use ascend_tensor::cpu::{TASK_BYTES, in_parallel, threads, try_in_parallel};
 use ascend_tensor::{DType, Tensor};
-use reshard::Block;
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
 use uuid::Uuid;
@@ -269,7 +268,7 @@ fn write(got: &[Got], targets: &mut [&mut Tensor], stats: &mut Stats) -> Result<
 }
 
 fn patch(patches: &[&Got], targets: &mut [&mut Tensor]) -> Result<()> {
-    let (mut writes, mut is_written) = (Vec::new(), vec![false; targets.len()]);
+    let mut writes = Vec::new();
     for got in patches {
         let changes = Changes(got.bytes.as_bytes()?);
         for Job { to: (place, dtype), block, .. } in got.jobs {
@@ -278,8 +277,7 @@ fn patch(patches: &[&Got], targets: &mut [&mut Tensor]) -> Result<()> {
                 let bytes = bytes_of(&block.to, &block.extent, size);
                 block.to.start = 0;
                 if target.is_cpu() {
-                    is_written[*place] = true;
-                    writes.push(Write { buffer: *place, bytes, task: (changes, block, size) });
+                    writes.push(Write { target: *place, bytes, task: (changes, block, size) });
                 } else {
                     let mut window = device::read(target, bytes.clone())?.into_owned();
                     changes.apply(&block, size, &mut window);
@@ -288,11 +286,7 @@ fn patch(patches: &[&Got], targets: &mut [&mut Tensor]) -> Result<()> {
             }
         }
     }
-    let apply = |(changes, block, size): &(Changes, Block, usize), bytes: &mut [u8]| {
-        changes.apply(block, *size, bytes);
-    };
-    parallel::write(copy::host_bytes(targets, &is_written)?, writes, apply);
-    Ok(())
+    parallel::write(targets, writes, |(changes, block, size), bytes| changes.apply(block, *size, bytes))
 }
 
 /// Each tensor's checksum, or `None` if it can't be read.
