@@ -143,10 +143,7 @@ impl Intake {
             Source::Sent(visit, wait) => Means::of(client, *wait, |means| {
                 let described = visit.descriptions(means)?.iter();
                 let tensors = described.flat_map(|one| one.tensors.iter().zip(&one.dtypes));
-                let listed = tensors.flat_map(|(tensor, &dtype)| {
-                    tensor.pieces().iter().map(move |piece| part::listed(piece, dtype))
-                });
-                Ok(listed.collect())
+                Ok(tensors.flat_map(|(one, &dtype)| part::listed(one.pieces(), dtype)).collect())
             }),
         };
         Ok(part::unwrapped(as_named?).0)

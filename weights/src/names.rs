@@ -37,14 +37,8 @@ pub(crate) struct Prefix(usize);
 impl Prefix {
     /// What all these names share. It is DDP's only if they are those of a whole model.
     pub(crate) fn of<'a>(names: impl Iterator<Item = &'a str>) -> Self {
-        let mut least = None;
-        for name in names {
-            let count = (name.len() - stem(name).len()) / DDP.len();
-            if *least.insert(least.map_or(count, |least| count.min(least))) == 0 {
-                break;
-            }
-        }
-        Self(least.unwrap_or(0))
+        let counts = names.map(|name| (name.len() - stem(name).len()) / DDP.len());
+        Self(counts.min().unwrap_or(0))
     }
 
     pub(crate) fn strip(self, name: &str) -> &str {

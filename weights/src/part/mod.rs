@@ -22,7 +22,6 @@ mod window;
 mod write;
 
 use std::collections::BTreeMap;
-use std::iter;
 use std::net::SocketAddr;
 
 use ascend_tensor::DType;
@@ -64,17 +63,20 @@ struct ChangesObject {
 }
 
 /// Each tensor's dtype and shape, by its name.
-pub(crate) type Checkpoint = BTreeMap<String, (DType, Vec<usize>)>;
+pub(crate) type Checkpoint = BTreeMap<String, Form>;
+type Form = (DType, Vec<usize>);
 
-pub(crate) fn listed(piece: &Piece, dtype: DType) -> (String, (DType, Vec<usize>)) {
-    (piece.name().to_owned(), (dtype, piece.shape().to_vec()))
+/// The checkpoint's tensors that these are pieces of.
+pub(crate) fn listed(pieces: &[Piece], dtype: DType) -> impl Iterator<Item = (String, Form)> {
+    pieces.iter().map(move |piece| (piece.name().to_owned(), (dtype, piece.shape().to_vec())))
 }
 
 /// The tensors that the parts have between them.
 pub(crate) fn checkpoint(client: &Client, parts: &[Part]) -> Result<Checkpoint> {
     let of_part = |part: &Part| -> Result<Checkpoint> {
-        let pieces = client.without_pause(|| part.pieces(client))?;
-        Ok(pieces.iter().map(|(piece, dtype)| listed(piece, *dtype)).collect())
+        let read = || index::decode(&part.hashes, &client.open(&part.object)?.bytes(index::INDEX)?);
+        let entries = client.without_pause(read)?;
+        Ok(entries.iter().flat_map(|entry| listed(&entry.pieces, entry.dtype)).collect())
     };
     let mut checkpoint = Checkpoint::new();
     // All the parts' lists together may be large.
@@ -100,13 +102,6 @@ impl Part {
     /// Parts that have the same hold the same pieces.
     pub(crate) fn fingerprint(&self) -> &str {
         &self.hashes.index_hash
-    }
-
-    /// What it holds, each with its dtype.
-    fn pieces(&self, client: &Client) -> Result<Vec<(Piece, DType)>> {
-        let index = client.open(&self.object)?.bytes(index::INDEX)?;
-        let entries = index::decode(&self.hashes, &index)?.into_iter();
-        Ok(entries.flat_map(|one| one.pieces.into_iter().zip(iter::repeat(one.dtype))).collect())
     }
 
     pub(crate) fn is_stored(&self, client: &Client) -> Result<bool> {

@@ -52,7 +52,7 @@ pub struct Stats {
 /// Reads parts into one process's tensors, and remembers which those hold.
 #[derive(Debug, Default)]
 pub struct Reader {
-    prepared: Option<Prepared>,
+    prepared: Option<Arc<Prepared>>,
     held: Option<Held>,
     /// What it has done.
     pub stats: Stats,
@@ -80,16 +80,14 @@ pub struct Request<'a> {
 impl<'a> Request<'a> {
     /// One that trusts nothing, and takes any part of the model.
     pub fn new(binding: &'a Binding, cast: Option<DType>) -> Self {
-        let (trusts_targets, needs_whole_model, is_strict, reads_all_names, mailboxes) =
-            Default::default();
         Self {
             binding,
             cast,
-            trusts_targets,
-            needs_whole_model,
-            is_strict,
-            reads_all_names,
-            mailboxes,
+            trusts_targets: false,
+            needs_whole_model: false,
+            is_strict: false,
+            reads_all_names: false,
+            mailboxes: None,
         }
     }
 }
@@ -140,7 +138,12 @@ impl Reader {
 
     /// Fails if the last plan, which has seen all names if the request needs that, does not suit it.
     pub(crate) fn check_coverage(&self, request: Request) -> Result<()> {
-        self.prepared.as_ref().map_or(Ok(()), |prepared| check_coverage(&prepared.plan, request))
+        let Some(Prepared { plan, .. }) = self.prepared.as_deref() else { return Ok(()) };
+        if request.needs_whole_model {
+            plan.coverage.clone()?;
+        }
+        let not_taken = plan.not_taken.as_deref().filter(|_| request.is_strict);
+        not_taken.map_or(Ok(()), coverage::check_none_left)
     }
 
     /// The copies that pass what was last read on to other tensors of the same description.
@@ -155,9 +158,25 @@ impl Reader {
         parts: &[Part],
         request: Request,
     ) -> Result<()> {
-        let prepared = prepare(&mut self.prepared, &mut self.stats, client, parts, request)?;
+        let prepared = &*self.prepare(client, parts, request)?;
         let check = |tie| Sources::open(client, parts, prepared)?.check_tie(tie);
         client.without_pause(|| prepared.plan.ties.iter().try_for_each(check))
+    }
+
+    /// Plans, unless the last plan serves.
+    fn prepare(
+        &mut self,
+        client: &Client,
+        parts: &[Part],
+        request: Request,
+    ) -> Result<Arc<Prepared>> {
+        let inputs = Prepared::inputs(parts, request);
+        if let Some(last) = self.prepared.clone().filter(|last| last.inputs == inputs) {
+            return Ok(last);
+        }
+        let prepared = Arc::new(Prepared::new(client, parts, request)?);
+        self.stats.plans += 1;
+        Ok(Arc::clone(self.prepared.insert(prepared)))
     }
 
     fn read_once(
@@ -168,9 +187,9 @@ impl Reader {
         targets: &mut [&mut Tensor],
         before_writing: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        let prepared = prepare(&mut self.prepared, &mut self.stats, client, parts, request)?;
+        let prepared = &*self.prepare(client, parts, request)?;
         let (inputs, plan) = (prepared.inputs, &prepared.plan);
-        check_coverage(plan, request)?;
+        self.check_coverage(request)?;
         let addresses: Vec<_> = targets.iter().map(|tensor| address(tensor)).collect();
         let (place, ids) = (hash(&(inputs, addresses)), parts.iter().map(|part| part.id).collect());
         let held = self.held.as_ref().filter(|held| held.place == place);
@@ -185,16 +204,14 @@ impl Reader {
 
         let has_base =
             |rank: usize| held.is_some_and(|held| parts[rank].base == Some(held.parts[rank]));
-        let mut is_intact = vec![false; targets.len()];
-        if let Some(held) = held.filter(|_| (0..parts.len()).any(has_base)) {
-            for ((is_intact, then), now) in
-                is_intact.iter_mut().zip(&held.checksums).zip(checksums(targets))
-            {
-                *is_intact = now.is_some() && now == *then;
-            }
-        }
+        let (then, now) = match held.filter(|_| (0..parts.len()).any(has_base)) {
+            Some(held) => (&held.checksums[..], checksums(targets)),
+            None => (&[][..], Vec::new()),
+        };
+        let is_intact =
+            |place: usize| then.get(place).is_some_and(|sum| sum.is_some() && *sum == now[place]);
         let can_patch =
-            |rank, job: &Job| has_base(rank) && job.from.1 == job.to.1 && is_intact[job.to.0];
+            |rank, job: &Job| has_base(rank) && job.from.1 == job.to.1 && is_intact(job.to.0);
         let (mut remote, here): (Vec<_>, Vec<_>) =
             wanted(plan, can_patch).partition(|one| sources.is_remote(one.rank));
         let (window, get) = (Window::of(client), |wanted| sources.get(wanted));
@@ -215,31 +232,6 @@ impl Reader {
         self.held = Some(Held { place, parts: ids, checksums });
         Ok(())
     }
-}
-
-fn check_coverage(plan: &Plan, request: Request) -> Result<()> {
-    if request.needs_whole_model {
-        plan.coverage.clone()?;
-    }
-    plan.not_taken
-        .as_deref()
-        .filter(|_| request.is_strict)
-        .map_or(Ok(()), coverage::check_none_left)
-}
-
-/// Plans, unless the `kept` plan serves.
-fn prepare<'a>(
-    kept: &'a mut Option<Prepared>,
-    stats: &mut Stats,
-    client: &Client,
-    parts: &[Part],
-    request: Request,
-) -> Result<&'a Prepared> {
-    let prepared = match kept.take_if(|kept| kept.inputs == Prepared::inputs(parts, request)) {
-        Some(prepared) => prepared,
-        None => Prepared::new(client, parts, request).inspect(|_| stats.plans += 1)?,
-    };
-    Ok(kept.insert(prepared))
 }
 
 /// Tells the trainers on other hosts what the target holds, if it wants only some of a chunk there.
@@ -286,7 +278,9 @@ fn patch(patches: &[&Got], targets: &mut [&mut Tensor]) -> Result<()> {
             }
         }
     }
-    parallel::write(targets, writes, |(changes, block, size), bytes| changes.apply(block, *size, bytes))
+    parallel::write(targets, writes, |(changes, block, size), bytes| {
+        changes.apply(block, *size, bytes)
+    })
 }
 
 /// Each tensor's checksum, or `None` if it can't be read.

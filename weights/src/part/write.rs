@@ -80,19 +80,8 @@ impl Writer {
             None => Packing::new(&binding.description, &contents.stored, &self.wishes)?,
         };
         let (_, packing) = self.packing.insert((contents, packing));
-        Written::new(client, packing, tensors, deltas)
-    }
-}
-
-impl Written {
-    fn new(
-        client: &Client,
-        packing: &Packing,
-        tensors: &[&Tensor],
-        deltas: Deltas,
-    ) -> Result<Self> {
         let owner = store(client, packing, tensors)?;
-        let part = Part {
+        let mut part = Part {
             id: Uuid::new_v4(),
             object: owner.handle().clone(),
             hashes: packing.index.hashes(),
@@ -101,32 +90,33 @@ impl Written {
             base: None,
             changes: Vec::new(),
         };
-        let mut written = Self { part, owners: vec![owner] };
+        let mut owners = vec![owner];
         if let Deltas::Since(Some(base)) = deltas
-            && base.hashes.index_hash == written.part.hashes.index_hash
+            && base.hashes.index_hash == part.hashes.index_hash
         {
             let chunks = packing.chunk_bytes.len();
-            match client.without_pause(|| store_changes(client, base, &written.part, chunks)) {
-                Ok(objects) => written.add_changes(base, objects),
+            let objects = match client.without_pause(|| store_changes(client, base, &part, chunks))
+            {
                 // Readers can do without.
-                Err(error) if [Expired, StoreFull].contains(&error.kind()) => (),
-                Err(error) => return Err(error),
+                Err(error) if [Expired, StoreFull].contains(&error.kind()) => {
+                    return Ok(Written { part, owners });
+                }
+                objects => objects?,
+            };
+            part.base = Some(base.id);
+            for (first_chunk, owner) in objects {
+                part.changes.push(ChangesObject { first_chunk, object: owner.handle().clone() });
+                owners.push(owner);
             }
         }
-        Ok(written)
+        Ok(Written { part, owners })
     }
+}
 
+impl Written {
     /// Deletes the part, and waits until its room is free.
     pub fn release(self) -> Result<()> {
         self.owners.into_iter().try_for_each(Owner::release)
-    }
-
-    fn add_changes(&mut self, base: &Part, objects: Vec<(usize, Owner)>) {
-        self.part.base = Some(base.id);
-        for (first_chunk, owner) in objects {
-            self.part.changes.push(ChangesObject { first_chunk, object: owner.handle().clone() });
-            self.owners.push(owner);
-        }
     }
 }
 

@@ -4,7 +4,6 @@
 //! own. So the casts, the transposes and the links are behind it, and the pull only copies the stage.
 
 use std::cell::RefCell;
-use std::collections::BTreeSet;
 use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -90,7 +89,7 @@ struct Last {
 pub(super) struct Stage {
     fingerprint: Option<u64>,
     tensors: Vec<Tensor>,
-    reader: Reader,
+    pub(super) reader: Reader,
     /// The version that the tensors hold, and the copies that pass it on.
     held: Option<(Version, Vec<Job>)>,
 }
@@ -160,19 +159,18 @@ impl Prefetcher {
         let (may_choose, since) =
             (wanted.is_none_or(|one| one == version.stamp.version), Instant::now());
         let is_getting_it = |progress: &Progress| {
-            let is_it = |(_, chosen): &(_, Version)| chosen == version;
-            client.deadline().is_none_or(|deadline| Instant::now() < deadline)
-                && progress
-                    .chosen
-                    .as_ref()
-                    .map_or(may_choose && since.elapsed() < TIME_TO_CHOOSE, is_it)
+            let may_be_it = match &progress.chosen {
+                Some((_, chosen)) => chosen == version,
+                None => may_choose && since.elapsed() < TIME_TO_CHOOSE,
+            };
+            may_be_it && client.deadline().is_none_or(|deadline| Instant::now() < deadline)
         };
         // If it has failed, a plain pull gives the reason or succeeds.
         if !matches!(prefetch.wait_while(is_getting_it)?, Some(Ok(_))) {
             return Ok(None);
         }
         let stage = self.stage.lock();
-        let can_judge = !request.reads_all_names || stage.not_taken().is_some();
+        let can_judge = !request.reads_all_names || stage.reader.not_taken().is_some();
         let is_held = stage.held.as_ref().is_some_and(|(held, _)| held == version);
         Ok((can_judge && is_held).then_some(stage))
     }
@@ -223,10 +221,6 @@ impl Stage {
                 }
             }
         }
-    }
-
-    pub(super) fn not_taken(&self) -> Option<Arc<BTreeSet<String>>> {
-        self.reader.not_taken()
     }
 
     /// Does what a read by the tensors' own `reader` would.

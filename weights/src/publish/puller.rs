@@ -123,7 +123,8 @@ impl Puller {
         options: &PullOptions,
     ) -> Result<u64> {
         let (name, before) = (&self.name, self.stats());
-        let span = tracing::debug_span!("pull", name, version = Empty, ranks = Empty, bytes = Empty);
+        let span =
+            tracing::debug_span!("pull", name, version = Empty, ranks = Empty, bytes = Empty);
         let _wait = deadline::waits::begin(format!("a pull of the weights {name:?}")).logged();
         let pulled = deadline::timed!(
             span.clone(),
@@ -217,9 +218,10 @@ impl Puller {
         let Self { name, binder, receiving, reader, .. } = self;
         let span = tracing::debug_span!("receive", name, rank = options.rank);
         let _wait = deadline::waits::begin(format!("a receive of the weights {name:?}")).logged();
+        let stats = &mut reader.stats;
         let received = deadline::timed!(
             span,
-            receiving.receive(client, name, binder.bind_targets(tensors), &mut reader.stats, options)
+            receiving.receive(client, name, binder.bind_targets(tensors), stats, options)
         );
         let version = received.map_err(|error| self.after_failure("receive", before, error))?;
         // No published version is a base for deltas now.
@@ -289,9 +291,15 @@ impl Puller {
     }
 
     /// `bound` is an error if this worker must refuse the call.
-    fn try_pull(&mut self, client: &Client, bound: Result<Bound>, options: &PullOptions) -> Result<u64> {
+    fn try_pull(
+        &mut self,
+        client: &Client,
+        bound: Result<Bound>,
+        options: &PullOptions,
+    ) -> Result<u64> {
         let (prefix, group) = (crate::prefix(&self.name)?, self.group(client, options)?);
-        let (binding, mut targets) = bound.inspect_err(|error| group.refuse(&mut self.seat, error))?;
+        let (binding, mut targets) =
+            bound.inspect_err(|error| group.refuse(&mut self.seat, error))?;
         let request = Request {
             binding: &binding,
             cast: options.cast,
@@ -345,9 +353,10 @@ impl Puller {
         let before_writing = || reported.get_or_insert_with(|| report(None)).clone();
         let (reader, targets) = (&mut self.reader, &mut targets.tensors);
         let (outcome, not_taken) = match self.prefetcher.staged(client, version, request)? {
-            Some(staged) => {
-                (staged.pass_on(request, targets, reader, before_writing), staged.not_taken())
-            }
+            Some(staged) => (
+                staged.pass_on(request, targets, reader, before_writing),
+                staged.reader.not_taken(),
+            ),
             None => (
                 reader.read(client, &version.parts, request, targets, before_writing),
                 reader.not_taken(),
