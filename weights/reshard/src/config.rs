@@ -52,6 +52,7 @@ impl File {
             (None, "qwen2" | "qwen3") => 32,
             _ => heads,
         };
+        let head_dim = if family == "qwen3" { 128 } else { hidden_size / heads };
         let has_bias =
             |field, families: &[&str]| Ok(families.contains(&family) && flag(&json, field)?);
         let attention_bias = has_bias("attention_bias", &["llama", "qwen3"])?;
@@ -61,10 +62,7 @@ impl File {
             num_hidden_layers: size(&json, "num_hidden_layers", None, MOST_LAYERS)?,
             num_attention_heads: heads,
             num_key_value_heads: optional("num_key_value_heads", key_heads)?,
-            head_dim: optional(
-                "head_dim",
-                if family == "qwen3" { 128 } else { hidden_size / heads },
-            )?,
+            head_dim: optional("head_dim", head_dim)?,
             vocab_size: required("vocab_size")?,
             tie_word_embeddings: flag(&json, "tie_word_embeddings")?,
             qkv_bias: attention_bias || family == "qwen2",
@@ -77,12 +75,8 @@ impl File {
 
 fn size(json: &Value, field: &str, default: Option<usize>, most: usize) -> Result<usize> {
     let value = &json[field];
-    let size = if value.is_null() {
-        default
-    } else {
-        value.as_u64().and_then(|size| size.try_into().ok())
-    };
-    match size {
+    let given = value.as_u64().and_then(|size| size.try_into().ok());
+    match if value.is_null() { default } else { given } {
         Some(size) if (1..=most).contains(&size) => Ok(size),
         _ if value.is_null() => refuse!("the model's config has no {field}. Add that"),
         _ => refuse!(
@@ -104,23 +98,14 @@ fn flag(json: &Value, field: &str) -> Result<bool> {
 fn quote_non_finite(text: &str) -> String {
     let (mut quoted, mut rest, mut is_in_string) = (String::new(), text, false);
     while let Some(letter) = rest.chars().next() {
-        let word = ["NaN", "Infinity", "-Infinity"].into_iter().find(|word| rest.starts_with(word));
-        let length = match word.filter(|_| !is_in_string) {
-            Some(word) => {
-                quoted.extend(["\"", word, "\""]);
-                word.len()
-            }
-            None => {
-                let length = if rest.starts_with("\\\"") || rest.starts_with("\\\\") {
-                    2
-                } else {
-                    letter.len_utf8()
-                };
-                is_in_string ^= letter == '"';
-                quoted += &rest[..length];
-                length
-            }
-        };
+        let is_next = |text: &&str| rest.starts_with(text);
+        let word =
+            ["NaN", "Infinity", "-Infinity"].into_iter().find(is_next).filter(|_| !is_in_string);
+        let escape = [r#"\""#, r"\\"].into_iter().find(is_next);
+        let length = word.or(escape).map_or(letter.len_utf8(), str::len);
+        let quote = if word.is_some() { "\"" } else { "" };
+        quoted.extend([quote, &rest[..length], quote]);
+        is_in_string ^= letter == '"';
         rest = &rest[length..];
     }
     quoted

@@ -94,27 +94,19 @@ impl ModelConfig {
         let file = &self.file;
         let (heads, key_heads) = (file.num_attention_heads, file.num_key_value_heads);
         let padded = file.vocab_size.next_multiple_of(VOCABULARY_STEP);
-        let counts = [
-            (heads, "attention heads", "q_proj"),
+        let undivided = |size: usize| {
             // Fewer heads than ranks are replicated, if that comes out even.
-            (
-                if size.is_multiple_of(key_heads) { size } else { key_heads },
-                "key-value heads",
-                "k_proj",
-            ),
-            (file.intermediate_size, "rows", "gate_proj"),
-            (padded, "padded rows", "embed_tokens"),
-        ];
-        let Some((count, what, tensor)) =
-            counts.iter().find(|(count, ..)| !count.is_multiple_of(size))
-        else {
-            return Ok(());
+            let key_heads = if size.is_multiple_of(key_heads) { size } else { key_heads };
+            let counts = [
+                (heads, "attention heads", "q_proj"),
+                (key_heads, "key-value heads", "k_proj"),
+                (file.intermediate_size, "rows", "gate_proj"),
+                (padded, "padded rows", "embed_tokens"),
+            ];
+            counts.into_iter().find(|(count, ..)| !count.is_multiple_of(size))
         };
-        let fits = |size: &usize| {
-            [heads, file.intermediate_size, padded].iter().all(|count| count.is_multiple_of(*size))
-                && (key_heads.is_multiple_of(*size) || size.is_multiple_of(key_heads))
-        };
-        let sizes: Vec<_> = (1..=heads).filter(fits).collect();
+        let Some((count, what, tensor)) = undivided(size) else { return Ok(()) };
+        let sizes: Vec<_> = (1..=heads).filter(|&size| undivided(size).is_none()).collect();
         refuse!(
             "the {count} {what} of {tensor} don't divide among {size} ranks. Use one of the \
              tensor-parallel sizes {sizes:?}"

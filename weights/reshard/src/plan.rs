@@ -86,10 +86,8 @@ impl<'a> Planner<'a> {
             loads.push(0);
             for (index, tensor) in tensors.iter().enumerate() {
                 for piece in tensor.pieces() {
-                    let (known, holder) = (
-                        holders.entry(piece.name()).or_default(),
-                        Holder { source, index, tensor, piece },
-                    );
+                    let known = holders.entry(piece.name()).or_default();
+                    let holder = Holder { source, index, tensor, piece };
                     known.first().map_or(Ok(()), |first| holder.check_agrees_with(first))?;
                     known.push(holder);
                 }
