@@ -19,6 +19,7 @@ const KEPT_IN_FUNCTIONS: Duration = Duration::from_secs(10);
 
 static CLIENT: Mutex<Option<CachedClient>> = Mutex::new(None);
 
+#[derive(Clone)]
 struct CachedClient {
     client: Client,
     /// `None` for the worker that the variables name.
@@ -41,13 +42,13 @@ pub fn client() -> Result<Client> {
             cached.checked = Some(Instant::now());
         }
     }
-    cached_client()
+    Ok(cached_client()?.client)
 }
 
-fn cached_client() -> Result<Client> {
+fn cached_client() -> Result<CachedClient> {
     let mut cached = CLIENT.lock();
     if let Some(cached) = &*cached {
-        return Ok(cached.client.clone());
+        return Ok(cached.clone());
     }
     let address = local_worker()?;
     let client = address.map_or_else(Client::from_env, Client::connect)?;
@@ -60,21 +61,23 @@ fn cached_client() -> Result<Client> {
             drop(expired);
         });
     }
-    Ok(cached.insert(CachedClient { client, address, checked: None }).client.clone())
+    Ok(cached.insert(CachedClient { client, address, checked: None }).clone())
 }
 
 /// Runs `work`, and once more if it fails because the [`Store`](super::Store) has been replaced.
 pub(crate) fn with_client<T>(
     mut work: impl FnMut(&Client) -> yr_transport::Result<T>,
 ) -> Result<T> {
-    match work(&cached_client()?) {
+    let used = cached_client()?;
+    match work(&used.client) {
         Err(error) if error.kind() == ErrorKind::WorkerUnavailable => {
             let address = local_worker()?;
-            match CLIENT.lock().take_if(|cached| cached.address != address) {
-                Some(_) => (),
-                None => return Err(error.into()),
+            if address == used.address {
+                return Err(error.into());
             }
-            Ok(work(&cached_client()?)?)
+            // Another thread may have connected to the new worker already.
+            CLIENT.lock().take_if(|cached| cached.address != address);
+            Ok(work(&cached_client()?.client)?)
         }
         outcome => Ok(outcome?),
     }

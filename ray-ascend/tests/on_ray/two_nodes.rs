@@ -108,7 +108,19 @@ fn drive() {
     assert_says(failure(workers[3].produce(1, false)), "YuanRong datasystem worker env not set");
     let _store = Store::start(&ray).unwrap();
     assert!(value(workers[0].consume(workers[3].produce(1, false), ())) == (contents(1), false));
+    assert_eq!(value(put_from_four_threads::remote().run_in(&early)), [true; 4]);
     say("stopped");
+}
+
+/// Says whether each got its bytes back. They all begin with this process's last client.
+#[remote]
+fn put_from_four_threads() -> [bool; 4] {
+    let round_trip = || {
+        let sent = ray_ascend::Tensor::from_vec(vec![7u8; 1 << 22], &[1 << 22]).unwrap();
+        let got = Ray::current().unwrap().put(&sent).unwrap().get().unwrap();
+        got.as_bytes().unwrap() == sent.as_bytes().unwrap()
+    };
+    [(); 4].map(|()| std::thread::spawn(round_trip)).map(|thread| thread.join().unwrap())
 }
 
 fn move_tensors(ray: &Ray, peers @ [near, far]: &[PeerHandle; 2]) -> Group {
