@@ -26,7 +26,7 @@ use crate::meeting::seat::Seat;
 use crate::meeting::{Advice, Group, Meeting};
 use crate::part::{Part, Reader, Request, Stats};
 use crate::send::ReceivingSide;
-use crate::{Error, ErrorKind, ReceiveOptions, Result, coverage, if_full, invalid};
+use crate::{Error, ErrorKind, ReceiveOptions, Result, coverage, if_full, invalid, names};
 
 /// Even after its wait, a pull goes on until so many versions were freed before it had got them.
 const FEWEST_TRIES: usize = 16;
@@ -191,11 +191,12 @@ impl Puller {
         let binding = self.binder.last().filter(|_| self.version.is_some());
         let binding =
             binding.ok_or_else(|| invalid("the tensors hold no version. Pull one first"))?;
-        let held: BTreeSet<_> = binding.description.pieces().map(Piece::name).collect();
         let published =
             Published::find(client, &self.name, &PullOptions::new().wait(Duration::ZERO))?;
-        let names = published.tensors().map(|(name, ..)| name);
-        Ok(names.filter(|name| !held.contains(name)).map(str::to_owned).collect())
+        let all = || published.tensors().map(|(name, ..)| name);
+        let (held, _) = names::align(binding.description.pieces().map(Piece::name), all());
+        let held = BTreeSet::from_iter(held);
+        Ok(all().filter(|name| !held.contains(*name)).map(str::to_owned).collect())
     }
 
     /// The same, unless that would take a request.

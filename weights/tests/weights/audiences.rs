@@ -88,6 +88,20 @@ fn a_first_pull_fetches_no_tensor_of_which_the_worker_holds_nothing() {
 }
 
 #[test]
+fn a_worker_inside_ddp_that_reads_only_its_own_lists_knows_what_it_has_not_taken() {
+    let checkpoint = matrices(2, [256, 512]);
+    let mut trainers = Trainer::all::<1>(&client(), "wrapped", &checkpoint);
+    let in_ddp = [(format!("module.{}", checkpoint[0].0), checkpoint[0].1.clone())];
+    let mut reader = far_reader("wrapped", columns(&in_ddp, 0, 4));
+    for version in 1..=2 {
+        publish(&mut trainers, version, Values::new(version));
+        assert_eq!(reader.pull().unwrap(), version);
+        assert_eq!(reader.puller.not_taken_if_known().is_some(), version == 1);
+        assert_eq!(reader.puller.not_taken(&reader.client).unwrap(), [&*checkpoint[1].0]);
+    }
+}
+
+#[test]
 fn changes_are_fetched_only_for_the_columns_that_a_worker_holds() {
     let checkpoint = matrices(2, [1024, 2048]);
     let [trainer] = Trainer::all(&client(), "columns", &checkpoint);
