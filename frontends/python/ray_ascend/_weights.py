@@ -121,11 +121,12 @@ class Weights:
         """
         who = _who(rank, world_size) or dict(_ALONE)
         who.update(_whole_numbers(attempt=attempt), timeout=timeout)
+        to_keep = _listed_once(keep_float32)
 
         def publish(client: _core.Client) -> None:
             with self._telling_failure(client, "publish", who):
                 _whole_numbers(version=version, keep=keep)
-                uncast = list(keep_float32)
+                uncast = to_keep()
                 if uncast and self._renaming.is_set:
                     self._current(to_write=False)  # It learns the new names.
                     uncast = self._renaming.of(uncast)
@@ -235,12 +236,12 @@ class Weights:
         """
         who = _who(rank, world_size) or dict(_ALONE)
         who.update(_whole_numbers(workers=workers), timeout=timeout)
+        to_avoid = _listed_once(avoid)
 
         def send(client: _core.Client) -> None:
             with self._telling_failure(client, "send", who):
                 _whole_numbers(version=version)
-                routes = [avoid] if isinstance(avoid, str) else list(avoid)
-                call = _core.Sending(who, version, _dtype(dtype), routes)
+                call = _core.Sending(who, version, _dtype(dtype), to_avoid())
             with self._telling_failure(client, "send", who, version):
                 loan = _lend(self._current(to_write=False), inputs=None)
             self._native.send(client, call, loan)
@@ -415,6 +416,11 @@ def _whole_numbers(**numbers: int | None) -> dict[str, Any]:
         if number is not None and not 0 <= number < 1 << 64:
             raise InvalidInputError(f"`{name}` is {number}. Give a whole number, from 0")
     return numbers
+
+
+def _listed_once(names: Iterable[str]) -> Callable[[], list[str]]:
+    """A call may be tried twice, and a generator would be empty the second time."""
+    return functools.cache(lambda: [names] if isinstance(names, str) else list(names))
 
 
 def _pulling(who: dict[str, Any], version: int | None, dtype: Any, strict: bool) -> _core.Pulling:

@@ -135,6 +135,16 @@ def test_a_store_that_cannot_start_says_why_and_a_lost_one_is_replaced():
             wait_until(lambda: not workers())
 
 
+def test_a_publish_that_meets_a_replaced_store_keeps_the_floats_that_a_generator_names():
+    with run_ray():
+        weights = ray_ascend.Weights("policy", {"w": np.ones(4, np.float32)})
+        assert weights.newest() is None
+        kill_head()
+        wait_until(lambda: not workers())
+        weights.publish(1, dtype="float16", keep_float32=(name for name in ["w"]))
+        assert weights.published() == {"w": ("float32", (4,))}
+
+
 def kill_head():
     head = ray_ascend._job_store.find_head()
     os.kill(ray.get(head.__ray_call__.remote(lambda _: os.getpid())), signal.SIGKILL)
