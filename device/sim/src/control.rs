@@ -5,6 +5,7 @@ use std::ptr::NonNull;
 
 use serde::Deserialize;
 use serde::de::value::{self, MapDeserializer};
+use strum::{Display, EnumIter, EnumString};
 
 use crate::abi::{Out, Text};
 use crate::acl::block::{Origin, Place};
@@ -15,7 +16,8 @@ use crate::settings::SETTINGS;
 use crate::state;
 
 /// A bound that a test can tighten, with [`set_limit`] or with the variable named here.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Display, EnumIter, EnumString)]
+#[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
 #[non_exhaustive]
 pub enum Limit {
     /// Each device's memory in MiB: `RAY_ASCEND_SIM_MEMORY_MB`.
@@ -30,17 +32,6 @@ pub enum Limit {
     PeerProcesses,
     /// What other jobs have of each device's memory, in MiB: `RAY_ASCEND_SIM_TAKEN_MB`.
     TakenMb,
-}
-
-impl Limit {
-    pub(crate) const NAMES: [(&str, Self); 6] = [
-        ("MEMORY_MB", Self::MemoryMb),
-        ("STREAMS", Self::Streams),
-        ("CONNECT_MS", Self::ConnectMs),
-        ("EXEC_MS", Self::ExecMs),
-        ("PEER_PROCESSES", Self::PeerProcesses),
-        ("TAKEN_MB", Self::TakenMb),
-    ];
 }
 
 /// What this process has created and not yet destroyed, on all devices.
@@ -121,8 +112,7 @@ pub fn reset_counts() {
 
 /// Changes a limit for this process, from now on.
 pub fn set_limit(limit: Limit, value: u64) {
-    let (name, _) = Limit::NAMES.iter().find(|one| one.1 == limit).expect("each limit has a name");
-    request(&format!("limit {name}={value}"));
+    request(&format!("limit {limit}={value}"));
 }
 
 /// Adds faults to this process, written as in `RAY_ASCEND_SIM_FAULTS`: `FUNCTION[@N]=ACTION`,
@@ -190,9 +180,8 @@ fn answer(request: &str) -> Option<String> {
         ("reset", "") => monitor::reset_counts(),
         ("clear", "") => monitor::clear_faults(),
         ("limit", setting) => {
-            let (name, value) = setting.split_once('=')?;
-            let (_, limit) = Limit::NAMES.into_iter().find(|one| one.0 == name)?;
-            SETTINGS.limits.lock().insert(limit, value.parse().ok()?);
+            let (limit, value) = setting.split_once('=')?;
+            SETTINGS.limits.lock().insert(limit.parse().ok()?, value.parse().ok()?);
         }
         _ => return None,
     }

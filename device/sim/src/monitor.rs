@@ -58,8 +58,10 @@ pub(crate) struct Fault {
     action: Action,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
 pub(crate) enum Action {
+    #[strum(disabled)]
     Return(i32),
     Die,
     Hang,
@@ -83,15 +85,8 @@ impl Fault {
             Some((function, nth)) => (function, Some(nth.parse().ok().filter(|&n| n > 0)?)),
             None => (target, None),
         };
-        let action = match action {
-            "die" => Action::Die,
-            "hang" => Action::Hang,
-            "spin" => Action::Spin,
-            "stall" => Action::Stall,
-            "fail" => Action::Fail,
-            "missing" => Action::Missing,
-            code => Action::Return(code.parse().ok().filter(|&code| code != 0)?),
-        };
+        let code = action.parse().ok().filter(|&code| code != 0);
+        let action = code.map(Action::Return).or_else(|| action.parse().ok())?;
         abi::address(function).map(|_| Self { function: function.to_owned(), countdown, action })
     }
 }

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::LazyLock;
 
 use parking_lot::Mutex;
+use strum::{EnumString, IntoEnumIterator, VariantNames};
 
 use crate::chip::Chip;
 use crate::control::Limit;
@@ -33,7 +34,8 @@ pub(crate) struct Settings {
 }
 
 /// What only some releases of CANN do.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, EnumString, VariantNames)]
+#[strum(serialize_all = "kebab-case")]
 pub(crate) enum Quirk {
     /// A communicator takes its memory at its first operation, as in 8.5.
     LateBuffers,
@@ -52,46 +54,13 @@ pub(crate) enum Quirk {
     OwnContainer,
     /// A strided copy within a device is refused, as before 9.0.
     NoStridesWithin,
-    /// This route reports success, and gets the first byte of each piece wrong.
-    Garbled(Route),
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Route {
-    Registered,
-    Batch,
-    Strided,
-    Cast,
-    Ipc,
-    Recv,
-}
-
-impl Quirk {
-    const NAMES: [(&str, Self); 14] = [
-        ("late-buffers", Self::LateBuffers),
-        ("aligned-copies", Self::AlignedCopies),
-        ("silent-ipc-loss", Self::SilentIpcLoss),
-        ("large-workspace", Self::LargeWorkspace),
-        ("recorded-only", Self::RecordedOnly),
-        ("two-dies", Self::TwoDies),
-        ("own-container", Self::OwnContainer),
-        ("no-strides-within", Self::NoStridesWithin),
-        ("garbled-registered", Self::Garbled(Route::Registered)),
-        ("garbled-batch", Self::Garbled(Route::Batch)),
-        ("garbled-strided", Self::Garbled(Route::Strided)),
-        ("garbled-cast", Self::Garbled(Route::Cast)),
-        ("garbled-ipc", Self::Garbled(Route::Ipc)),
-        ("garbled-recv", Self::Garbled(Route::Recv)),
-    ];
-
-    fn syntax() -> String {
-        format!("some of {}", Self::NAMES.map(|(name, _)| name).join(","))
-    }
-
-    fn parse_list(list: &str) -> Option<Vec<Self>> {
-        let parse = |name: &str| Some(Self::NAMES.iter().find(|one| one.0 == name.trim())?.1);
-        list.split(',').map(parse).collect()
-    }
+    // Each of these routes reports success, and gets the first byte of each piece wrong.
+    GarbledRegistered,
+    GarbledBatch,
+    GarbledStrided,
+    GarbledCast,
+    GarbledIpc,
+    GarbledRecv,
 }
 
 /// A variable's value, unless it is unset or empty.
@@ -120,13 +89,16 @@ impl Settings {
                 Chip::of(name).zip(CString::new(name).ok())
             })
             .unwrap_or_else(|| (Chip::A2, c"Ascend910B3".into()));
-        let limits = Limit::NAMES.into_iter().filter_map(|(name, limit)| {
-            let name = format!("RAY_ASCEND_SIM_{name}");
+        let limits = Limit::iter().filter_map(|limit| {
+            let name = format!("RAY_ASCEND_SIM_{limit}");
             Some((limit, problems.parse(&name, "a number", |text| text.parse().ok())?))
         });
         let limits = Mutex::new(limits.collect());
         let faults = problems.parse("RAY_ASCEND_SIM_FAULTS", Fault::SYNTAX, Fault::parse_list);
-        let quirks = problems.parse("RAY_ASCEND_SIM_QUIRKS", &Quirk::syntax(), Quirk::parse_list);
+        let known_quirks = format!("some of {}", Quirk::VARIANTS.join(","));
+        let quirks = problems.parse("RAY_ASCEND_SIM_QUIRKS", &known_quirks, |list| {
+            list.split(',').map(|name| name.trim().parse().ok()).collect()
+        });
         Self {
             visible: match std::env::var_os("ASCEND_RT_VISIBLE_DEVICES") {
                 Some(list) => parse_visible(&list.to_string_lossy(), devices),

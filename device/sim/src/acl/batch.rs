@@ -4,7 +4,7 @@ use super::block::{Place, Span};
 use super::copy::Transfer;
 use crate::abi::{In, Out};
 use crate::error::{Result, acl};
-use crate::settings::Route;
+use crate::settings::Quirk;
 use crate::state;
 
 const MOST_COPIES: usize = 4096;
@@ -83,7 +83,10 @@ pub(crate) fn copy(copies: Copies, attributes: Attributes, failed: Out<usize>) -
     }
     drop(state);
     // No order is promised.
-    checked.iter().rev().try_for_each(|copy| copy.run().map(|()| copy.to.garble(Route::Batch)))
+    checked
+        .iter()
+        .rev()
+        .try_for_each(|copy| copy.run().map(|()| copy.to.garble(Quirk::GarbledBatch)))
 }
 
 fn check_direction(copy: &Transfer, attribute: Attribute, first: Option<&Transfer>) -> Result {

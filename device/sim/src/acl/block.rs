@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 
 use super::ipc::{Import, anonymous_file};
 use crate::error::{Result, acl};
-use crate::settings::{Quirk, Route, SETTINGS};
+use crate::settings::{Quirk, SETTINGS};
 
 const ALIGNMENT: usize = 64;
 /// Device memory gets its garbage in pieces of this size, on first use, so that a large
@@ -234,9 +234,9 @@ impl Span {
         unsafe { self.pointer().write_bytes(value, self.len) };
     }
 
-    /// Changes its first byte, if the machine is one that garbles this route.
-    pub(crate) fn garble(&self, route: Route) {
-        if self.len > 0 && SETTINGS.has(Quirk::Garbled(route)) {
+    /// Changes its first byte, if the machine has this quirk, which garbles a route.
+    pub(crate) fn garble(&self, quirk: Quirk) {
+        if self.len > 0 && SETTINGS.has(quirk) {
             // SAFETY: the span holds a byte.
             unsafe { *self.pointer() ^= 1 };
         }

@@ -10,7 +10,7 @@ use super::queue;
 use crate::abi::{In, OpaqueId, Out};
 use crate::chip::Chip;
 use crate::error::{Result, acl, aclnn};
-use crate::settings::{Quirk, Route, SETTINGS};
+use crate::settings::{Quirk, SETTINGS};
 use crate::state::{self, State};
 
 const FLOAT: i32 = 0;
@@ -206,7 +206,7 @@ pub(crate) fn launch(workspace: usize, bytes: usize, executor: Executor, on: Opa
         let kernel = Kernel { from, to, saturates };
         // SAFETY: each span covers the reach of its description, and the two lie apart.
         unsafe { kernel.run(0, source.pointer(), target.pointer()) };
-        target.garble(Route::Cast);
+        target.garble(Quirk::GarbledCast);
         Ok(())
     };
     state.enqueue(stream, uses, work).map(drop)

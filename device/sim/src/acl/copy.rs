@@ -6,7 +6,7 @@ use super::queue;
 use crate::abi::OpaqueId;
 use crate::error::{Result, acl};
 use crate::monitor;
-use crate::settings::{Quirk, Route, SETTINGS};
+use crate::settings::{Quirk, SETTINGS};
 use crate::state::{self, State};
 
 /// The `aclrtMemcpyKind` that leaves the direction to the runtime.
@@ -108,9 +108,9 @@ impl Transfer {
         monitor::count_copy(self.kind(), is_registered, self.to.len as u64);
         self.to.copy_from(&self.from);
         if is_registered {
-            self.to.garble(Route::Registered);
+            self.to.garble(Quirk::GarbledRegistered);
         } else if self.from.block.import().is_some() {
-            self.to.garble(Route::Ipc);
+            self.to.garble(Quirk::GarbledIpc);
         }
         if sides.iter().filter_map(|side| side.import()).all(|import| import.is_alive()) {
             return Ok(());
@@ -168,7 +168,7 @@ pub(crate) fn queued(
     state.enqueue(stream, uses, move |_| {
         copy.run()?;
         if is_strided {
-            copy.to.garble(Route::Strided);
+            copy.to.garble(Quirk::GarbledStrided);
         }
         Ok(())
     })?;

@@ -60,7 +60,7 @@ pub(crate) fn all_reduce(launch: Launch, Data(send, recv, count, dtype): Data, o
     let uses = Uses::new(&[&send], &[&recv]);
     launch.collective(&format!("{count} x {reduction}"), uses, move |all| {
         // Each rank reduces one share and passes it on, so that all get the same bits.
-        let (size, element) = (all.size, reduction.dtype.size);
+        let (size, element) = (all.size, reduction.dtype.size());
         let share = |whole: &Span, rank: usize| {
             let [start, end] = [rank, rank + 1].map(|rank| count as usize * rank / size * element);
             whole.slice(start, end - start)

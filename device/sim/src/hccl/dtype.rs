@@ -1,13 +1,16 @@
 //! Data types, and which chip can move and reduce which.
 
-use std::fmt;
+use strum::{Display, FromRepr};
 
 use crate::chip::Chip;
 use crate::error::{Result, hccl};
 use crate::settings::SETTINGS;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Kind {
+/// `HcclDataType`, in the order of its codes.
+#[derive(Clone, Copy, PartialEq, Eq, Display, FromRepr)]
+#[strum(serialize_all = "lowercase")]
+#[repr(u32)]
+pub(super) enum Dtype {
     I8,
     I16,
     I32,
@@ -21,19 +24,15 @@ pub(super) enum Kind {
     F64,
     Bf16,
     I128,
-    Hif8,
+    Hif8 = 14,
     Fp8E4M3,
     Fp8E5M2,
     Fp8E8M0,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Dtype {
-    pub(super) kind: Kind,
-    pub(super) size: usize,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+/// `HcclReduceOp`, in the order of its codes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, FromRepr)]
+#[repr(u32)]
 pub(super) enum Op {
     Sum,
     Prod,
@@ -42,34 +41,26 @@ pub(super) enum Op {
 }
 
 impl Dtype {
+    pub(super) fn size(self) -> usize {
+        use Dtype::*;
+        match self {
+            I8 | U8 | Hif8 | Fp8E4M3 | Fp8E5M2 | Fp8E8M0 => 1,
+            I16 | U16 | F16 | Bf16 => 2,
+            I32 | U32 | F32 => 4,
+            I64 | U64 | F64 => 8,
+            I128 => 16,
+        }
+    }
+
     /// Reads an `HcclDataType` that this chip can move.
     pub(super) fn movable(code: u32) -> Result<Self> {
-        use Kind::*;
-        let (kind, size) = match code {
-            0 => (I8, 1),
-            1 => (I16, 2),
-            2 => (I32, 4),
-            3 => (F16, 2),
-            4 => (F32, 4),
-            5 => (I64, 8),
-            6 => (U64, 8),
-            7 => (U8, 1),
-            8 => (U16, 2),
-            9 => (U32, 4),
-            10 => (F64, 8),
-            11 => (Bf16, 2),
-            12 => (I128, 16),
-            14 => (Hif8, 1),
-            15 => (Fp8E4M3, 1),
-            16 => (Fp8E5M2, 1),
-            17 => (Fp8E8M0, 1),
-            _ => return Err(misuse!(hccl::NOT_SUPPORT, "{code} is no data type")),
-        };
-        let (chip, dtype) = (SETTINGS.chip, Self { kind, size });
-        let can_move = match kind {
+        use Dtype::*;
+        let unknown = || misuse!(hccl::NOT_SUPPORT, "{code} is no data type");
+        let (chip, dtype) = (SETTINGS.chip, Self::from_repr(code).ok_or_else(unknown)?);
+        let can_move = match dtype {
             Bf16 => !chip.is_first_generation(),
             Hif8 | Fp8E4M3 | Fp8E5M2 | Fp8E8M0 => chip == Chip::Ascend950,
-            _ => kind != I128,
+            _ => dtype != I128,
         };
         require!(can_move, hccl::NOT_SUPPORT, "{chip:?} cannot move {dtype}");
         Ok(dtype)
@@ -77,11 +68,10 @@ impl Dtype {
 
     /// Reads an `HcclReduceOp` that this chip can apply to this type.
     pub(super) fn op(self, code: u32) -> Result<Op> {
-        use Kind::*;
-        let op = [Op::Sum, Op::Prod, Op::Max, Op::Min].get(code as usize).copied();
-        let op = op.ok_or_else(|| misuse!(hccl::NOT_SUPPORT, "{code} is no reduction"))?;
-        let chip = SETTINGS.chip;
-        let can_reduce = match (self.kind, chip) {
+        use Dtype::*;
+        let unknown = || misuse!(hccl::NOT_SUPPORT, "{code} is no reduction");
+        let (chip, op) = (SETTINGS.chip, Op::from_repr(code).ok_or_else(unknown)?);
+        let can_reduce = match (self, chip) {
             (I8 | I32 | F16 | F32, _) => true,
             (I16, Chip::Ascend310P) => op == Op::Sum,
             (I16 | Bf16, _) => !chip.is_first_generation() && op != Op::Prod,
@@ -97,20 +87,12 @@ impl Dtype {
     pub(super) fn uneven_op(self, code: u32) -> Result<Op> {
         let (op, chip) = (self.op(code)?, SETTINGS.chip);
         let can_reduce = match chip {
-            Chip::A2 => op != Op::Prod && self.kind != Kind::I64,
+            Chip::A2 => op != Op::Prod && self != Self::I64,
             Chip::A3 => op != Op::Prod,
-            Chip::Ascend310P => {
-                op == Op::Sum && matches!(self.kind, Kind::I16 | Kind::F16 | Kind::F32)
-            }
+            Chip::Ascend310P => op == Op::Sum && matches!(self, Self::I16 | Self::F16 | Self::F32),
             _ => true,
         };
         require!(can_reduce, hccl::NOT_SUPPORT, "{chip:?} has no uneven {op:?} of {self}");
         Ok(op)
-    }
-}
-
-impl fmt::Display for Dtype {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&format!("{:?}", self.kind).to_lowercase())
     }
 }

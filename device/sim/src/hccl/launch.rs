@@ -88,7 +88,7 @@ pub(super) fn refuse_on(chip: Chip) -> Result {
 
 pub(super) fn byte_len(count: u64, dtype: Dtype) -> Result<usize> {
     require!(count <= MAX_COUNT, hccl::PARA, "the count {count} is above {MAX_COUNT}");
-    Ok(count as usize * dtype.size)
+    Ok(count as usize * dtype.size())
 }
 
 impl Launch {

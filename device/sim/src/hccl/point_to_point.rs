@@ -12,7 +12,7 @@ use crate::abi::In;
 use crate::acl::block::Span;
 use crate::chip::Chip;
 use crate::error::{Result, hccl};
-use crate::settings::Route;
+use crate::settings::Quirk;
 use crate::state;
 
 /// `HcclSendRecvItem`.
@@ -109,7 +109,7 @@ fn submit(launch: &Launch, items: Vec<Checked>) -> Result {
         destinations.iter().zip(&sources).for_each(|(to, from)| to.copy_from(from));
         exchange.run(&transfers)?;
         let received = transfers.iter().filter(|one| one.direction == Direction::Receive);
-        received.for_each(|one| one.span.garble(Route::Recv));
+        received.for_each(|one| one.span.garble(Quirk::GarbledRecv));
         Ok(())
     })
 }

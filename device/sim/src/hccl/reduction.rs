@@ -5,7 +5,7 @@ use std::ops::{Add, Mul};
 
 use half::{bf16, f16};
 
-use super::dtype::{Dtype, Kind, Op};
+use super::dtype::{Dtype, Op};
 use super::launch::Collective;
 use crate::acl::block::{Block, Place, Span};
 use crate::error::{Result, hccl};
@@ -24,7 +24,7 @@ impl Reduction {
 
     pub(super) fn check_aligned(self, span: Span) -> Result<Span> {
         let address = span.range().start;
-        let is_aligned = address.is_multiple_of(self.dtype.size);
+        let is_aligned = address.is_multiple_of(self.dtype.size());
         require!(is_aligned, hccl::PARA, "{address:#x} is not aligned for {}", self.dtype);
         Ok(span)
     }
@@ -55,17 +55,17 @@ impl Reduction {
 
     fn fold(self, total: &Span, other: &Span) {
         use std::num::Wrapping;
-        let fold = match self.dtype.kind {
-            Kind::I8 => fold::<Wrapping<i8>>,
-            Kind::I16 => fold::<Wrapping<i16>>,
-            Kind::I32 => fold::<Wrapping<i32>>,
-            Kind::I64 => fold::<Wrapping<i64>>,
-            Kind::U64 => fold::<Wrapping<u64>>,
-            Kind::F16 => fold::<f16>,
-            Kind::Bf16 => fold::<bf16>,
-            Kind::F32 => fold::<f32>,
-            Kind::F64 => fold::<f64>,
-            other => unreachable!("no chip reduces {other:?}"),
+        let fold = match self.dtype {
+            Dtype::I8 => fold::<Wrapping<i8>>,
+            Dtype::I16 => fold::<Wrapping<i16>>,
+            Dtype::I32 => fold::<Wrapping<i32>>,
+            Dtype::I64 => fold::<Wrapping<i64>>,
+            Dtype::U64 => fold::<Wrapping<u64>>,
+            Dtype::F16 => fold::<f16>,
+            Dtype::Bf16 => fold::<bf16>,
+            Dtype::F32 => fold::<f32>,
+            Dtype::F64 => fold::<f64>,
+            other => unreachable!("no chip reduces {other}"),
         };
         fold(self.op, total, other);
     }
