@@ -1,8 +1,7 @@
 //! Pinning host memory that the caller already has.
 
-use std::ffi::CStr;
+use std::io;
 use std::os::fd::AsRawFd;
-use std::{io, mem};
 
 use super::block::{Block, Origin, Place, overlap};
 use crate::error::{Result, acl};
@@ -83,12 +82,7 @@ fn has_memory(address: usize) -> bool {
 }
 
 fn has_old_kernel() -> bool {
-    // SAFETY: `utsname` is plain data, which `uname` fills with C strings.
-    let release = unsafe {
-        let mut system: libc::utsname = mem::zeroed();
-        libc::uname(&mut system);
-        CStr::from_ptr(system.release.as_ptr()).to_string_lossy().into_owned()
-    };
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
     let numbers = release.split(['.', '-']).take(2).map(|number| number.parse().unwrap_or(0));
     numbers.lt([5u32, 19])
 }
