@@ -10,7 +10,7 @@ use std::iter;
 
 use ascend_tensor::cpu::{in_parallel, threads};
 use ascend_tensor::{DType, Tensor};
-use reshard::{Block, LocalTensor, Move, Planner, Replicas, View};
+use reshard::{Block, LocalTensor, Move, Planner, View};
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
 
@@ -33,7 +33,7 @@ pub(crate) struct Tie {
 impl Tie {
     /// Those of a target. `job` makes a copy from a move.
     pub(crate) fn all(
-        planner: &mut Planner,
+        planner: &Planner,
         target: &[LocalTensor],
         job: impl Fn(Move) -> Job,
     ) -> Result<Vec<Self>> {
@@ -46,8 +46,8 @@ impl Tie {
                  `tie_word_embeddings` to false in the config",
                 target[place].name()
             );
-            let mut side = |tensor: &LocalTensor| -> Result<_> {
-                let moves = planner.plan(std::slice::from_ref(tensor), Replicas::Nth(0));
+            let side = |tensor: &LocalTensor| -> Result<_> {
+                let moves = planner.plan(std::slice::from_ref(tensor), 0);
                 let moves = moves.map_err(invalid)?.into_iter();
                 let aim = |mut copy: Move| {
                     copy.to_tensor = place;

@@ -3,7 +3,7 @@
 
 use std::time::Instant;
 
-use reshard::{Layout, Mixture, Planner, Replicas, Result};
+use reshard::{Layout, Mixture, Planner, Result};
 
 fn time(layers: usize, trainers: usize, workers: usize) -> Result<()> {
     let model = Mixture { layers };
@@ -15,9 +15,9 @@ fn time(layers: usize, trainers: usize, workers: usize) -> Result<()> {
     let (mut seconds, mut copies) = (f64::MAX, 0);
     for _ in 0..3 {
         let start = Instant::now();
-        let mut planner = Planner::new(sources.iter().map(Layout::tensors))?;
+        let planner = Planner::new(sources.iter().map(Layout::tensors))?;
         let plans =
-            targets.iter().map(|one| Ok(planner.plan(one.tensors(), Replicas::Balanced)?.len()));
+            (0..).zip(&targets).map(|(rank, one)| Ok(planner.plan(one.tensors(), rank)?.len()));
         copies = plans.sum::<Result<usize>>()?;
         seconds = seconds.min(start.elapsed().as_secs_f64());
     }

@@ -11,15 +11,15 @@
 //! The [`Planner`] sees only shapes. It knows nothing of dtypes, memory or how bytes travel.
 //!
 //! ```
-//! use reshard::{Layout, Piece, Planner, Replicas};
+//! use reshard::{Layout, Piece, Planner};
 //!
 //! // Two trainers hold half of the rows each, and a worker wants the first three columns.
 //! let halves = [0, 1].map(|rank| Layout::fsdp2([("w", [4, 6])], rank, 2).unwrap());
 //! let mut worker = Layout::new();
 //! worker.insert("left", [4, 3], [Piece::of("w", [4, 6]).narrow(1, 0..3)])?;
 //!
-//! let mut planner = Planner::new(halves.iter().map(Layout::tensors))?;
-//! let moves = planner.plan(worker.tensors(), Replicas::Balanced)?;
+//! let planner = Planner::new(halves.iter().map(Layout::tensors))?;
+//! let moves = planner.plan(worker.tensors(), 0)?;
 //! assert_eq!(moves.len(), 2);
 //! assert_eq!((moves[1].source, &moves[1].block.extent[..]), (1, &[2, 3][..]));
 //! # Ok::<(), reshard::Error>(())
@@ -40,7 +40,7 @@ pub use layout::{Layout, LocalTensor};
 pub use mixture::Mixture;
 pub use model::ModelConfig;
 pub use piece::Piece;
-pub use plan::{Move, Planner, Replicas};
+pub use plan::{Move, Planner};
 
 /// One number for each axis.
 pub type Dims = smallvec::SmallVec<[usize; 2]>;

@@ -31,23 +31,10 @@ pub struct Move {
     pub block: Block,
 }
 
-/// Which source to read when several hold the same piece. A vector always comes from the first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Replicas {
-    /// The one that this planner has given least to do so far.
-    Balanced,
-    /// Always this one, modulo their number. For targets that each plan alone, with a number of
-    /// their own, and want to read from few sources.
-    Nth(usize),
-}
-
 /// The sources' pieces, indexed for planning any number of targets.
 #[derive(Debug)]
 pub struct Planner<'a> {
     checkpoint: HashMap<&'a str, Cells<'a>>,
-    /// The elements that each source has been given to send.
-    loads: Vec<usize>,
     /// Of the sources' tensors that it was not given.
     other_names: Vec<&'a str>,
 }
@@ -81,9 +68,8 @@ struct Cell {
 impl<'a> Planner<'a> {
     /// Takes each source's tensors. It fails if two pieces disagree about a shape.
     pub fn new(sources: impl IntoIterator<Item = &'a [LocalTensor]>) -> Result<Self> {
-        let (mut holders, mut loads) = (HashMap::<_, Vec<_>>::new(), Vec::new());
+        let mut holders = HashMap::<_, Vec<_>>::new();
         for (source, tensors) in sources.into_iter().enumerate() {
-            loads.push(0);
             for (index, tensor) in tensors.iter().enumerate() {
                 for piece in tensor.pieces() {
                     let known = holders.entry(piece.name()).or_default();
@@ -94,7 +80,7 @@ impl<'a> Planner<'a> {
             }
         }
         let checkpoint = holders.into_iter().map(|(name, holders)| (name, Cells::new(holders)));
-        Ok(Self { checkpoint: checkpoint.collect(), loads, other_names: Vec::new() })
+        Ok(Self { checkpoint: checkpoint.collect(), other_names: Vec::new() })
     }
 
     /// Tells it of more of the sources' names, which an error can then suggest.
@@ -104,9 +90,12 @@ impl<'a> Planner<'a> {
 
     /// The copies that fill every piece of a target's tensors, in the order of those pieces.
     ///
+    /// Where several sources hold the same piece, it reads the one numbered `replica`, modulo their
+    /// count. A vector always comes from the first.
+    ///
     /// It fails if no source holds some element, if the sides disagree about a shape, or if two of
     /// the target's pieces overlap.
-    pub fn plan(&mut self, target: &[LocalTensor], replicas: Replicas) -> Result<Vec<Move>> {
+    pub fn plan(&self, target: &[LocalTensor], replica: usize) -> Result<Vec<Move>> {
         let mut moves = Vec::new();
         for (to_tensor, tensor) in target.iter().enumerate() {
             for index in self.pieces_to_fill(tensor, |_, _| ())? {
@@ -116,20 +105,11 @@ impl<'a> Planner<'a> {
                 else {
                     continue;
                 };
-                let cells = &self.checkpoint[cells];
+                // Statistics may differ between ranks, and all targets should agree.
+                let replica = if piece.shape().len() < 2 { 0 } else { replica };
                 let mut found = 0;
                 for (shared, holders) in cells.overlapping(&wanted) {
-                    let holder = match replicas {
-                        // Statistics may differ between ranks, and all targets should agree.
-                        _ if piece.shape().len() < 2 => &holders[0],
-                        Replicas::Nth(number) => &holders[number % holders.len()],
-                        Replicas::Balanced => {
-                            let idlest = holders.iter().min_by_key(|one| self.loads[one.source]);
-                            idlest.unwrap_or(&holders[0])
-                        }
-                    };
-                    let load = &mut self.loads[holder.source];
-                    *load = load.saturating_add(shared.len());
+                    let holder = &holders[replica % holders.len()];
                     found += shared.len();
                     let from = holder.piece.view(holder.tensor.shape());
                     let (from, to) =
@@ -173,12 +153,12 @@ impl<'a> Planner<'a> {
         Ok(ties)
     }
 
-    /// The name under which the piece's cells are indexed. Only an empty piece may have none.
-    fn cells_for(&self, tensor: &LocalTensor, piece: &Piece) -> Result<Option<&'a str>> {
+    /// The cells of the piece's tensor. Only an empty piece may have none.
+    fn cells_for(&self, tensor: &LocalTensor, piece: &Piece) -> Result<Option<&Cells<'a>>> {
         let (local, name, shape) = (tensor.name(), piece.name(), piece.shape());
-        match self.checkpoint.get_key_value(name) {
-            Some((name, cells)) if cells.shape == shape => Ok(Some(name)),
-            Some((_, Cells { shape: theirs, .. })) => refuse!(
+        match self.checkpoint.get(name) {
+            Some(cells) if cells.shape == shape => Ok(Some(cells)),
+            Some(Cells { shape: theirs, .. }) => refuse!(
                 "{local:?} needs {piece} of the shape {shape:?}, but the sources' {name:?} has the \
                  shape {theirs:?}. Use the same model on both sides, and give a shard its layout"
             ),

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use ascend_tensor::DType;
-use reshard::{Block, LocalTensor, Move, Piece, Planner, Replicas, View};
+use reshard::{Block, LocalTensor, Move, Piece, Planner, View};
 use uuid::Uuid;
 
 use super::audience::Wish;
@@ -80,12 +80,12 @@ impl Plan {
         };
 
         // Readers don't know of each other, so chance spreads them over the replicas.
-        let replicas = Replicas::Nth(Uuid::new_v4().as_u128() as usize);
+        let replica = Uuid::new_v4().as_u128() as usize;
         let mut planner =
             Planner::new(indexes.iter().map(|index| &index.tensors[..])).map_err(invalid)?;
         planner.mention(not_taken.iter().map(String::as_str));
         let mut ranks = vec![BTreeMap::<_, Vec<_>>::new(); indexes.len()];
-        for copy in planner.plan(&target.tensors, replicas).map_err(invalid)? {
+        for copy in planner.plan(&target.tensors, replica).map_err(invalid)? {
             target.check_dtype(&copy, entry(&copy).dtype, cast)?;
             ranks[copy.source].entry(entry(&copy).chunk).or_default().push(job(copy));
         }
@@ -94,7 +94,7 @@ impl Plan {
         });
         Ok(Self {
             ranks: ranks.collect(),
-            ties: Tie::all(&mut planner, &target.tensors, job)?,
+            ties: Tie::all(&planner, &target.tensors, job)?,
             coverage: indexes.iter().try_for_each(|index| index.coverage.clone()),
             not_taken: is_whole.then(|| not_taken.into()),
             unheard_by: (0..indexes.len()).filter(|&rank| !indexes[rank].is_heard).collect(),

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use ascend_tensor::DType;
-use reshard::{Block, Move, Piece, Planner, Replicas};
+use reshard::{Block, Move, Piece, Planner};
 
 use super::message::Order;
 use super::slots::{Direction, Parcel, Wish};
@@ -45,14 +45,14 @@ impl Plan {
             trainers.iter().try_for_each(|(trainer, _)| check_wants_all(trainer, own))?;
         }
         let tensors = trainers.iter().map(|(description, _)| &description.tensors[..]);
-        let mut planner = Planner::new(tensors).map_err(invalid)?;
+        let planner = Planner::new(tensors).map_err(invalid)?;
         let job = |Move { source, from_tensor, to_tensor, block, .. }| Job {
             from: (from_tensor, trainers[source].0.dtypes[from_tensor]),
             to: (to_tensor, own.dtypes[to_tensor]),
             block,
         };
         // Replicas of a worker then give the same orders, and can share what the store holds.
-        let moves = planner.plan(&own.tensors, Replicas::Nth(worker.fingerprint as usize));
+        let moves = planner.plan(&own.tensors, worker.fingerprint as usize);
         let mut wishes = vec![(Vec::new(), Vec::new()); trainers.len()];
         for copy in moves.map_err(invalid)? {
             let ((description, cast), (theirs, ours)) =
@@ -62,7 +62,7 @@ impl Plan {
             theirs.push(Wish { tensor: from, dtype: to.1, view: read, extent: extent.clone() });
             ours.push(Wish { tensor: to, dtype: to.1, view: written, extent });
         }
-        let ties = Tie::all(&mut planner, &own.tensors, job)?;
+        let ties = Tie::all(&planner, &own.tensors, job)?;
         let shares = wishes.into_iter().enumerate().map(|(trainer, (wishes, ours))| {
             let its_jobs = |side: &Vec<(usize, Job)>| {
                 side.iter()

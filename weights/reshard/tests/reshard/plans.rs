@@ -2,7 +2,7 @@ use std::ops::Range;
 
 use proptest::collection::vec;
 use proptest::prelude::*;
-use reshard::{Layout, LocalTensor, Move, Piece, Planner, Replicas};
+use reshard::{Layout, LocalTensor, Move, Piece, Planner};
 
 use crate::{assert_refused, indices, pairs, seeded};
 
@@ -79,7 +79,7 @@ proptest! {
     #[test]
     fn a_plan_equals_a_gather_and_slice_or_names_a_real_gap(
         (shapes, sources, target) in job(),
-        replicas in prop_oneof![Just(Replicas::Balanced), (0..5usize).prop_map(Replicas::Nth)],
+        replica in 0..5usize,
     ) {
         let build = |process: &Process| -> (Vec<_>, Vec<_>) {
             process.iter().map(|cutouts| local(&shapes, cutouts)).unzip()
@@ -89,7 +89,7 @@ proptest! {
         let gathered: Vec<&Element> = held.iter().flatten().flatten().flatten().collect();
         let is_possible = expected.iter().flatten().flatten().all(|one| gathered.contains(&one));
 
-        match Planner::new(layouts.iter().map(Vec::as_slice)).unwrap().plan(&target, replicas) {
+        match Planner::new(layouts.iter().map(Vec::as_slice)).unwrap().plan(&target, replica) {
             Ok(moves) => {
                 let mut found: Vec<_> = expected.iter().map(|one| vec![None; one.len()]).collect();
                 for Move { source, from_tensor, to_tensor, block, .. } in &moves {
@@ -123,7 +123,7 @@ fn one(name: &str, shape: &[usize], pieces: impl IntoIterator<Item = Piece>) -> 
 }
 
 fn plan(sources: &[&[LocalTensor]], target: &[LocalTensor]) -> reshard::Result<Vec<Move>> {
-    Planner::new(sources.iter().copied())?.plan(target, Replicas::Balanced)
+    Planner::new(sources.iter().copied())?.plan(target, 0)
 }
 
 #[test]
@@ -207,14 +207,13 @@ fn pieces_in_one_place_are_refused_if_the_sources_hold_them_apart() {
 }
 
 #[test]
-fn reads_of_matrices_are_spread_over_replicas_and_vectors_come_from_the_first() {
-    let counts = |shape: &[usize], replicas| {
+fn matrices_come_from_the_chosen_replica_and_vectors_from_the_first() {
+    let counts = |shape: &[usize], replica| {
         let model = Layout::fsdp2((0..12).map(|number| (number.to_string(), shape)), 0, 1).unwrap();
-        let mut planner = Planner::new([model.tensors(); 3]).unwrap();
-        let moves = planner.plan(model.tensors(), replicas).unwrap();
+        let planner = Planner::new([model.tensors(); 3]).unwrap();
+        let moves = planner.plan(model.tensors(), replica).unwrap();
         [0, 1, 2].map(|source| moves.iter().filter(|one| one.source == source).count())
     };
-    assert_eq!(counts(&[8, 2], Replicas::Balanced), [4, 4, 4]);
-    assert_eq!(counts(&[8, 2], Replicas::Nth(4)), [0, 12, 0]);
-    assert_eq!(counts(&[8], Replicas::Balanced), [12, 0, 0]);
+    assert_eq!(counts(&[8, 2], 4), [0, 12, 0]);
+    assert_eq!(counts(&[8], 4), [12, 0, 0]);
 }

@@ -1,4 +1,4 @@
-use reshard::{Layout, ModelConfig, Planner, Replicas};
+use reshard::{Layout, ModelConfig, Planner};
 use serde_json::{Value, json};
 
 use crate::assert_refused;
@@ -81,11 +81,11 @@ fn pipeline_stages_on_one_side_fill_other_stages_on_the_other() {
     let trainers =
         stages.iter().flat_map(|stage| (0..3).map(|rank| Layout::fsdp2(stage.clone(), rank, 3)));
     let trainers: Vec<_> = trainers.map(Result::unwrap).collect();
-    let mut planner = Planner::new(trainers.iter().map(Layout::tensors)).unwrap();
+    let planner = Planner::new(trainers.iter().map(Layout::tensors)).unwrap();
     for (layers, has_embedding) in [(0..8, true), (8..16, false), (16..24, true)] {
         let worker = model.stage(layers).unwrap().vllm(1, 2).unwrap();
         assert_eq!(worker.get("model.embed_tokens.weight").is_some(), has_embedding);
-        let moves = planner.plan(worker.tensors(), Replicas::Balanced).unwrap();
+        let moves = planner.plan(worker.tensors(), 0).unwrap();
         let held = worker.tensors().iter().map(|tensor| tensor.shape().iter().product::<usize>());
         assert_eq!(
             moves.iter().map(|one| one.block.elements()).sum::<usize>(),
