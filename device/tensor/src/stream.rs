@@ -183,15 +183,6 @@ impl Stream {
         self.queue.advance();
         self.queue.fail(Error::Aborted(reason.to_owned()));
     }
-
-    /// Like [`abort`](Self::abort), for when foreign code may still queue or run the unfinished
-    /// work, as a library call that never returned may.
-    ///
-    /// That work's memory and the raw streams are [leaked](crate::MemoryInfo::leaked), so that such
-    /// code cannot touch anything that has been reused.
-    pub fn abandon(&self, reason: &str) {
-        self.queue.abandon(Error::Aborted(reason.to_owned()));
-    }
 }
 
 impl Drop for Stream {

@@ -17,8 +17,8 @@
 //! 4. **Stop.** An abort empties our streams, but a library may run the work on others. So whoever
 //!    meets the failure calls [`Queue::stop`] before reporting it, and until that ends, the work
 //!    counts as unfinished. Its records keep their memory until [`Queue::close`]. If the abort or
-//!    the stop fails, or the stream is abandoned, the work may still run, so its memory is leaked:
-//!    never written or freed again.
+//!    the stop fails, the stream is *abandoned*: the work may still run, so its memory is leaked,
+//!    never to be written or freed again.
 //!
 //! A fired event proves that work has ended, but not that it succeeded. A raw stream runs on after
 //! a failure, and ACL reports that only once, to a synchronisation that has emptied the stream. So
@@ -369,14 +369,6 @@ impl Queue {
 
     pub(super) fn fail(&self, failure: Error) {
         self.fail_locked(&mut self.state.lock(), failure);
-        self.stop();
-    }
-
-    pub(super) fn abandon(&self, failure: Error) {
-        let mut state = self.state.lock();
-        self.leak_all(&mut state);
-        self.fail_locked(&mut state, failure);
-        drop(state);
         self.stop();
     }
 

@@ -232,10 +232,11 @@ fn a_library_is_stopped_once_and_only_if_there_is_work() {
 #[test]
 fn an_abandoned_stream_and_its_memory_are_never_freed() {
     simulated(|device| {
-        let (stream, mut target) = (Stream::new(device).unwrap(), filled(device, 0));
+        let stream = Stream::new(device).unwrap().stopped_by(|_| false);
+        let mut target = filled(device, 0);
         ascend_sim::inject("aclrtMemcpyAsync=stall").unwrap();
         stream.copy(&mut target, &filled(device, 1)).unwrap();
-        stream.abandon("a test");
+        stream.abort("a test");
         assert!(matches!(target.write_bytes(&[2; 256]), Err(Error::Leaked)));
         drop((stream, target));
         device.release_cached_memory();
