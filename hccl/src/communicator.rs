@@ -234,7 +234,7 @@ impl Drop for EndpointGuard {
         // Work is still queued, and may be waiting for a peer. A drop must not.
         let (endpoint, parent) = (Arc::clone(&self.endpoint), self.parent.take());
         let finish = move || drop((endpoint.close(), parent));
-        if thread::Builder::new().name("hccl-drain".to_owned()).spawn(finish).is_err() {
+        if deadline::spawn("hccl-drain", finish).is_err() {
             self.endpoint.stream.abort("it was dropped");
             let _ = self.endpoint.close();
         }

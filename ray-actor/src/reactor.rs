@@ -43,10 +43,9 @@ impl Reactor {
         let reactor = Arc::new(Self { native: Arc::clone(native), watched });
         let (news, own) = (native.unread_news.lock().take(), Arc::clone(&reactor));
         let serve = move || news.into_iter().for_each(|news| own.serve(&news));
-        let spawned = thread::Builder::new().name("ray-refs".into()).spawn(serve);
-        spawned.map(|_| reactor).map_err(|error| {
+        deadline::spawn("ray-refs", serve).map(|_| reactor).map_err(|error| {
             native.close();
-            ErrorKind::Other.because(deadline::Error::NoThread(error).to_string())
+            ErrorKind::Other.because(error.to_string())
         })
     }
 

@@ -121,11 +121,6 @@ fn if_full(error: Error, need: &str) -> Error {
     ))
 }
 
-/// For a thread that can't be started, or whose wait is interrupted.
-fn thread_error(cause: impl Into<deadline::Error>) -> Error {
-    ErrorKind::Other.because(cause.into().to_string())
-}
-
 fn malformed(problem: impl std::fmt::Display) -> Error {
     ErrorKind::Malformed.because(format!("what is stored is damaged: {problem}. Publish it again"))
 }

@@ -180,6 +180,12 @@ impl ErrorKind {
     }
 }
 
+impl From<deadline::Error> for Error {
+    fn from(error: deadline::Error) -> Self {
+        ErrorKind::Other.because(error.to_string())
+    }
+}
+
 impl From<sdk_loader::Error> for Error {
     fn from(error: sdk_loader::Error) -> Self {
         ErrorKind::Setup.because(match error {

@@ -165,8 +165,7 @@ impl Line {
             outbox.get_or_insert_with(|| {
                 let ((outbox, messages), line, address) =
                     (mpsc::channel(), Arc::clone(self), *address);
-                let deliver = move || line.deliver(actor, address, &messages);
-                let _ = thread::Builder::new().name("ray-line".into()).spawn(deliver);
+                let _ = deadline::spawn("ray-line", move || line.deliver(actor, address, &messages));
                 outbox
             })
         });

@@ -47,8 +47,7 @@ impl Listener {
                 match stream {
                     Ok(stream) if Arc::strong_count(&answer) <= MOST_CONNECTIONS => {
                         let answer = Arc::clone(&answer);
-                        let serve = move || serve(stream, secret, &*answer);
-                        let _ = thread::Builder::new().name("ray-line".into()).spawn(serve);
+                        let _ = deadline::spawn("ray-line", move || serve(stream, secret, &*answer));
                     }
                     Ok(_) => (),
                     // The process may be out of descriptors.
@@ -56,7 +55,7 @@ impl Listener {
                 }
             }
         };
-        thread::Builder::new().name("ray-line".into()).spawn(accept)?;
+        deadline::spawn("ray-line", accept).map_err(io::Error::other)?;
         Ok(Self { address, is_closed })
     }
 }

@@ -80,8 +80,8 @@ impl Scheduler {
         let has_thread = waiting.is_some();
         waiting.get_or_insert_default().push(request);
         drop(waiting);
-        let (own, thread) = (Arc::clone(self), thread::Builder::new().name("ray-waiting".into()));
-        if !has_thread && thread.spawn(move || own.serve_waiting()).is_err() {
+        let own = Arc::clone(self);
+        if !has_thread && deadline::spawn("ray-waiting", move || own.serve_waiting()).is_err() {
             self.serve_waiting();
         }
     }

@@ -55,6 +55,5 @@ pub(super) fn start(ray: Ray, joined: &Arc<Joined>) -> Result<()> {
             thread::sleep(INTERVAL);
         }
     };
-    let spawned = thread::Builder::new().name("group-watch".to_owned()).spawn(watch);
-    spawned.map(drop).map_err(|error| Error::Other(format!("cannot start a thread: {error}")))
+    deadline::spawn("group-watch", watch).map(drop).map_err(|error| Error::Other(error.to_string()))
 }

@@ -18,7 +18,7 @@ pub(super) fn start() {
     }
     // Each has a thread, since a frozen peer can hold either up.
     let spawn = |round: fn()| {
-        thread::Builder::new().name("tensor-refs".into()).spawn(move || {
+        deadline::spawn("tensor-refs", move || {
             loop {
                 thread::sleep(PERIOD);
                 round();

@@ -54,6 +54,14 @@ pub fn after(timeout: Duration) -> Instant {
     Instant::now() + timeout.min(Duration::from_secs(1 << 32))
 }
 
+/// Starts `job` on a new thread called `name`.
+pub fn spawn<T: Send + 'static>(
+    name: &str,
+    job: impl FnOnce() -> T + Send + 'static,
+) -> Result<JoinHandle<T>, Error> {
+    Ok(Builder::new().name(name.to_owned()).spawn(job)?)
+}
+
 /// Runs `job` on a new thread called `name`, and abandons it after `timeout`.
 pub fn run<T: Send + 'static>(
     name: &str,
@@ -148,10 +156,9 @@ impl Pool {
         Ok(value)
     }
 
-    fn start_thread(&self) -> io::Result<Sender<Job>> {
+    fn start_thread(&self) -> Result<Sender<Job>, Error> {
         let (thread, jobs) = mpsc::channel::<Job>();
-        let serve = move || jobs.into_iter().for_each(|job| job());
-        Builder::new().name(self.name.to_owned()).spawn(serve)?;
+        spawn(self.name, move || jobs.into_iter().for_each(|job| job()))?;
         Ok(thread)
     }
 }

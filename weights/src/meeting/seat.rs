@@ -19,7 +19,7 @@ use yr_transport::Client;
 use super::refusal::Refusal;
 use super::{Group, WATCH_PERIOD};
 use crate::hosts::Hosts;
-use crate::{Error, ErrorKind, Result, invalid, json, thread_error};
+use crate::{Error, ErrorKind, Result, invalid, json};
 
 const TTL: Duration = Duration::from_secs(3);
 const PULSE_PERIOD: Duration = Duration::from_millis(750);
@@ -244,7 +244,7 @@ impl Keeper {
             keep(&shared.0, &key, &shared.1, &stopped);
             drop((shared, running));
         };
-        thread::Builder::new().name("weights-seat".into()).spawn(keep).map_err(thread_error)?;
+        deadline::spawn("weights-seat", keep)?;
         Ok(Arc::new(Self { client, confirmed, stop, ended: Mutex::new(ended) }))
     }
 }

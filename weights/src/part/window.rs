@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use yr_transport::Client;
 
 use super::fetch::Got;
-use crate::{Result, thread_error};
+use crate::Result;
 
 /// What is fetched before the first byte is written.
 const BYTES_AHEAD: usize = 96 << 20;
@@ -66,7 +66,7 @@ impl Window {
                     iter::from_fn(next).try_for_each(|item| sender.send(fetch(item)).ok())
                 };
                 let fetcher = thread::Builder::new().name("weights-fetch".into());
-                fetcher.spawn_scoped(scope, work).map_err(thread_error)?;
+                fetcher.spawn_scoped(scope, work).map_err(deadline::Error::NoThread)?;
             }
             write(first)?;
             loop {
@@ -75,7 +75,7 @@ impl Window {
                     Err(RecvTimeoutError::Timeout) => (),
                     Err(RecvTimeoutError::Disconnected) => return Ok(()),
                 }
-                deadline::interrupt::check().map_err(thread_error)?;
+                deadline::interrupt::check()?;
             }
         })
     }

@@ -5,7 +5,6 @@
 
 use std::cell::RefCell;
 use std::sync::{Arc, Weak};
-use std::thread;
 use std::time::{Duration, Instant};
 
 use ascend_tensor::{DType, Tensor};
@@ -19,7 +18,7 @@ use super::{NEED, PullOptions};
 use crate::copy::{self, Job};
 use crate::description::Binding;
 use crate::part::{Reader, Request};
-use crate::{ErrorKind, Result, if_full, prefix, thread_error};
+use crate::{ErrorKind, Result, if_full, prefix};
 
 const INTERRUPT_PERIOD: Duration = Duration::from_millis(50);
 /// A prefetch has seen a version this soon after a pull has, if it wants the same.
@@ -62,7 +61,7 @@ impl Prefetch {
             }
             has_ended.wait_for(&mut progress, INTERRUPT_PERIOD);
             drop(progress);
-            deadline::interrupt::check().map_err(thread_error)?;
+            deadline::interrupt::check()?;
         }
     }
 }
@@ -124,7 +123,7 @@ impl Prefetcher {
             own.0.0.lock().outcome = Some(outcome);
             own.0.1.notify_all();
         };
-        thread::Builder::new().name("weights-prefetch".into()).spawn(work).map_err(thread_error)?;
+        deadline::spawn("weights-prefetch", work)?;
         self.last = Some(Last { prefetch: prefetch.clone(), wanted, form, _interest });
         Ok(prefetch)
     }

@@ -59,9 +59,8 @@ impl Arrivals {
             (listener.address, Default::default());
         let door = Arc::new(Mutex::new(Door { listener, silent, greeted, past, unheard_refusal }));
         let tended = Arc::downgrade(&door);
-        let tending =
-            thread::Builder::new().name("weights-door".into()).spawn(move || tend(&tended));
-        tending.map(|_| Self { address, door }).map_err(cannot_listen)
+        deadline::spawn("weights-door", move || tend(&tended))?;
+        Ok(Self { address, door })
     }
 
     /// If `receiving` names a call, no other will do, and of two calls the one with the lower ticket

@@ -8,7 +8,7 @@ use std::{panic, thread};
 use parking_lot::Mutex;
 
 use super::{Means, TIME_TO_TELL};
-use crate::{Error, ErrorKind, Result, thread_error};
+use crate::{Error, ErrorKind, Result};
 
 /// A thread that waits looks this often whether the call has failed.
 pub(super) const TICK: Duration = Duration::from_millis(50);
@@ -89,7 +89,8 @@ impl Watch {
                     })
                 };
                 let thread = thread::Builder::new().name("weights-lane".into());
-                self.vital(thread.spawn_scoped(scope, run).map_err(thread_error))
+                let thread = thread.spawn_scoped(scope, run).map_err(deadline::Error::NoThread);
+                self.vital(thread.map_err(Error::from))
             }));
             drop(running);
             meanwhile();

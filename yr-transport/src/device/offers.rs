@@ -68,8 +68,7 @@ impl Offers {
         let (mut offers, offer) = (self.watched.lock(), Arc::new(offer));
         if offers.is_empty() {
             let watched = Arc::clone(self);
-            let watcher = thread::Builder::new().name("yr-offers".into());
-            watcher.spawn(move || watched.watch()).map_err(crate::store::no_thread)?;
+            deadline::spawn("yr-offers", move || watched.watch())?;
         }
         offers.push(Arc::clone(&offer));
         Ok(OfferGuard(offer))

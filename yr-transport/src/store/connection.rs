@@ -108,7 +108,7 @@ impl Connection {
         let operation = "Failed to initialize YuanRong Datasystem client: connecting";
         let (client, address) = client.map_err(|failure| failure.explain(operation, options))?;
 
-        let leases = Leases::start(&client, address, options.lease).map_err(no_thread)?;
+        let leases = Leases::start(&client, address, options.lease)?;
         let shared = SharedState {
             spares: Arc::new(Spares::new(Arc::clone(&client), address, &leases)),
             marks: Marks::default(),
@@ -319,12 +319,8 @@ fn unless_late<T>(result: Result<T, deadline::Error>) -> Result<Option<T>> {
     match result {
         Ok(answer) => Ok(Some(answer)),
         Err(deadline::Error::TimedOut) => Ok(None),
-        Err(error) => Err(ErrorKind::Other.because(error.to_string())),
+        Err(error) => Err(error.into()),
     }
-}
-
-pub(crate) fn no_thread(error: io::Error) -> Error {
-    ErrorKind::Other.because(format!("cannot start a thread: {error}. Raise the process limit"))
 }
 
 impl Failure {

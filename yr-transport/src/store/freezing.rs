@@ -9,9 +9,9 @@
 
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
-use std::{mem, thread};
+use std::mem;
 
-use super::{Connection, no_thread};
+use super::Connection;
 use crate::{Error, ErrorKind, Result};
 
 const TICK: Duration = Duration::from_millis(250);
@@ -49,8 +49,7 @@ fn watch<T>(work: impl FnOnce() -> T) -> Result<(T, bool)> {
             return was_paused;
         }
     };
-    let watcher = thread::Builder::new().name("yr-pause".into()).spawn(watcher);
-    let watcher = watcher.map_err(no_thread)?;
+    let watcher = deadline::spawn("yr-pause", watcher)?;
     let output = work();
     drop(running);
     Ok((output, watcher.join().unwrap_or(true)))

@@ -12,7 +12,7 @@ use std::net::SocketAddr;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
-use std::{io, mem, slice, thread};
+use std::{mem, slice, thread};
 
 use parking_lot::Mutex;
 use yr_datasystem_sys::yr_status;
@@ -72,13 +72,13 @@ impl Leases {
         client: &Arc<HostClient>,
         worker: SocketAddr,
         lease: Duration,
-    ) -> io::Result<Self> {
+    ) -> Result<Self, deadline::Error> {
         let held = Arc::new(Held::new(lease));
         let ((deletions, to_delete), (_renewals, closed)) = (mpsc::channel(), mpsc::channel());
         let (running, ended) = mpsc::channel();
         let spawn = |name: &str, work: Work| {
             let (client, running) = (Arc::clone(client), running.clone());
-            thread::Builder::new().name(name.into()).spawn(move || {
+            deadline::spawn(name, move || {
                 work(&client);
                 drop((client, running));
             })

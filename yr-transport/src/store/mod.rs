@@ -20,7 +20,7 @@ mod spares;
 pub(crate) mod values;
 pub(crate) mod worker_info;
 
-pub(crate) use connection::{Connection, no_thread};
+pub(crate) use connection::Connection;
 pub(crate) use leases::Keys;
 pub(crate) use native::{Buffer, Unpublished};
 pub(crate) use requests::{FIRST_STEP_KEYS, Lease, STEP_BYTES, steps};

@@ -89,5 +89,5 @@ fn is_resident(step: *mut libc::c_void) -> bool {
 pub(crate) fn map_in_background() {
     let map =
         || Vec::from_iter(SharedMapping::all()).iter().for_each(SharedMapping::map_resident_start);
-    let _ = thread::Builder::new().name("yr-map".into()).spawn(map);
+    let _ = deadline::spawn("yr-map", map);
 }

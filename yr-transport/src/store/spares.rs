@@ -111,8 +111,7 @@ impl Connection {
                 stock.is_low.notify_one();
             } else {
                 let stock = Arc::clone(stock);
-                let thread = thread::Builder::new().name("yr-spares".into());
-                shelves.has_thread = thread.spawn(move || stock.tend(most_bytes)).is_ok();
+                shelves.has_thread = deadline::spawn("yr-spares", move || stock.tend(most_bytes)).is_ok();
             }
         }
         spare
