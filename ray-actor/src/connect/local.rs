@@ -10,7 +10,7 @@ use sdk_loader::Installed;
 use sdk_loader::devices::{DCU, ROCM_GPU};
 use tether::Tether;
 
-use super::output::Forwarder;
+use super::output::start_forwarding;
 use super::tools::{python, random_name};
 use crate::error::{ErrorKind, Result};
 
@@ -33,7 +33,7 @@ static TOKEN: OnceLock<String> = OnceLock::new();
 
 pub(super) struct LocalCluster {
     // Dropped first, to forward the last lines before the logs go.
-    _output: Forwarder,
+    _output: deadline::Background,
     _node: Tether,
     pub(super) address: SocketAddr,
 }
@@ -48,7 +48,7 @@ impl LocalCluster {
         sdk_loader::set_variable("RAY_AUTH_TOKEN", TOKEN.get_or_init(choose));
         let start = |node: &mut _, ports| Self::start_node(sdk, resources, node, ports);
         let cluster = Tether::on_free_ports("ray-", HOST, start).and_then(|(node, address)| {
-            let output = Forwarder::start(node.folder().join("session_latest/logs"))?;
+            let output = start_forwarding(node.folder().join("session_latest/logs"))?;
             Ok(Self { _output: output, _node: node, address })
         });
         cluster.map_err(|error| {

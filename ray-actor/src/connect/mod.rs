@@ -17,7 +17,7 @@ use std::fs;
 use std::time::Duration;
 
 use self::local::LocalCluster;
-use self::output::Forwarder;
+use self::output::start_forwarding;
 use crate::config::Config;
 use crate::connection::{Addresses, Connection};
 use crate::error::Result;
@@ -66,7 +66,7 @@ unsafe fn as_driver(config: &Config) -> Result<OpenConnection> {
             probe::try_connection(address, &addresses, STEP_TIMEOUT)?;
             let folder = collector.insert(shipper.folder().to_owned());
             // The forwarder is dropped first, to read the last lines before the folder goes.
-            (addresses, Box::new((Forwarder::start(folder.clone()).ok(), shipper)))
+            (addresses, Box::new((start_forwarding(folder.clone()).ok(), shipper)))
         }
         None => {
             ray_sys::BRIDGE.build(&sdk)?;

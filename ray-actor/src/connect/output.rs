@@ -6,9 +6,9 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::{self, RecvTimeoutError, Sender};
-use std::thread::{self, JoinHandle};
 use std::time::Duration;
+
+use deadline::Background;
 
 use crate::failure;
 
@@ -16,36 +16,22 @@ const INTERVAL: Duration = Duration::from_millis(100);
 /// Worker processes announce these to Ray's own log reader.
 const MARKERS: [&str; 3] = [":job_id:", ":actor_name:", ":task_name:"];
 
-#[derive(Debug)]
-pub(super) struct Forwarder(Option<(Sender<()>, JoinHandle<()>)>);
-
-impl Forwarder {
-    pub(super) fn start(logs: PathBuf) -> io::Result<Self> {
-        let (stop, stopped) = mpsc::channel();
-        let thread = thread::Builder::new().name("ray-output".to_owned()).spawn(move || {
-            let mut offsets = BTreeMap::new();
-            let mut is_last = false;
-            while !is_last {
-                is_last = stopped.recv_timeout(INTERVAL) != Err(RecvTimeoutError::Timeout);
-                for entry in fs::read_dir(&logs).into_iter().flatten().flatten() {
-                    if let Some(prefix) = prefix(&entry.file_name().to_string_lossy()) {
-                        let offset = offsets.entry(entry.path()).or_insert(0);
-                        let _ = forward(&entry.path(), &prefix, offset);
-                    }
+/// Forwards the files in `logs`, and once more when the result is dropped.
+pub(super) fn start_forwarding(logs: PathBuf) -> io::Result<Background> {
+    let forwarder = Background::start("ray-output", move |stop| {
+        let mut offsets = BTreeMap::new();
+        let mut is_last = false;
+        while !is_last {
+            is_last = stop.comes_within(INTERVAL);
+            for entry in fs::read_dir(&logs).into_iter().flatten().flatten() {
+                if let Some(prefix) = prefix(&entry.file_name().to_string_lossy()) {
+                    let offset = offsets.entry(entry.path()).or_insert(0);
+                    let _ = forward(&entry.path(), &prefix, offset);
                 }
             }
-        })?;
-        Ok(Self(Some((stop, thread))))
-    }
-}
-
-impl Drop for Forwarder {
-    fn drop(&mut self) {
-        if let Some((stop, thread)) = self.0.take() {
-            drop(stop);
-            let _ = thread.join();
         }
-    }
+    });
+    forwarder.map_err(io::Error::other)
 }
 
 /// What goes before each line of this file, if it has any output.

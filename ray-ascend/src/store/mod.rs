@@ -6,13 +6,12 @@ mod node;
 mod policy;
 
 use std::collections::BTreeMap;
-use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::sync::{Arc, Weak};
-use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 pub use client::client;
 pub(crate) use client::with_client;
+use deadline::Background;
 use parking_lot::Mutex;
 pub use policy::NodeWorker;
 use ray_actor::Ray;
@@ -25,7 +24,7 @@ use crate::{Error, Result};
 const UPDATE_PERIOD: Duration = Duration::from_secs(1);
 
 /// Set if this process has started the job's [`Store`].
-static THREAD: Mutex<Weak<StoreThread>> = Mutex::new(Weak::new());
+static THREAD: Mutex<Weak<Background>> = Mutex::new(Weak::new());
 
 /// The datasystem workers that the YR transport uses: one on every node that can run this program,
 /// also on later ones. A worker that has no client and no object retires until it is needed again,
@@ -36,12 +35,9 @@ static THREAD: Mutex<Weak<StoreThread>> = Mutex::new(Weak::new());
 #[derive(Clone, Debug)]
 #[must_use = "dropping it removes the workers"]
 pub struct Store {
-    _thread: Option<Arc<StoreThread>>,
+    /// It owns the workers, and removes them as it ends.
+    _thread: Option<Arc<Background>>,
 }
-
-/// The thread that owns the workers. Dropping the sender makes it remove them.
-#[derive(Debug)]
-struct StoreThread(Option<(Sender<()>, JoinHandle<()>)>);
 
 impl Store {
     /// Starts the workers, unless the job has them already, and waits until they are ready.
@@ -60,9 +56,7 @@ impl Store {
         }
         let mut current = THREAD.lock();
         let thread = match current.upgrade() {
-            None if !node::is_running(ray, HEAD)? => {
-                Some(Arc::new(StoreThread::start(ray, options)?))
-            }
+            None if !node::is_running(ray, HEAD)? => Some(Arc::new(follow_nodes(ray, options)?)),
             // Either this process or another of the job has started them.
             thread => thread,
         };
@@ -95,28 +89,13 @@ impl Store {
     pub fn stop(self) {}
 }
 
-impl StoreThread {
-    fn start(ray: &Ray, options: &WorkerOptions) -> Result<Self> {
-        let mut coverage = Coverage::start(ray.clone(), options.clone())?;
-        let (stop, stopped) = mpsc::channel();
-        let follow_nodes = move || {
-            while stopped.recv_timeout(UPDATE_PERIOD) == Err(RecvTimeoutError::Timeout) {
-                // A new node's failure is reported to the actors that need its worker.
-                let _ = coverage.update();
-            }
-        };
-        let thread = thread::Builder::new().name("store-nodes".to_owned()).spawn(follow_nodes);
-        let thread =
-            thread.map_err(|error| Error::Other(format!("cannot start a thread: {error}")))?;
-        Ok(Self(Some((stop, thread))))
-    }
-}
-
-impl Drop for StoreThread {
-    fn drop(&mut self) {
-        if let Some((stop, thread)) = self.0.take() {
-            drop(stop);
-            let _ = thread.join();
+fn follow_nodes(ray: &Ray, options: &WorkerOptions) -> Result<Background> {
+    let mut coverage = Coverage::start(ray.clone(), options.clone())?;
+    let thread = Background::start("store-nodes", move |stop| {
+        while !stop.comes_within(UPDATE_PERIOD) {
+            // A new node's failure is reported to the actors that need its worker.
+            let _ = coverage.update();
         }
-    }
+    });
+    thread.map_err(|error| Error::Other(error.to_string()))
 }

@@ -12,11 +12,12 @@
 //! ```
 //!
 //! [`run`] makes one call. A [`Call`] can be waited for later, or more than once. A [`Pool`] keeps
-//! its threads between calls. [`waits`] lists what the process is waiting for, and [`timed`] traces
-//! how long something took.
+//! its threads between calls, and a [`Background`] thread works until it is dropped. [`waits`] lists
+//! what the process is waiting for, and [`timed`] traces how long something took.
 //!
 //! This crate serves the other ray-ascend crates. It promises no stable API.
 
+mod background;
 pub mod interrupt;
 pub mod log;
 pub mod waits;
@@ -26,6 +27,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::{Builder, JoinHandle};
 use std::time::{Duration, Instant};
 
+pub use background::{Background, Stop};
 use parking_lot::Mutex;
 
 /// The most threads that a [`Pool`] keeps while they have nothing to do.

@@ -4,7 +4,7 @@ use std::sync::mpsc;
 use std::thread::{self, Builder};
 use std::time::Duration;
 
-use deadline::{Call, Error, Pool};
+use deadline::{Background, Call, Error, Pool};
 
 const SHORT: Duration = Duration::from_millis(5);
 const LONG: Duration = Duration::from_secs(60);
@@ -71,4 +71,22 @@ fn an_interrupt_abandons_a_pools_call_and_only_inside_its_scope() {
     let outcome = deadline::interrupt::allow(|| IS_WANTED.load(Relaxed), blocked);
     assert!(matches!(outcome, Err(Error::Interrupted)));
     assert_eq!(pool.run(deadline::after(LONG), || 7, SHORT, || ()).unwrap(), 7);
+}
+
+#[test]
+fn a_background_job_is_stopped_and_awaited() {
+    let job = Background::start("finished", |stop| stop.comes_within(LONG)).unwrap();
+    assert_eq!(job.finish(), Some(true));
+
+    let (tell, told) = mpsc::channel();
+    drop(Background::start("dropped", move |stop| tell.send(stop.comes_within(LONG))).unwrap());
+    assert_eq!(told.try_recv(), Ok(true));
+}
+
+#[test]
+fn a_stuck_background_job_can_be_abandoned() {
+    let (release, released) = mpsc::channel();
+    let job = Background::start("stuck", move |_| released.recv_timeout(LONG)).unwrap();
+    drop(job.abandoned_after(SHORT));
+    release.send(()).unwrap();
 }

@@ -6,11 +6,11 @@
 //! nothing unless someone takes its seat just then.
 
 use std::collections::BTreeMap;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, LazyLock, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use deadline::{Background, Stop};
 use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -64,12 +64,10 @@ pub(crate) struct Pulse {
 /// The thread that writes the pulse.
 #[derive(Debug)]
 struct Keeper {
+    _thread: Background,
     client: Client,
     /// When the seat was last seen to be ours.
     confirmed: Arc<Mutex<Instant>>,
-    stop: Sender<()>,
-    /// The thread drops its sender as it ends.
-    ended: Mutex<Receiver<()>>,
 }
 
 pub(super) fn this_process() -> Uuid {
@@ -238,20 +236,16 @@ impl Pulse {
 impl Keeper {
     fn start(client: &Client, key: String) -> Result<Arc<Self>> {
         let (client, confirmed) = (client.without_deadline(), Arc::new(Mutex::new(Instant::now())));
-        let ((stop, stopped), (running, ended)) = (mpsc::channel(), mpsc::channel());
         let shared = (client.clone(), Arc::clone(&confirmed));
-        let keep = move || {
-            keep(&shared.0, &key, &shared.1, &stopped);
-            drop((shared, running));
-        };
-        deadline::spawn("weights-seat", keep)?;
-        Ok(Arc::new(Self { client, confirmed, stop, ended: Mutex::new(ended) }))
+        let keep = move |stop: &Stop| keep(&shared.0, &key, &shared.1, stop);
+        let _thread = Background::start("weights-seat", keep)?.abandoned_after(DROP_TIMEOUT);
+        Ok(Arc::new(Self { _thread, client, confirmed }))
     }
 }
 
-fn keep(client: &Client, key: &str, confirmed: &Mutex<Instant>, stopped: &Receiver<()>) {
+fn keep(client: &Client, key: &str, confirmed: &Mutex<Instant>, stop: &Stop) {
     let mut pulse = Pulse::first();
-    while stopped.recv_timeout(PULSE_PERIOD) == Err(RecvTimeoutError::Timeout) {
+    while !stop.comes_within(PULSE_PERIOD) {
         let start = Instant::now();
         pulse.count += 1;
         if pulse.renew(client, key).unwrap_or(false) {
@@ -261,13 +255,6 @@ fn keep(client: &Client, key: &str, confirmed: &Mutex<Instant>, stopped: &Receiv
     if json::read(client, key).is_ok_and(|stored| stored.is_some_and(Pulse::is_ours)) {
         // Otherwise it ends by itself.
         let _ = client.values().delete(key);
-    }
-}
-
-impl Drop for Keeper {
-    fn drop(&mut self) {
-        let _ = self.stop.send(());
-        let _ = self.ended.get_mut().recv_timeout(DROP_TIMEOUT);
     }
 }
 

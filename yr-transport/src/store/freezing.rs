@@ -7,9 +7,10 @@
 //! - Room is [anchored](super::anchor) before it is written, so that it is not reused.
 //! - A copy out of the store is made again if the process was stopped meanwhile.
 
-use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 use std::mem;
+
+use deadline::Background;
 
 use super::Connection;
 use crate::{Error, ErrorKind, Result};
@@ -40,17 +41,17 @@ impl Connection {
 
 /// Runs `work`, and says whether the process was stopped for long meanwhile.
 fn watch<T>(work: impl FnOnce() -> T) -> Result<(T, bool)> {
-    let ((running, ended), mut last) = (mpsc::channel::<()>(), Instant::now());
-    let watcher = move || loop {
-        let goes_on = ended.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout);
-        let now = Instant::now();
-        let was_paused = now - mem::replace(&mut last, now) > LONGEST_SAFE_PAUSE;
-        if was_paused || !goes_on {
-            return was_paused;
+    let mut last = Instant::now();
+    let watcher = Background::start("yr-pause", move |stop| {
+        loop {
+            let is_last = stop.comes_within(TICK);
+            let now = Instant::now();
+            let was_paused = now - mem::replace(&mut last, now) > LONGEST_SAFE_PAUSE;
+            if was_paused || is_last {
+                return was_paused;
+            }
         }
-    };
-    let watcher = deadline::spawn("yr-pause", watcher)?;
+    })?;
     let output = work();
-    drop(running);
-    Ok((output, watcher.join().unwrap_or(true)))
+    Ok((output, watcher.finish().unwrap_or(true)))
 }

@@ -10,10 +10,9 @@ mod options;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, TryRecvError};
-use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use deadline::{Background, Stop};
 use parking_lot::Mutex;
 use tether::Tether;
 
@@ -39,10 +38,10 @@ const LEAST_BETWEEN_RESTARTS: Duration = Duration::from_secs(2);
 /// files go, when this value is dropped or this process dies.
 #[derive(Debug)]
 pub struct Worker {
+    /// Dropped first, so that it has let go of the other two when they are dropped.
+    _supervisor: Background,
     launch: Arc<Launch>,
     process: Arc<Mutex<Process>>,
-    /// Dropping the sender stops the thread.
-    supervisor: Option<(Sender<()>, JoinHandle<()>)>,
 }
 
 #[derive(Debug)]
@@ -80,12 +79,10 @@ impl WorkerOptions {
             started.map_err(|error| error.downcast().unwrap_or_else(failed))?;
 
         let process = Arc::new(Mutex::new(Process { tether, restarts: 0 }));
-        let (stop, stopped) = mpsc::channel();
         let shared = (Arc::clone(&launch), Arc::clone(&process));
-        let supervise = move || supervise(&shared.0, &shared.1, head, &stopped);
-        let thread =
-            thread::Builder::new().name("yr-worker".into()).spawn(supervise).map_err(failed)?;
-        Ok(Worker { launch, process, supervisor: Some((stop, thread)) })
+        let supervise = move |stop: &Stop| supervise(&shared.0, &shared.1, head, stop);
+        let _supervisor = Background::start("yr-worker", supervise).map_err(failed)?;
+        Ok(Worker { _supervisor, launch, process })
     }
 }
 
@@ -133,24 +130,13 @@ impl Worker {
     }
 }
 
-impl Drop for Worker {
-    fn drop(&mut self) {
-        if let Some((stop, thread)) = self.supervisor.take() {
-            drop(stop);
-            let _ = thread.join();
-        }
-    }
-}
-
-fn supervise(launch: &Launch, process: &Mutex<Process>, mut head: Head, stopped: &Receiver<()>) {
+fn supervise(launch: &Launch, process: &Mutex<Process>, mut head: Head, stop: &Stop) {
     let pid = process.lock().tether.id();
     let bytes = (launch.capacity_bytes() as usize / 4).min(MOST_PREFAULTED);
-    pid.inspect(|&pid| {
-        memory::prefault(pid, bytes, || stopped.try_recv() == Err(TryRecvError::Empty))
-    });
+    pid.inspect(|&pid| memory::prefault(pid, bytes, || !stop.comes_within(Duration::ZERO)));
 
     let (mut not_before, mut next_look, mut dead_since) = (Instant::now(), Instant::now(), None);
-    while stopped.recv_timeout(WATCH_PERIOD) == Err(RecvTimeoutError::Timeout) {
+    while !stop.comes_within(WATCH_PERIOD) {
         if Instant::now() >= next_look {
             let was_ready = is_ready(&process.lock().tether);
             if head.has_lost_index(was_ready) {

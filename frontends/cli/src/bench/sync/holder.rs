@@ -98,7 +98,7 @@ impl Holder {
             Order::Sync(step) => json!(self.sync(step.into())?),
             Order::HashAsFirst(step) => json!(self.hash_as_first(step)?),
             Order::Totals => json!([self.puller.stats().bytes_read, self.puller.stats().plans]),
-            Order::WatchMemory => json!(self.memory.watch()),
+            Order::WatchMemory => json!(self.memory.watch()?),
             Order::ExtraMemory => json!(self.memory.growth()?),
         })
     }

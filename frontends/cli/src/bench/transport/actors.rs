@@ -94,9 +94,9 @@ impl Party {
         Ok(correct)
     }
 
-    pub(super) fn watch_memory(&mut self) {
+    pub(super) fn watch_memory(&mut self) -> Result<()> {
         self.yardstick = Yardstick::default();
-        self.memory.watch();
+        self.memory.watch()
     }
 
     pub(super) fn extra_memory(&mut self) -> Result<usize> {
