@@ -5,7 +5,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -95,15 +95,9 @@ pub(crate) fn abandonable<T: Send + 'static, E: Into<Error> + Send + 'static>(
     py: Python<'_>,
     work: impl FnOnce() -> Result<T, E> + Send + 'static,
 ) -> PyResult<T> {
-    thread_local! {
-        static CALLER: RefCell<Weak<()>> = const { RefCell::new(Weak::new()) };
-    }
     let caller = Arc::new(());
     let watched = Arc::downgrade(&caller);
-    let work = move || {
-        CALLER.set(watched);
-        deadline::interrupt::allow(|| CALLER.with_borrow(Weak::strong_count) == 0, work)
-    };
+    let work = move || deadline::interrupt::when_unwanted(watched, work);
     let outcome = detached(py, || {
         let call = Call::start(thread::Builder::new().name("python-call".into()), work)?;
         loop {

@@ -1,6 +1,7 @@
 //! Lets a program end a thread's waits early, as Python must at Ctrl-C.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::sync::Weak;
 
 type Check = fn() -> bool;
 
@@ -20,6 +21,15 @@ pub fn allow<T>(is_wanted: Check, work: impl FnOnce() -> T) -> T {
     }
     let _outer = Outer(CHECK.replace(Some(is_wanted)));
     work()
+}
+
+/// Runs `work`, which is all that this thread does, and interrupts it once `interest` is gone.
+pub fn when_unwanted<T>(interest: Weak<()>, work: impl FnOnce() -> T) -> T {
+    thread_local! {
+        static INTEREST: RefCell<Weak<()>> = const { RefCell::new(Weak::new()) };
+    }
+    INTEREST.set(interest);
+    allow(|| INTEREST.with_borrow(Weak::strong_count) == 0, work)
 }
 
 /// Fails if this thread's wait should end. A loop that waits by other means can ask too. It is

@@ -3,8 +3,7 @@
 //! A thread reads the version into a *stage*: tensors in host memory that are just like the worker's
 //! own. So the casts, the transposes and the links are behind it, and the pull only copies the stage.
 
-use std::cell::RefCell;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ascend_tensor::{DType, Tensor};
@@ -101,24 +100,19 @@ impl Prefetcher {
         binding: Arc<Binding>,
         options: &PullOptions,
     ) -> Result<Prefetch> {
-        thread_local! {
-            static INTEREST: RefCell<Weak<()>> = const { RefCell::new(Weak::new()) };
-        }
         let (prefetch, _interest) = (Prefetch::default(), Arc::new(()));
         let (interest, form) = (Arc::downgrade(&_interest), (binding.fingerprint, options.cast));
         let (stage, own, client) = (Arc::clone(&self.stage), prefetch.clone(), client.clone());
         let (name, wanted, options) = (name.to_owned(), options.version, options.clone());
         let work = move || {
-            INTEREST.set(interest);
-            let is_unwanted = || INTEREST.with_borrow(Weak::strong_count) == 0;
             let _wait =
                 deadline::waits::begin(format!("a prefetch of the weights {name:?}")).logged();
             let fill = || stage.lock().fill(&client, &prefix(&name)?, &binding, &options, &own);
-            let explain = |error| match is_unwanted() {
+            let explain = |error| match interest.strong_count() == 0 {
                 true => ErrorKind::Other.because(UNWANTED),
                 false => if_full(error, NEED),
             };
-            let outcome = deadline::interrupt::allow(is_unwanted, fill)
+            let outcome = deadline::interrupt::when_unwanted(interest.clone(), fill)
                 .map_err(|error| super::during("prefetch", &name, explain(error)));
             own.0.0.lock().outcome = Some(outcome);
             own.0.1.notify_all();
