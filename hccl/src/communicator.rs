@@ -1,10 +1,10 @@
 //! The communicator that users hold.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fmt, thread};
 
 use ascend_tensor::{DType, Device, Stream};
 use parking_lot::Mutex;

@@ -16,11 +16,11 @@ mod caller;
 mod socket;
 
 use std::collections::HashMap;
+use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
-use std::{io, thread};
 
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
@@ -165,7 +165,8 @@ impl Line {
             outbox.get_or_insert_with(|| {
                 let ((outbox, messages), line, address) =
                     (mpsc::channel(), Arc::clone(self), *address);
-                let _ = deadline::spawn("ray-line", move || line.deliver(actor, address, &messages));
+                let _ =
+                    deadline::spawn("ray-line", move || line.deliver(actor, address, &messages));
                 outbox
             })
         });

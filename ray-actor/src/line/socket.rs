@@ -47,7 +47,8 @@ impl Listener {
                 match stream {
                     Ok(stream) if Arc::strong_count(&answer) <= MOST_CONNECTIONS => {
                         let answer = Arc::clone(&answer);
-                        let _ = deadline::spawn("ray-line", move || serve(stream, secret, &*answer));
+                        let _ =
+                            deadline::spawn("ray-line", move || serve(stream, secret, &*answer));
                     }
                     Ok(_) => (),
                     // The process may be out of descriptors.

@@ -7,8 +7,8 @@
 //! - Room is [anchored](super::anchor) before it is written, so that it is not reused.
 //! - A copy out of the store is made again if the process was stopped meanwhile.
 
-use std::time::{Duration, Instant};
 use std::mem;
+use std::time::{Duration, Instant};
 
 use deadline::Background;
 

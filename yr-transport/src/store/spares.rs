@@ -9,11 +9,11 @@
 //! back when the puts pause.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::iter;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
-use std::{iter, thread};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
@@ -111,7 +111,8 @@ impl Connection {
                 stock.is_low.notify_one();
             } else {
                 let stock = Arc::clone(stock);
-                shelves.has_thread = deadline::spawn("yr-spares", move || stock.tend(most_bytes)).is_ok();
+                shelves.has_thread =
+                    deadline::spawn("yr-spares", move || stock.tend(most_bytes)).is_ok();
             }
         }
         spare
