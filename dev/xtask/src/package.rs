@@ -137,9 +137,8 @@ impl Outside {
     /// Gives two environments: one with the package from a git URL, and one from a wheel.
     fn install_with_pip(&self) -> Result<[PathBuf; 2]> {
         let like = self.cargo("clone", "");
-        let wheel = wheels::build(&like, "dev", self.0.path())?;
         let datasystem = format!("openyuanrong-datasystem=={}", yr_datasystem_sys::SDK.pinned);
-        let install = |(name, package): (&str, String)| {
+        let install = |name: &str, package: String| {
             let environment = self.0.path().join(name);
             shell::run(Command::new("python3").args(["-m", "venv"]).arg(&environment))?;
             let mut pip = Command::new(environment.join("bin/pip"));
@@ -147,10 +146,10 @@ impl Outside {
             pip.envs(like.get_envs().filter_map(|(name, value)| Some((name, value?))));
             run_yielding(pip.env("MATURIN_PEP517_ARGS", "--profile dev")).map(|()| environment)
         };
-        Ok([
-            install(("from-git", format!("git+{}", self.url())))?,
-            install(("from-wheel", wheel.display().to_string()))?,
-        ])
+        // In this order the wheel reuses the first build, since its files are the older.
+        let from_git = install("from-git", format!("git+{}", self.url()))?;
+        let wheel = wheels::build(&like, "dev", self.0.path())?;
+        Ok([from_git, install("from-wheel", wheel.display().to_string())?])
     }
 
     /// It fails if a byte differs.

@@ -60,6 +60,13 @@ pub(crate) fn succeeds(command: &mut Command) -> bool {
     command.output().is_ok_and(|output| output.status.success())
 }
 
+/// It reaps orphans, and gives servers' watchdogs up to two seconds to clean up.
+const FIRST_PROCESS: &str = r#"
+    ip link set lo up && "$@"
+    status=$?
+    for _ in {1..20}; do set -- /proc/[0-9]*; (($# > 1)) && sleep 0.1; done
+    exit $status"#;
+
 /// The command in private network, mount and PID namespaces: it reaches only loopback, and
 /// nothing that it starts outlives it. Where the machine forbids that, the command itself.
 pub(crate) fn isolated(mut command: Command) -> Command {
@@ -68,13 +75,7 @@ pub(crate) fn isolated(mut command: Command) -> Command {
     let unshare = |user_flags: &[&str]| {
         let mut unshare = Command::new("unshare");
         unshare.args(user_flags).args(["--net", "--pid", "--fork", "--kill-child", "--mount-proc"]);
-        // The shell stays as process 1, to reap orphans, and gives servers' watchdogs a moment.
-        unshare.args([
-            "bash",
-            "-c",
-            r#"ip link set lo up && "$@"; s=$?; sleep 2; exit $s"#,
-            "isolated",
-        ]);
+        unshare.args(["bash", "-c", FIRST_PROCESS, "isolated"]);
         unshare
     };
     let ways: [&[&str]; 2] = [&[], &["--map-root-user"]];

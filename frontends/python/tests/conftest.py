@@ -16,6 +16,9 @@ os.environ["PYTHONPATH"] += os.pathsep + os.path.dirname(__file__)
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN="token-for-tests")
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+# Ray and torch would start pools of processes that no test uses.
+os.environ.update(RAY_enable_worker_prestart="0", RAY_prestart_worker_first_driver="0")
+os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 
 
 @pytest.fixture
