@@ -7,7 +7,7 @@ use uuid::Uuid;
 use yr_transport::Client;
 
 use super::record::{Records, Stamp};
-use super::witness;
+use super::{backed_up, witness};
 use crate::Result;
 use crate::description::hash;
 use crate::json::{self, FORMAT};
@@ -49,7 +49,7 @@ impl Catalog {
         if witness::is_outdated(client, prefix)? {
             return Ok(None);
         }
-        match client.values().current(&[key(prefix)])?.pop().flatten() {
+        match backed_up::read(client, &[key(prefix)])?.pop().flatten() {
             Some(stored) => json::decode_lasting(&stored).map(Some),
             None => Ok(Self::of_format_1(&Records::read(client, prefix, 1)?)),
         }
@@ -135,11 +135,11 @@ impl Catalog {
     }
 
     pub(super) fn erase(client: &Client, prefix: &str) -> Result<()> {
-        client.values().delete(&key(prefix))
+        backed_up::erase(client, &key(prefix))
     }
 
     pub(super) fn write(&self, client: &Client, prefix: &str) -> Result<()> {
-        client.values().set(&key(prefix), json::encode(self)?, None)?;
+        backed_up::write(client, &key(prefix), json::encode(self)?)?;
         witness::write(client, prefix)
     }
 }

@@ -22,6 +22,7 @@
 //! - What a worker has got stays in place even if it is deleted. If an object is gone before the
 //!   worker has all of it, the worker [looks](search) again, and starts over. A team does so as one.
 
+mod backed_up;
 mod catalog;
 mod listing;
 mod options;

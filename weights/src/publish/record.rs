@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 use yr_transport::{Client, Handle};
 
+use super::backed_up;
 use super::catalog::Version;
 use crate::equality::Samples;
 use crate::meeting::MOST_RANKS;
@@ -80,11 +81,11 @@ impl Record {
     }
 
     pub(super) fn write(&self, client: &Client, prefix: &str, rank: usize) -> Result<()> {
-        client.values().set(&key(prefix, rank), json::encode(self)?, None)
+        backed_up::write(client, &key(prefix, rank), json::encode(self)?)
     }
 
     pub(super) fn read(client: &Client, prefix: &str, rank: usize) -> Result<Option<Self>> {
-        let value = client.values().current(&[key(prefix, rank)])?.pop().flatten();
+        let value = backed_up::read(client, &[key(prefix, rank)])?.pop().flatten();
         value.as_deref().map(Self::decode).transpose()
     }
 
@@ -122,7 +123,7 @@ impl<'a> Records<'a> {
         let mut records = Self { prefix, ranks: Vec::new() };
         while records.ranks.len() < count {
             let keys: Vec<_> = (records.ranks.len()..count).map(|rank| key(prefix, rank)).collect();
-            for value in client.values().current(&keys)? {
+            for value in backed_up::read(client, &keys)? {
                 records.ranks.push(value.as_deref().map(Record::decode).transpose()?);
             }
             count = records.iter().flat_map(Record::world_sizes).max().unwrap_or(0);
@@ -175,7 +176,7 @@ impl<'a> Records<'a> {
             let Some(record) = self.of(rank) else { continue };
             record.clone().free(client, |_| false)?;
             Mailbox { prefix: self.prefix, rank }.empty(client);
-            client.values().delete(&key(self.prefix, rank))?;
+            backed_up::erase(client, &key(self.prefix, rank))?;
         }
         Ok(())
     }

@@ -3,11 +3,12 @@
 use std::net::TcpStream;
 use std::process::{Command, Stdio};
 use std::thread;
+use std::time::Duration;
 
 use ascend_tensor::DType;
-use ray_ascend_weights::{PullOptions, withdraw};
+use ray_ascend_weights::{PullOptions, newest, withdraw};
 use testkit::{PATIENCE, Process, role, test_as, wait_until};
-use yr_transport::{Worker, WorkerOptions};
+use yr_transport::{ClientOptions, Worker, WorkerOptions};
 
 use crate::support::*;
 
@@ -49,6 +50,38 @@ fn versions_cross_a_cluster_with_a_metastore() {
     let head = store(128);
     let joined = store_beside(&head, 128);
     each_version_arrives_with_only_the_wanted_objects(&head, &joined);
+}
+
+#[test]
+fn writes_that_meet_a_frozen_head_lose_no_version_and_leak_none() {
+    let head = store(128);
+    let joined = store_beside(&head, 128);
+    let ([near, far], checkpoint) =
+        ([&head, &joined].map(|one| connect(one.address())), matrices(1, [512, 512]));
+    let [mut trainer] = Trainer::all(&far, "frozen", &checkpoint);
+    trainer.publish(1, Values::new(1));
+    let first = newest_object(&far, "frozen", 0);
+
+    // As a publish would, had the head frozen just ahead of either write.
+    let hasty = ClientOptions::new(joined.address()).timeout(Duration::from_secs(3));
+    let hasty = hasty.connect().unwrap();
+    let pid = head.stats().pid.unwrap();
+    testkit::freeze(pid);
+    each_at_once(&mut ["catalog", "0"], |_, suffix| {
+        hasty.values().set(&key("frozen", suffix), "{}".into(), None).unwrap_err();
+    });
+    // The worker gives up a little after its client.
+    thread::sleep(Duration::from_secs(2));
+    testkit::thaw(pid);
+    assert_eq!(record(&far, "frozen", 0), None);
+
+    for client in [&near, &far] {
+        Reader::new(client, "frozen", whole(&checkpoint), DType::BF16).expect(1, Values::new(1));
+    }
+    (2..=3).for_each(|version| trainer.publish(version, Values::new(version)));
+    assert!(!far.contains(&first).unwrap());
+    withdraw(&far, "frozen").unwrap();
+    assert_eq!(newest(&far, "frozen").unwrap(), None);
 }
 
 #[test]

@@ -21,6 +21,8 @@ use crate::{ErrorKind, Result};
 pub(crate) const STEP_BYTES: usize = 512 << 20;
 /// Keys in a get's first request, when no size is known yet.
 pub(crate) const FIRST_STEP_KEYS: usize = 8;
+/// The client makes a smaller buffer in its own memory, without asking the worker for room.
+const SHARED_FROM: usize = 512_000;
 
 impl Connection {
     /// Makes room for values of these sizes, none of them 0.
@@ -234,7 +236,7 @@ impl Connection {
         let detect_full = self.detect_full_store();
         match self.request(operation, Some(key), move |client| write(client).map_err(detect_full)) {
             Err(error) if error.kind() != ErrorKind::StoreFull => Err(error),
-            Err(_) if self.check_room_for_copy(key, size).is_ok() => {
+            Err(_) if self.check_room_for_copy(key, size.max(SHARED_FROM)).is_ok() => {
                 let facts = format!("({operation} {key} at {}: no answer in time)", self.address());
                 Err(self.blame_head(ErrorKind::WorkerUnavailable.because(facts).of_key(Some(key)).advising(
                     "a host that had stored this key is dead, frozen or out of reach. Try again, \

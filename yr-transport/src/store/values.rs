@@ -55,7 +55,8 @@ impl LeasedValue {
 }
 
 impl Values<'_> {
-    /// Stores `value` until it is replaced or deleted, or for `ttl`.
+    /// Stores `value` until it is replaced or deleted, or for `ttl`. If it fails, the key may have
+    /// lost its earlier value.
     pub fn set(self, key: &str, value: String, ttl: Option<Duration>) -> Result<()> {
         let (owned, ttl) = (key.to_owned(), ttl.map_or(0, whole_seconds));
         let size = value.len();

@@ -261,3 +261,12 @@ fn exit_and_fork_do_not_crash_the_process() {
         assert_eq!(peer.0.finish().code(), Some(7));
     }
 }
+
+#[test]
+fn a_small_value_that_finds_no_room_is_not_taken_for_a_lost_host() {
+    let worker = worker(8);
+    let client = hasty(&worker);
+    let set = |number| client.values().set(&format!("v{number}"), "1".repeat(400_000), None);
+    let error = (0..100).try_for_each(set).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::StoreFull, "{error}");
+}
