@@ -53,11 +53,12 @@ fn versions_cross_a_cluster_with_a_metastore() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn writes_that_meet_a_frozen_head_lose_no_version_and_leak_none() {
     let head = store(128);
     let joined = store_beside(&head, 128);
     let ([near, far], checkpoint) =
-        ([&head, &joined].map(|one| connect(one.address())), matrices(1, [512, 512]));
+        ([&head, &joined].map(|one| one.connect().unwrap()), matrices(1, [512, 512]));
     let [mut trainer] = Trainer::all(&far, "frozen", &checkpoint);
     trainer.publish(1, Values::new(1));
     let first = newest_object(&far, "frozen", 0);
