@@ -151,7 +151,8 @@ impl Communicator {
         })
     }
 
-    /// Makes a communicator of some of this one's `ranks`, numbered anew in the order given.
+    /// Makes a communicator of some of this one's `ranks`, numbered anew in the order given. List
+    /// each host's ranks together.
     ///
     /// Every listed rank calls this with the same list. Any other may, and gets `None`.
     /// A sub-communicator cannot be divided again.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from . import _core
+from . import _core, _npu
 from .errors import TimedOutError
 
 T = TypeVar("T")
@@ -21,12 +21,13 @@ def start(future: Future[T], work: Callable[[], T]) -> Future[T]:
 
     def run() -> None:
         try:
+            _npu.adopt(callers_stream)
             future.set_result(work())
         except BaseException as error:
             future.set_exception(error)
 
     future.set_running_or_notify_cancel()
-    context = contextvars.copy_context()
+    context, callers_stream = contextvars.copy_context(), _npu.current_stream()
     threading.Thread(target=context.run, args=(run,), name="ray-ascend", daemon=True).start()
     return future
 

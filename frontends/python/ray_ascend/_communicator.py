@@ -45,6 +45,7 @@ class Communicator:
             self._native = _core.Communicator(meeting, device, name, timeout)
         self.rank, self.world_size = self._native.rank, self._native.world_size
         self.device = device
+        self._at_exit = _npu.AtExit(self._native.retire)
 
     def with_timeout(self, timeout: float) -> "Communicator":
         """The same communicator, whose operations may each take so many seconds."""

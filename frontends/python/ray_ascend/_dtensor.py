@@ -36,7 +36,7 @@ def local(tensor: Any) -> Any:
     return held.wait() if hasattr(held, "wait") else held
 
 
-def entry(name: str, tensor: Any) -> Entry:
+def entry(name: str, tensor: Any, is_fsdp2: bool) -> Entry:
     shape, mesh = tuple(local(tensor).shape), tensor.device_mesh
     if (coordinate := mesh.get_coordinate()) is None:
         return name, shape, []
@@ -46,7 +46,8 @@ def entry(name: str, tensor: Any) -> Entry:
                 f"{name!r} is placed as {placement}, so no rank holds its values. Call "
                 "`redistribute` to shard or replicate it"
             )
-    return shard_entry(name, shape, tensor.shape, tensor.placements, coordinate, mesh.shape)
+    place = (tensor.placements, coordinate, mesh.shape)
+    return shard_entry(name, shape, tensor.shape, *place, is_fsdp2=is_fsdp2)
 
 
 def shard_entry(
@@ -56,6 +57,8 @@ def shard_entry(
     placements: Sequence[Any],
     coordinate: Sequence[int],
     mesh: Sequence[int],
+    *,
+    is_fsdp2: bool,
 ) -> Entry:
     """For a shard of this `shape`. A placement that has no `dim` is a replica."""
     cuts = [
@@ -63,17 +66,26 @@ def shard_entry(
         for placement, rank, ranks in zip(placements, coordinate, mesh, strict=True)
         if hasattr(placement, "dim")
     ]
-    for axes in (_held(whole, _as_fsdp2_cuts(cuts)), _held(whole, cuts)):
-        expected = tuple(sum(map(len, runs)) for runs in axes)
-        if expected == shape or (0 in expected and 0 in shape):
-            break
-    else:
+    readings = [_held(whole, _as_fsdp2_cuts(cuts)), _held(whole, cuts)]
+    fitting = [
+        axes for axes in readings if _shape(axes) == shape or 0 in _shape(axes) and 0 in shape
+    ]
+    if not fitting:
         raise InvalidInputError(
             f"{name!r} holds {shape} on this rank, but its placements {placements} mean "
-            f"{expected}. Give its pieces in a `Layout`"
+            f"{_shape(readings[-1])}. Give its pieces in a `Layout`"
         )
-    boxes = itertools.product(*map(_with_positions, axes))
+    if not is_fsdp2 and 0 not in shape and fitting[0] != fitting[-1]:
+        raise InvalidInputError(
+            f"FSDP2 and `distribute_tensor` cut {name!r} differently, since its size is uneven. "
+            "Give FSDP2's module, or the pieces in a `Layout`"
+        )
+    boxes = itertools.product(*map(_with_positions, fitting[0]))
     return name, shape, [_piece(name, tuple(whole), box) for box in boxes]
+
+
+def _shape(axes: list[Runs]) -> tuple[int, ...]:
+    return tuple(sum(map(len, runs)) for runs in axes)
 
 
 def _as_fsdp2_cuts(cuts: list[_Cut]) -> list[_Cut]:

@@ -60,6 +60,9 @@ class DictTensors(_model.Source):
             self._tensors[name] = _follow(name, self._tensors[name], followed)
         return self._tensors
 
+    def is_fsdp2(self) -> bool:
+        return bool(self._sharded)
+
     def holder(self, name: str) -> Any:
         """A module that holds this tensor, if any does."""
         followed = self._followed.get(name)

@@ -24,6 +24,10 @@ class Source(abc.ABC):
         """The tensors' pieces, if it knows them. It gives the same list while they are the same."""
         return None
 
+    def is_fsdp2(self) -> bool:
+        """Whether the tensors are known to be those of a model that FSDP2 has sharded."""
+        return False
+
 
 class ModuleTensors(Source):
     """A module's parameters and persistent buffers, under the names of its `state_dict()`."""
@@ -45,6 +49,9 @@ class ModuleTensors(Source):
             _check_are_own(found, modules)
         return found
 
+    def is_fsdp2(self) -> bool:
+        return bool(sharded_among(self._module.modules()))
+
 
 def _inside_ddp(module: Any) -> Any:
     parallel = sys.modules["torch"].nn.parallel
@@ -56,7 +63,14 @@ def _inside_ddp(module: Any) -> Any:
 def reshard(modules: Iterable[Any]) -> None:
     """Has FSDP2 drop its gathered copies, from which it would otherwise go on computing."""
     for module in sharded_among(modules):
-        module.reshard()
+        # Its public `reshard` does nothing after a forward pass that has raised, and keeps a gather
+        # that is under way for the next pass.
+        state = module._get_fsdp_state()
+        has_several = hasattr(state, "_fsdp_param_groups")
+        for group in state._fsdp_param_groups if has_several else [state._fsdp_param_group]:
+            if group is not None:
+                group.wait_for_unshard()
+                group._to_sharded()
 
 
 def sharded_among(modules: Iterable[Any]) -> list[Any]:

@@ -1,8 +1,12 @@
 """What torch_npu asks of those who use its tensors' memory."""
 
+import atexit
 import importlib
 import importlib.util
+import os
 import sys
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 from .errors import InvalidInputError
@@ -44,7 +48,10 @@ def check_format(tensor: Any, is_written: bool) -> None:
 
 def finish_queued_work(device: int) -> None:
     """Waits for all that this thread has asked torch to do on its current stream."""
-    finish(sys.modules["torch_npu"].npu.current_stream(device))
+    stream = sys.modules["torch_npu"].npu.current_stream(device)
+    # torch_npu launches from a background thread, and reading this waits until that has caught up.
+    _ = stream.npu_stream
+    stream.synchronize()
 
 
 def current_stream() -> Any:
@@ -54,7 +61,29 @@ def current_stream() -> Any:
     return sys.modules["torch_npu"].npu.current_stream() if is_in_use else None
 
 
-def finish(stream: Any) -> None:
-    # torch_npu launches from a background thread, and reading this waits until that has caught up.
-    _ = stream.npu_stream
-    stream.synchronize()
+def adopt(stream: Any) -> None:
+    """Has a new thread use another's `current_stream`. It would otherwise open NPU 0."""
+    if stream is not None:
+        npu = sys.modules["torch_npu"].npu
+        npu.set_device(stream.device)
+        npu.set_stream(stream)
+
+
+class AtExit:
+    """If this still lives when the program ends, `close` runs before torch_npu finalizes ACL."""
+
+    def __init__(self, close: Callable[[], None]) -> None:
+        self.close = close
+        _at_exit.add(self)
+        # The last to be registered runs first.
+        atexit.unregister(_close_all)
+        atexit.register(_close_all)
+
+
+_at_exit = weakref.WeakSet[AtExit]()
+os.register_at_fork(after_in_child=_at_exit.clear)
+
+
+def _close_all() -> None:
+    for one in list(_at_exit):
+        one.close()

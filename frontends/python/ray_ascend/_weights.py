@@ -1,18 +1,15 @@
 """Getting a model's weights from trainers into workers."""
 
-import atexit
 import contextlib
 import functools
 import logging
-import os
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 from . import _background, _core, _dtensor, _meeting, _megatron, _model, _npu, _tensors
 from ._following import DictTensors
-from ._layout import Entry, Layout
+from ._layout import Layout
 from ._lending import Loan
 from ._renaming import Renaming
 from ._store import with_client
@@ -58,6 +55,7 @@ class Weights:
         self._bytes_read = 0
         self._bytes_by_route = dict(self._native.bytes_by_route())
         self._turn = _background.Turn()
+        self._at_exit: _npu.AtExit | None = None
         self._source = _source_of(tensors, layout, config)
         if isinstance(self._source, DictTensors):
             self._lay_out(self._renaming.apply(self._source.given))
@@ -180,13 +178,7 @@ class Weights:
         first or leaves `version` as `None`.
         """
         who = {**_who_in(team, rank, world_size), "team": team, "timeout": timeout}
-        callers_stream = _npu.current_stream()
-
-        def pull() -> int:
-            if callers_stream is not None:
-                _npu.finish(callers_stream)
-            return self._pull(who, version, dtype, strict)
-
+        pull = functools.partial(self._pull, who, version, dtype, strict)
         return await _background.cancellable(self._turn, timeout, pull)
 
     def prefetch(
@@ -324,11 +316,8 @@ class Weights:
 
     @contextlib.contextmanager
     def _using_routes(self) -> Iterator[None]:
-        if self not in _with_routes:
-            _with_routes.add(self)
-            # The last to be registered runs first, so before torch_npu finalizes ACL.
-            atexit.unregister(_close_routes)
-            atexit.register(_close_routes)
+        if self._at_exit is None:
+            self._at_exit = _npu.AtExit(functools.partial(_close_routes, self._native, self._turn))
         try:
             yield
         finally:
@@ -355,7 +344,8 @@ class Weights:
             if name not in laid_out and _dtensor.is_dtensor(tensor)
         }
         if placed != self._placed:
-            entries: list[Entry] = [_dtensor.entry(name, tensors[name]) for name in placed]
+            is_fsdp2 = self._source.is_fsdp2()
+            entries = [_dtensor.entry(name, tensors[name], is_fsdp2) for name in placed]
             self._native.set_layout(_core.Layout([*self._given_layout.values(), *entries]))
             self._placed = placed
 
@@ -373,15 +363,10 @@ def _source_of(tensors: Any, layout: Layout | None, config: Any) -> _model.Sourc
     return _model.ModuleTensors(tensors) if is_module else DictTensors(tensors)
 
 
-# Those that may hold a communicator, or memory on an NPU.
-_with_routes = weakref.WeakSet[Weights]()
-os.register_at_fork(after_in_child=_with_routes.clear)
-
-
-def _close_routes() -> None:
-    for weights in list(_with_routes):
-        if not weights._turn.lock.locked():
-            weights._native.close()
+def _close_routes(native: _core.Weights, turn: _background.Turn) -> None:
+    """They may hold a communicator, or memory on an NPU."""
+    if not turn.lock.locked():
+        native.close()
 
 
 def _lend(tensors: dict[str, Any], inputs: int | None) -> Loan:

@@ -120,6 +120,14 @@ impl Communicator {
     fn destroy(&self, py: Python<'_>) -> PyResult<()> {
         self.call(py, |group| Ok(group.destroy()?))
     }
+
+    /// Destroys it, and keeps its last drop from calling ACL, which may be finalized by then.
+    fn retire(&self, py: Python<'_>) {
+        mem::forget(self.group.clone());
+        self.abort(py, "the program is ending");
+        // Nobody is left to hear of a failure.
+        let _ = self.destroy(py);
+    }
 }
 
 impl Communicator {

@@ -4,8 +4,10 @@ import gc
 
 import pytest
 import torch
+from torch.distributed.tensor.placement_types import Shard, _StridedShard
 
 from ray_ascend import InvalidInputError, Weights
+from ray_ascend._dtensor import shard_entry
 from support import describe_all, output_of, start_python
 
 pytestmark = pytest.mark.usefixtures("store")
@@ -126,7 +128,7 @@ def test_torch_computes_from_no_copy_of_the_old_values():
 
 def test_fsdp2_moves_uneven_shards_and_keeps_gathered_copies(tmp_path):
     program = """
-        import sys, torch, torch.distributed as dist, ray_ascend
+        import sys, pytest, torch, torch.distributed as dist, ray_ascend
         from torch.distributed.fsdp import fully_shard
 
         rank = int(sys.argv[1])
@@ -145,6 +147,14 @@ def test_fsdp2_moves_uneven_shards_and_keeps_gathered_copies(tmp_path):
                 model(question)
             return parameters
 
+        def fail_a_pass(model):
+            with pytest.raises(RuntimeError, match="shapes"):
+                model(torch.ones(2, 5))
+
+        def begin_a_gather(model):
+            model[0].reshard()
+            model[0].unshard(async_op=True)
+
         ways = {"module": lambda one: one, "dict": lambda one: one.state_dict()}
         for name, give in {**ways, "early dict": before_a_pass}.items():
             trained, served = model_of(1), model_of(2)
@@ -160,9 +170,29 @@ def test_fsdp2_moves_uneven_shards_and_keeps_gathered_copies(tmp_path):
                     assert worker.pull(team="engine") == version
                     assert torch.equal(served(question), trained(question)), name
                     assert not torch.equal(served(question), before)
+            for version, disturb in enumerate([fail_a_pass, begin_a_gather], 4):
+                with torch.no_grad():
+                    for parameter in trained.state_dict().values():
+                        parameter.add_(1)
+                    trainer.publish(version)
+                    disturb(served)
+                    worker.pull(version)
+                    served.state_dict()
+                    assert torch.equal(served(question), trained(question)), (name, disturb)
         dist.barrier()
         dist.destroy_process_group()
         print("equal")
     """
     ranks = [start_python(program, rank, tmp_path / "meeting") for rank in range(2)]
     assert [output_of(rank) for rank in ranks] == ["equal"] * 2
+
+
+def test_uneven_strided_shards_that_could_be_cut_in_two_ways_need_their_module():
+    def rows(size, **known):
+        placements = [_StridedShard(0, split_factor=4), Shard(0)]
+        shape = (1,) if size == 27 else (2,)
+        return repr(shard_entry("w", shape, (size,), placements, (2, 2), (3, 4), **known)[2])
+
+    pytest.raises(InvalidInputError, rows, 27, is_fsdp2=False).match("Give FSDP2's module")
+    assert "20..21" in rows(27, is_fsdp2=True)
+    assert "16..18" in rows(24, is_fsdp2=False)

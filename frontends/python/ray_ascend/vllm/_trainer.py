@@ -124,7 +124,8 @@ class _Shards(_model.Source):
                 strides = torch.empty(meta.mesh_shape, device="meta").stride()
                 place = (meta.placements, _views.position(owners.index(self._rank), strides))
                 shapes = (tuple(tensor.shape), meta.shape)
-                yield _dtensor.shard_entry(name, *shapes, *place, meta.mesh_shape), tensor
+                entry = _dtensor.shard_entry(name, *shapes, *place, meta.mesh_shape, is_fsdp2=True)
+                yield entry, tensor
             else:
                 yield self._share(name, tensor, owners)
 

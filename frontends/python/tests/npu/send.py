@@ -12,12 +12,17 @@ from support import serve_store
 SHAPE = (1500, 1100)
 
 
-def bytes_through_host():
+def ask_simulator(request):
     find, reply = ctypes.CDLL("libascend_sim.so").ascend_sim_symbol, ctypes.c_buffer(256)
     find.restype = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_size_t)
-    assert find(b"ascendSimControl")(b"copied", reply, len(reply)) == 0
-    counts = dict(pair.split(b"=") for pair in reply.value.split())
-    return int(counts[b"to_host"]) + int(counts[b"to_device"])
+    assert find(b"ascendSimControl")(request, reply, len(reply)) == 0
+    pairs = (pair.split(b"=") for pair in reply.value.split())
+    return {name: int(count) for name, count in pairs}
+
+
+def bytes_through_host():
+    counts = ask_simulator(b"copied")
+    return counts[b"to_host"] + counts[b"to_device"]
 
 
 def run(rank, folder):
