@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::jobs::Job;
 use crate::shell::{self, run_yielding};
-use crate::{tools, wheels};
+use crate::{test, wheels};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -17,8 +17,7 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 struct Outside(tempfile::TempDir);
 
 pub(crate) fn run() -> Result<()> {
-    yr_datasystem_sys::setup(&tools::progress)?;
-    ray_sys::setup(&tools::progress)?;
+    test::install()?;
     let outside = Outside::new()?;
     let crates = outside.published_crates()?;
     outside.package_and_document(&crates)?;
