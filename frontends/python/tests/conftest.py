@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import tempfile
 from importlib.metadata import version
@@ -19,6 +20,8 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 # Ray and torch would start pools of processes that no test uses.
 os.environ.update(RAY_enable_worker_prestart="0", RAY_prestart_worker_first_driver="0")
 os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+# A shell's background job ignores Ctrl-C, and so would its children.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
