@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from . import _dtensor, _model, _tensors
+from . import _dtensor, _fsdp1, _model, _tensors
 from .errors import InvalidInputError
 
 _ADVICE = "Give `Weights` the module itself, or make a new one after each such change"
@@ -47,6 +47,7 @@ class DictTensors(_model.Source):
         self._tensors = dict(self.given)
         self._followed: dict[str, _Followed] = {}
         self._sharded: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._fsdp1: weakref.WeakSet[Any] = weakref.WeakSet()
         storages = {name: _storage_of(tensor) for name, tensor in self._tensors.items()}
         if wanted := set(storages.values()) - {None}:
             self._find_owners(storages, wanted)
@@ -55,9 +56,12 @@ class DictTensors(_model.Source):
         for name, tensor in self.given.items():
             if self._callers_dict.get(name, tensor) is not tensor:
                 raise InvalidInputError(f"{name!r} has been replaced in the dict. {_ADVICE}")
+        if to_write and self.is_frozen:
+            raise InvalidInputError(_fsdp1.PULL_REFUSAL)
         _model.reshard(self._sharded)
         for name, followed in self._followed.items():
             self._tensors[name] = _follow(name, self._tensors[name], followed)
+        _check_no_flat_shards(self._tensors, self._fsdp1)
         return self._tensors
 
     def is_fsdp2(self) -> bool:
@@ -89,6 +93,20 @@ class DictTensors(_model.Source):
             same = [owner for owner in sharers if _is_same_view(owner.tensor(), tensor)]
             if sharers:
                 self._followed[name] = _Followed(same or sharers, is_whole=bool(same))
+
+        self._fsdp1.update(wrappers := _fsdp1.among(modules))
+        of_no_module = (one for name, one in self.given.items() if name not in self._followed)
+        self.is_frozen = _fsdp1.has_copies(of_no_module, wrappers)
+
+
+def _check_no_flat_shards(tensors: dict[str, Any], wrappers: Iterable[Any]) -> None:
+    """They would pass for replicas, since all ranks' have the same name and size."""
+    shards = set(map(_model.storage_of, _fsdp1.flat_shards(wrappers))) - {None}
+    for name, tensor in tensors.items() if shards else ():
+        if _storage_of(tensor) in shards:
+            raise InvalidInputError(
+                f"{name!r} is this rank's flat shard of FSDP1. Give `Weights` the module itself"
+            )
 
 
 def _owners(modules: list[Any], parameters: list[Any], wanted: set[Any]) -> dict[Any, list[_Owner]]:

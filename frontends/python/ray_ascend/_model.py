@@ -9,13 +9,16 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from . import _dtensor, _tensors
+from . import _dtensor, _fsdp1, _tensors
 from ._layout import Entry
 from .errors import InvalidInputError
 
 
 class Source(abc.ABC):
     """Where `Weights` gets its tensors at each call."""
+
+    # Whether they are copies that FSDP1 has made, which no training changes.
+    is_frozen = False
 
     @abc.abstractmethod
     def current(self, *, to_write: bool) -> dict[str, Any]: ...
@@ -37,6 +40,8 @@ class ModuleTensors(Source):
 
     def current(self, *, to_write: bool) -> dict[str, Any]:
         modules = list(self._module.modules())
+        if to_write and _fsdp1.among(modules):
+            raise InvalidInputError(_fsdp1.PULL_REFUSAL)
         reshard(modules)
         found = self._module.state_dict(keep_vars=True)
         found = {name: one for name, one in found.items() if not name.endswith("_extra_state")}

@@ -48,10 +48,12 @@ def check_format(tensor: Any, is_written: bool) -> None:
 
 def finish_queued_work(device: int) -> None:
     """Waits for all that this thread has asked torch to do on its current stream."""
-    stream = sys.modules["torch_npu"].npu.current_stream(device)
-    # torch_npu launches from a background thread, and reading this waits until that has caught up.
-    _ = stream.npu_stream
-    stream.synchronize()
+    npu = sys.modules["torch_npu"].npu
+    with npu.device(device):  # A thread that has chosen none would otherwise open NPU 0.
+        stream = npu.current_stream(device)
+        # torch_npu launches from a background thread, and reading this waits for that to catch up.
+        _ = stream.npu_stream
+        stream.synchronize()
 
 
 def current_stream() -> Any:

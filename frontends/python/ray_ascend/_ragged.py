@@ -26,7 +26,8 @@ def parts_of(nested: Any) -> dict[str, Any]:
         rows = nested.unbind()
         shapes = torch.tensor([row.shape for row in rows], dtype=torch.int64, device="cpu")
         values = torch.cat([row.reshape(-1) for row in rows]) if rows else nested.values()
-        return {VALUES: values, OFFSETS: offsets_of(shapes.prod(-1)[: len(rows)]), SHAPES: shapes}
+        lengths = shapes.new_tensor([row.numel() for row in rows])
+        return {VALUES: values, OFFSETS: offsets_of(lengths), SHAPES: shapes}
     values = nested.values().movedim(axis_of(nested) - 1, 0)
     offsets, lengths = nested.offsets().detach().long(), nested.lengths()
     if lengths is not None:  # It has gaps between its rows.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
-from . import _background, _core, _dtensor, _meeting, _megatron, _model, _npu, _tensors
+from . import _background, _core, _dtensor, _fsdp1, _meeting, _megatron, _model, _npu, _tensors
 from ._following import DictTensors
 from ._layout import Layout
 from ._lending import Loan
@@ -130,7 +130,7 @@ class Weights:
                     uncast = self._renaming.of(uncast)
                 call = _core.Publishing(who, version, _dtype(dtype), uncast, deltas, keep)
             with self._telling_failure(client, "publish", who, version):
-                loan = _lend(self._current(to_write=False), inputs=None)
+                loan = self._lend_as(version)
             self._native.publish(client, call, loan)
 
         with self._turn.within(timeout):
@@ -235,7 +235,7 @@ class Weights:
                 _whole_numbers(version=version)
                 call = _core.Sending(who, version, _dtype(dtype), to_avoid())
             with self._telling_failure(client, "send", who, version):
-                loan = _lend(self._current(to_write=False), inputs=None)
+                loan = self._lend_as(version)
             self._native.send(client, call, loan)
 
         with self._turn.within(timeout), self._using_routes():
@@ -322,6 +322,11 @@ class Weights:
             yield
         finally:
             self._bytes_by_route = dict(self._native.bytes_by_route())
+
+    def _lend_as(self, version: int) -> Loan:
+        if self._source.is_frozen and self._version not in (None, version):
+            raise InvalidInputError(_fsdp1.STALE_REFUSAL)
+        return _lend(self._current(to_write=False), inputs=None)
 
     def _current(self, *, to_write: bool) -> dict[str, Any]:
         tensors = self._renaming.apply(self._source.current(to_write=to_write))

@@ -187,6 +187,59 @@ def test_fsdp2_moves_uneven_shards_and_keeps_gathered_copies(tmp_path):
     assert [output_of(rank) for rank in ranks] == ["equal"] * 2
 
 
+def test_fsdp1_gives_its_weights_as_a_module_and_nothing_stale_or_flat_as_a_dict(tmp_path):
+    program = """
+        import sys, pytest, torch, torch.distributed as dist
+        from torch.distributed.fsdp import FullyShardedDataParallel as FSDP, StateDictType
+        from ray_ascend import InvalidInputError, Weights
+
+        rank = int(sys.argv[1])
+        dist.init_process_group("gloo", f"file://{sys.argv[2]}", rank=rank, world_size=2)
+        question, served = torch.ones(2, 4), torch.nn.Linear(4, 4)
+
+        def model_of(seed, **options):
+            torch.manual_seed(seed)
+            return FSDP(torch.nn.Linear(4, 4), device_id=torch.device("cpu"), **options)
+
+        def refuses(words, call, *arguments):
+            pytest.raises(InvalidInputError, call, *arguments).match(words)
+
+        trained = model_of(1)
+        live, frozen = Weights("live", trained), Weights("frozen", trained.state_dict())
+        frozen.publish(1)
+        for version in (1, 2):
+            trained(question).sum().backward()
+            torch.optim.SGD(trained.parameters(), lr=0.1).step()
+            live.publish(version)
+            assert Weights("live", served).pull() == version
+            assert torch.equal(served(question), trained(question).detach())
+        refuses("still the last version's", frozen.publish, 2)
+
+        for use_orig_params in (False, True):
+            model = model_of(2, use_orig_params=use_orig_params)
+            refuses("flat shard", Weights("flat", model.named_parameters()).publish, 1)
+
+        worker = model_of(3, device_mesh=dist.init_device_mesh("cpu", (2,)))
+        with FSDP.state_dict_type(worker, StateDictType.FULL_STATE_DICT):
+            whole = worker.state_dict()
+        with FSDP.state_dict_type(worker, StateDictType.SHARDED_STATE_DICT):
+            sharded = worker.state_dict()
+        if rank == 0:  # Alone, so it must not begin to gather.
+            for given in (worker, whole, sharded):
+                refuses("would not reach the model", Weights("live", given).pull, 2)
+        own = {name: tensor.detach() for name, tensor in whole.items()}
+        Weights("live", own).pull()
+        with FSDP.state_dict_type(worker, StateDictType.FULL_STATE_DICT):
+            worker.load_state_dict(own)
+        assert torch.equal(worker(question), served(question))
+        dist.barrier()
+        dist.destroy_process_group()
+        print("equal")
+    """
+    ranks = [start_python(program, rank, tmp_path / "meeting") for rank in range(2)]
+    assert [output_of(rank) for rank in ranks] == ["equal"] * 2
+
+
 def test_uneven_strided_shards_that_could_be_cut_in_two_ways_need_their_module():
     def rows(size, **known):
         placements = [_StridedShard(0, split_factor=4), Shard(0)]

@@ -75,6 +75,12 @@ def test_a_nested_tensor_arrives_whole_or_by_rows_in_any_container(form):
             assert rows_of(unwrap(get(handle, rows=[2, 0, 0]))) == [rows[2], rows[0], rows[0]]
 
 
+def test_a_strided_nested_tensor_may_have_no_rows():
+    with sent(torch.nested.nested_tensor([], dtype=torch.int32)) as handle:
+        got = get(handle)
+    assert (got.is_nested, got.dtype, got.unbind()) == (True, torch.int32, ())
+
+
 def test_ragged_columns_that_could_be_added_still_can_and_pad_to_their_longest_row():
     first = jagged(tokens([3, 1, 2])).float()
     handle = put({"first": first, "second": first * 2})

@@ -113,13 +113,31 @@ def test_a_parser_makes_the_stored_values():
     tq.kv_clear(["x", "y"], "parsed")
 
 
-def test_a_checkpoint_brings_the_samples_back(tmp_path):
+@pytest.mark.parametrize("include_storage", [True, False])
+def test_a_checkpoint_brings_the_samples_back(tmp_path, include_storage):
     put_batch("saved", [1, 2, 3])
-    tq.save_checkpoint(tmp_path / "checkpoint")
+    tq.save_checkpoint(tmp_path / "checkpoint", include_storage=include_storage)
     tq.kv_clear(["1", "2", "3"], "saved")
     tq.load_checkpoint(tmp_path / "checkpoint")
     assert_has("saved", [3, 1, 2])
     tq.kv_clear(["1", "2", "3"], "saved")
+
+
+def test_a_checkpoint_keeps_each_partitions_own_dtypes(tmp_path):
+    partitions = {
+        "whole": {"rows": torch.tensor([[7, 8]]), "score": torch.tensor([1001])},
+        "float": {"rows": torch.tensor([[0.5, 0.75]]), "score": torch.tensor([0.5]).bfloat16()},
+    }
+    for partition, fields in partitions.items():
+        tq.kv_batch_put(["key"], partition, TensorDict(fields, 1))
+    for _ in range(2):  # What was loaded is stored in another form.
+        tq.save_checkpoint(tmp_path / "checkpoint")
+        tq.load_checkpoint(tmp_path / "checkpoint")
+    for partition, fields in partitions.items():
+        got = tq.kv_batch_get(["key"], partition)
+        for field, value in fields.items():
+            assert describe(got[field][0]) == describe(value[0])
+        tq.kv_clear(["key"], partition)
 
 
 @pytest.mark.parametrize("end", ["transfer_queue.close()", "pass"])

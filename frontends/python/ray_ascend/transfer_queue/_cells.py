@@ -5,7 +5,9 @@ Any other field is a ragged column of bytes, with a pickle for each sample. A co
 field and its form, so the columns of one name can be gathered into one.
 """
 
+import io
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 import numpy
@@ -22,6 +24,8 @@ from .._store import with_client
 from ..errors import InvalidInputError
 
 _PICKLES = "pickles"
+# Makes one field of the gathered tensors, given that field's columns.
+Join = Callable[[dict[str, Any], Found], Any]
 
 
 def store(fields: dict[str, Any], samples: int) -> tuple[_core.Owner, dict[str, str]]:
@@ -74,11 +78,7 @@ def _split_samples(field: str, samples: list[Any]) -> tuple[str, dict[str, Any]]
     if are_tensors and len({(_form(one), one.device) for one in samples}) == 1:
         return _form(samples[0]), {VALUES: torch.cat(samples), OFFSETS: _offsets(samples)}
     try:
-        # The pickle of a view would have all the bytes of its batch.
-        own = (
-            one.clone() if hasattr(one, "clone") and hasattr(one, "cpu") else one for one in samples
-        )
-        pickles = [cloudpickle.dumps(one) for one in own]
+        pickles = list(map(_pickle, samples))
     except Exception as error:
         raise InvalidInputError(
             f"cannot take a snapshot of the field {field!r}: {error}. Leave it out, or give "
@@ -88,29 +88,48 @@ def _split_samples(field: str, samples: list[Any]) -> tuple[str, dict[str, Any]]
     return _PICKLES, {VALUES: values, OFFSETS: _offsets(pickles)}
 
 
+class _PicklerForCpu(cloudpickle.CloudPickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and value.device.type == "npu":
+            return value.cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        return super().reducer_override(value)
+
+
+def _pickle(sample: Any) -> bytes:
+    if hasattr(sample, "clone") and hasattr(sample, "cpu"):
+        sample = sample.cpu().clone()  # The pickle of a view would have all the bytes of its batch.
+    _PicklerForCpu(file := io.BytesIO()).dump(sample)
+    return file.getvalue()
+
+
 def _offsets(rows: list[Any]) -> Any:
     return numpy.cumsum([0, *map(len, rows)])
 
 
-def gather(handles: list[str], found: dict[str, Found]) -> dict[str, Any]:
-    """Each field, in the form that TransferQueue's default back end gives."""
+def gather(handles: list[str], found: dict[str, Found], join: Join) -> dict[str, Any]:
     wanted: list[tuple[str, Any]] = [
         (column, rows) for columns in found.values() for column, (_, rows) in columns.items()
     ]
     received = with_client(lambda client: client.gather(handles, wanted))
     tensors = dict(zip(received.names, received.take_torch(torch, None), strict=True))
-    return {field: _join(tensors, columns) for field, columns in found.items()}
+    return {field: join(tensors, columns) for field, columns in found.items()}
 
 
-def _join(tensors: dict[str, Any], columns: Found) -> Any:
+def as_batch(tensors: dict[str, Any], columns: Found) -> Any:
+    """The form that TransferQueue's default back end gives, which has one dtype for all samples."""
     if len(columns) == 1 and not (column := next(iter(columns))).endswith(_PICKLES):
         if column in tensors:
             return tensors[column]
         return _ragged.jagged(tensors[column + VALUES], tensors[column + OFFSETS])
+    return AsyncSimpleStorageManager._pack_field_values(as_list(tensors, columns))
+
+
+def as_list(tensors: dict[str, Any], columns: Found) -> list[Any]:
+    """Each sample as it was put."""
     samples: dict[int, Any] = {}
     for column, (positions, _) in columns.items():
         samples.update(zip(positions, _rows(tensors, column), strict=True))
-    return AsyncSimpleStorageManager._pack_field_values([samples[at] for at in sorted(samples)])
+    return [samples[at] for at in sorted(samples)]
 
 
 def _rows(tensors: dict[str, Any], column: str) -> Any:

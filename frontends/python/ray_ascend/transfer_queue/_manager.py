@@ -14,7 +14,12 @@ import torch
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from tensordict import TensorDict
 from transfer_queue.metadata import BatchMeta, extract_field_schema
-from transfer_queue.storage import StorageKeyNotFoundError, StorageManager, StorageManagerFactory
+from transfer_queue.storage import (
+    AsyncSimpleStorageManager,
+    StorageKeyNotFoundError,
+    StorageManager,
+    StorageManagerFactory,
+)
 from transfer_queue.storage.bootstrap import StorageBootstrapProvider
 
 from .. import _line
@@ -101,7 +106,9 @@ class RayAscendStorageManager(StorageManager):  # type: ignore[misc]
 
     async def get_data(self, metadata: BatchMeta) -> TensorDict:
         samples, fields = metadata.global_indexes, metadata.field_names
-        columns = await asyncio.to_thread(self._get, fields, samples) if samples and fields else {}
+        if not (samples and fields):
+            return TensorDict({}, len(samples))
+        columns = await asyncio.to_thread(self._get, fields, samples, _cells.as_batch)
         return TensorDict(columns, len(samples))
 
     async def clear_data(self, metadata: BatchMeta) -> None:
@@ -123,14 +130,14 @@ class RayAscendStorageManager(StorageManager):  # type: ignore[misc]
         self._has_put = True
         owner.abandon()
 
-    def _get(self, fields: list[str], samples: list[int]) -> dict[str, Any]:
+    def _get(self, fields: list[str], samples: list[int], join: _cells.Join) -> dict[str, Any]:
         tried = None
         while True:
             handles, found = self._keeper.call("find", fields, samples)
             for field, columns in found.items():
                 _check_complete(field, samples, [positions for positions, _ in columns.values()])
             try:
-                return _cells.gather(handles, found)
+                return _cells.gather(handles, found, join)
             except ExpiredError:
                 # Otherwise a sample may only have been overwritten meanwhile.
                 if handles == tried:
@@ -142,7 +149,7 @@ class RayAscendStorageManager(StorageManager):  # type: ignore[misc]
         for number, (field, all_samples) in enumerate(self._keeper.call("samples").items()):
             for start in range(0, len(all_samples), _SAMPLES_IN_A_FILE):
                 samples = all_samples[start : start + _SAMPLES_IN_A_FILE]
-                values = _cells.samples_of(self._get([field], samples)[field])
+                values = self._get([field], samples, _cells.as_list)[field]
                 torch.save((field, samples, values), folder / f"{number}-{start}.pt")
 
     def _load(self, folder: Path) -> None:
@@ -152,6 +159,10 @@ class RayAscendStorageManager(StorageManager):  # type: ignore[misc]
         for file in folder.glob("*.pt"):
             field, samples, values = torch.load(file, weights_only=False)
             self._put({field: values}, samples)
+
+
+# By this, TransferQueue knows that samples end with the job, and puts them in every checkpoint.
+AsyncSimpleStorageManager.register(RayAscendStorageManager)
 
 
 def _check_complete(field: str, samples: list[int], positions: list[list[int]]) -> None:
