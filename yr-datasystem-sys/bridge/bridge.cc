@@ -16,6 +16,12 @@ namespace flI32 { extern int32_t FLAGS_minloglevel __attribute__((weak)); }
 namespace flI32 { extern int32_t FLAGS_zmq_client_io_context __attribute__((weak)); }
 namespace flI32 { extern int32_t FLAGS_io_thread_nice __attribute__((weak)); }
 namespace flB { extern bool FLAGS_log_monitor __attribute__((weak)); }
+
+// What is behind both kinds of client. Only a HeteroClient shows this call, as DevDelete.
+class object_cache::ObjectClientImpl {
+public:
+    Status DeleteDevObjects(const std::vector<std::string> &keys, std::vector<std::string> &failed);
+};
 }  // namespace datasystem
 
 namespace ds = datasystem;
@@ -310,8 +316,9 @@ yr_status yr_device_fetch(yr_device_client *client, int32_t device, const yr_tex
     });
 }
 
-yr_status yr_device_delete(yr_device_client *client, const yr_text *keys, size_t count) {
+// If the client that made an offer deletes it, the head keeps a record of its key for good.
+yr_status yr_device_delete(yr_client *client, const yr_text *keys, size_t count) {
     return guarded_batch(keys, count, [&](const Keys &all, Keys &failed) {
-        return client->DevDelete(all, failed);
+        return client->impl_->DeleteDevObjects(all, failed);
     });
 }

@@ -114,7 +114,7 @@ yr_status yr_device_offer(yr_device_client *client, int32_t device, const yr_tex
 // Fills device memory, which after a failure may yet be written to.
 yr_status yr_device_fetch(yr_device_client *client, int32_t device, const yr_text *keys,
                           const yr_span *memory, size_t count, int32_t timeout_ms);
-yr_status yr_device_delete(yr_device_client *client, const yr_text *keys, size_t count);
+yr_status yr_device_delete(yr_client *client, const yr_text *keys, size_t count);
 
 // The datasystem makes an HCCL communicator, or link, for each peer, and calls HCCL from threads of
 // its own. These hooks stand in for those calls. One link's come from one thread at a time.

@@ -8,6 +8,7 @@
 
 #include "bridge.h"
 #include "device_manager.h"
+#include "original.h"
 
 namespace datasystem::acl {
 
@@ -114,6 +115,40 @@ Status AclDeviceManager::CommDestroy(void *link) {
 }  // namespace datasystem::acl
 
 namespace acl = datasystem::acl;
+
+#define LINK_CONSTRUCTOR(name)                                                                \
+    "_ZN10datasystem" name "C1ERKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEEiiRSt10" \
+    "shared_ptrINS_12HcclCommMagrEEPNS_21DeviceResourceManagerE"
+using MakeLink = void(void *, const void *, int, int, void *, void *);
+
+// Under a worker's --enable_p2p_transfer, a link would pass the hooks by and take their tickets for
+// addresses. So a link of HCCL is made in its place, whose class has the same members.
+MakeLink make_p2p_link asm(LINK_CONSTRUCTOR("18P2PHcclCommWrapper"));
+void make_p2p_link(void *link, const void *name, int own, int peer, void *threads, void *manager) {
+    const char *const constructor =
+        acl::hooks ? LINK_CONSTRUCTOR("11CommWrapper") : LINK_CONSTRUCTOR("18P2PHcclCommWrapper");
+    original<MakeLink>(constructor)(link, name, own, peer, threads, manager);
+}
+
+namespace datasystem {
+
+class CommWrapperBase {
+    Status CheckHealth(uint32_t timeout_ms);
+};
+
+// A link that fails this check is forgotten, with its streams and its thread. It holds a reference
+// to itself, so its destructor never shuts it down.
+Status CommWrapperBase::CheckHealth(uint32_t timeout_ms) {
+    static auto *const check = original<Status(CommWrapperBase *, uint32_t)>(
+        "_ZN10datasystem15CommWrapperBase11CheckHealthEj");
+    static auto *const shut_down =
+        original<void(CommWrapperBase *)>("_ZN10datasystem11CommWrapper8ShutDownEv");
+    const Status status = check(this, timeout_ms);
+    if (status.IsError() && acl::hooks) shut_down(this);
+    return status;
+}
+
+}  // namespace datasystem
 
 bool yr_hook_hccl(const yr_hccl_hooks *hooks) {
     if (!acl::are_replaced()) return false;

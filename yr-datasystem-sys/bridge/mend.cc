@@ -1,8 +1,12 @@
 // Mends faults in the datasystem's client. The bridge comes before the datasystem in the loader's
 // search, so the datasystem's own calls to these functions arrive here.
-#include <dlfcn.h>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <stdexcept>
 
 #include "datasystem/utils/status.h"
+#include "original.h"
 
 namespace datasystem {
 
@@ -32,5 +36,33 @@ void *const unset_poll_out = dlsym(RTLD_NEXT, "_ZNK10datasystem8ZmqEpoll12UnsetP
 
 Status ZmqEpoll::SetPollOut(void *handle) const { return forward(set_poll_out, handle); }
 Status ZmqEpoll::UnsetPollOut(void *handle) const { return forward(unset_poll_out, handle); }
+
+namespace client {
+class IMmapTableEntry;
+}
+
+namespace object_cache {
+
+using Mapping = std::shared_ptr<client::IMmapTableEntry>;
+
+// If an arena can't be mapped, a ranged read goes on with an unset pointer, and a get says that
+// the key is absent. Only an exception gets past them.
+class ObjectClientImpl {
+    Status MmapShmUnit(int64_t file, uint64_t size, ptrdiff_t offset, Mapping &, uint8_t *&);
+};
+
+Status ObjectClientImpl::MmapShmUnit(int64_t file, uint64_t size, ptrdiff_t offset,
+                                     Mapping &mapping, uint8_t *&pointer) {
+    static auto *const map =
+        original<Status(ObjectClientImpl *, int64_t, uint64_t, ptrdiff_t, Mapping &, uint8_t *&)>(
+            "_ZN10datasystem12object_cache16ObjectClientImpl11MmapShmUnitElmlRSt10shared_ptrINS_"
+            "6client15IMmapTableEntryEERPh");
+    const Status status = map(this, file, size, offset, mapping, pointer);
+    if (status.IsOk()) return status;
+    throw std::runtime_error("cannot map the store's memory. Check that its worker runs, and this "
+                             "process's limits on open files and memory: " + status.GetMsg());
+}
+
+}  // namespace object_cache
 
 }  // namespace datasystem

@@ -218,7 +218,7 @@ sdk_loader::function_table! {
         timeout_ms: i32,
     ) -> yr_status;
     pub fn yr_device_delete(
-        client: *mut yr_device_client,
+        client: *mut yr_client,
         keys: *const yr_text,
         count: usize,
     ) -> yr_status;

@@ -1,16 +1,17 @@
 //! The datasystem's device client (its `HeteroClient`), made safe.
 
 use std::collections::HashMap;
-use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
+use std::{mem, ptr, thread};
 
 use ascend_tensor::trial::FastRoute;
 use ascend_tensor::{Device, DeviceIndex, PhysicalId, Tensor};
 use parking_lot::Mutex;
 use yr_datasystem_sys::{Functions, yr_device_client, yr_status};
 
+use super::fetch::POLL;
 use super::link;
 use super::loan::{Loan, Ticket};
 use crate::store::Connection;
@@ -21,6 +22,8 @@ use crate::{Error, Result};
 const MOST_FAILURES: usize = 3;
 /// The longest timeout that the datasystem accepts for a fetch.
 const LONGEST_WAIT: Duration = Duration::from_secs(1800);
+/// The datasystem's thread still uses its client for a moment after a transfer, and tells no end.
+const AFTER_A_TRANSFER: Duration = Duration::from_millis(100);
 
 /// The device clients of one [`Client`](crate::Client). Offers and fetches have separate ones,
 /// because a failed fetch closes its client, and that must not end the offers.
@@ -73,6 +76,8 @@ pub(super) struct DeviceClient {
     api: &'static Functions,
     client: BridgePtr<yr_device_client>,
     device: Device,
+    /// Each of its loans has a clone, for as long as a transfer may be using that.
+    borrower: Arc<()>,
 }
 
 impl DeviceClient {
@@ -94,8 +99,12 @@ impl DeviceClient {
             let options = options.to_raw(&host, address.port());
             // SAFETY: the options' texts outlive the call.
             check(api, unsafe { api.yr_device_connect(&options, &mut client) })?;
-            Ok(Arc::new(Self { api, client: BridgePtr(client), device }))
+            Ok(Arc::new(Self { api, client: BridgePtr(client), device, borrower: Arc::default() }))
         })
+    }
+
+    pub(super) fn borrow(&self, tensor: Tensor, timeout: Duration) -> Loan {
+        Loan::new(tensor, timeout, Arc::clone(&self.borrower))
     }
 
     /// Lets readers fetch the tensors of these tickets, for as long as their loans last.
@@ -117,7 +126,7 @@ impl DeviceClient {
         timeout: Duration,
     ) -> Outcome<Vec<Tensor>> {
         assert_eq!(keys.len(), buffers.len());
-        let loans = Vec::from_iter(buffers.into_iter().map(|buffer| Loan::new(buffer, timeout)));
+        let loans = Vec::from_iter(buffers.into_iter().map(|buffer| self.borrow(buffer, timeout)));
         let memory = Vec::from_iter(loans.iter().map(|loan| loan.ticket().to_span()));
         let (keys, wait_ms) = (texts(keys), timeout.min(LONGEST_WAIT).as_millis() as i32);
         // SAFETY: the client is open, both arrays have the length given, and only our hooks use a
@@ -130,14 +139,6 @@ impl DeviceClient {
         filled.ok_or_else(|| device_failure("a fetch ended before its transfers"))
     }
 
-    pub(super) fn delete(&self, keys: &[String]) -> Outcome<()> {
-        let keys = texts(keys);
-        // SAFETY: the client is open, and the array has the length given.
-        self.call(|client, _| unsafe {
-            self.api.yr_device_delete(client, keys.as_ptr(), keys.len())
-        })
-    }
-
     fn call(&self, call: impl FnOnce(*mut yr_device_client, i32) -> yr_status) -> Outcome<()> {
         let _context = self.device.bind().map_err(device_failure)?;
         check(self.api, call(self.client.get(), self.device.index().0.cast_signed()))
@@ -147,7 +148,13 @@ impl DeviceClient {
 impl Drop for DeviceClient {
     fn drop(&mut self) {
         let (api, client, device) = (self.api, self.client.take(), self.device);
+        let borrower = mem::take(&mut self.borrower);
         close_in_background(move || {
+            // Closing frees what the datasystem's threads use, and only then waits for them.
+            while Arc::strong_count(&borrower) > 1 {
+                thread::sleep(POLL);
+            }
+            thread::sleep(AFTER_A_TRANSFER);
             let Ok(_context) = device.bind() else { return };
             // SAFETY: this was the only pointer to the client.
             unsafe { api.yr_device_close(client.get()) };

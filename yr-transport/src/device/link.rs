@@ -86,6 +86,8 @@ unsafe extern "C" fn end_setup(communicator: *mut c_void) -> *mut c_void {
 
 extern "C" fn transfer(name: *mut c_void, is_send: bool, peer: u32, memory: yr_span) -> bool {
     let Some(link) = LINKS.lock().get(&name.addr()).cloned() else { return false };
+    // Held to the end, so that the datasystem's client also outlasts the closing of the link.
+    let _lent = Ticket::from_span(memory).and_then(Ticket::redeem);
     let in_use = HcclUse::join(link.stream.device().index().0);
     let outcome = match in_use {
         Some(_) => link.transfer(Transfer { is_send, peer, length: memory.length }, memory),

@@ -27,6 +27,8 @@ pub(super) struct Lent {
     pub(super) tensor: Mutex<Tensor>,
     /// The lender's timeout for one request.
     pub(super) timeout: Duration,
+    /// Keeps the datasystem's client from being closed.
+    _borrower: Arc<()>,
 }
 
 /// Dropping it makes its ticket void. A transfer that has begun keeps the tensor alive by itself.
@@ -34,9 +36,10 @@ pub(super) struct Lent {
 pub(super) struct Loan(Ticket);
 
 impl Loan {
-    pub(super) fn new(tensor: Tensor, timeout: Duration) -> Self {
+    pub(super) fn new(tensor: Tensor, timeout: Duration, _borrower: Arc<()>) -> Self {
         let (number, length) = (NEXT_TICKET.fetch_add(1, Ordering::Relaxed), tensor.byte_len());
-        LENT.lock().insert(number, Arc::new(Lent { tensor: Mutex::new(tensor), timeout }));
+        LENT.lock()
+            .insert(number, Arc::new(Lent { tensor: Mutex::new(tensor), timeout, _borrower }));
         Self(Ticket { number, length })
     }
 

@@ -63,9 +63,9 @@ struct State {
 /// Dropping it ends the offer by HCCL, whatever the datasystem still believes.
 #[derive(Debug)]
 struct ByHccl {
-    client: Arc<DeviceClient>,
-    /// One for each segment of the snapshot.
+    /// One for each segment of the snapshot. They end first, since closing the client waits.
     _loans: Vec<Loan>,
+    _client: Arc<DeviceClient>,
     /// When it first had to wait for a reader.
     waiting_since: Option<Instant>,
     _in_use: HcclUse,
@@ -143,12 +143,13 @@ impl Client {
         let Some(_in_use) = in_use else { return add(state) };
         let slot = self.device_clients.offering.slot(device);
         let client = DeviceClient::reuse(&mut slot.lock(), &self.connection, device)?;
-        let lend = |segment: &Tensor| Loan::new(segment.clone(), self.connection.timeout());
+        let lend = |segment: &Tensor| client.borrow(segment.clone(), self.connection.timeout());
         let loans = Vec::from_iter(state.snapshot.iter().map(lend));
 
         let tickets = Vec::from_iter(loans.iter().map(Loan::ticket));
         let (keys, offering) = (packed.device_keys(1..packed.segments), Arc::clone(&client));
-        state.by_hccl = Some(ByHccl { client, _loans: loans, waiting_since: None, _in_use });
+        state.by_hccl =
+            Some(ByHccl { _loans: loans, _client: client, waiting_since: None, _in_use });
         let offered = add(state)?;
         let offer = move |_: &_| offering.offer(&keys, &tickets);
         let outcome = self.connection.request_once("offering", Some(&packed.key('*')), offer);
@@ -267,12 +268,11 @@ impl Offer {
             {
                 return;
             }
-            let (client, keys) =
-                (Arc::clone(&offer.client), self.packed.device_keys(1..self.packed.segments));
-            let delete = move |_: &_| client.delete(&keys);
-            if let Err(error) =
-                locked.and_then(|_| self.connection.request_once("withdrawing", None, delete))
-            {
+            let keys = self.packed.device_keys(1..self.packed.segments);
+            let deleted = locked.and_then(|_| {
+                self.connection.request_once("withdrawing", None, move |host| host.withdraw(&keys))
+            });
+            if let Err(error) = deleted {
                 tracing::debug!(%error, "the datasystem keeps an offer that has ended");
             }
         }

@@ -196,6 +196,14 @@ impl HostClient {
         })
     }
 
+    /// Deletes a device client's offers.
+    pub(crate) fn withdraw(&self, keys: &[String]) -> Outcome<()> {
+        // SAFETY: the client is open, and the array has the length given.
+        self.for_all(keys, |keys| unsafe {
+            self.api.yr_device_delete(self.client.get(), keys.as_ptr(), keys.len())
+        })
+    }
+
     pub(super) fn set(&self, key: &str, value: &str, ttl_seconds: u32) -> Outcome<()> {
         // SAFETY: the client is open, and the texts outlive the call.
         check(self.api, unsafe {

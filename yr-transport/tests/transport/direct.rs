@@ -309,6 +309,75 @@ fn a_pending_send_keeps_its_snapshot_though_the_readers_store_is_lost() {
 
 #[test]
 #[ignore = "slow"]
+fn a_send_may_end_after_its_client_is_dropped() {
+    on_plugin(|_| {
+        let (client, mut reader, contents) = (patient_from_env(), patient_peer(), (16, 1, 2 * MIB));
+        let owner = client.put(&upload(npu(0), &patterns(16, 1, 2 * MIB))).unwrap();
+        ascend_sim::inject("HcclSend@2=stall").unwrap();
+        let order = Order::GetDirect(1, owner.handle().clone(), contents);
+        reader.0.say(serde_json::to_string(&order).unwrap());
+        wait_until("the send is pending", || calls("HcclSend") > GREETING);
+        // As if the reader's lock had expired. The sender would otherwise wait for it.
+        let handle = serde_json::to_value(owner.handle()).unwrap();
+        client.values().delete(&format!("ra-{}-turn", handle["id"].as_str().unwrap())).unwrap();
+
+        // SAFETY: it only has `free` overwrite memory, so that a later use of that crashes.
+        unsafe { libc::mallopt(libc::M_PERTURB, 0xA5) };
+        drop((owner, client));
+        // Long enough for a close that does not wait for the send.
+        thread::sleep(TIMEOUT);
+        ascend_sim::clear_faults();
+        assert_eq!(reader.0.hear(), r#"{"Ok":null}"#);
+        wait_until_device_is_empty();
+        wait_until("the link is destroyed", || live().communicators == 0);
+    });
+}
+
+#[test]
+#[ignore = "slow"]
+fn the_head_keeps_no_record_of_a_withdrawn_offer() {
+    on_plugin(|_| {
+        let logs = tempfile::tempdir().unwrap();
+        let flags = [format!("--log_dir={}", logs.path().display()), "--minloglevel=0".into()];
+        let worker = WorkerOptions::new().size_mb(64).arguments(flags).start().unwrap();
+        let client = patient(&worker).connect().unwrap();
+        client.put(&upload(npu(0), &patterns(17, 1, 2 * MIB))).unwrap().release().unwrap();
+        wait_until("the head has erased it, and says so", || {
+            let log = fs::read(logs.path().join("datasystem_worker.INFO.log")).unwrap();
+            String::from_utf8_lossy(&log).contains("[NotifyClientClearMeta]")
+        });
+    });
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_link_that_cannot_be_made_leaves_no_stream_in_the_sender() {
+    on_plugin(|client| {
+        let (mut reader, contents) = (peer(), (18, 1, 2 * MIB));
+        let owner = client.put(&upload(npu(0), &patterns(18, 1, 2 * MIB))).unwrap();
+        let streams = live().streams;
+        ascend_sim::inject("HcclSend@1=fail").unwrap();
+        reader.ask(Order::GetOn(1, owner.handle().clone(), contents)).unwrap();
+        assert_eq!(calls("HcclSend"), GREETING);
+        wait_until("the link's streams are destroyed", || live().streams == streams);
+    });
+}
+
+#[test]
+#[ignore = "slow"]
+fn workers_that_prefer_the_plugins_own_route_get_hccl_too() {
+    on_plugin(|_| {
+        let options = WorkerOptions::new().size_mb(64).arguments(["--enable_p2p_transfer=true"]);
+        let (worker, contents) = (options.start().unwrap(), (19, 1, 2 * MIB));
+        let client = patient(&worker).connect().unwrap();
+        let owner = client.put(&upload(npu(0), &patterns(19, 1, 2 * MIB))).unwrap();
+        let order = Order::GetDirect(1, owner.handle().clone(), contents);
+        Peer::start(worker.address()).ask(order).unwrap();
+    });
+}
+
+#[test]
+#[ignore = "slow"]
 fn a_snapshot_is_freed_though_its_worker_is_gone() {
     on_plugin(|_| {
         let worker = worker(64);

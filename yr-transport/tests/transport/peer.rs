@@ -21,6 +21,8 @@ pub(crate) enum Order {
     Put(Contents),
     PutUpstream(Contents),
     PutFromNpu(u32, Contents),
+    /// Gets the object onto an NPU by any route, and checks it.
+    GetOn(u32, Handle, Contents),
     /// Gets the object onto an NPU by the direct route, checks it, and overwrites its own copy.
     GetDirect(u32, Handle, Contents),
     /// The same by IPC, beside a communicator, and with no byte through the host.
@@ -136,6 +138,9 @@ fn obey(client: &Client, order: Order, held: &mut Held) -> Result<Option<Handle>
             return put(upload(npu(device), &make(contents)), Format::Packed);
         }
         Order::PutUpstream(contents) => return put(make(contents), Format::Upstream),
+        Order::GetOn(device, handle, contents) => {
+            assert_same(client.get_on(&handle, npu(device))?.as_slice(), &make(contents));
+        }
         Order::GetDirect(device, handle, contents) => {
             let before = client.stats().direct_gets;
             let mut received = client.get_on(&handle, npu(device))?.into_vec();

@@ -2,9 +2,11 @@
 
 use ascend_tensor::{DType, Tensor};
 use yr_transport::{
-    Client, ErrorKind, Format, Owner, PutOptions, Row, Selection, Tensors, WorkerOptions,
+    Client, ClientOptions, ErrorKind, Format, Owner, PutOptions, Row, Selection, Tensors,
+    WorkerOptions,
 };
 
+use crate::peer::connect_to;
 use crate::support::*;
 
 /// Dense and ragged columns, with rows of about `bytes`. Every fifth ragged row is empty.
@@ -54,6 +56,30 @@ fn rows_arrive_in_any_order_from_any_kind_of_object_on_either_host() {
         }
         assert_fails(far.get_rows(owner.handle(), &[40]), ErrorKind::InvalidInput, "no row 40");
     }
+}
+
+/// Each tenant has an arena of its own, which a client maps at its first use.
+#[test]
+fn an_arena_that_cannot_be_mapped_is_an_error_but_no_loss() {
+    let sent = batch(1, 8, MIB);
+    let connect = |options: ClientOptions| options.tenant("rows").connect().unwrap();
+    if testkit::role().is_none() {
+        let worker = worker(256);
+        let owner = connect(patient(&worker)).put_with(&sent, &stored()).unwrap();
+        let mut reader = connect_to(this_test(), worker.address());
+        reader.env("HANDLE", serde_json::to_string(owner.handle()).unwrap());
+        return assert_passes(reader);
+    }
+    let handle = serde_json::from_str(&std::env::var("HANDLE").unwrap()).unwrap();
+    let client = connect(ClientOptions::from_env().unwrap().timeout(testkit::PATIENCE));
+    let limit = libc::rlimit { rlim_cur: 512, rlim_max: 512 };
+    // SAFETY: it only reads `limit`.
+    assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limit) }, 0);
+    let all_files = Vec::from_iter(std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()));
+    assert_fails(client.get_rows(&handle, &[3]), ErrorKind::Other, "cannot map");
+    assert_fails(client.get(&handle), ErrorKind::Other, "cannot map");
+    drop(all_files);
+    assert_row(&client.get_rows(&handle, &[3]).unwrap(), 0, &sent, 3);
 }
 
 #[test]
