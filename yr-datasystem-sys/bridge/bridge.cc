@@ -17,9 +17,10 @@ namespace flI32 { extern int32_t FLAGS_zmq_client_io_context __attribute__((weak
 namespace flI32 { extern int32_t FLAGS_io_thread_nice __attribute__((weak)); }
 namespace flB { extern bool FLAGS_log_monitor __attribute__((weak)); }
 
-// What is behind both kinds of client. Only a HeteroClient shows this call, as DevDelete.
+// What is behind both kinds of client.
 class object_cache::ObjectClientImpl {
 public:
+    uint32_t GetWorkerVersion();
     Status DeleteDevObjects(const std::vector<std::string> &keys, std::vector<std::string> &failed);
 };
 }  // namespace datasystem
@@ -292,6 +293,15 @@ yr_status yr_device_connect(const yr_connect_options *options, yr_device_client 
 }
 
 void yr_device_close(yr_device_client *client) { guarded_delete(client); }
+
+uint32_t yr_device_registration(yr_device_client *client) {
+    uint32_t number = 0;
+    guarded([&] {
+        number = client->impl_->GetWorkerVersion();
+        return Status::OK();
+    });
+    return number;
+}
 
 yr_status yr_device_offer(yr_device_client *client, int32_t device, const yr_text *keys,
                           const yr_span *memory, size_t count) {

@@ -108,6 +108,8 @@ void yr_buffer_free(yr_buffer *buffer);
 
 yr_status yr_device_connect(const yr_connect_options *options, yr_device_client **client);
 void yr_device_close(yr_device_client *client);
+// Changes whenever the client registers again, as after its worker's restart. 0 without a worker.
+uint32_t yr_device_registration(yr_device_client *client);
 // Lets readers fetch this device memory, which must stay as it is until yr_device_delete.
 yr_status yr_device_offer(yr_device_client *client, int32_t device, const yr_text *keys,
                           const yr_span *memory, size_t count);

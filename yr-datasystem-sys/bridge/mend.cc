@@ -37,6 +37,15 @@ void *const unset_poll_out = dlsym(RTLD_NEXT, "_ZNK10datasystem8ZmqEpoll12UnsetP
 Status ZmqEpoll::SetPollOut(void *handle) const { return forward(set_poll_out, handle); }
 Status ZmqEpoll::UnsetPollOut(void *handle) const { return forward(unset_poll_out, handle); }
 
+// A request only borrows its payload, but stays queued after its call has timed out. It would then
+// store whatever has come into the freed memory. On the worker's host, only small ones come here.
+class RpcMessage {
+    Status CopyBuffer(const void *data, size_t size);  // The datasystem's own.
+    Status ZeroCopyBuffer(void *data, size_t size);
+};
+
+Status RpcMessage::ZeroCopyBuffer(void *data, size_t size) { return CopyBuffer(data, size); }
+
 namespace client {
 class IMmapTableEntry;
 }

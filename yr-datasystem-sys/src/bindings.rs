@@ -202,6 +202,7 @@ sdk_loader::function_table! {
         client: *mut *mut yr_device_client,
     ) -> yr_status;
     pub fn yr_device_close(client: *mut yr_device_client);
+    pub fn yr_device_registration(client: *mut yr_device_client) -> u32;
     pub fn yr_device_offer(
         client: *mut yr_device_client,
         device: i32,

@@ -39,9 +39,6 @@ const OPTIONS: &[&str] = &[
     // Tests ask for too much, and fault on purpose.
     "allocator_may_return_null=1",
     "handle_segv=0",
-    // It checks a buffer after `send` has returned. By then the datasystem may have had its answer
-    // on another thread, and rightly freed the buffer.
-    "intercept_send=0",
     // This keeps the start of a thread cheap.
     "max_uar_stack_size_log=16",
 ];

@@ -60,7 +60,8 @@ class DictTensors(_model.Source):
             raise InvalidInputError(_fsdp1.PULL_REFUSAL)
         _model.reshard(self._sharded)
         for name, followed in self._followed.items():
-            self._tensors[name] = _follow(name, self._tensors[name], followed)
+            live = _follow(name, self._tensors[name], followed)
+            self._tensors[name] = _model.uncast(live, to_write)
         _check_no_flat_shards(self._tensors, self._fsdp1)
         return self._tensors
 

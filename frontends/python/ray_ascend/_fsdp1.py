@@ -25,8 +25,9 @@ def among(modules: Iterable[Any]) -> list[Any]:
 
 def has_copies(of_no_module: Iterable[Any], wrappers: list[Any]) -> bool:
     """Whether any is from a `state_dict()`. It marks its whole copies, but not its sharded ones."""
-    return any(
-        hasattr(tensor, "_has_been_cloned") or (wrappers and _dtensor.is_dtensor(tensor))
+    # The mark outlasts `torch.save`, so without a model they are just a checkpoint's.
+    return bool(wrappers) and any(
+        hasattr(tensor, "_has_been_cloned") or _dtensor.is_dtensor(tensor)
         for tensor in of_no_module
     )
 

@@ -52,7 +52,7 @@ class ModuleTensors(Source):
             )
         if to_write:
             _check_are_own(found, modules)
-        return found
+        return {name: uncast(one, to_write) for name, one in found.items()}
 
     def is_fsdp2(self) -> bool:
         return bool(sharded_among(self._module.modules()))
@@ -63,6 +63,17 @@ def _inside_ddp(module: Any) -> Any:
     inner = dict(module.named_children()).get("_orig_mod", module)
     is_wrapper = isinstance(inner, (parallel.DistributedDataParallel, parallel.DataParallel))
     return _inside_ddp(inner.module) if is_wrapper else module
+
+
+def uncast(tensor: Any, to_write: bool) -> Any:
+    """From a forward pass to a backward one, DDP's mixed precision puts a rounded copy in place."""
+    rounded = getattr(tensor, "_mp_param", None)
+    if rounded is None or rounded.data_ptr() != tensor.data_ptr():
+        return tensor
+    if not to_write:
+        return tensor._fp_param
+    tensor.data = tensor._fp_param  # The next forward pass then rounds what is written.
+    return tensor
 
 
 def reshard(modules: Iterable[Any]) -> None:

@@ -5,6 +5,7 @@ import gc
 import pytest
 import torch
 from torch.distributed.tensor.placement_types import Shard, _StridedShard
+from torch.nn.parallel.distributed import _MixedPrecision, _setup_mixed_precision_params
 
 from ray_ascend import InvalidInputError, Weights
 from ray_ascend._dtensor import shard_entry
@@ -238,6 +239,37 @@ def test_fsdp1_gives_its_weights_as_a_module_and_nothing_stale_or_flat_as_a_dict
     """
     ranks = [start_python(program, rank, tmp_path / "meeting") for rank in range(2)]
     assert [output_of(rank) for rank in ranks] == ["equal"] * 2
+
+
+def test_a_checkpoint_of_fsdp1_is_a_dict_like_any_other():
+    trained, saved = (
+        model_of(1),
+        {name: one.clone() for name, one in model_of(2).state_dict().items()},
+    )
+    saved["0.bias"]._has_been_cloned = True
+    Weights("policy", trained).publish(1)
+    Weights("policy", saved).pull()
+    assert describe_all(saved) == describe_all(trained.state_dict())
+
+
+@pytest.mark.parametrize("way", ["module", "state dict"])
+def test_ddps_mixed_precision_gives_and_takes_the_weights_that_it_trains(way):
+    model, other = model_of(1)[0], model_of(2)[0]
+    _setup_mixed_precision_params(_MixedPrecision(torch.bfloat16), model)
+    weights, others = Weights("policy", WAYS[way](model)), Weights("policy", other)
+    exact = describe_all(model.state_dict())
+    # As DDP's hook does before a forward pass, on a stream that only an accelerator has.
+    for parameter in model.parameters():
+        parameter._mp_param = parameter.data = parameter.data.bfloat16()
+    weights.publish(1, attempt=1)
+    others.pull()
+    assert describe_all(other.state_dict()) == exact and model.weight.dtype == torch.bfloat16
+
+    other.reset_parameters()
+    others.publish(2, attempt=2)
+    weights.pull()
+    assert describe_all(model.state_dict()) == describe_all(other.state_dict())
+    assert torch.equal(model.weight._fp_param, other.weight)
 
 
 def test_uneven_strided_shards_that_could_be_cut_in_two_ways_need_their_module():

@@ -76,18 +76,21 @@ pub(super) struct DeviceClient {
     api: &'static Functions,
     client: BridgePtr<yr_device_client>,
     device: Device,
+    first_registration: u32,
     /// Each of its loans has a clone, for as long as a transfer may be using that.
     borrower: Arc<()>,
 }
 
 impl DeviceClient {
-    /// The client in `slot`, which is connected first if there is none.
+    /// The client in `slot`, which is connected first if it has none that is current.
     pub(super) fn reuse(
         slot: &mut Option<Arc<Self>>,
         connection: &Connection,
         device: Device,
     ) -> Result<Arc<Self>> {
-        let device_client = slot.take().map_or_else(|| Self::connect(connection, device), Ok)?;
+        // A restarted head has forgotten the links, and would never say when to destroy them.
+        let current = slot.take().filter(|one| one.registration() == one.first_registration);
+        let device_client = current.map_or_else(|| Self::connect(connection, device), Ok)?;
         Ok(Arc::clone(slot.insert(device_client)))
     }
 
@@ -99,8 +102,16 @@ impl DeviceClient {
             let options = options.to_raw(&host, address.port());
             // SAFETY: the options' texts outlive the call.
             check(api, unsafe { api.yr_device_connect(&options, &mut client) })?;
-            Ok(Arc::new(Self { api, client: BridgePtr(client), device, borrower: Arc::default() }))
+            let (client, borrower) = (BridgePtr(client), Arc::default());
+            let mut connected = Self { api, client, device, first_registration: 0, borrower };
+            connected.first_registration = connected.registration();
+            Ok(Arc::new(connected))
         })
+    }
+
+    fn registration(&self) -> u32 {
+        // SAFETY: the client is open.
+        unsafe { self.api.yr_device_registration(self.client.get()) }
     }
 
     pub(super) fn borrow(&self, tensor: Tensor, timeout: Duration) -> Loan {

@@ -335,6 +335,32 @@ fn a_send_may_end_after_its_client_is_dropped() {
 
 #[test]
 #[ignore = "slow"]
+fn links_from_before_a_restart_end_with_the_next_put() {
+    on_plugin(|_| {
+        let (worker, contents) = (worker(64), (20, 1, 2 * MIB));
+        let (client, mut reader) =
+            (patient(&worker).connect().unwrap(), Peer::start(worker.address()));
+        let put = || client.put(&upload(npu(0), &patterns(20, 1, 2 * MIB))).unwrap();
+        let owner = put();
+        reader.ask(Order::GetDirect(1, owner.handle().clone(), contents)).unwrap();
+        owner.release().unwrap();
+        wait_until_device_is_empty();
+        assert_eq!(live().communicators, 1);
+
+        testkit::kill(worker.stats().pid.unwrap());
+        wait_for_restart(&worker, 1);
+        // Until every client has registered again, so that no failure does the cleaning.
+        thread::sleep(2 * TIMEOUT);
+        drop(reader);
+        let owner = put();
+        wait_until("the link is destroyed", || live().communicators == 0);
+        let order = Order::GetDirect(1, owner.handle().clone(), contents);
+        Peer::start(worker.address()).ask(order).unwrap();
+    });
+}
+
+#[test]
+#[ignore = "slow"]
 fn the_head_keeps_no_record_of_a_withdrawn_offer() {
     on_plugin(|_| {
         let logs = tempfile::tempdir().unwrap();

@@ -87,3 +87,31 @@ fn overwrite_while_polled(read: Read, is_current: bool) {
         }
     });
 }
+
+#[test]
+#[ignore = "slow"]
+fn a_value_that_arrives_after_its_timeout_is_the_one_that_was_set() {
+    if testkit::role().is_none() {
+        let mut test = this_test();
+        test.env("MALLOC_PERTURB_", "65"); // Freed memory is overwritten.
+        return assert_passes(test);
+    }
+    let worker = worker(64);
+    let (client, pid) = (hasty(&worker), worker.stats().pid.unwrap());
+    // Together, they are more than a socket holds.
+    let (keys, value) =
+        (Vec::from_iter((0..64).map(|key| format!("late-{key}"))), "v".repeat(100_000));
+    let set = |key: &str| client.values().set(key, value.clone(), None).unwrap_err();
+    testkit::freeze(pid);
+    thread::scope(|scope| keys.iter().for_each(|key| drop(scope.spawn(|| set(key)))));
+    // The datasystem's own calls end a little after ours.
+    thread::sleep(TIMEOUT);
+    testkit::thaw(pid);
+
+    let mut found = Vec::new();
+    testkit::wait_until("most have arrived", || {
+        found = Vec::from_iter(client.values().get(&keys).into_iter().flatten().flatten());
+        found.len() > keys.len() / 2
+    });
+    assert!(found.iter().all(|one| one[..] == *value.as_bytes()));
+}
