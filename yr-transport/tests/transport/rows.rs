@@ -64,7 +64,7 @@ fn an_arena_that_cannot_be_mapped_is_an_error_but_no_loss() {
     let sent = batch(1, 8, MIB);
     let connect = |options: ClientOptions| options.tenant("rows").connect().unwrap();
     if testkit::role().is_none() {
-        let worker = worker(256);
+        let worker = worker(4096);
         let owner = connect(patient(&worker)).put_with(&sent, &stored()).unwrap();
         let mut reader = connect_to(this_test(), worker.address());
         reader.env("HANDLE", serde_json::to_string(owner.handle()).unwrap());
@@ -72,13 +72,18 @@ fn an_arena_that_cannot_be_mapped_is_an_error_but_no_loss() {
     }
     let handle = serde_json::from_str(&std::env::var("HANDLE").unwrap()).unwrap();
     let client = connect(ClientOptions::from_env().unwrap().timeout(testkit::PATIENCE));
-    let limit = libc::rlimit { rlim_cur: 512, rlim_max: 512 };
-    // SAFETY: it only reads `limit`.
-    assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limit) }, 0);
-    let all_files = Vec::from_iter(std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()));
+    let limit_addresses = |rlim_cur| {
+        let limit = libc::rlimit { rlim_cur, rlim_max: libc::RLIM_INFINITY };
+        // SAFETY: it only reads `limit`.
+        assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_AS, &limit) }, 0);
+    };
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let kib = status.split_whitespace().skip_while(|word| *word != "VmSize:").nth(1).unwrap();
+    // Room for new threads, but not for the store.
+    limit_addresses(kib.parse::<u64>().unwrap() * 1024 + (2 << 30));
     assert_fails(client.get_rows(&handle, &[3]), ErrorKind::Other, "cannot map");
     assert_fails(client.get(&handle), ErrorKind::Other, "cannot map");
-    drop(all_files);
+    limit_addresses(libc::RLIM_INFINITY);
     assert_row(&client.get_rows(&handle, &[3]).unwrap(), 0, &sent, 3);
 }
 
