@@ -14,6 +14,8 @@ sys.path.append(os.environ["TESTS_TENSORDICT"])
 from ray_ascend.transfer_queue import _cells  # noqa: E402
 
 torch.npu.set_device(1)
+# One with torch_npu 2.7.1. 2.14 has made a second by now.
+contexts = ask_simulator(b"live")[b"contexts"]
 rows = torch.rand(2, 5)
 on_npu = rows.to("npu")
 fields = {"dense": on_npu, "dicts": [{"row": row} for row in on_npu], "gaps": [on_npu[0], None]}
@@ -24,5 +26,5 @@ with serve_store(128), ThreadPoolExecutor() as threads:
 arrived = [*got["dense"], *(sample["row"] for sample in got["dicts"]), got["gaps"][0]]
 assert list(map(describe, arrived)) == list(map(describe, [*rows, *rows, rows[0]]))
 assert all(tensor.is_cpu for tensor in arrived) and got["gaps"][1] is None
-assert ask_simulator(b"live")[b"contexts"] == 1
+assert ask_simulator(b"live")[b"contexts"] == contexts
 print("done")
